@@ -1,0 +1,1 @@
+"""Vocabulary: words that every other layer uses. Imports nothing else of ours."""

@@ -1,0 +1,44 @@
+"""What a queue asks of time. The real clock is in the runtime, the virtual one in `taskqueue.testing`."""
+
+import math
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from typing import Protocol
+
+NEVER = math.inf
+
+
+class Sleeper(Protocol):
+    """A queue, as its clock sees it."""
+
+    name: str
+    lock: threading.RLock
+
+    def ring(self, deliver: Callable[[Callable[[], None]], None] | None = None) -> None:
+        """Do what is due. `deliver` may take the user code that results to another thread."""
+
+    def activity(self) -> list[tuple[Hashable, int | None]]:
+        """Everything now under way, each with the id of the thread that runs it, if known."""
+
+
+class Alarm(Protocol):
+    """Called with the sleeper's lock held."""
+
+    def set(self, when: float) -> None:
+        """Ring at `when`, and no longer at the time set before. Ringing early does no harm."""
+
+    def close(self) -> list[threading.Thread]:
+        """Stop for good. Returns the threads that are on their way out."""
+
+
+class Clock(ABC):
+    runs_itself = True
+
+    @abstractmethod
+    def now(self) -> float:
+        """Seconds since some fixed instant. Never goes back."""
+
+    @abstractmethod
+    def alarm(self, sleeper: Sleeper) -> Alarm:
+        """Make the alarm of one queue."""

@@ -1,0 +1,53 @@
+from dataclasses import dataclass
+from enum import Enum
+
+
+class State(str, Enum):
+    """Where a queue is in its life. Each member equals its own name in lower case."""
+
+    RUNNING = "running"
+    PAUSED = "paused"
+    STOPPED = "stopped"
+    ABORTED = "aborted"
+    FAILED = "failed"
+    CLOSED = "closed"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A queue at one instant. Counters only grow, and stop once it is aborted or failed.
+
+    Attributes:
+        state: Where the queue is in its life.
+        rate: Starts per interval that the first limit allows now, or `None`.
+        waiting: The same as `queue.size`.
+        running: The same as `queue.pending`.
+        cooldown_remaining: Seconds until the queue's cooldown ends, or 0.
+        started: Attempts begun.
+        succeeded: Attempts that succeeded.
+        failed: Attempts that failed, whether or not a retry followed.
+        retried: Failed attempts that were given another try.
+        cancelled: Tasks cancelled one by one, as opposed to dropped with their queue.
+        rate_increases: Times an adaptive rate went up.
+        rate_decreases: Times an adaptive rate went down.
+        cooldowns: Cooldowns that moved the end later.
+        cooldown_total: The seconds they added.
+    """
+
+    state: State
+    rate: float | None
+    waiting: int
+    running: int
+    cooldown_remaining: float
+    started: int
+    succeeded: int
+    failed: int
+    retried: int
+    cancelled: int
+    rate_increases: int
+    rate_decreases: int
+    cooldowns: int
+    cooldown_total: float

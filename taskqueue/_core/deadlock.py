@@ -1,0 +1,78 @@
+"""Which blocking waits can never end.
+
+Suppose that none of them ends. Strike out each wait whose goal could be reached anyway, since that
+frees what it holds, and repeat. Whatever is left is deadlocked. In doubt a wait is struck out:
+a false alarm would break a program that works.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+from typing import Literal, NamedTuple, TypeAlias
+
+from .._base.clock import NEVER
+from .job import Attempt, Job
+from .scheduler import Scheduler
+
+# Any one of some jobs being settled (`None` is one that already is), an idle queue, or room in it.
+Goal: TypeAlias = Callable[[], Iterable[Job | None]] | Literal["idle", "room"]
+
+
+class Wait(NamedTuple):
+    goal: Goal
+    attempt: Attempt | None  # The attempt whose thread is blocked.
+    loops: Collection[object]  # The event loops that cannot run meanwhile.
+    is_over: Callable[[], bool]
+
+
+def deadlocked(core: Scheduler, waits: Iterable[Wait]) -> list[Wait]:
+    stuck = [wait for wait in waits if not wait.is_over()]
+    while stuck:
+        jam = _Jam(core, stuck)
+        still = [wait for wait in stuck if jam.blocks(wait.goal)]
+        if len(still) == len(stuck):
+            break
+        stuck = still
+    return stuck
+
+
+class _Jam:
+    """What stands still if these waits never end."""
+
+    def __init__(self, core: Scheduler, waits: list[Wait]) -> None:
+        self._core = core
+        self._loops = {loop for wait in waits for loop in wait.loops}
+        self._attempts = {wait.attempt for wait in waits if wait.attempt in core.running}
+        if self._loops:
+            self._attempts.update(a for a in core.running if self._needs_blocked_loop(a.job, a.runner))
+        self._holds_all = len(self._attempts) == len(core.running)
+
+    def blocks(self, goal: Goal) -> bool:
+        core = self._core
+        if goal == "idle":
+            return bool(self._attempts) or (
+                bool(self._loops) and any(map(self._is_stuck, core.waiting_jobs()))
+            )
+        if goal == "room":
+            return self._holds_all and all(map(self._is_stuck, core.waiting_jobs()))
+        return all(job is not None and self._is_stuck(job) for job in goal())
+
+    def _needs_blocked_loop(self, job: Job, runner: object) -> bool:
+        return runner is not self._core.threads and job.loop in self._loops
+
+    def _is_stuck(self, job: Job) -> bool:
+        if job.future is None or job.expiry is not None:
+            return False
+        if isinstance(job.place, Attempt):
+            attempt = job.place
+            about_to_conclude = attempt.expiry is not None or attempt.judging
+            return attempt in self._attempts and not about_to_conclude
+        return self._needs_blocked_loop(job, job.runner) or self._cannot_start(job)
+
+    def _cannot_start(self, job: Job) -> bool:
+        core, held = self._core, [attempt for attempt in self._attempts if attempt is not None]
+        if len(held) >= core.slots or sum(a.runner is job.runner for a in held) >= job.runner.slots:
+            return True
+        if job.key is not None and sum(a.job.key is job.key for a in held) >= job.key.slots:
+            return True
+        # Nothing else runs and nothing is due, as when a settled window waits for the waiter.
+        awaits_server = any(meter.remote for meter in core.throttle.meters)
+        return self._holds_all and core.is_starting and core.wake_at() == NEVER and not awaits_server

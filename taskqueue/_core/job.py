@@ -1,0 +1,117 @@
+"""The records that the scheduler moves about."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import Context
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .._policy.keys import KeyLimits
+from .._policy.rate.limit import ONE_START, Cost, Meter, Permit
+from .._policy.retry import Retry
+from .._policy.timetable import Booking
+
+if TYPE_CHECKING:
+    from .gates import KeyGate, RunnerGate
+
+
+class Terms(NamedTuple):
+    """How a job is to be run. Jobs added the same way share one."""
+
+    priority: float = 0
+    cost: Cost = ONE_START
+    key: Hashable = None
+    key_limits: KeyLimits | None = None
+    retry: Retry = Retry(0)
+    timeout: float | None = None
+    deadline: float | None = None
+    fired: bool = False
+
+
+class Job:
+    """The queue's side of a task. A million may wait at once, so it is kept small.
+
+    Its `place` is a `Line`, a `Booking` while it waits to retry, its `Attempt` while it holds a
+    slot, or `None`. Its `future` is `None` once the outcome is known.
+    """
+
+    __slots__ = (
+        *("args", "context", "fn", "kwargs"),
+        *("future", "host", "loop"),
+        *("expiry", "key", "place", "priority", "runner", "terms", "ticket", "tries"),
+    )
+
+    ticket: int
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        context: Context,
+        terms: Terms,
+    ) -> None:
+        self.fn = fn
+        self.args = args
+        self.kwargs = kwargs or _NO_KEYWORDS
+        self.context = context
+        self.terms = terms
+        self.priority = terms.priority
+        self.tries = 0
+        self.place: object = None
+        self.runner: RunnerGate
+        self.key: KeyGate | None = None
+        self.expiry: Booking | None = None
+        # The runtime's own; the core only carries them.
+        self.future: Any = None
+        self.loop: Any = None
+        self.host: Any = None
+
+    def release(self) -> None:
+        """Let go of the user's objects. Finalisers may run, so not under the lock."""
+        self.fn, self.args, self.kwargs, self.context = _released, (), _NO_KEYWORDS, _NO_CONTEXT
+
+
+class Attempt:
+    """One run of a job, from taking a slot to giving it back.
+
+    It *concludes* when its outcome is known, and *ends* when its callable is over. The two
+    differ when it is cancelled or times out; the slot is held until both have happened.
+    """
+
+    entered = False
+    ended = False
+    concluded = False
+    abandoned = False  # Cancelled or timed out: what the callable returns is dropped.
+    judging = False  # It timed out, and the user's classifiers have yet to say what follows.
+    retry_in = 0.0
+    permits: Sequence[Permit] = ()
+    expiry: Booking | None = None
+    # The runtime's own.
+    thread: int | None = None
+    handle: Any = None
+    signal: Any = None
+    signalled = False
+    reason: object = None
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.number = job.tries
+        self.runner = job.runner
+
+
+class Verdict(NamedTuple):
+    """What the user's classifiers made of an attempt."""
+
+    error: BaseException | None = None
+    retry_in: float | None = None
+    cooldown: float | None = None
+    refused_by: Sequence[Meter] = ()
+
+
+SUCCESS = Verdict()
+
+_NO_KEYWORDS: dict[str, Any] = {}
+_NO_CONTEXT = Context()
+
+
+def _released() -> None:
+    raise RuntimeError("this job is over")

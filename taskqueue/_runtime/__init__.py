@@ -1,0 +1,1 @@
+"""Runtime: futures, threads and event loops. Runs what it is handed and decides nothing."""

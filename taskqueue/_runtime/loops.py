@@ -1,0 +1,225 @@
+"""Running coroutine tasks on an event loop, and noticing when that loop ends."""
+
+import asyncio
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from contextvars import Context
+from functools import partial
+from inspect import isawaitable
+from sys import is_finalizing
+from typing import Any, Protocol
+
+from .._core.gates import RunnerGate
+from .._core.job import Attempt, Job
+from .current import RUNNING, Supervisor
+from .interrupts import came_from_signal
+
+_A_DAY = 86400.0
+
+
+class Reports(Supervisor, Protocol):
+    """Where a host sends its news. Called without the lock."""
+
+    name: str
+
+    def enter(self, attempt: Attempt) -> None: ...
+
+    def report(self, attempt: Attempt, value: object, error: BaseException | None) -> object: ...
+
+    def report_cancelled(self, attempt: Attempt, reason: object) -> None: ...
+
+    def loop_ended(self, host: "LoopHost") -> None: ...
+
+
+class LoopHost:
+    """One queue's presence on one loop. It lasts only while the queue has jobs for that loop.
+
+    A loop ends in two ways. `asyncio.run` first cancels every task, which a *sentinel* task feels,
+    so that no backlog starts on a dying loop. A bare `close()` tells nobody, but it drops the
+    loop's timers, and with them a `_Canary`.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, reports: Reports) -> None:
+        self.loop = loop
+        self.gate = RunnerGate(float("inf"))
+        self.jobs: set[Job] = set()
+        self.thread: int | None = None
+        self._reports = reports
+        self._inbox: deque[Callable[[], object]] = deque()
+        self._sentinel: asyncio.Task[None] | None = None
+        self._dismissal: asyncio.Future[None] | None = None
+        self._canary_timer: Callable[[], asyncio.TimerHandle | None] = lambda: None
+        self._dismissed = False
+        self._unreported: dict[asyncio.Task[None], Attempt] = {}
+        self._handed_over: dict[Attempt, Coroutine[Any, Any, Any]] = {}
+
+    # Under the lock, from any thread
+
+    def open(self) -> None:
+        self._on_loop(self._keep_watch)
+
+    def launch(self, attempt: Attempt) -> None:
+        self._on_loop(self._create_task, attempt, attempt.job.context)
+
+    def take_over(self, attempt: Attempt, coroutine: Coroutine[Any, Any, Any], context: Context) -> None:
+        """Await the coroutine that a thread task returned."""
+        self._handed_over[attempt] = coroutine
+        self._post(partial(self._create_task, attempt, context))
+
+    def relaunch(self, attempts: list[Attempt]) -> None:
+        """After Ctrl-C, which may have stopped any of the calls here halfway."""
+        self._inbox.extend(partial(self._create_task, a, a.job.context) for a in attempts)
+        self._wake_loop()
+
+    def dismiss(self) -> None:
+        self._dismissed = True
+        self._on_loop(self._stop_watching)
+
+    def is_ending(self) -> bool:
+        sentinel, dismissal = self._sentinel, self._dismissal
+        if sentinel is None or dismissal is None:
+            return self.loop.is_closed()
+        return dismissal.cancelled() or sentinel.cancelled() or self.loop.is_closed()
+
+    def discard(self, attempt: Attempt) -> None:
+        """The loop is closed, so this attempt will take no further step."""
+        self._inbox.clear()
+        if attempt.handle is not None:
+            attempt.handle._log_destroy_pending = False
+            _close_if_unstarted(attempt.handle.get_coro())
+        _close_if_unstarted(self._handed_over.pop(attempt, None))
+
+    def _on_loop(self, action: Callable[..., object], *args: object) -> None:
+        if asyncio._get_running_loop() is self.loop and not self._inbox:
+            action(*args)
+        else:
+            self._post(partial(action, *args))
+
+    def _post(self, action: Callable[[], object]) -> None:
+        self._inbox.append(action)
+        if len(self._inbox) == 1:
+            self._wake_loop()
+
+    def _wake_loop(self) -> None:
+        with suppress(RuntimeError):
+            self.loop.call_soon_threadsafe(self._read_inbox, _Canary(self), context=Context())
+        if self.loop.is_closed():
+            self._reports.loop_ended(self)
+
+    # Without the lock
+
+    def interrupt(self, attempt: Attempt) -> None:
+        if asyncio._get_running_loop() is not self.loop:
+            with suppress(RuntimeError):
+                self.loop.call_soon_threadsafe(self.interrupt, attempt, context=Context())
+        elif attempt.handle is not None:
+            attempt.handle.cancel(attempt.reason)
+
+    # On the loop
+
+    def _read_inbox(self, canary: "_Canary") -> None:
+        with self._reports.lock:
+            actions, self._inbox = self._inbox, deque()
+        self._reports.run_deferred()
+        for action in actions:
+            action()
+
+    def _keep_watch(self) -> None:
+        self.thread = threading.get_ident()
+        self._dismissal = self.loop.create_future()
+        name = f"{self._reports.name}-sentinel"
+        self._sentinel = Context().run(asyncio.Task, _wait_for(self._dismissal), loop=self.loop, name=name)
+        self._sentinel._log_destroy_pending = False  # type: ignore[attr-defined]
+        self._sentinel.add_done_callback(self._sentinel_ended, context=Context())
+        self._perch(_Canary(self))
+
+    def _perch(self, canary: "_Canary") -> None:
+        self._canary_timer = weakref.ref(self.loop.call_later(_A_DAY, self._perch, canary, context=Context()))
+
+    def _stop_watching(self) -> None:
+        if self._dismissal is not None and not self._dismissal.done():
+            self._dismissal.set_result(None)
+        if timer := self._canary_timer():
+            timer.cancel()
+
+    def _sentinel_ended(self, sentinel: "asyncio.Task[None]") -> None:
+        if not self._dismissed:
+            self._reports.loop_ended(self)
+
+    def _create_task(self, attempt: Attempt, context: Context) -> None:
+        if attempt.handle is not None or attempt.ended:
+            return
+        if self.is_ending():
+            # A task made now would be missed by `asyncio.run`, which has already listed its tasks.
+            self.loop.call_soon(self._give_up, attempt, context=Context())
+            return
+        # Not `create_task`: an eager task factory would run the user's code here, under the lock.
+        attempt.handle = task = context.run(asyncio.Task, self._run(attempt), loop=self.loop)
+        self._unreported[task] = attempt
+        task.add_done_callback(self._task_cut_short)
+
+    def _task_cut_short(self, task: "asyncio.Task[None]") -> None:
+        """A task that is cancelled before its first step runs none of `_run`."""
+        self._give_up(self._unreported.pop(task))
+
+    def _give_up(self, attempt: Attempt) -> None:
+        _close_if_unstarted(self._handed_over.pop(attempt, None))
+        if self.is_ending():
+            self._reports.loop_ended(self)
+        self._reports.report_cancelled(attempt, None)
+
+    async def _run(self, attempt: Attempt) -> None:
+        reports, job = self._reports, attempt.job
+        if attempt.permits and not attempt.entered:
+            reports.enter(attempt)
+        if attempt.abandoned:
+            return
+        attempt.thread = self.thread
+        RUNNING.set((reports, attempt))
+        try:
+            value = self._handed_over.pop(attempt, None) or job.fn(*job.args, **job.kwargs)
+            if isawaitable(value):
+                value = await value
+        except asyncio.CancelledError as cancelled:
+            if self.is_ending():
+                Context().run(reports.loop_ended, self)
+            Context().run(reports.report_cancelled, attempt, cancelled.args[0] if cancelled.args else None)
+        except BaseException as error:
+            if asyncio._get_running_loop() is not self.loop:
+                return  # Collected after its loop was closed.
+            # In an empty context, so that callbacks and classifiers see none of the task's changes.
+            Context().run(reports.report, attempt, None, error)
+            if came_from_signal(error):
+                raise
+        else:
+            Context().run(reports.report, attempt, value, None)
+        # All is reported, so spare the loop a callback. Ctrl-C in the lines above leaves it in place.
+        attempt.handle.remove_done_callback(self._task_cut_short)
+        del self._unreported[attempt.handle]
+        attempt.handle = None
+
+
+class _Canary:
+    """Held only by the loop, which lets go of it when it is closed."""
+
+    def __init__(self, host: LoopHost) -> None:
+        self._host = host
+
+    def __del__(self) -> None:
+        host = self._host
+        if not is_finalizing() and host.loop.is_closed():
+            _close_if_unstarted(host._sentinel and host._sentinel.get_coro())
+            host._reports.loop_ended(host)
+
+
+async def _wait_for(future: "asyncio.Future[None]") -> None:
+    await future
+
+
+def _close_if_unstarted(coroutine: Any) -> None:
+    """Spares the user a "never awaited" warning. Closing one that has started would run its code."""
+    if getattr(coroutine, "cr_await", True) is None and not coroutine.cr_running:
+        coroutine.close()

@@ -1,0 +1,94 @@
+"""The thread pool: a deque of attempts that hold a slot, and workers that wait on a condition."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from itertools import count
+
+from .._core.job import Attempt
+from .threads import LINGER, start_thread
+
+
+class _Role(threading.local):
+    pool: "Pool | None" = None
+
+
+_role = _Role()
+
+
+class Pool:
+    """Call everything with the queue's lock held, except `employs_this_thread`."""
+
+    def __init__(self, name: str, lock: threading.RLock, serve: Callable[[], None]) -> None:
+        self.ready: deque[Attempt] = deque()
+        self.busy: set[int] = set()  # The rest will look at `ready` before they run anything.
+        self.lent = 0  # Workers blocked in a callback, each of which may be replaced.
+        self._name = name
+        self._serve = serve
+        self._work_arrived = threading.Condition(lock)
+        self._sleeping = 0
+        self._woken = 0
+        self._workers: set[threading.Thread] = set()
+        self._leaving: list[threading.Thread] = []
+        self._numbers = count(1)
+        self._closed = False
+
+    def employs_this_thread(self) -> bool:
+        return _role.pool is self
+
+    def staff(self, most: float) -> None:
+        """See that a worker is on its way to each ready attempt.
+
+        Raises:
+            RuntimeError: There is no worker, and the system refused to start one.
+        """
+        while len(self.ready) > len(self._workers) - len(self.busy) - self._sleeping:
+            if self._sleeping:
+                self._work_arrived.notify()
+                self._sleeping, self._woken = self._sleeping - 1, self._woken + 1
+            elif len(self._workers) - self.lent >= most or not self._hire():
+                return
+
+    def _hire(self) -> bool:
+        try:
+            worker = start_thread(f"{self._name}-worker-{next(self._numbers)}", self._work, daemon=False)
+        except RuntimeError:
+            if len(self._workers) > self.lent:
+                return False
+            raise
+        self._workers.add(worker)
+        return True
+
+    def _work(self) -> None:
+        _role.pool = self
+        with self._work_arrived:
+            self._workers.add(threading.current_thread())  # In case Ctrl-C stopped `_hire` short.
+        self._serve()
+
+    def await_work(self) -> bool:
+        """Sleep until an attempt is ready. If none comes, this worker is let go."""
+        self.busy.discard(threading.get_ident())
+        while not self.ready:
+            if self._closed or (not self._sleep() and not self.ready):
+                self._let_go()
+                return False
+        return True
+
+    def _sleep(self) -> bool:
+        self._sleeping += 1
+        notified = self._work_arrived.wait(LINGER)
+        if self._woken:
+            self._woken -= 1
+        else:
+            self._sleeping -= 1
+        return notified
+
+    def _let_go(self) -> None:
+        worker = threading.current_thread()
+        self._workers.discard(worker)
+        self._leaving = [*(thread for thread in self._leaving if thread.is_alive()), worker]
+
+    def close(self) -> list[threading.Thread]:
+        self._closed = True
+        self._work_arrived.notify_all()
+        return [*self._workers, *self._leaving]

@@ -1,0 +1,240 @@
+"""`Task`, the future that the queue hands back."""
+
+import asyncio
+import sys
+import threading
+from collections.abc import Callable, Generator
+from concurrent.futures import CancelledError, InvalidStateError, TimeoutError
+from typing import Any, Final, NoReturn, Protocol, TypeVar
+
+from .._base.log import logger
+from .._core.deadlock import Goal
+from .._core.job import Attempt, Job
+from .interrupts import call_each
+from .waiters import Waitable
+
+T = TypeVar("T")
+
+UNSETTLED: Final = 0
+RETURNED: Final = 1
+RAISED: Final = 2
+CANCELLED: Final = 3
+
+
+class Owner(Protocol):
+    """The queue, as a task sees it. Its lock guards the task, which has none of its own."""
+
+    lock: threading.RLock
+
+    def cancel(self, task: "Task[Any]", reason: object, *, force: bool) -> None: ...
+
+    def block(
+        self,
+        goal: Goal | None,
+        sleep: Callable[[float], bool],
+        is_over: Callable[[], bool],
+        timeout: float | None,
+    ) -> None: ...
+
+    def check_await(self, goal: Goal | None) -> None: ...
+
+    def run_deferred(self) -> None: ...
+
+
+class Task(Waitable[T]):
+    """A `concurrent.futures.Future` that can also be awaited, and cancelled with a reason."""
+
+    __slots__ = ("_callbacks", "_job", "_owner", "_sleepers", "_status", "_value")
+
+    def __init__(self, owner: Owner, job: Job | None = None) -> None:
+        self._owner = owner
+        self._job = job
+        self._status: int = UNSETTLED
+        self._value: Any = None  # The result, the `Raised`, or the reason for cancelling.
+        self._callbacks: list[Callable[[Any], object]] | None = None
+        self._sleepers: tuple[threading.Lock, ...] = ()
+
+    def result(self, timeout: float | None = None) -> T:
+        """Wait for the task, and return its value or raise its exception.
+
+        Raises:
+            concurrent.futures.CancelledError: It was cancelled. The reason, if any, is the argument.
+            concurrent.futures.TimeoutError: `timeout` seconds passed. The task goes on.
+            DeadlockError: There is no timeout, and the wait could never end.
+        """
+        if self._status != RETURNED:
+            self._wait_for_outcome(timeout)
+            if self._status == RAISED:
+                try:
+                    raise self._value.read()
+                finally:
+                    del self  # The traceback keeps this frame, and must not keep the task.
+        return self._value  # type: ignore[no-any-return]
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        """Wait for the task, and return its exception or `None`. Raises as `result` does."""
+        if self._status != RETURNED:
+            self._wait_for_outcome(timeout)
+        if self._status == RETURNED:
+            return None
+        error: BaseException = self._value.read()
+        if isinstance(error, StopIteration) and sys._getframe(1).f_globals["__name__"] == "asyncio.futures":
+            # `wrap_future` is asking, and would hang on 3.10 and 3.11: no asyncio future can hold this.
+            error, cause = RuntimeError("the task raised StopIteration"), error
+            error.__cause__ = cause
+        return error
+
+    def cancel(self, reason: object = None) -> bool:
+        """Remove a waiting task, or cancel a running coroutine. Returns whether the task is cancelled.
+
+        A task that is running on a thread is left alone; see `abort`.
+        """
+        if self._status == UNSETTLED:
+            self._owner.cancel(self, reason, force=False)
+        return self._status == CANCELLED
+
+    def abort(self, reason: object = None) -> bool:
+        """Cancel the task even if it is running. Returns whether the task is cancelled.
+
+        A thread cannot be stopped: its `current().signal` is set, it keeps its slot until it
+        returns, and what it returns is dropped.
+        """
+        if self._status == UNSETTLED:
+            self._owner.cancel(self, reason, force=True)
+        return self._status == CANCELLED
+
+    @property
+    def cancel_reason(self) -> Any:
+        """The reason that the task was cancelled with, or `None`."""
+        return self._value if self._status == CANCELLED else None
+
+    def cancelled(self) -> bool:
+        return self._status == CANCELLED
+
+    def done(self) -> bool:
+        return self._status != UNSETTLED
+
+    def running(self) -> bool:
+        job = self._job
+        return job is not None and type(job.place) is Attempt
+
+    def add_done_callback(self, fn: Callable[["Task[T]"], object]) -> None:
+        """Call `fn(task)` when the task is done, or now if it is. What it raises is logged."""
+        self._add_callback(fn, sys.maxsize)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        if self._status == RETURNED:
+            return self._value  # type: ignore[no-any-return]
+        self._owner.check_await(self._goal())
+        try:
+            return (yield from asyncio.wrap_future(self))
+        except asyncio.CancelledError as cancelled:
+            if self._status == CANCELLED and self._value is not None and not cancelled.args:
+                cancelled.args = (self._value,)
+            self.abort(*cancelled.args[:1])
+            raise
+
+    def __repr__(self) -> str:
+        states = ("running" if self.running() else "pending", "finished", "failed", "cancelled")
+        return f"<Task at {id(self):#x} state={states[self._status]}>"
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise InvalidStateError("only its queue settles a Task; use cancel() or abort()")
+
+    set_result = set_exception = set_running_or_notify_cancel = _refuse
+
+    # The queue's side
+
+    def _settle(self, status: int, value: object) -> bool:
+        """Under the lock. Returns whether `_run_callbacks` has work to do once it is let go."""
+        self._value = value
+        self._status = status
+        self._job = None
+        for sleeper in self._sleepers:
+            sleeper.release()
+        return self._callbacks is not None
+
+    def _run_callbacks(self) -> None:
+        callbacks, self._callbacks = self._callbacks, None
+        call_each(callbacks or (), self)
+
+    def _add_callback(self, fn: Callable[[Any], object], position: int) -> None:
+        with self._owner.lock:
+            waiting = self._status == UNSETTLED
+            if waiting and self._callbacks:
+                self._callbacks.insert(position, fn)
+            elif waiting:
+                self._callbacks = [fn]
+        self._owner.run_deferred()
+        if not waiting:
+            call_each([fn], self)
+
+    def _call_first(self, callback: Any) -> None:
+        self._add_callback(callback, 0)
+
+    def _has_failed(self) -> bool:
+        return self._status == RAISED
+
+    def _goal(self) -> Goal | None:
+        return lambda: [self._job]
+
+    def _wait_for_outcome(self, timeout: float | None) -> None:
+        if self._status == UNSETTLED and not self._wait(timeout):
+            raise TimeoutError
+        if self._status == CANCELLED:
+            raise CancelledError() if self._value is None else CancelledError(self._value)
+
+    def _wait(self, timeout: float | None) -> bool:
+        sleeper = threading.Lock()
+        sleeper.acquire()
+        try:
+            with self._owner.lock:
+                self._sleepers += (sleeper,)
+            if self._status == UNSETTLED:
+                self._owner.block(
+                    self._goal(), lambda limit: sleeper.acquire(True, limit), self.done, timeout
+                )
+        finally:
+            if self._status == UNSETTLED:
+                with self._owner.lock:
+                    self._sleepers = tuple(other for other in self._sleepers if other is not sleeper)
+            self._owner.run_deferred()
+        return self._status != UNSETTLED
+
+
+class Latch(Task[Any]):
+    """A future with no job behind it: the queue becoming idle, room in it, or a signal.
+
+    The latch for room gives `False` if its task was turned away.
+    """
+
+    __slots__ = ("_awaits", "heeds_failure")
+
+    def __init__(self, owner: Owner, awaits: Goal | None, *, heeds_failure: bool = False) -> None:
+        super().__init__(owner)
+        self.heeds_failure = heeds_failure
+        self._awaits = awaits
+
+    def _goal(self) -> Goal | None:
+        return self._awaits
+
+
+class Raised:
+    """A task's exception. Only the task refers to this, so it can report a failure that nobody read."""
+
+    __slots__ = ("_error", "_traceback", "_unread")
+
+    def __init__(self, error: BaseException, unread: tuple[str, str] | None = None) -> None:
+        self._error = error
+        self._traceback = error.__traceback__
+        self._unread = unread  # The names of the queue and the function.
+
+    def read(self) -> BaseException:
+        self._unread = None
+        return self._error.with_traceback(self._traceback)  # Or it would grow with each raise.
+
+    def __del__(self) -> None:
+        if self._unread is not None:
+            logger.error(
+                "%r: task %s failed, and nobody read its result", *self._unread, exc_info=self._error
+            )

@@ -1,0 +1,68 @@
+"""Everything we know about the private side of `concurrent.futures.Future`.
+
+`wait` and `as_completed` lock a future's `_condition`, read its `_state` and join its `_waiters`.
+Building those for every task is most of what the standard executor costs, so a `Task` builds them
+on first use, as a mirror that is brought up to date under its own lock.
+"""
+
+import threading
+from concurrent.futures import Future
+from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class _Mirror:
+    __slots__ = ("lock", "state", "waiters")
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.state = PENDING
+        self.waiters: list[Any] = []
+
+
+class Waitable(Future[T]):
+    __slots__ = ()
+
+    def _has_failed(self) -> bool:
+        raise NotImplementedError
+
+    @property
+    def _condition(self) -> threading.RLock:  # type: ignore[override]
+        if self.done():
+            self._update_mirror()  # Its callback may be waiting behind a slow one.
+        return self._mirror().lock
+
+    @property
+    def _state(self) -> str:  # type: ignore[override]
+        return self._mirror().state
+
+    @property
+    def _waiters(self) -> list[Any]:  # type: ignore[override]
+        return self._mirror().waiters
+
+    def _call_first(self, callback: Any) -> None:
+        raise NotImplementedError
+
+    def _mirror(self) -> _Mirror:
+        fields = self.__dict__
+        mirror: _Mirror | None = fields.get("_mirrored")
+        if mirror is None:
+            mirror = fields.setdefault("_mirrored", _Mirror())
+            self._call_first(Waitable._update_mirror)
+        return mirror
+
+    def _update_mirror(self) -> None:
+        mirror = self._mirror()
+        with mirror.lock:
+            if mirror.state != PENDING:
+                return
+            mirror.state = CANCELLED_AND_NOTIFIED if self.cancelled() else FINISHED
+            for waiter in mirror.waiters:
+                if self.cancelled():
+                    waiter.add_cancelled(self)
+                elif self._has_failed():
+                    waiter.add_exception(self)
+                else:
+                    waiter.add_result(self)

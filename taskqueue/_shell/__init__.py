@@ -1,0 +1,1 @@
+"""Shell: the public queue, and the one lock that joins the core to the runtime."""

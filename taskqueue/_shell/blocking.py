@@ -1,0 +1,105 @@
+"""Every blocking wait on a queue comes through here, to be refused if it could never end."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from .._base.errors import DeadlockError
+from .._core.deadlock import Goal, Wait, deadlocked
+from .._core.job import Attempt
+from .._runtime.current import RUNNING
+
+if TYPE_CHECKING:
+    from .engine import Engine
+
+# A deadlock can close after its waits began, so a wait that holds something looks again now and then.
+_FIRST_LOOK, _LAST_LOOK = 0.05, 2.0
+
+
+class Blocking:
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+        self._waits: dict[object, Wait] = {}
+
+    def block(
+        self,
+        goal: Goal | None,
+        sleep: Callable[[float], bool],
+        is_over: Callable[[], bool],
+        timeout: float | None,
+    ) -> None:
+        """Wait with `sleep(seconds)`, which returns whether the goal was reached. -1 is no limit."""
+        engine = self._engine
+        if engine.is_held_here():
+            raise DeadlockError("a signal handler or finaliser cannot wait on the queue that it interrupted")
+        if engine.is_inherited:
+            raise DeadlockError("this task was added before a fork, and runs only in the parent process")
+        engine.run_deferred()
+        attempt = self.own_attempt()
+        in_callback = attempt is None and engine.pool.employs_this_thread()
+        if in_callback:
+            engine.act(self._lend_worker, 1)
+        try:
+            if timeout is not None:
+                sleep(max(0, min(timeout, threading.TIMEOUT_MAX)))
+            elif goal is not None and (attempt or asyncio._get_running_loop() or engine.hosts.all):
+                self._block_watchfully(Wait(goal, attempt, (), is_over), sleep)
+            else:
+                sleep(-1)
+        except KeyboardInterrupt:
+            engine.was_interrupted = True
+            raise
+        finally:
+            if in_callback:
+                engine.act(self._lend_worker, -1)
+
+    def own_attempt(self) -> Attempt | None:
+        """The attempt of this queue that is running on this very thread."""
+        running = RUNNING.get()
+        if running is None or running[0] is not self._engine:
+            return None
+        attempt = running[1]
+        return attempt if attempt.thread == threading.get_ident() and not attempt.ended else None
+
+    def check_await(self, goal: Goal | None) -> None:
+        attempt = self.own_attempt() if goal == "idle" else None
+        if attempt is not None and attempt.handle is asyncio.current_task():
+            raise DeadlockError(_WHY["idle"])
+
+    def _lend_worker(self, count: int) -> None:
+        self._engine.pool.lent += count
+
+    def _block_watchfully(self, wait: Wait, sleep: Callable[[float], bool]) -> None:
+        engine, token, pause = self._engine, object(), _FIRST_LOOK
+        loop = asyncio._get_running_loop()
+        if loop is not None:
+            wait = wait._replace(attempt=None, loops=[loop])
+        began = time.monotonic()
+        try:
+            while True:
+                # A loop that this thread has just stopped may be about to run on another.
+                engine.read(lambda: self._look(token, wait, count_stopped=time.monotonic() - began > 0.5))
+                if sleep(pause):
+                    return
+                pause = min(2 * pause, _LAST_LOOK)
+        finally:
+            engine.read(lambda: self._waits.pop(token, None))
+
+    def _look(self, token: object, wait: Wait, *, count_stopped: bool) -> None:
+        if count_stopped:
+            wait = wait._replace(loops=[*wait.loops, *self._engine.hosts.stopped_here()])
+        self._waits[token] = wait
+        if any(stuck is wait for stuck in deadlocked(self._engine.core, self._waits.values())):
+            del self._waits[token]
+            raise DeadlockError(_WHY["loop" if wait.loops else "idle" if wait.goal == "idle" else "slots"])
+
+
+_WHY = {
+    "loop": "this blocks the thread of an event loop that the awaited work needs: use `await` instead "
+    "(`await task`, `await queue.put_async(...)`, `async with queue`)",
+    "idle": "a task cannot wait for its own queue to be idle or shut down, as it keeps the queue busy",
+    "slots": "every slot that could end this wait is held by a task that itself waits on this queue: "
+    "add follow-up work without waiting for it, or give it a second queue",
+}

@@ -1,0 +1,60 @@
+import gc
+import logging
+
+import pytest
+
+from taskqueue import TaskQueue
+from taskqueue.testing import VirtualClock
+from tests.support.tasks import Coroutines, Threads, Timeline
+
+
+@pytest.fixture(params=[Threads, Coroutines], ids=["threads", "coroutines"])
+def style(request):
+    """One contract for both kinds of task."""
+    style = request.param()
+    yield style
+    style.release_all()
+
+
+@pytest.fixture
+def clock():
+    # Tasks here take their time through the clock, so patience is never used up.
+    return VirtualClock(patience=30)
+
+
+@pytest.fixture
+def make_queue():
+    queues = []
+
+    def make(*args, **kwargs):
+        queues.append(TaskQueue(*args, **kwargs))
+        return queues[-1]
+
+    yield make
+    for queue in queues:
+        queue.abort()
+
+
+@pytest.fixture
+def timeline(style, clock):
+    """Makes a queue on the virtual clock, with a record of when its tasks start."""
+    timelines = []
+
+    def make(*args, **kwargs):
+        timelines.append(Timeline(TaskQueue(*args, clock=clock, **kwargs), clock, style))
+        return timelines[-1]
+
+    yield make
+    for made in timelines:
+        made.queue.abort()
+    clock.advance(1e9)
+
+
+@pytest.fixture
+def logged(caplog):
+    """Gives the messages logged so far, leaving out those of earlier tests' garbage."""
+    gc.collect()
+    caplog.clear()
+    return lambda: [
+        r.getMessage() for r in caplog.records if r.name == "taskqueue" and r.levelno >= logging.WARNING
+    ]

@@ -1,0 +1,26 @@
+import os
+import shutil
+import socket
+
+import pytest
+
+_PACKAGES = {"nginx": "nginx-light", "redis-server": "redis-server", "git": "git"}
+
+
+def find(program):
+    return shutil.which(program, path=os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin"]))
+
+
+def require(program):
+    """The path of a program. Without it the test is skipped, unless `.ci/run` has promised it."""
+    path = find(program)
+    if path is None:
+        reason = f"{program} is not installed (Debian: apt-get install {_PACKAGES[program]})"
+        (pytest.fail if os.environ.get("TASKQUEUE_NO_SKIPS") else pytest.skip)(reason)
+    return path
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

@@ -1,0 +1,158 @@
+"""Tasks for tests, in both styles."""
+
+import asyncio
+import threading
+from concurrent.futures import Future
+
+from taskqueue import current
+
+PATIENCE = 30  # Real seconds after which a wait is a hang.
+
+
+class Boom(Exception):
+    pass
+
+
+def boom(*_):
+    raise Boom
+
+
+def outcome_of(outcome):
+    if isinstance(outcome, BaseException) or (
+        isinstance(outcome, type) and issubclass(outcome, BaseException)
+    ):
+        raise outcome
+    return outcome
+
+
+class Hold:
+    """A task that runs until the test lets it go."""
+
+    def __init__(self):
+        self._entered = threading.Event()
+        self.outcome = Future()
+        self.outcome.set_running_or_notify_cancel()
+
+    def enter(self):
+        self.current = current()
+        self._entered.set()
+
+    def wait(self):
+        assert self._entered.wait(PATIENCE)
+        return self
+
+    def release(self, outcome=None):
+        if not self.outcome.done():
+            self.outcome.set_result(outcome)
+
+
+class ThreadHold(Hold):
+    def __call__(self):
+        self.enter()
+        return outcome_of(self.outcome.result(PATIENCE))
+
+
+class CoroutineHold(Hold):
+    async def __call__(self):
+        self.enter()
+        return outcome_of(await asyncio.wrap_future(self.outcome))
+
+
+class Style:
+    def __init__(self):
+        self._holds = []
+
+    def hold(self):
+        self._holds.append(self.hold_class())
+        return self._holds[-1]
+
+    def release_all(self):
+        for hold in self._holds:
+            hold.release()
+
+
+class Threads(Style):
+    hold_class = ThreadHold
+    is_threads = True
+
+    def __call__(self, fn):
+        return fn
+
+    def slow(self, clock, seconds, before, after):
+        def task():
+            before()
+            clock.sleep(seconds)
+            return after()
+
+        return task
+
+
+class Coroutines(Style):
+    hold_class = CoroutineHold
+    is_threads = False
+
+    def __call__(self, fn):
+        async def task(*args, **kwargs):
+            return fn(*args, **kwargs)
+
+        return task
+
+    def slow(self, clock, seconds, before, after):
+        async def task():
+            before()
+            if seconds:
+                await clock.sleep_async(seconds)
+            return after()
+
+        return task
+
+
+class Timeline:
+    def __init__(self, queue, clock, style):
+        self.queue, self.clock, self.style = queue, clock, style
+        self.log = []
+
+    def add(self, *outcomes, takes=0, name=None, then=None, **options):
+        """A task whose attempts end with these outcomes. The last one repeats."""
+
+        def after():
+            if then:
+                then()
+            return outcome_of(outcomes[min(current().attempt, len(outcomes)) - 1] if outcomes else name)
+
+        task = self.style.slow(self.clock, takes, lambda: self.log.append((self.clock.now(), name)), after)
+        return self.queue.options(**options).add(task)
+
+    def add_many(self, count, *outcomes, **how):
+        return [self.add(*outcomes, **how) for _ in range(count)]
+
+    def advance(self, seconds=0):
+        self.clock.advance(seconds)
+        return self
+
+    def starts(self, name=...):
+        return [round(at, 6) for at, whose in self.log if name in (..., whose)]
+
+    @property
+    def names(self):
+        return [name for _, name in self.log]
+
+    @property
+    def stats(self):
+        return self.queue.stats()
+
+    @property
+    def counts(self):
+        return self.queue.pending, self.queue.size
+
+
+def busiest_window(starts, per):
+    """The most that any half-open window holds, of `(time, cost)` pairs."""
+    starts, most, total, oldest = sorted(starts), 0, 0, 0
+    for at, cost in starts:
+        total += cost
+        while starts[oldest][0] + per <= at + 1e-9:
+            total -= starts[oldest][1]
+            oldest += 1
+        most = max(most, total)
+    return most

@@ -1,0 +1,279 @@
+import asyncio
+import gc
+import threading
+
+import pytest
+
+from taskqueue import DeadlockError, QueueClosed, TaskQueue
+from tests.support.tasks import PATIENCE, Boom, Threads, boom
+
+
+@pytest.fixture(params=["asyncio", "uvloop"])
+def library(request):
+    return pytest.importorskip(request.param)
+
+
+@pytest.fixture
+def run(library, caplog):
+    yield library.run
+    gc.collect(1)
+    assert [record.getMessage() for record in caplog.get_records("call") if record.name == "asyncio"] == []
+
+
+async def forever():
+    await asyncio.Event().wait()
+
+
+def test_add_async_joins_the_line_at_the_call(run):
+    async def main():
+        async with TaskQueue(2) as queue:
+            futures = [queue.add_async(asyncio.sleep, 0, n) for n in range(3)]
+            assert (queue.pending, queue.size) == (2, 1) and all(map(asyncio.isfuture, futures))
+            assert await asyncio.gather(*futures) == [0, 1, 2]
+            assert await queue.add_async(threading.get_ident) == threading.get_ident()
+            assert await queue.add_async(queue.add, int) == 0
+        with pytest.raises(QueueClosed):
+            queue.add_async(int)
+
+    run(main())
+
+
+def test_a_failure_is_followed_by_a_success(run):
+    async def main():
+        queue = TaskQueue(1)
+        failing, following = queue.add_async(boom), queue.add_async(asyncio.sleep, 0, "fine")
+        with pytest.raises(Boom):
+            await failing
+        assert await following == "fine"
+
+    run(main())
+
+
+def test_ten_thousand_coroutines_run_at_once_on_no_thread(run):
+    async def main():
+        queue, everyone, arrived = TaskQueue(), asyncio.Event(), []
+
+        async def meet():
+            arrived.append(1)
+            if len(arrived) == 10_000:
+                assert set(threading.enumerate()) <= before and queue.pending == 10_000
+                everyone.set()
+            await everyone.wait()
+
+        await asyncio.gather(*(queue.add_async(meet) for _ in range(10_000)))
+
+    before = set(threading.enumerate())
+    run(main())
+
+
+def test_add_runs_coroutines_on_the_loop_that_was_running(run):
+    async def loop_now():
+        return asyncio.get_running_loop()
+
+    async def main():
+        async with TaskQueue(2) as queue:
+            assert await queue.add(loop_now) is await queue.add(lambda: loop_now()) is await loop_now()
+            assert await queue.add(threading.get_ident) != threading.get_ident()
+
+    run(main())
+
+
+def test_blocking_calls_work_in_a_notebook(run):
+    async def cell():
+        with TaskQueue(2) as queue:
+            assert list(queue.map(asyncio.sleep, [0, 0], "ab")) == ["a", "b"]
+            assert [task.result() for _, task in queue.stream(lambda n: asyncio.sleep(0, n), [7])] == [7]
+            assert queue.wrap(lambda: asyncio.sleep(0, "c"))() == queue.add(str, "c").result()
+
+    run(cell())
+
+
+def test_stop_iteration_becomes_a_runtime_error_when_awaited(run):
+    async def main():
+        queue, loop = TaskQueue(), asyncio.get_running_loop()
+        for add in (queue.add, queue.add_async, lambda *call: loop.run_in_executor(queue, *call)):
+            with pytest.raises(RuntimeError) as raised:
+                await add(next, iter(()))
+            assert isinstance(raised.value.__cause__, StopIteration)
+
+    run(main())
+
+
+def test_cancelling_an_await_aborts_the_task(run):
+    async def main():
+        hold = Threads().hold()
+        task = TaskQueue().add(hold)
+        awaiter = asyncio.ensure_future(task)
+        await asyncio.sleep(0)
+        hold.wait()
+        awaiter.cancel("bored")
+        await asyncio.wait([awaiter])
+        assert task.cancel_reason == "bored" and hold.current.signal.is_set()
+        hold.release()
+
+    run(main())
+
+
+def test_awaiting_a_cancelled_task_raises_with_the_reason(run):
+    async def main():
+        task = TaskQueue().add(forever)
+        asyncio.get_running_loop().call_soon(task.cancel, "obsolete")
+        with pytest.raises(asyncio.CancelledError, match="obsolete"):
+            await task
+
+    run(main())
+
+
+@pytest.mark.parametrize("steps", range(6))
+def test_cancelling_around_the_instant_of_admission_frees_the_slot(run, steps):
+    async def main():
+        queue = TaskQueue(1)
+        first, second = queue.add_async(asyncio.sleep, 0), queue.add_async(forever)
+        for _ in range(steps):
+            await asyncio.sleep(0)
+        second.cancel()
+        await first
+        assert await queue.add_async(int) == 0 and queue.pending == 0
+
+    run(main())
+
+
+@pytest.mark.parametrize("steps", range(4))
+@pytest.mark.parametrize("body", [forever, lambda: asyncio.sleep(0)])
+def test_when_run_returns_its_tasks_are_cancelled_and_the_queue_goes_on(run, steps, body):
+    queue, started = TaskQueue(2), []
+
+    async def task():
+        started.append(is_dying)
+        await body()
+
+    async def main():
+        tasks = [queue.add(task) for _ in range(50)]
+        for _ in range(steps):
+            await asyncio.sleep(0)
+        return tasks, queue.add(str, "a thread task")
+
+    is_dying = False
+    tasks, thread_task = run(main())
+    assert all(task.done() for task in tasks) and tasks[-1].cancelled() and len(started) <= 8
+    assert thread_task.result(PATIENCE) == "a thread task"
+    assert (queue.pending, queue.size) == (0, 0)
+    assert queue.add(asyncio.sleep, 0, "served").result() == "served"
+
+
+def test_clean_up_on_a_dying_loop_is_not_cut_short_and_may_use_the_queue(run):
+    queue, cleaned = TaskQueue(2), []
+
+    async def careful():
+        try:
+            await forever()
+        finally:
+            for _ in range(5):
+                await asyncio.sleep(0)
+            cleaned.append(await queue.add_async(asyncio.sleep, 0, "cleaned"))
+
+    async def main():
+        queue.add_async(careful)
+        await asyncio.sleep(0)
+
+    run(main())
+    assert cleaned == ["cleaned"] and queue.pending == 0
+
+
+@pytest.mark.parametrize("steps", range(3))
+def test_a_loop_closed_with_no_notice_frees_its_slots(library, steps):
+    queue, loop = TaskQueue(2), library.new_event_loop()
+
+    async def main():
+        tasks = [queue.add(forever) for _ in range(5)]
+        for _ in range(steps):
+            await asyncio.sleep(0)
+        return tasks
+
+    tasks = loop.run_until_complete(main())
+    behind = queue.add(str, "behind")
+    loop.close()
+    assert behind.result(PATIENCE) == "behind" and all(task.cancelled() for task in tasks)
+    assert (queue.pending, queue.size) == (0, 0)
+
+
+def test_a_coroutine_returned_after_its_loop_has_gone_is_cancelled(run):
+    queue, hold = TaskQueue(1), Threads().hold()
+
+    async def main():
+        return queue.add(lambda: hold() or forever())
+
+    task = run(main())
+    hold.release()
+    queue.shutdown()
+    assert task.cancel_reason == "its event loop ended"
+
+
+def test_waiting_for_all_tasks_ends(run):
+    async def main():
+        queue = TaskQueue(1)
+        futures = [queue.add_async(asyncio.sleep, 0, n) for n in range(5)]
+        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
+        assert await asyncio.gather(*futures) == [0, 1, 2, 3, 4]
+
+    run(main())
+
+
+@pytest.mark.parametrize("error", [SystemExit, KeyboardInterrupt])
+def test_a_coroutine_that_raises_an_exit_leaves_the_loop_running(run, error):
+    async def leave():
+        raise error
+
+    async def main():
+        queue = TaskQueue()
+        task = queue.add(leave)
+        await queue.on_idle()
+        return task.exception()
+
+    assert isinstance(run(main()), error)
+
+
+@pytest.mark.parametrize("where", ["body", "exit"])
+def test_cancelling_an_async_with_aborts(run, where):
+    async def main():
+        queue, tasks = TaskQueue(1), []
+
+        async def block():
+            async with queue:
+                tasks.extend(queue.add(forever) for _ in range(3))
+                if where == "body":
+                    await forever()
+
+        outer = asyncio.ensure_future(block())
+        await asyncio.sleep(0)
+        outer.cancel()
+        await asyncio.wait([outer])
+        assert outer.cancelled() and all(task.cancelled() for task in tasks)
+        assert (queue.stats().state, queue.pending) == ("aborted", 0)
+
+    run(main())
+
+
+def test_aclose_leaves_the_loop_free(run):
+    async def main():
+        queue, gate = TaskQueue(1), threading.Event()
+        task = queue.add(gate.wait, PATIENCE)
+        asyncio.get_running_loop().call_soon(gate.set)
+        await queue.aclose()
+        assert task.result(0) is True
+
+    run(main())
+
+
+def test_a_coroutine_cannot_await_its_own_queue_being_idle(run):
+    async def main():
+        queue = TaskQueue()
+        with pytest.raises(DeadlockError, match="own queue"):
+            await queue.add_async(queue.on_idle)
+
+    run(main())
+
+
+def test_add_async_needs_a_loop():
+    with pytest.raises(RuntimeError, match="use add"):
+        TaskQueue().add_async(int)

@@ -1,0 +1,113 @@
+"""What is dropped is freed. How much is used belongs to the benchmarks."""
+
+import gc
+import random
+import threading
+import weakref
+
+import pytest
+
+from taskqueue import KeyLimits, TaskQueue
+from tests.support.tasks import PATIENCE, Threads, boom
+
+
+class Thing:
+    pass
+
+
+def watched():
+    thing, freed = Thing(), threading.Event()
+    weakref.finalize(thing, freed.set)
+    return thing, freed
+
+
+def test_a_finished_task_frees_its_arguments_and_a_dropped_one_its_result(make_queue, style):
+    (argument, argument_freed), (result, result_freed) = watched(), watched()
+    task = make_queue().add(style(lambda _, box: box.pop()), argument, box=[result])
+    del argument, result
+    task.result()
+    assert argument_freed.wait(PATIENCE) and not result_freed.is_set()
+    del task
+    assert result_freed.wait(PATIENCE)
+
+
+def test_a_dropped_queue_finishes_its_work_and_its_threads_end(style):
+    hold = style.hold()
+    queue = TaskQueue(1)
+    reference, _, last = weakref.ref(queue), queue.add(hold), queue.add(style(threading.current_thread))
+    del queue
+    assert reference() is None
+    hold.release()
+    last.result().join(PATIENCE)
+    assert not last.result().is_alive()
+
+
+def test_a_dropped_paused_queue_cancels_what_nobody_can_resume(logged):
+    queue = TaskQueue(name="forgotten")
+    queue.pause()
+    task = queue.add(int)
+    del queue
+    assert task.cancelled()
+    assert logged() == ["'forgotten': 1 task(s) dropped because it is paused and the queue was dropped"]
+
+
+def test_a_half_read_map_is_freed(make_queue):
+    queue, hold, (thing, freed) = make_queue(1), Threads().hold(), watched()
+    results = queue.map(lambda fn: fn(), [int, hold, thing])
+    del thing
+    assert next(results) == 0
+    del results
+    assert freed.wait(PATIENCE) and queue.size == 0
+    hold.release()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"priority": lambda n: n % 7}, {"key": lambda n: n % 7, "deadline": 99}]
+)
+def test_cancelled_tasks_are_freed_while_the_queue_is_paused(make_queue, options):
+    queue = make_queue(per_key=KeyLimits(1) if "key" in options else None)
+    queue.pause()
+    view = queue.options(**options)
+    gc.collect()
+    before = len(gc.get_objects())
+    tasks = [view.add(int, n) for n in range(20_000)]
+    random.Random(1).shuffle(tasks)
+    while tasks:
+        assert tasks.pop().cancel()
+    assert queue.size == 0 and len(gc.get_objects()) - before < 200
+
+
+def test_a_failure_that_nobody_read_is_logged_once_it_is_collected(make_queue, style, logged):
+    queue = make_queue(name="a\nb")
+    unread, read = queue.add(style(boom)), queue.add(style(boom))
+    assert read.exception()
+    queue.shutdown()
+    assert logged() == []
+    del unread, read
+    (message,) = logged()
+    assert "nobody read" in message and "\n" not in message
+
+
+def test_a_finaliser_may_call_the_queue_at_any_moment(make_queue):
+    queue, tasks = make_queue(4), []
+
+    class Litter:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            tasks.append(queue.add(int))
+            queue.stats()
+
+    thresholds = gc.get_threshold()
+    gc.set_threshold(1)
+    try:
+        for _ in range(2000):
+            Litter()
+            queue.add(id, Litter())
+        queue.on_idle().result()
+    finally:
+        gc.set_threshold(*thresholds)
+    while len(tasks) < 4000:
+        gc.collect()
+    assert [task.result(PATIENCE) for task in tasks] == [0] * 4000

@@ -1,0 +1,247 @@
+"""Exit, Ctrl-C, signals and fork, each in a process of its own."""
+
+import os
+
+import pytest
+
+from tests.support.scripts import output_of, run_script
+
+pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs POSIX signals and fork")
+
+
+def test_a_script_that_just_ends_finishes_its_work():
+    assert output_of("""
+        async def later(): print("coroutine")
+        queue = TaskQueue(1, rate="50/s")
+        for word in "abc":
+            queue.add(print, word)
+        queue.add(later)
+        queue.add(lambda: later())
+        TaskQueue(1).add(time.sleep, 0.01)
+    """) == ["a", "b", "c", "coroutine", "coroutine"]
+
+
+def test_a_retry_that_is_pending_at_exit_runs():
+    assert output_of("""
+        def flaky():
+            print(current().attempt)
+            assert current().attempt == 2
+        queue = TaskQueue(retry=Retry(1, backoff=Backoff.fixed(0.2)))
+        queue.add(flaky)
+    """) == ["1", "2"]
+
+
+def test_nothing_is_added_once_exit_has_begun():
+    assert output_of("""
+        import atexit
+        def refused(queue):
+            try:
+                queue.add(int)
+            except QueueClosed as error:
+                print("exiting" in str(error))
+        def follow_up():
+            while queue.stats().state != "closed":
+                time.sleep(0.001)
+            refused(queue)
+        queue = TaskQueue()
+        queue.add(follow_up)
+        atexit.register(lambda: refused(TaskQueue()))
+    """) == ["True", "True"]
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        "queue = TaskQueue(); queue.pause(); [queue.add(print, 1) for _ in range(3)]",
+        "queue = TaskQueue(); [queue.pause(), *(queue.add(print, 1) for _ in range(3)), queue.stop()]",
+        "from taskqueue.testing import VirtualClock; clock = VirtualClock()\n"
+        "queue = TaskQueue(rate='1/s', clock=clock); [queue.add(clock.sleep, 1) for _ in range(4)]",
+        "queue = TaskQueue(1)\nasync def main(): [queue.add(asyncio.sleep, 99) for _ in range(3)]\n"
+        "loop = asyncio.new_event_loop(); loop.run_until_complete(main())",
+    ],
+    ids=["paused", "stopped", "virtual clock", "stopped loop"],
+)
+def test_exit_drops_work_that_could_never_finish_and_says_so(hold):
+    done = run_script(hold)
+    assert (done.returncode, done.stdout) == (0, "")
+    assert "3 task(s) dropped" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_long_exit_says_why_and_ctrl_c_ends_it():
+    done = run_script("""
+        import logging
+        class Impatient(logging.StreamHandler):
+            def emit(self, record):
+                super().emit(record)
+                if "exit waits" in record.msg:
+                    os.kill(os.getpid(), signal.SIGINT)
+        logging.getLogger("taskqueue").addHandler(Impatient())
+        queue = TaskQueue()
+        queue.cooldown_for(3600)
+        queue.add(print, "never")
+    """)
+    assert "1 waiting task(s), behind a cooldown of 359" in done.stderr and "1 task(s) dropped" in done.stderr
+    assert done.stdout == "" and "Traceback" not in done.stderr
+
+
+CTRL_C = {
+    "result": "backlog()[-1].result()",
+    "caught": "try: backlog()[-1].result()\nexcept KeyboardInterrupt: sys.exit(1)",
+    "elsewhere": "backlog(); time.sleep(99)",
+    "with body": "with queue: backlog(); time.sleep(99)",
+    "with exit": "with queue: backlog()",
+    "stream": "for _ in queue.stream(work, range(3600)): pass",
+    "async": "async def main():\n async with queue: backlog()\nasyncio.run(main())",
+}
+
+
+@pytest.mark.parametrize("wait", CTRL_C.values(), ids=CTRL_C)
+def test_ctrl_c_ends_the_process_once_the_running_call_returns(wait):
+    done = run_script(
+        "queue = TaskQueue(1)\n"
+        "def backlog(): return [queue.add(work, n) for n in range(3600)]\n"
+        "def work(number):\n"
+        "    time.sleep(0.3)\n"
+        "    os.kill(os.getpid(), signal.SIGINT)\n"
+        "    current().signal.wait()\n"
+        "    print('returned', number)\n" + wait
+    )
+    assert done.stdout == "returned 0\n" and done.returncode != 0
+    assert "dropped" in done.stderr or "asyncio.run" in wait
+
+
+def test_a_program_that_carries_on_after_ctrl_c_is_finished_at_exit():
+    assert output_of("""
+        queue, gate = TaskQueue(1), threading.Event()
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+        try:
+            queue.add(gate.wait).result()
+        except KeyboardInterrupt:
+            queue.add(time.sleep, 0.1)
+            queue.add(print, "finished")
+            gate.set()
+    """) == ["finished"]
+
+
+@pytest.mark.parametrize("handler", ["signal.default_int_handler", "lambda *_: sys.exit()"])
+def test_a_signal_that_lands_in_a_coroutine_task_is_not_swallowed(handler):
+    assert output_of(f"""
+        signal.signal(signal.SIGALRM, {handler})
+        async def spin():
+            signal.setitimer(signal.ITIMER_REAL, 0.01)
+            while True:
+                time.sleep(0.001)
+        async def main():
+            queue.add(spin).add_done_callback(lambda task: task.exception())
+            await asyncio.sleep(99)
+        queue = TaskQueue()
+        try:
+            asyncio.run(main())
+        except (KeyboardInterrupt, SystemExit):
+            print("heard", queue.pending)
+    """) == ["heard", "0"]
+
+
+@pytest.mark.parametrize("call", ["shutdown", "abort"])
+def test_a_signal_handler_may_end_the_queue_in_the_middle_of_an_add(call):
+    assert output_of(f"""
+        signal.signal(signal.SIGALRM, lambda *_: queue.{call}())
+        for round in range(150):
+            queue, tasks = TaskQueue(2), []
+            signal.setitimer(signal.ITIMER_REAL, 0.0002 + round * 0.00001)
+            try:
+                while True:
+                    tasks.append(queue.add(int))
+            except QueueClosed:
+                queue.shutdown()
+            assert all(task.done() for task in tasks)
+        print("ended")
+    """) == ["ended"]
+
+
+@pytest.mark.parametrize("settings", ["", "rate='1000000/s', per_key=KeyLimits(2), deadline=99, timeout=99"])
+def test_an_add_cut_short_by_ctrl_c_leaves_the_queue_whole(settings):
+    assert output_of(f"""
+        def interrupt(_, frame):
+            # Not in a weakref callback or the like, where Python would only print it.
+            while frame and frame.f_code.co_name not in ("add", "_remove", "__del__", "_forget"):
+                frame = frame.f_back
+            if frame and frame.f_code.co_name == "add":
+                raise KeyboardInterrupt
+            signal.setitimer(signal.ITIMER_REAL, 0.00003)
+        signal.signal(signal.SIGALRM, interrupt)
+        queue = TaskQueue(3, {settings})
+        list(queue.map(threading.Barrier(2).wait, [9, 9]))
+        for round in range(1500):
+            tasks = []
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.00001 + round % 97 * 0.000002)
+                while True:
+                    tasks.append(queue.add(int))
+            except KeyboardInterrupt:
+                queue.on_idle().result(20)
+            assert [task.result(0) for task in tasks] == [0] * len(tasks)
+        print(queue.pending, queue.size, *sorted(queue.map(threading.Barrier(2).wait, [9, 9])))
+    """) == ["0", "0", "0", "1"]
+
+
+def test_a_forked_child_runs_its_own_work_and_none_of_the_parents():
+    assert output_of("""
+        queue, gate, parent = TaskQueue(2, rate="1000/s"), threading.Event(), os.getpid()
+        view = queue.options(priority=1)
+        queue.add(asyncio.sleep, 0).result()
+        queue.add(gate.wait), queue.add(gate.wait)
+        inherited = queue.add(lambda: print("parent" if os.getpid() == parent else "stolen"))
+        if os.fork() == 0:
+            gate.set()
+            print(queue.size, view.add(str, "child").result(), queue.add(asyncio.sleep, 0, "loop").result())
+            try:
+                inherited.result()
+            except DeadlockError as error:
+                print("fork" in str(error), inherited.cancel())
+            sys.exit()
+        os.wait()
+        gate.set()
+        inherited.result()
+        print(queue.add(asyncio.sleep, 0, "loop").result())
+    """) == ["0", "child", "loop", "True", "False", "parent", "loop"]
+
+
+def test_a_server_may_fork_workers_from_a_busy_queue_made_at_import():
+    assert output_of("""
+        queue, stop = TaskQueue(4, rate="100000/s"), threading.Event()
+        def churn():
+            while not stop.is_set():
+                queue.add(int).result()
+        threading.Thread(target=churn).start()
+        codes = set()
+        for _ in range(30):
+            if os.fork() == 0:
+                os._exit(queue.add(int, "7").result(20))
+            codes.add(os.waitstatus_to_exitcode(os.wait()[1]))
+        stop.set()
+        print(codes)
+    """) == ["{7}"]
+
+
+def test_a_task_may_fork_and_a_paused_queue_stays_paused_in_the_child():
+    assert output_of("""
+        import multiprocessing
+        def child():
+            print(queue.stats().state)
+            queue.resume()
+            queue.add(lambda: time.sleep(0.05) or print("drained"))
+        def forks():
+            queue.pause()
+            process = multiprocessing.get_context("fork").Process(target=child)
+            process.start()
+            process.join()
+            return process.exitcode
+        queue = TaskQueue(1)
+        print(queue.add(forks).result())
+    """) == ["paused", "drained", "0"]
+
+
+def test_importing_loads_no_extra():
+    extras = {"redis", "prometheus_client", "tqdm", "requests", "httpx", "aiohttp", "urllib3", "distributed"}
+    assert output_of(f"print(set(sys.modules) & {extras})") == ["set()"]

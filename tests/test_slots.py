@@ -1,0 +1,269 @@
+"""Order, slots, outcomes and contexts."""
+
+import asyncio
+import contextvars
+import functools
+import threading
+import traceback
+from concurrent.futures import Executor, Future, InvalidStateError, ThreadPoolExecutor, wait
+
+import pytest
+
+from taskqueue import Task, TaskQueue, current
+from tests.support.tasks import PATIENCE, Boom, Coroutines, Threads, boom
+
+
+def test_it_is_an_executor_that_gives_futures():
+    with TaskQueue(2, name="mine") as queue:
+        task = queue.add(lambda fn, *, self: fn + self, 1, self=2)
+    assert isinstance(queue, Executor) and isinstance(task, Future) and isinstance(task, Task)
+    assert task.result() == 3
+    assert repr(queue) == "<TaskQueue 'mine' closed: 0 running, 0 waiting>"
+    assert "finished" in repr(task)
+    with pytest.raises(InvalidStateError):
+        task.set_result(4)
+
+
+def test_a_free_slot_is_taken_inside_add(make_queue, style):
+    queue = make_queue(2)
+    tasks = [queue.add(style.hold()) for _ in range(3)]
+    assert (queue.pending, queue.size) == (2, 1)
+    assert [task.running() for task in tasks] == [True, True, False]
+
+
+def test_a_failure_frees_its_slot_and_keeps_its_traceback(make_queue, style):
+    queue = make_queue(1)
+    failing, following = queue.add(style(boom)), queue.add(style(lambda: "fine"))
+    assert following.result() == "fine"
+    assert (queue.pending, queue.size) == (0, 0)
+    depths = set()
+    for _ in range(2):
+        with pytest.raises(Boom) as raised:
+            failing.result()
+        frames = traceback.extract_tb(raised.tb)
+        depths.add(len(frames))
+    assert frames[-1].name == "boom" and len(depths) == 1
+
+
+def test_threads_and_coroutines_share_one_line(make_queue):
+    queue, order = make_queue(1), []
+    queue.add(first := Threads().hold())
+    tasks = [queue.add((Threads(), Coroutines())[n % 3 == 0](order.append), n) for n in range(60)]
+    first.release()
+    wait(tasks)
+    assert order == list(range(60))
+
+
+def test_the_cap_holds_across_threads_and_loops(make_queue):
+    queue, inside, peaks = make_queue(3), set(), []
+
+    async def visit():
+        inside.add(token := object())
+        await asyncio.sleep(0)
+        peaks.append(len(inside))
+        inside.remove(token)
+
+    async def caller():
+        await asyncio.gather(*(queue.add_async(visit) for _ in range(200)))
+
+    with ThreadPoolExecutor(4) as callers:
+        for called in [callers.submit(asyncio.run, caller()) for _ in range(4)]:
+            called.result()
+    assert len(peaks) == 800 and max(peaks) <= 3
+
+
+def test_with_no_cap_a_task_without_a_thread_waits_and_coroutines_pass_it(make_queue):
+    queue, gate = make_queue(), threading.Event()
+    tasks = [queue.add(gate.wait, PATIENCE) for _ in range(260)]
+    assert (queue.pending, queue.size) == (256, 4)
+    assert queue.add(asyncio.sleep, 0, "passed").result() == "passed"
+    assert tasks[256].cancel()
+    gate.set()
+    assert [task.result() for task in tasks[257:]] == [True] * 3
+
+
+def test_a_large_cap_gets_as_many_threads(make_queue):
+    queue, everyone = make_queue(300), threading.Barrier(300)
+    assert sorted(queue.map(everyone.wait, [PATIENCE] * 300)) == list(range(300))
+
+
+def test_threads_start_on_demand_and_end_when_idle(make_queue, style):
+    before = set(threading.enumerate())
+    queue = make_queue(8)
+    assert set(threading.enumerate()) <= before
+    thread = queue.add(style(threading.current_thread)).result()
+    assert set(threading.enumerate()) - before == {thread}
+    thread.join(PATIENCE)
+    assert not thread.is_alive()
+    assert queue.add(style(lambda: "again")).result() == "again"
+
+
+def test_the_own_loop_outlives_its_thread(make_queue):
+    async def where():
+        return asyncio.get_running_loop(), threading.current_thread()
+
+    queue = make_queue()
+    loop, thread = queue.add(where).result()
+    thread.join(PATIENCE)
+    assert queue.add(where).result()[0] is loop
+    queue.shutdown()
+    assert loop.is_closed()
+
+
+async def double(number):
+    await asyncio.sleep(0)
+    return 2 * number
+
+
+class Doubler:
+    async def __call__(self, number):
+        return await double(number)
+
+    async def method(self, number):
+        return await double(number)
+
+
+@functools.wraps(double)
+def decorated(number):
+    return double(number)
+
+
+DISGUISES = [double, functools.partial(double), Doubler(), Doubler().method, decorated]
+
+
+@pytest.mark.parametrize("fn", [*DISGUISES, lambda n: double(n)])
+def test_a_coroutine_is_awaited_however_it_is_made(make_queue, fn):
+    assert make_queue(1).add(fn, 21).result() == 42
+
+
+@pytest.mark.parametrize("fn", [*DISGUISES, functools.partial(decorated)])
+def test_wrap_keeps_a_disguised_coroutine_function_one(make_queue, fn):
+    assert asyncio.run(make_queue(1).wrap(fn)(21)) == 42
+
+
+def test_a_returned_coroutine_keeps_the_slot(make_queue):
+    queue, hold = make_queue(1), Coroutines().hold()
+    task, following = queue.add(lambda: hold()), queue.add(int)
+    hold.wait()
+    assert (queue.pending, queue.size) == (1, 1)
+    hold.release("late")
+    assert (task.result(), following.result()) == ("late", 0)
+
+
+def test_a_returned_future_is_an_ordinary_value(make_queue):
+    future = Future()
+    assert make_queue().add(lambda: future).result() is future
+
+
+def test_a_task_sees_the_context_of_its_adder_and_leaks_nothing(make_queue, style):
+    variable, seen = contextvars.ContextVar("variable", default="unset"), []
+
+    def change_and_fail():
+        seen.append(variable.get())
+        variable.set("changed")
+        raise Boom
+
+    queue = make_queue(1, retry=1, is_failure=lambda _: seen.append(variable.get()))
+    variable.set("adder")
+    assert isinstance(queue.add(style(change_and_fail)).exception(), Boom)
+    assert contextvars.Context().run(queue.add, style(variable.get)).result() == "unset"
+    assert seen == ["adder", "adder", "unset"] and variable.get() == "adder"
+
+
+@pytest.mark.parametrize("error", [SystemExit, KeyboardInterrupt])
+def test_an_exit_from_a_task_or_callback_harms_nothing(make_queue, style, error, logged):
+    def leave(*_):
+        raise error
+
+    queue, hold = make_queue(1, retry=2), style.hold()
+    task = queue.add(hold)
+    task.add_done_callback(leave)
+    task.add_done_callback(lambda _: called.set())
+    called = threading.Event()
+    hold.release(error)
+    assert isinstance(task.exception(), error) and called.wait(PATIENCE)
+    assert queue.add(style(int)).result() == 0
+    assert queue.stats().retried == 0 and "leave" in logged()[0]
+
+
+def test_callbacks_and_classifiers_may_call_the_queue(make_queue, style):
+    def meddle(*_):
+        queue.pause()
+        queue.add(int).cancel()
+        queue.resume()
+        states.append(queue.stats().state)
+
+    states, hold = [], style.hold()
+    queue = make_queue(1, is_failure=meddle)
+    queue.add(hold).add_done_callback(meddle)
+    hold.release()
+    queue.on_idle().result()
+    queue.abort()
+    queue.shutdown()
+    assert len(states) >= 2
+
+
+def test_a_callback_may_wait_for_a_task_on_the_only_worker(make_queue):
+    queue, hold, answer = make_queue(1), Threads().hold(), Future()
+    queue.add(hold).add_done_callback(lambda _: answer.set_result(queue.add(lambda: "inner").result()))
+    hold.release()
+    assert answer.result(PATIENCE) == "inner"
+
+
+def test_a_slow_callback_does_not_hold_up_the_next_task(make_queue):
+    queue, threads, gate = make_queue(2), Threads(), threading.Event()
+    first, second = threads.hold(), threads.hold()
+    queue.add(first).add_done_callback(lambda _: gate.wait(PATIENCE))
+    queue.add(second)
+    third = queue.add(gate.set)
+    first.release()
+    second.release()
+    assert third.result(PATIENCE / 2) is None
+
+
+def test_current_works_only_inside_a_task(make_queue, style):
+    assert make_queue().add(style(lambda: current().attempt)).result() == 1
+    with pytest.raises(RuntimeError, match="inside a task"):
+        current()
+
+
+@pytest.fixture
+def refuse_threads(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    return lambda: monkeypatch.setattr(threading.Thread, "start", refuse)
+
+
+def test_with_no_new_thread_a_task_runs_on_an_old_one(make_queue, refuse_threads):
+    queue, hold = make_queue(4), Threads().hold()
+    queue.add(hold)
+    refuse_threads()
+    task = queue.add(lambda: "ran")
+    hold.release()
+    assert task.result() == "ran"
+
+
+def test_with_no_thread_at_all_a_task_fails_and_never_runs(make_queue, refuse_threads, monkeypatch, style):
+    queue, ran = make_queue(1), []
+    refuse_threads()
+    with pytest.raises(RuntimeError, match="new thread"):
+        queue.add(style(ran.append), 1).result()
+    monkeypatch.undo()
+    queue.add(style(ran.append), 2).result()
+    assert ran == [2] and queue.pending == 0
+
+
+def test_with_no_timer_thread_waiting_tasks_fail(make_queue, refuse_threads):
+    queue = make_queue()
+    refuse_threads()
+    queue.cooldown_for(3600)
+    with pytest.raises(RuntimeError, match="new thread"):
+        queue.add(int).result()
+
+
+def test_with_no_thread_for_its_coroutine_a_task_fails(make_queue, refuse_threads):
+    queue = make_queue(1)
+    with pytest.raises(RuntimeError, match="new thread"):
+        queue.add(lambda: refuse_threads() or double(1)).result()
+    assert queue.pending == 0
