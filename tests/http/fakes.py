@@ -1,0 +1,15 @@
+"""A response for the rules that no client affects."""
+
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+
+@dataclass
+class Response:
+    status_code: int
+    headers: dict[str, str] = field(default_factory=dict)
+    method: str = "GET"
+
+    @property
+    def request(self) -> object:
+        return SimpleNamespace(method=self.method)

@@ -1,0 +1,264 @@
+"""A retry never sends an empty or partial body."""
+
+import asyncio
+import io
+import itertools
+import sys
+import tempfile
+import urllib.request
+import zipfile
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import IO, Any
+from unittest.mock import MagicMock
+
+import pytest
+
+from taskqueue import TaskFailed, TaskQueue
+
+from .clients import urlopen
+from .server import Endpoint, Server
+
+PAYLOAD = b"the whole payload"
+
+
+@pytest.fixture
+def endpoint(server: Server) -> Endpoint:
+    return server.script(429, 200)
+
+
+@pytest.fixture
+def path(tmp_path: Path) -> Path:
+    (tmp_path / "upload").write_bytes(PAYLOAD)
+    return tmp_path / "upload"
+
+
+@pytest.fixture(params=["file", "buffer", "temporary file"])
+def file(request: pytest.FixtureRequest, path: Path) -> Iterator[IO[bytes]]:
+    if request.param == "temporary file":
+        with tempfile.TemporaryFile() as temporary:
+            temporary.write(PAYLOAD)
+            temporary.seek(0)
+            yield temporary
+    else:
+        with path.open("rb") if request.param == "file" else io.BytesIO(PAYLOAD) as opened:
+            yield opened
+
+
+def chunks() -> Iterator[bytes]:
+    yield PAYLOAD[:5]
+    yield PAYLOAD[5:]
+
+
+def assert_not_retried(task: "Future[Any]", endpoint: Endpoint) -> TaskFailed:
+    with pytest.raises(TaskFailed, match="Open the file inside the task") as caught:
+        task.result()
+    (body,) = endpoint.bodies
+    assert PAYLOAD in body
+    return caught.value
+
+
+def assert_retried(task: "Future[Any]", endpoint: Endpoint) -> None:
+    task.result()
+    assert endpoint.hits == 2
+
+
+@dataclass
+class Upload:
+    session: Any
+    url: str
+    source: Any
+
+    def send(self) -> Any:
+        return self.session.put(self.url, self.source)
+
+    def __call__(self) -> Any:
+        return self.send()
+
+
+def put(session: Any, url: str, source: Any) -> Any:
+    return session.put(url, source)
+
+
+def script(session: Any, url: str, source: Any) -> Any:
+    return eval("lambda: session.put(url, source)", {"session": session, "url": url, "source": source})
+
+
+SPELLINGS: dict[str, Callable[..., Any]] = {
+    "keyword": lambda add, s, url, f: add(s.put, url, data=f),
+    "positional": lambda add, s, url, f: add(s.put, url, f),
+    "files": lambda add, s, url, f: add(s.post, url, files={"upload": f}),
+    "nested files": lambda add, s, url, f: add(s.post, url, files=[("upload", ("name", f, "text/plain"))]),
+    "partial": lambda add, s, url, f: add(partial(s.put, data=f), url),
+    "closure": lambda add, s, url, f: add(lambda: s.put(url, data=f)),
+    "closure that reads": lambda add, s, url, f: add(lambda: s.put(url, f.read())),
+    "closure that wraps": lambda add, s, url, f: add(lambda: s.put(url, (f.read() for _ in range(1)))),
+    "closure's closure": lambda add, s, url, f: (lambda send: add(lambda: send()))(lambda: s.put(url, f)),
+    "default": lambda add, s, url, f: add(lambda source=f: s.put(url, source)),
+    "helper": lambda add, s, url, f: add(put, s, url, f),
+    "global": lambda add, s, url, f: add(script(s, url, f)),
+    "method": lambda add, s, url, f: add(Upload(s, url, f).send),
+    "callable": lambda add, s, url, f: add(Upload(s, url, f)),
+    "record": lambda add, s, url, f: add(lambda job: s.put(url, job.source), SimpleNamespace(source=f)),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_an_open_file(queue: TaskQueue, session: Any, endpoint: Endpoint, file: Any, spelling: str) -> None:
+    error = assert_not_retried(SPELLINGS[spelling](queue.add, session, endpoint.url, file), endpoint)
+    assert error.value.status_code == 429
+
+
+@pytest.mark.parametrize("spelling", ["keyword", "positional", "partial", "closure", "helper", "method"])
+def test_a_generator(queue: TaskQueue, session: Any, endpoint: Endpoint, spelling: str) -> None:
+    assert_not_retried(SPELLINGS[spelling](queue.add, session, endpoint.url, chunks()), endpoint)
+
+
+def test_a_reader_of_the_users_own(queue: TaskQueue, endpoint: Endpoint) -> None:
+    class Reader:
+        left = PAYLOAD
+
+        def read(self, size: int) -> bytes:
+            chunk, self.left = self.left[:size], self.left[size:]
+            return chunk
+
+    with pytest.importorskip("urllib3").PoolManager(retries=False) as pool:
+        assert_not_retried(queue.add(pool.request, "PUT", endpoint.url, body=Reader()), endpoint)
+
+
+@pytest.mark.parametrize("make", [tempfile.NamedTemporaryFile, tempfile.SpooledTemporaryFile])
+def test_a_wrapped_file(queue: TaskQueue, session: Any, endpoint: Endpoint, make: Any) -> None:
+    with make() as file:
+        file.write(PAYLOAD)
+        file.seek(0)
+        assert_not_retried(queue.add(lambda: session.put(endpoint.url, file.read())), endpoint)
+
+
+def test_a_text_buffer(queue: TaskQueue, session: Any, endpoint: Endpoint) -> None:
+    table = io.StringIO(PAYLOAD.decode())
+    assert_not_retried(queue.add(lambda: session.post(endpoint.url, files={"table": table})), endpoint)
+
+
+def test_an_upload_before_a_refused_get(queue: TaskQueue, session: Any, server: Server, file: Any) -> None:
+    upload, check = server.script(200), server.script(429)
+    assert_not_retried(
+        queue.add(lambda: (session.put(upload.url, data=file), session.get(check.url))[1]), upload
+    )
+
+
+def test_a_urllib_request(queue: TaskQueue, endpoint: Endpoint, file: Any) -> None:
+    error = assert_not_retried(queue.add(urlopen, urllib.request.Request(endpoint.url, file)), endpoint)
+    assert isinstance(error.__cause__, urllib.request.HTTPError)
+    error.__cause__.close()
+
+
+@pytest.mark.parametrize("package", ["httpx", "httpx2"])
+def test_an_httpx_request(queue: TaskQueue, endpoint: Endpoint, file: Any, package: str) -> None:
+    with pytest.importorskip(package).Client(trust_env=False) as client:
+        request = client.build_request("PUT", endpoint.url, content=file)
+        assert_not_retried(queue.add(client.send, request), endpoint)
+
+
+@pytest.mark.parametrize("kind", ["file", "form", "generator"])
+def test_aiohttp(queue: TaskQueue, endpoint: Endpoint, path: Path, kind: str) -> None:
+    aiohttp = pytest.importorskip("aiohttp")
+
+    async def generate() -> AsyncIterator[bytes]:
+        yield PAYLOAD
+
+    async def main(file: IO[bytes]) -> None:
+        data = {"file": file, "form": aiohttp.FormData({"upload": file}), "generator": generate()}[kind]
+        async with aiohttp.ClientSession(raise_for_status=True) as session:
+            await queue.add_async(session.put, endpoint.url, data=data)
+
+    with path.open("rb") as file, pytest.raises(TaskFailed, match="inside the task"):
+        asyncio.run(main(file))
+    assert endpoint.hits == 1
+
+
+def test_a_body_made_inside_the_task_is_sent_whole(
+    queue: TaskQueue, session: Any, server: Server, path: Path
+) -> None:
+    def upload(url: str) -> Any:
+        with path.open("rb") as file:
+            return session.put(url, data=file)
+
+    for send in (upload, lambda url: session.put(url, data=chunks()), partial(session.put, data=PAYLOAD)):
+        endpoint = server.script(429, 200)
+        queue.add(send, endpoint.url).result()
+        assert endpoint.bodies == [PAYLOAD, PAYLOAD]
+
+
+def test_a_buffer_that_is_copied(queue: TaskQueue, session: Any, endpoint: Endpoint) -> None:
+    buffer = io.BytesIO(PAYLOAD)
+    assert_retried(queue.add(lambda: session.put(endpoint.url, data=buffer.getvalue())), endpoint)
+
+
+def test_an_archive(queue: TaskQueue, session: Any, endpoint: Endpoint) -> None:
+    with zipfile.ZipFile(io.BytesIO(), "w") as archive:
+        archive.writestr("upload", PAYLOAD)
+        assert_retried(queue.add(lambda: session.put(endpoint.url, data=archive.read("upload"))), endpoint)
+
+
+@pytest.mark.parametrize("mode", ["w", "a", "a+", "w+", "memory"])
+def test_a_log(queue: TaskQueue, session: Any, endpoint: Endpoint, path: Path, mode: str) -> None:
+    with io.StringIO() if mode == "memory" else path.open(mode) as log:
+
+        def send(same_log: IO[str]) -> Any:
+            log.write("sending\n")
+            print("sending", file=same_log, flush=True)
+            print("sending", file=sys.stderr)
+            return session.post(endpoint.url, data=PAYLOAD)
+
+        assert_retried(queue.add(send, log), endpoint)
+
+
+@pytest.mark.parametrize("mode", ["wb", "ab", "a+b"])
+def test_an_output_file_passed_on(
+    queue: TaskQueue, session: Any, endpoint: Endpoint, path: Path, mode: str
+) -> None:
+    def save(response: Any, output: Any) -> None:
+        response.raise_for_status()
+        output.write(response.content)
+
+    with path.open(mode) as output:
+        assert_retried(queue.add(lambda: save(session.post(endpoint.url, data=PAYLOAD), output)), endpoint)
+
+
+def test_a_buffer_to_download_to(queue: TaskQueue, session: Any, endpoint: Endpoint) -> None:
+    def download(url: str, output: IO[bytes]) -> None:
+        response = session.get(url)
+        response.raise_for_status()
+        output.write(response.content)
+
+    output = io.BytesIO()
+    output.write(b"earlier downloads")
+    assert_retried(queue.add(lambda: download(endpoint.url, output)), endpoint)
+
+
+@pytest.mark.parametrize("make", [itertools.count, lambda: iter("abc"), lambda: (n for n in range(9))])
+def test_an_unrelated_iterator(queue: TaskQueue, session: Any, endpoint: Endpoint, make: Any) -> None:
+    ids = make()
+    task = queue.add(lambda: session.post(endpoint.url, data=PAYLOAD, headers={"X-Id": str(next(ids))}))
+    assert_retried(task, endpoint)
+
+
+def test_an_input_file_that_the_task_leaves_alone(
+    queue: TaskQueue, session: Any, endpoint: Endpoint, file: Any
+) -> None:
+    job = SimpleNamespace(url=endpoint.url, file=file)
+    assert_retried(queue.add(lambda: session.post(job.url, data=PAYLOAD)), endpoint)
+
+
+def test_a_mock(queue: TaskQueue) -> None:
+    assert queue.add(MagicMock(side_effect=[ConnectionRefusedError(), "sent"])).result() == "sent"
+
+
+def test_a_file_beside_a_large_form(queue: TaskQueue, session: Any, endpoint: Endpoint, file: Any) -> None:
+    form = {str(row): [[n] for n in range(30)] for row in range(60)}
+    task = queue.add(session.post, endpoint.url, data=form, files={"upload": ("name", file)})
+    assert_not_retried(task, endpoint)
