@@ -163,6 +163,8 @@ class LoopHost:
 
     def _task_cut_short(self, task: "asyncio.Task[None]") -> None:
         """A task that is cancelled before its first step runs none of `_run`."""
+        if not task.cancelled():
+            task.exception()  # A signal's, which has already been raised from the loop.
         self._give_up(self._unreported.pop(task))
 
     def _give_up(self, attempt: Attempt) -> None:
