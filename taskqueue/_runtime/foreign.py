@@ -6,69 +6,75 @@ import traceback
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Executor
-from contextvars import Context, copy_context
+from contextvars import copy_context
+from functools import partial
+from importlib import import_module
 from typing import Any
 
 from .current import current
-
-
-def run_on(executor: Executor, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    call = _Call(fn, args, kwargs)
-    processes = sys.modules.get("concurrent.futures.process")
-    is_process_pool = processes is not None and isinstance(executor, processes.ProcessPoolExecutor)
-    future = executor.submit(_run_pickled, _dumps(call)) if is_process_pool else executor.submit(call)
-    # Dask reports a cancel as done while the call runs on, which would free its slot too soon.
-    if not type(executor).__module__.startswith("distributed."):
-        current().signal.add_callback(future.cancel)
-    if not is_process_pool:
-        return future.result()
-    value, error = pickle.loads(future.result())
-    if error is not None:
-        raise error from RemoteTraceback(value)
-    return value
 
 
 class RemoteTraceback(Exception):
     """Where an error was raised, in the other process."""
 
 
-class _Call:
-    """A call with no arguments left for `submit` to claim, as Dask does `key` and `priority`."""
+def run_on(executor: Executor, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # With no arguments left, `submit` can claim none, as Dask's does `key` and `priority`.
+    call = partial(fn, *args, **kwargs)
+    is_dask = _is_a(executor, "distributed.cfexecutor", "ClientExecutor")
+    if is_dask:
+        dumps = import_module("cloudpickle").dumps
+    elif _is_a(executor, "concurrent.futures.process", "ProcessPoolExecutor"):
+        dumps = _dumps_for_pool
+    else:
+        future = executor.submit(_InContext(call))
+        current().signal.add_callback(future.cancel)
+        return future.result()
+    # Dask takes equal calls for one, hence the nonce.
+    future = executor.submit(partial(_run_pickled, dumps(call), dumps, uuid.uuid4().hex))
+    if not is_dask:  # It reports a cancel as done while the call runs on, which would free the slot too soon.
+        current().signal.add_callback(future.cancel)
+    value, error = pickle.loads(future.result())
+    if error is not None:
+        raise error from RemoteTraceback(value)
+    return value
 
-    _context: Context | None = None
 
-    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._fn, self._args, self._kwargs = fn, args, kwargs
+def _is_a(executor: Executor, module: str, name: str) -> bool:
+    return module in sys.modules and isinstance(executor, getattr(sys.modules[module], name))
+
+
+class _InContext:
+    """A call that keeps its context variables, unless it is sent to another process."""
+
+    def __init__(self, call: Callable[[], Any]) -> None:
+        self._call = call
         self._context = copy_context()
-        self._nonce = uuid.uuid4().hex  # Dask takes equal calls for one.
-        self.__name__ = getattr(fn, "__name__", "task")
 
     def __call__(self) -> Any:
-        if self._context is None:
-            return self._fn(*self._args, **self._kwargs)
-        return self._context.run(self._fn, *self._args, **self._kwargs)
+        return self._context.run(self._call)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_context"}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _InContext, (self._call,)
 
 
-def _dumps(value: object) -> bytes:
+def _dumps_for_pool(value: object) -> bytes:
     from multiprocessing.reduction import ForkingPickler  # Slow to import, and loaded by any process pool.
 
     return bytes(ForkingPickler.dumps(value))
 
 
-def _run_pickled(call: bytes) -> bytes:
-    """A process pool breaks for good if it fails to unpickle anything, so we do that ourselves."""
+def _run_pickled(call: bytes, dumps: Callable[[object], bytes], nonce: str) -> bytes:
+    """We pickle for ourselves: what fails to cross breaks a process pool for good, and hangs Dask."""
     try:
-        return _dumps((pickle.loads(call)(), None))
+        return dumps((pickle.loads(call)(), None))
     except BaseException as error:
         where = "\n" + "".join(traceback.format_exception(error))
         try:
-            outcome = _dumps((where, error))
+            outcome = dumps((where, error))
             pickle.loads(outcome)
         except Exception:
-            outcome = _dumps(
+            outcome = dumps(
                 (where, pickle.PicklingError(f"the task raised {error!r}, which cannot be pickled"))
             )
         return outcome

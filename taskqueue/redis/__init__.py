@@ -1,0 +1,11 @@
+"""One rate limit for many processes, kept on a Redis or Valkey server."""
+
+try:
+    import redis as _redis  # noqa: F401
+except ImportError as error:
+    raise ImportError("taskqueue.redis needs redis-py: pip install redis") from error
+
+from ._rate import SharedRate
+from ._server import SharedRateError
+
+__all__ = ["SharedRate", "SharedRateError"]

@@ -1,0 +1,123 @@
+"""The queue's side of a shared limit. It runs under the lock, so it never talks to the server."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Hashable
+from threading import Thread
+from typing import NamedTuple
+
+from .._base.clock import NEVER
+from .._policy.rate.limit import CATCH_UP, Cost, Meter, MeterOwner, Permit
+from ._feeder import Feeder
+from ._ledger import Booking, Correction, Ledger, Reply, Request
+
+_MOST_UNENTERED = 8
+
+
+class _Pass(NamedTuple):
+    """A booking, with the span of our own clock in which it is good."""
+
+    booking: Booking
+    opens: float
+    expires: float
+
+
+class SharedMeter(Meter):
+    """Says "not yet" and asks the feeder, which comes back with passes that expire."""
+
+    remote = True
+
+    def __init__(self, ledger: Ledger, owner: MeterOwner) -> None:
+        super().__init__()
+        self._rates = ledger.rates
+        self.rate, self.period = self._rates[0].count, self._rates[0].per
+        self._owner = owner
+        self._feeder = Feeder(ledger, owner, self._receive)
+        self._passes: deque[_Pass] = deque()
+        self._is_asking = False
+        self._gap = 0.0
+
+    @property
+    def unreachable(self) -> bool:  # type: ignore[override]
+        return self._feeder.is_cut_off
+
+    @property
+    def gap_after_last(self) -> float:
+        return max(self._gap, CATCH_UP / _MOST_UNENTERED)
+
+    def ready_at(self, cost: Cost, now: float) -> float:
+        amounts, passes = tuple(cost.get(rate.unit, 0) for rate in self._rates), self._passes
+        if passes and passes[0].expires < now:
+            self._feeder.note_missed_pass()
+        while passes and (passes[0].expires < now or not _covers(passes[0].booking, amounts)):
+            passes.popleft()
+        stock = self._stock(amounts)
+        if len(passes) <= stock // 2 and not self._is_asking:
+            self._is_asking = True
+            self._feeder.post(Request(amounts, stock - len(passes)))
+        return passes[0].opens if passes else NEVER
+
+    def grant(self, cost: Cost, runner: Hashable, now: float) -> Permit:
+        spent = self._passes.popleft()
+        permit = Permit(self, 1, spent.expires, runner)
+        permit.mark = spent.booking, list(spent.booking.amounts)
+        self._gap = self._span(spent.booking.amounts)
+        self._expect(permit)
+        return permit
+
+    def enter(self, permit: Permit, now: float, *, forgone: bool) -> None:
+        super().enter(permit, now, forgone=forgone)
+        if not forgone and now > permit.at + CATCH_UP:  # Its loop or process stood still: count it again.
+            booking, amounts = permit.mark
+            debts = [Correction(booking, index, 0, amount) for index, amount in enumerate(amounts)]
+            self._feeder.post(Request(corrections=debts))
+
+    def correct(self, permit: Permit, cost: Cost, now: float) -> None:
+        booking, amounts = permit.mark
+        for index, rate in enumerate(self._rates):
+            real = cost.get(rate.unit, amounts[index])
+            if real != amounts[index]:
+                self._feeder.post(
+                    Request(corrections=[Correction(booking, index, real, real - amounts[index])])
+                )
+                amounts[index] = real
+
+    def cool(self, until: float, now: float) -> None:
+        self._passes.clear()
+        self._feeder.post(Request(cooldown_until=time.monotonic() + until - now))
+
+    def interrupt(self) -> None:
+        self._passes.clear()
+
+    def close(self) -> list[Thread]:
+        return self._feeder.close()
+
+    def _receive(self, reply: Reply, is_answer: bool, now: float) -> None:
+        shift = now - time.monotonic()
+        if reply.cooldown > reply.server_time:
+            self.remote_cooldown = reply.surely_after(reply.cooldown) + shift
+            self._passes = deque(held for held in self._passes if held.booking.start >= reply.cooldown)
+        if is_answer:
+            self._is_asking = False
+            for booking in reply.bookings:
+                opens, expires = (
+                    reply.surely_after(booking.start),
+                    reply.surely_before(booking.start + booking.grace),
+                )
+                self._passes.append(_Pass(booking, opens + shift, expires + shift))
+
+    def _span(self, amounts: tuple[float, ...]) -> float:
+        return max(amount * rate.per / rate.count for amount, rate in zip(amounts, self._rates, strict=True))
+
+    def _stock(self, amounts: tuple[float, ...]) -> int:
+        """Passes to keep in hand: one, unless starts come faster than answers."""
+        if any(amount != 1 for amount in amounts):
+            return 1  # The next task's cost is anybody's guess.
+        return max(
+            1, min(self._owner.startable(), math.floor(4 * self._feeder.round_trip / self._span(amounts)))
+        )
+
+
+def _covers(booking: Booking, amounts: tuple[float, ...]) -> bool:
+    return all(booked >= wanted for booked, wanted in zip(booking.amounts, amounts, strict=True))

@@ -1,0 +1,55 @@
+from redis import Redis
+
+from .._base import checks
+from .._policy.rate.fixed import Rate
+from .._policy.rate.limit import Limit, Meter, MeterOwner
+from .._policy.rate.parse import parse_limit
+from ._ledger import Ledger
+from ._meter import SharedMeter
+from ._server import Server
+
+
+class SharedRate(Limit):
+    """One fixed limit, and one cooldown, for every queue that uses `name` on that server.
+
+    While the server is unreachable nothing starts and nothing is lost. If it refuses us, or holds
+    `name` at another rate, the queue fails with `SharedRateError`.
+
+    Args:
+        rate: A `Rate`, or a string such as "200/s".
+        redis: A URL, or a `redis.Redis` whose settings are copied. Each queue opens one connection.
+        name: What is being limited, such as an account.
+    """
+
+    remote = True
+
+    def __init__(self, rate: str | Rate, *, redis: str | Redis, name: str) -> None:
+        fixed = parse_limit(rate)
+        if not isinstance(fixed, Rate):
+            raise TypeError(f'rate must be fixed to be shared, as a Rate or "200/s" is, not {rate!r}')
+        self._rate = fixed
+        self._name = checks.text("name", name)
+        self._server = Server(redis)
+        self.unit = fixed.unit
+
+    @property
+    def largest_cost(self) -> float:
+        return self._rate.count
+
+    def check_among(self, together: tuple[Limit, ...]) -> None:
+        others = [limit for limit in together if isinstance(limit, SharedRate)]
+        if any(other._server.address != self._server.address for other in others):
+            raise ValueError(
+                f"rate must keep its shared limits on one server, to spend all or none: {others}"
+            )
+        if sum(other._name == self._name for other in others) > 1:
+            raise ValueError(f"rate must give each shared limit a name of its own, not {self._name!r} twice")
+
+    def meter(self, owner: MeterOwner, together: tuple[Limit, ...]) -> Meter | None:
+        shared = [limit for limit in together if isinstance(limit, SharedRate)]
+        if shared[0] is not self:
+            return None
+        return SharedMeter(Ledger(self._server, {limit._name: limit._rate for limit in shared}), owner)
+
+    def __repr__(self) -> str:
+        return f"SharedRate({self._rate!r}, redis={self._server.address!r}, name={self._name!r})"
