@@ -151,13 +151,13 @@ def test_a_debt_reaches_the_fleet(shared, make_queue):
     assert make_queue(rate=rate).add(time.monotonic).result() >= began + 0.49
 
 
-@pytest.mark.parametrize("snapshot", [False, True])
+@pytest.mark.parametrize("saved", [False, True])
 @pytest.mark.parametrize("evenly", [True, False])
-def test_no_loss_and_no_burst_after_a_restart(server, shared, make_queue, outage, evenly, snapshot, logged):
+def test_no_loss_or_burst_on_restart(server, shared, make_queue, outage, evenly, saved, logged):
     queue, began = make_queue(rate=shared(Rate(10, 1, evenly_spaced=evenly))), time.monotonic()
     tasks = [queue.add(time.monotonic)]
     tasks[0].result()
-    if snapshot:
+    if saved:
         redis.Redis("127.0.0.1", server.port).save()
     tasks += [queue.add(time.monotonic) for _ in range(9 - 6 * evenly)]
     tasks[-1].result()

@@ -12,12 +12,12 @@ from .._base.clock import NEVER
 from .job import Attempt, Job
 from .scheduler import Scheduler
 
-# Any one of some jobs being settled (`None` is one that already is), an idle queue, or room in it.
-Goal: TypeAlias = Callable[[], Iterable[Job | None]] | Literal["idle", "room"]
+# Any one of some jobs being settled (`None` is one that already is), an idle queue, room in it, or a signal.
+Goal: TypeAlias = list[Job | None] | Literal["idle", "room", "signal"]
 
 
 class Wait(NamedTuple):
-    goal: Goal
+    goal: Callable[[], Goal]
     attempt: Attempt | None  # The attempt whose thread is blocked.
     loops: Collection[object]  # The event loops that cannot run meanwhile.
     is_over: Callable[[], bool]
@@ -27,7 +27,7 @@ def deadlocked(core: Scheduler, waits: Iterable[Wait]) -> list[Wait]:
     stuck = [wait for wait in waits if not wait.is_over()]
     while stuck:
         jam = _Jam(core, stuck)
-        still = [wait for wait in stuck if jam.blocks(wait.goal)]
+        still = [wait for wait in stuck if jam.blocks(wait.goal())]
         if len(still) == len(stuck):
             break
         stuck = still
@@ -53,7 +53,7 @@ class _Jam:
             )
         if goal == "room":
             return self._holds_all and all(map(self._is_stuck, core.waiting_jobs()))
-        return all(job is not None and self._is_stuck(job) for job in goal())
+        return goal != "signal" and all(job is not None and self._is_stuck(job) for job in goal)
 
     def _needs_blocked_loop(self, job: Job, runner: object) -> bool:
         return runner is not self._core.threads and job.loop in self._loops

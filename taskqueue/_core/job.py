@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import Context
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._policy.keys import KeyLimits
@@ -12,18 +13,25 @@ from .._policy.timetable import Booking
 if TYPE_CHECKING:
     from .gates import KeyGate, RunnerGate
 
+_NO_RETRY = Retry(0)
 
-class Terms(NamedTuple):
-    """How a job is to be run. Jobs added the same way share one."""
+
+@dataclass(slots=True)
+class Terms:
+    """How a job is to be run. Jobs added the same way share one, so it is never changed."""
 
     priority: float = 0
-    cost: Cost = ONE_START
+    cost: Cost = field(default_factory=lambda: ONE_START)
     key: Hashable = None
     key_limits: KeyLimits | None = None
-    retry: Retry = Retry(0)
+    retry: Retry = _NO_RETRY
     timeout: float | None = None
     deadline: float | None = None
     fired: bool = False
+    is_plain: bool = field(init=False)  # Nothing but its place in the line matters, unless it fails.
+
+    def __post_init__(self) -> None:
+        self.is_plain = not (self.key_limits or self.timeout or self.deadline or self.fired)
 
 
 class Job:

@@ -6,6 +6,7 @@ the job is not over, lines it up again. `withdraw` takes it out at any point.
 """
 
 from collections.abc import Hashable
+from dataclasses import asdict, dataclass
 
 from .._base.clock import NEVER
 from .._base.stats import State, Stats
@@ -19,12 +20,20 @@ from .job import Attempt, Job, Verdict
 from .lifecycle import FINAL, HALTED, TRANSITIONS, Call
 
 MAX_THREADS = 256  # When there is no cap on concurrency.
+_RUNNING = State.RUNNING  # Looking up a member is slow before Python 3.12.
 
 
+@dataclass(slots=True)
 class Counters:
-    started = succeeded = failed = retried = cancelled = 0
-    rate_increases = rate_decreases = cooldowns = 0
-    cooldown_total = 0.0
+    started: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    retried: int = 0
+    cancelled: int = 0
+    rate_increases: int = 0
+    rate_decreases: int = 0
+    cooldowns: int = 0
+    cooldown_total: float = 0.0
 
 
 class Scheduler:
@@ -44,6 +53,7 @@ class Scheduler:
         # Until a feature that needs the time is used, nobody asks for it.
         self.uses_time = bool(limits)
         self._owner = owner
+        self._timetables = self.resting, self.keys.reviews, self.expiries
         self._tickets = 0
         self._head_ready_at = NEVER
         self._halted_at = NEVER
@@ -61,7 +71,7 @@ class Scheduler:
             self.uses_time = True
             job.expiry = self.expiries.book(now + terms.deadline, job)
         self.waiting += 1
-        self._line_up(job)
+        self.line_up(job)
 
     def next_start(self, now: float) -> Attempt | None:
         """The one start gate: every attempt passes here."""
@@ -129,7 +139,7 @@ class Scheduler:
             self.uses_time = True
             job.place = self.resting.book(min(now, self._halted_at) + attempt.retry_in, job)
         else:
-            self._line_up(job)
+            self.line_up(job)
         self._reopen_gates(job, now)
 
     def withdraw(self, job: Job, now: float) -> None:
@@ -149,7 +159,7 @@ class Scheduler:
         self.waiting -= 1
         self._retire(job, now)
 
-    def _line_up(self, job: Job) -> None:
+    def line_up(self, job: Job) -> None:
         job.ticket = self._tickets = self._tickets + 1
         self.line.push(job)
 
@@ -157,15 +167,44 @@ class Scheduler:
         gate.park(job)
         self.line.remove(job)
 
-    def _start(self, job: Job, now: float) -> Attempt:
+    def occupy(self, job: Job) -> Attempt:
         job.tries += 1
         attempt = Attempt(job)
         self.running[attempt] = None
         job.place = attempt
-        self.line.remove(job)
-        self.waiting -= 1
         job.runner.running += 1
         self.counters.started += 1
+        return attempt
+
+    def relay(self, attempt: Attempt, may_go_idle: bool) -> Attempt | bool:
+        """A short cut for a plain job's success: `conclude`, `withdraw`, `vacate` and `next_start` in one.
+
+        Gives the next attempt; `True` if none waits; or `False`, changing nothing, if there is more to it.
+        """
+        runner = attempt.runner
+        head = self.line.head() if self.waiting else None
+        if head is None:
+            is_simple = may_go_idle and not self.waiting and self.state is _RUNNING
+        else:
+            is_simple = head.runner is runner and head.terms.is_plain and len(self.running) == self.slots
+        if not is_simple or self.uses_time or not self.is_starting or runner.parked:
+            return False
+        attempt.concluded = attempt.ended = True
+        self.counters.succeeded += 1
+        del self.running[attempt]
+        attempt.job.future = attempt.job.place = None
+        runner.running -= 1
+        if head is None:
+            return True
+        following = self.occupy(head)
+        self.line.remove(head)
+        self.waiting -= 1
+        return following
+
+    def _start(self, job: Job, now: float) -> Attempt:
+        attempt = self.occupy(job)
+        self.line.remove(job)
+        self.waiting -= 1
         terms = job.terms
         if terms.timeout is not None:
             self.uses_time = True
@@ -218,25 +257,25 @@ class Scheduler:
 
     def tick(self, now: float) -> None:
         """Do what is due. Expiries need the user's classifiers, so the caller collects those."""
-        if self.throttle.next_decision() <= now:
+        if self.throttle.decides and self.throttle.next_decision() <= now:
             self.throttle.decide(now, has_work=self.waiting > 0)
-        if self.is_starting and self.resting.earliest() <= now:
+        if self.is_starting and self.resting.bookings:
             for job in self.resting.due(now):
                 if isinstance(job.place, list):
-                    self._line_up(job)
+                    self.line_up(job)
         if self.keys.gates:
             for key in self.keys.reviews.due(now):
                 key.booking = None
                 self._review(key, now)
 
     def wake_at(self) -> float:
-        return min(
-            self._head_ready_at,
-            self.throttle.next_decision(),
-            self.resting.earliest() if self.is_starting else NEVER,
-            self.keys.reviews.earliest(),
-            self.expiries.earliest(),
-        )
+        soonest = self._head_ready_at
+        if self.throttle.decides:
+            soonest = min(soonest, self.throttle.next_decision())
+        for timetable in self._timetables if self.is_starting else self._timetables[1:]:
+            if timetable.bookings:
+                soonest = min(soonest, timetable.earliest())
+        return soonest
 
     # Controls
 
@@ -302,12 +341,12 @@ class Scheduler:
         return sorted(jobs, key=lambda job: job.ticket)
 
     def stats(self, now: float) -> Stats:
-        counters, first = self.counters, self.throttle.first
+        first = self.throttle.first
         return Stats(
             state=self.state,
             rate=None if first is None else first.rate,
             waiting=self.waiting,
             running=len(self.running),
             cooldown_remaining=0.0 if self.state in FINAL else self.throttle.cooldown_remaining(now),
-            **{name: getattr(counters, name) for name in vars(Counters) if not name.startswith("_")},
+            **asdict(self.counters),
         )

@@ -15,13 +15,13 @@ Booking: TypeAlias = list[Any]
 
 class Timetable(Generic[T]):
     def __init__(self) -> None:
-        self._heap: list[Booking] = []
+        self.bookings: list[Booking] = []
         self._serials = count()
         self._blanks = 0
 
     def book(self, when: float, item: T) -> Booking:
         booking = [when, next(self._serials), item]
-        heappush(self._heap, booking)
+        heappush(self.bookings, booking)
         return booking
 
     def cancel(self, booking: Booking) -> None:
@@ -29,11 +29,11 @@ class Timetable(Generic[T]):
             return
         booking[2] = None
         self._blanks += 1
-        if 2 * self._blanks > len(self._heap):
+        if 2 * self._blanks > len(self.bookings):
             self._rebuild(0.0)
 
     def earliest(self) -> float:
-        heap = self._heap
+        heap = self.bookings
         while heap and heap[0][2] is None:
             heappop(heap)
             self._blanks -= 1
@@ -42,7 +42,7 @@ class Timetable(Generic[T]):
     def due(self, now: float) -> Iterator[T]:
         """Each booking is cancelled after it is handled, so an interruption loses none."""
         while self.earliest() <= now:
-            booking = self._heap[0]
+            booking = self.bookings[0]
             yield booking[2]
             self.cancel(booking)
 
@@ -50,13 +50,13 @@ class Timetable(Generic[T]):
         self._rebuild(seconds)
 
     def members(self) -> list[T]:
-        return [booking[2] for booking in self._heap if booking[2] is not None]
+        return [booking[2] for booking in self.bookings if booking[2] is not None]
 
     def _rebuild(self, shift: float) -> None:
-        heap = [booking for booking in self._heap if booking[2] is not None]
+        heap = [booking for booking in self.bookings if booking[2] is not None]
         if shift:
             for booking in heap:
                 booking[0] += shift
         heapify(heap)
-        self._heap = heap
+        self.bookings = heap
         self._blanks = 0

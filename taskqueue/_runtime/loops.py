@@ -10,6 +10,7 @@ from contextvars import Context
 from functools import partial
 from inspect import isawaitable
 from sys import is_finalizing
+from types import CoroutineType
 from typing import Any, Protocol
 
 from .._core.gates import RunnerGate
@@ -53,6 +54,7 @@ class LoopHost:
         self._dismissal: asyncio.Future[None] | None = None
         self._canary_timer: Callable[[], asyncio.TimerHandle | None] = lambda: None
         self._dismissed = False
+        self._no_context = Context()
         self._unreported: dict[asyncio.Task[None], Attempt] = {}
         self._handed_over: dict[Attempt, Coroutine[Any, Any, Any]] = {}
 
@@ -62,7 +64,10 @@ class LoopHost:
         self._on_loop(self._keep_watch)
 
     def launch(self, attempt: Attempt) -> None:
-        self._on_loop(self._create_task, attempt, attempt.job.context)
+        if self._inbox or asyncio._get_running_loop() is not self.loop:
+            self._post(partial(self._create_task, attempt, attempt.job.context))
+        else:
+            self._create_task(attempt, attempt.job.context)
 
     def take_over(self, attempt: Attempt, coroutine: Coroutine[Any, Any, Any], context: Context) -> None:
         """Await the coroutine that a thread task returned."""
@@ -92,11 +97,11 @@ class LoopHost:
             _close_if_unstarted(attempt.handle.get_coro())
         _close_if_unstarted(self._handed_over.pop(attempt, None))
 
-    def _on_loop(self, action: Callable[..., object], *args: object) -> None:
+    def _on_loop(self, action: Callable[[], object]) -> None:
         if asyncio._get_running_loop() is self.loop and not self._inbox:
-            action(*args)
+            action()
         else:
-            self._post(partial(action, *args))
+            self._post(action)
 
     def _post(self, action: Callable[[], object]) -> None:
         self._inbox.append(action)
@@ -159,7 +164,7 @@ class LoopHost:
         # Not `create_task`: an eager task factory would run the user's code here, under the lock.
         attempt.handle = task = context.run(asyncio.Task, self._run(attempt), loop=self.loop)
         self._unreported[task] = attempt
-        task.add_done_callback(self._task_cut_short)
+        task.add_done_callback(self._task_cut_short, context=self._no_context)
 
     def _task_cut_short(self, task: "asyncio.Task[None]") -> None:
         """A task that is cancelled before its first step runs none of `_run`."""
@@ -183,7 +188,7 @@ class LoopHost:
         RUNNING.set((reports, attempt))
         try:
             value = self._handed_over.pop(attempt, None) or job.fn(*job.args, **job.kwargs)
-            if isawaitable(value):
+            if type(value) is CoroutineType or isawaitable(value):
                 value = await value
         except asyncio.CancelledError as cancelled:
             if self.is_ending():

@@ -10,14 +10,16 @@ from .threads import LINGER, start_thread
 
 
 class _Role(threading.local):
+    """The pool that this thread works for."""
+
     pool: "Pool | None" = None
 
 
-_role = _Role()
+role = _Role()
 
 
 class Pool:
-    """Call everything with the queue's lock held, except `employs_this_thread`."""
+    """Call everything with the queue's lock held."""
 
     def __init__(self, name: str, lock: threading.RLock, serve: Callable[[], None]) -> None:
         self.ready: deque[Attempt] = deque()
@@ -26,15 +28,12 @@ class Pool:
         self._name = name
         self._serve = serve
         self._work_arrived = threading.Condition(lock)
-        self._sleeping = 0
+        self.sleeping = 0
         self._woken = 0
         self._workers: set[threading.Thread] = set()
         self._leaving: list[threading.Thread] = []
         self._numbers = count(1)
         self._closed = False
-
-    def employs_this_thread(self) -> bool:
-        return _role.pool is self
 
     def staff(self, most: float) -> None:
         """See that a worker is on its way to each ready attempt.
@@ -42,12 +41,24 @@ class Pool:
         Raises:
             RuntimeError: There is no worker, and the system refused to start one.
         """
-        while len(self.ready) > len(self._workers) - len(self.busy) - self._sleeping:
-            if self._sleeping:
-                self._work_arrived.notify()
-                self._sleeping, self._woken = self._sleeping - 1, self._woken + 1
+        while len(self.ready) > len(self._workers) - len(self.busy) - self.sleeping:
+            if self.sleeping:
+                self.wake_one()
             elif len(self._workers) - self.lent >= most or not self._hire():
                 return
+
+    def wake_one(self) -> None:
+        self._work_arrived.notify()
+        self.sleeping, self._woken = self.sleeping - 1, self._woken + 1
+
+    def claim(self, worker: int) -> Attempt | None:
+        if not self.ready:
+            self.busy.discard(worker)
+            return None
+        self.busy.add(worker)
+        attempt = self.ready.popleft()
+        attempt.thread = worker
+        return attempt
 
     def _hire(self) -> bool:
         try:
@@ -60,28 +71,25 @@ class Pool:
         return True
 
     def _work(self) -> None:
-        _role.pool = self
+        role.pool = self
         with self._work_arrived:
             self._workers.add(threading.current_thread())  # In case Ctrl-C stopped `_hire` short.
         self._serve()
 
-    def await_work(self) -> bool:
+    def await_work(self, worker: int) -> bool:
         """Sleep until an attempt is ready. If none comes, this worker is let go."""
-        self.busy.discard(threading.get_ident())
+        self.busy.discard(worker)
         while not self.ready:
-            if self._closed or (not self._sleep() and not self.ready):
+            self.sleeping += 1
+            notified = not self._closed and self._work_arrived.wait(LINGER)
+            if self._woken:
+                self._woken -= 1
+            else:
+                self.sleeping -= 1
+            if not notified and not self.ready:
                 self._let_go()
                 return False
         return True
-
-    def _sleep(self) -> bool:
-        self._sleeping += 1
-        notified = self._work_arrived.wait(LINGER)
-        if self._woken:
-            self._woken -= 1
-        else:
-            self._sleeping -= 1
-        return notified
 
     def _let_go(self) -> None:
         worker = threading.current_thread()

@@ -3,8 +3,10 @@
 import asyncio
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError, InvalidStateError, TimeoutError
+from functools import partial
 from typing import Any, Final, NoReturn, Protocol, TypeVar
 
 from .._base.log import logger
@@ -21,30 +23,34 @@ RAISED: Final = 2
 CANCELLED: Final = 3
 
 
-class Owner(Protocol):
-    """The queue, as a task sees it. Its lock guards the task, which has none of its own."""
-
-    lock: threading.RLock
-
-    def cancel(self, task: "Task[Any]", reason: object, *, force: bool) -> None: ...
-
+class Blocker(Protocol):
     def block(
         self,
-        goal: Goal | None,
+        goal: Callable[[], Goal],
         sleep: Callable[[float], bool],
         is_over: Callable[[], bool],
         timeout: float | None,
     ) -> None: ...
 
-    def check_await(self, goal: Goal | None) -> None: ...
+    def check_await(self, goal: Goal) -> None: ...
+
+
+class Owner(Protocol):
+    """The queue, as a task sees it. Its lock guards the task, which has none of its own."""
+
+    lock: threading.RLock
+    deferred: deque[Callable[[], object]]
+
+    @property
+    def blocking(self) -> Blocker: ...
+
+    def cancel(self, task: "Task[Any]", reason: object, *, force: bool) -> None: ...
 
     def run_deferred(self) -> None: ...
 
 
 class Task(Waitable[T]):
     """A `concurrent.futures.Future` that can also be awaited, and cancelled with a reason."""
-
-    __slots__ = ("_callbacks", "_job", "_owner", "_sleepers", "_status", "_value")
 
     def __init__(self, owner: Owner, job: Job | None = None) -> None:
         self._owner = owner
@@ -120,12 +126,21 @@ class Task(Waitable[T]):
 
     def add_done_callback(self, fn: Callable[["Task[T]"], object]) -> None:
         """Call `fn(task)` when the task is done, or now if it is. What it raises is logged."""
-        self._add_callback(fn, sys.maxsize)
+        with self._owner.lock:
+            waiting = self._status == UNSETTLED
+            if waiting and self._callbacks:
+                self._callbacks.append(fn)
+            elif waiting:
+                self._callbacks = [fn]
+        if self._owner.deferred:
+            self._owner.run_deferred()
+        if not waiting:
+            call_each([fn], self)
 
     def __await__(self) -> Generator[Any, None, T]:
         if self._status == RETURNED:
             return self._value  # type: ignore[no-any-return]
-        self._owner.check_await(self._goal())
+        self._owner.blocking.check_await(self._goal())
         try:
             return (yield from asyncio.wrap_future(self))
         except asyncio.CancelledError as cancelled:
@@ -158,25 +173,20 @@ class Task(Waitable[T]):
         callbacks, self._callbacks = self._callbacks, None
         call_each(callbacks or (), self)
 
-    def _add_callback(self, fn: Callable[[Any], object], position: int) -> None:
+    def _call_first(self, callback: Any) -> None:
         with self._owner.lock:
             waiting = self._status == UNSETTLED
-            if waiting and self._callbacks:
-                self._callbacks.insert(position, fn)
-            elif waiting:
-                self._callbacks = [fn]
+            if waiting:
+                self._callbacks = [callback, *(self._callbacks or ())]
         self._owner.run_deferred()
         if not waiting:
-            call_each([fn], self)
-
-    def _call_first(self, callback: Any) -> None:
-        self._add_callback(callback, 0)
+            callback(self)
 
     def _has_failed(self) -> bool:
         return self._status == RAISED
 
-    def _goal(self) -> Goal | None:
-        return lambda: [self._job]
+    def _goal(self) -> Goal:
+        return [self._job]
 
     def _wait_for_outcome(self, timeout: float | None) -> None:
         if self._status == UNSETTLED and not self._wait(timeout):
@@ -185,20 +195,19 @@ class Task(Waitable[T]):
             raise CancelledError() if self._value is None else CancelledError(self._value)
 
     def _wait(self, timeout: float | None) -> bool:
-        sleeper = threading.Lock()
+        owner, sleeper = self._owner, threading.Lock()
         sleeper.acquire()
         try:
-            with self._owner.lock:
+            with owner.lock:
                 self._sleepers += (sleeper,)
             if self._status == UNSETTLED:
-                self._owner.block(
-                    self._goal(), lambda limit: sleeper.acquire(True, limit), self.done, timeout
-                )
+                owner.blocking.block(self._goal, partial(sleeper.acquire, True), self.done, timeout)
         finally:
             if self._status == UNSETTLED:
-                with self._owner.lock:
+                with owner.lock:
                     self._sleepers = tuple(other for other in self._sleepers if other is not sleeper)
-            self._owner.run_deferred()
+            if owner.deferred:
+                owner.run_deferred()
         return self._status != UNSETTLED
 
 
@@ -208,14 +217,12 @@ class Latch(Task[Any]):
     The latch for room gives `False` if its task was turned away.
     """
 
-    __slots__ = ("_awaits", "heeds_failure")
-
-    def __init__(self, owner: Owner, awaits: Goal | None, *, heeds_failure: bool = False) -> None:
+    def __init__(self, owner: Owner, awaits: Goal, *, heeds_failure: bool = False) -> None:
         super().__init__(owner)
         self.heeds_failure = heeds_failure
         self._awaits = awaits
 
-    def _goal(self) -> Goal | None:
+    def _goal(self) -> Goal:
         return self._awaits
 
 

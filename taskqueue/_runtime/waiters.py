@@ -23,8 +23,6 @@ class _Mirror:
 
 
 class Waitable(Future[T]):
-    __slots__ = ()
-
     def _has_failed(self) -> bool:
         raise NotImplementedError
 

@@ -1,6 +1,7 @@
 """Every way to add work. A queue and its `options` views share them."""
 
 import asyncio
+import dataclasses
 import functools
 import inspect
 from collections.abc import (
@@ -22,6 +23,7 @@ from .._base import checks
 from .._base.checks import Duration, is_async
 from .._core.job import Job
 from .._policy.retry import Retry
+from .._runtime.adapter import to_asyncio
 from .._runtime.task import Latch, Task
 from .engine import Engine
 from .mapping import map_in_order
@@ -120,7 +122,7 @@ class Adder:
         Raises as `add` does.
         """
         loop = _running_loop("add_async", "add")
-        return asyncio.wrap_future(self._engine.add(self._job(fn, args, kwargs, loop), True, True), loop=loop)
+        return to_asyncio(self._engine.add(self._job(fn, args, kwargs, loop), True, True), loop)
 
     @overload
     def put(
@@ -147,9 +149,8 @@ class Adder:
     ) -> asyncio.Future[T]: ...
     async def put_async(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> asyncio.Future[Any]:
         """`add_async`, but wait for room if the queue is full. Await the returned future for the result."""
-        return asyncio.wrap_future(
-            await self._put_async(self._job(fn, args, kwargs, asyncio.get_running_loop()))
-        )
+        loop = asyncio.get_running_loop()
+        return to_asyncio(await self._put_async(self._job(fn, args, kwargs, loop)), loop)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Task[T]:
         """`add`, under its standard name. After `shutdown` it is refused even inside a task."""
@@ -158,7 +159,7 @@ class Adder:
     def fire(self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
         """`add` with no handle. Returning `False` counts as a failure, and a final failure is logged."""
         job = self._job(fn, args, kwargs, asyncio._get_running_loop())
-        job.terms = job.terms._replace(fired=True)
+        job.terms = dataclasses.replace(job.terms, fired=True)
         self._engine.add(job, is_async(fn), True)
 
     @overload

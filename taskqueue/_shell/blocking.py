@@ -10,6 +10,7 @@ from .._base.errors import DeadlockError
 from .._core.deadlock import Goal, Wait, deadlocked
 from .._core.job import Attempt
 from .._runtime.current import RUNNING
+from .._runtime.pool import role
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -25,7 +26,7 @@ class Blocking:
 
     def block(
         self,
-        goal: Goal | None,
+        goal: Callable[[], Goal],
         sleep: Callable[[float], bool],
         is_over: Callable[[], bool],
         timeout: float | None,
@@ -36,15 +37,16 @@ class Blocking:
             raise DeadlockError("a signal handler or finaliser cannot wait on the queue that it interrupted")
         if engine.is_inherited:
             raise DeadlockError("this task was added before a fork, and runs only in the parent process")
-        engine.run_deferred()
-        attempt = self.own_attempt()
-        in_callback = attempt is None and engine.pool.employs_this_thread()
+        if engine.deferred:
+            engine.run_deferred()
+        attempt = RUNNING.get() and self.own_attempt()
+        in_callback = attempt is None and role.pool is engine.pool
         if in_callback:
             engine.act(self._lend_worker, 1)
         try:
             if timeout is not None:
                 sleep(max(0, min(timeout, threading.TIMEOUT_MAX)))
-            elif goal is not None and (attempt or asyncio._get_running_loop() or engine.hosts.all):
+            elif attempt or engine.hosts.all or asyncio._get_running_loop():
                 self._block_watchfully(Wait(goal, attempt, (), is_over), sleep)
             else:
                 sleep(-1)
@@ -63,7 +65,7 @@ class Blocking:
         attempt = running[1]
         return attempt if attempt.thread == threading.get_ident() and not attempt.ended else None
 
-    def check_await(self, goal: Goal | None) -> None:
+    def check_await(self, goal: Goal) -> None:
         attempt = self.own_attempt() if goal == "idle" else None
         if attempt is not None and attempt.handle is asyncio.current_task():
             raise DeadlockError(_WHY["idle"])
@@ -93,7 +95,7 @@ class Blocking:
         self._waits[token] = wait
         if any(stuck is wait for stuck in deadlocked(self._engine.core, self._waits.values())):
             del self._waits[token]
-            raise DeadlockError(_WHY["loop" if wait.loops else "idle" if wait.goal == "idle" else "slots"])
+            raise DeadlockError(_WHY["loop" if wait.loops else "idle" if wait.goal() == "idle" else "slots"])
 
 
 _WHY = {

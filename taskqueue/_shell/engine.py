@@ -2,23 +2,21 @@
 
 The engine tells the core what happened, and hands what the core starts to a thread or a loop.
 Threads, loops and tasks refer to the engine, never to the `TaskQueue`, so that one can be dropped.
-Methods with a leading underscore, and those under "Settling", expect the lock to be held.
+A method that calls `act` or `read`, or runs a task, is called without the lock; the rest, with it.
 """
 
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Hashable
 from contextvars import Context
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
-from .._base.errors import QueueClosed, QueueFull, TaskTimeout
+from .._base.errors import QueueClosed, QueueFull
 from .._base.log import logger, name_of
 from .._base.stats import State, Stats
-from .._core.deadlock import Goal
 from .._core.job import SUCCESS, Attempt, Job, Verdict
 from .._core.lifecycle import FINAL
-from .._core.mend import mend
 from .._core.scheduler import Scheduler
 from .._policy.rate.limit import Cost
 from .._runtime import foreign
@@ -26,6 +24,7 @@ from .._runtime.current import RUNNING
 from .._runtime.loops import LoopHost
 from .._runtime.pool import Pool
 from .._runtime.task import CANCELLED, RAISED, RETURNED, Latch, Raised, Task
+from . import cancelling, recovery, time_limits
 from .blocking import Blocking
 from .hosts import Hosts
 from .meter_desk import MeterDesk
@@ -34,6 +33,16 @@ from .settings import Settings
 
 _LONG_COOLDOWN = 10.0  # A hold this long looks like a hang unless it is explained.
 _RUNNING = State.RUNNING
+
+
+@lru_cache(maxsize=256)
+def _is_coroutine_type(kind: type) -> bool:
+    """Asks the type, as `isinstance` would run the code of a proxy object, and is slow besides."""
+    return issubclass(kind, Coroutine)
+
+
+def _nothing() -> None:
+    pass
 
 
 class Engine(Monitor):
@@ -127,15 +136,20 @@ class Engine(Monitor):
         if self.core.uses_time:
             self.desk.tick()
 
-    def after(self) -> None:
+    def after(self, worker: int | None = None) -> Attempt | None:
         core = self.core
         self._admit()
+        claimed = None if worker is None else self._claim(worker)
         if self.pool.ready:
             self._staff_pool()
         if core.uses_time:
             self._set_alarm()
         if not core.waiting and not core.running and (self.idle_waiters or core.state is not _RUNNING):
             self._rest()
+        return claimed
+
+    def mend(self) -> None:
+        recovery.mend(self)
 
     def _admit(self) -> None:
         core = self.core
@@ -156,7 +170,7 @@ class Engine(Monitor):
             self.pool.staff(self.core.threads.slots)
         except RuntimeError as refusal:
             while self.pool.ready:
-                self._end(self.pool.ready.popleft(), None, Verdict(refusal))
+                self.end(self.pool.ready.popleft(), None, Verdict(refusal))
                 self._admit()
 
     def _set_alarm(self) -> None:
@@ -179,21 +193,29 @@ class Engine(Monitor):
     def serve(self) -> None:
         """The life of a worker."""
         worker = threading.get_ident()
-        while self.read(self.pool.await_work):
-            attempt = self.act(self._claim, worker)
+        while True:
+            with self.lock:
+                is_wanted = self.pool.await_work(worker)
+                # Without a rate, taking an attempt is no news to the core.
+                attempt = None if self.core.uses_time else self.pool.claim(worker)
+            if self.deferred:
+                self.run_deferred()
+            if not is_wanted:
+                return
+            attempt = attempt or self.act(_nothing, worker=worker)
             while attempt is not None:
                 attempt = self.run(attempt, worker)
             if self.is_inherited:
                 return
 
     def _claim(self, worker: int) -> Attempt | None:
-        pool = self.pool
-        if not pool.ready or self.errands:  # Callbacks may be slow: leave the attempt to another worker.
-            return None
-        pool.busy.add(worker)
-        attempt = pool.ready.popleft()
-        attempt.thread = worker
-        self.core.enter(attempt, self.now)
+        if self.errands:
+            self.pool.busy.add(worker)
+            return None  # Callbacks may be slow, so leave what is ready to another worker.
+        attempt = self.pool.claim(worker)
+        if attempt is not None and attempt.permits:
+            self.core.enter(attempt, self.now)
+            self._admit()
         return attempt
 
     def run(self, attempt: Attempt, worker: int) -> Attempt | None:
@@ -202,7 +224,7 @@ class Engine(Monitor):
         value, error = context.run(self.call, attempt)
         if self.is_inherited:
             return None  # The task forked, and this is the child.
-        if isinstance(value, Coroutine):
+        if _is_coroutine_type(type(value)):  # type: ignore[arg-type]
             self.act(self._hand_over, attempt, value, context)
             return None
         try:
@@ -234,7 +256,7 @@ class Engine(Monitor):
         except (RuntimeError, OSError) as refusal:  # No thread or no sockets for the queue's own loop.
             verdict = Verdict(refusal)
         self.later(coroutine.close)
-        self._end(attempt, None, verdict)
+        self.end(attempt, None, verdict)
 
     def enter(self, attempt: Attempt) -> None:
         self.act(lambda: self.core.enter(attempt, self.now))
@@ -250,42 +272,25 @@ class Engine(Monitor):
             verdict = SUCCESS
         else:
             verdict = judge.verdict(attempt, value, error, self.allows_retries)
-        following = self.act(self._finish, attempt, value, verdict, worker)
+        following: Attempt | None = self.act(self.end, attempt, value, verdict, worker=worker)
         if job.future is None and not attempt.judging:
             job.release()
         return following
 
-    def _finish(
-        self, attempt: Attempt, value: object, verdict: Verdict, worker: int | None
-    ) -> Attempt | None:
-        self._end(attempt, value, verdict)
-        if worker is None:
-            return None
-        self._admit()
-        if not self.errands:
-            self.pool.busy.discard(worker)
-        return self._claim(worker)
-
     def report_cancelled(self, attempt: Attempt, reason: object) -> None:
         """The coroutine ended by cancellation, whether ours or not."""
-        self.act(self._end_cancelled, attempt, reason)
+        self.act(cancelling.end_cancelled, self, attempt, reason)
 
-    def _end_cancelled(self, attempt: Attempt, reason: object) -> None:
-        if not attempt.abandoned and not attempt.ended:
-            self.core.counters.cancelled += 1
-            self.drop(attempt.job, CANCELLED, reason, interrupt=False)
-        self._end(attempt, None, None)
-
-    def _end(self, attempt: Attempt, value: object, verdict: Verdict | None) -> None:
+    def end(self, attempt: Attempt, value: object, verdict: Verdict | None) -> None:
         if attempt.ended:
             return
         attempt.ended = True
         if not attempt.concluded and not attempt.judging:
-            self._conclude(attempt, value, None if attempt.abandoned else verdict)
+            self.conclude(attempt, value, None if attempt.abandoned else verdict)
         if attempt.concluded:
-            self._vacate(attempt)
+            self.vacate(attempt)
 
-    def _conclude(self, attempt: Attempt, value: object, verdict: Verdict | None) -> None:
+    def conclude(self, attempt: Attempt, value: object, verdict: Verdict | None) -> None:
         if verdict is not None and verdict.error is not None:
             self._conclude_failure(attempt, verdict, verdict.error)
             return
@@ -305,7 +310,7 @@ class Engine(Monitor):
         if verdict.retry_in is None:
             self.fail(job, error)
 
-    def _vacate(self, attempt: Attempt) -> None:
+    def vacate(self, attempt: Attempt) -> None:
         self.core.vacate(attempt, self.now)
         if attempt.job.host is not None and attempt.job.future is None:
             self.hosts.unbind(attempt.job)
@@ -355,111 +360,26 @@ class Engine(Monitor):
         if not latch.done() and latch._settle(status, value):
             self.errands.append(latch._run_callbacks)
 
-    # Cancelling
+    # Called, without the lock, by tasks, loops and clocks
 
     def cancel(self, task: Task[Any], reason: object, *, force: bool) -> None:
         if not self.is_inherited:
-            self.act(self._cancel, task, reason, force)
-
-    def _cancel(self, task: Task[Any], reason: object, force: bool) -> None:
-        job = task._job
-        if isinstance(task, Latch):
-            self.idle_waiters.pop(task, None)
-            self.settle_latch(task, CANCELLED, reason)
-        elif job is not None and (force or not self._is_on_thread(job)):
-            self.core.counters.cancelled += job.place is not None
-            self.drop(job, CANCELLED, reason)
-
-    def _is_on_thread(self, job: Job) -> bool:
-        return isinstance(job.place, Attempt) and job.place.runner is self.core.threads
+            self.act(cancelling.cancel, self, task, reason, force)
 
     def loop_ended(self, host: LoopHost) -> None:
         if not self.is_inherited:
-            self.act(lambda: self.evict(host, for_good=host.loop.is_closed()))
-
-    def evict(self, host: LoopHost, *, for_good: bool) -> None:
-        self.hosts.seal(host)
-        for job in list(host.jobs):
-            attempt = job.place
-            # `asyncio.run` has cancelled them itself; a second cancel would cut their clean-up short.
-            self.drop(job, CANCELLED, "its event loop ended", interrupt=False)
-            if for_good and isinstance(attempt, Attempt) and attempt.runner is host.gate:
-                self.later(host.discard, attempt)
-                self._end(attempt, None, None)
-
-    # Time limits
+            self.act(lambda: cancelling.evict(self, host, for_good=host.loop.is_closed()))
 
     def ring(self, deliver: Callable[[Callable[[], None]], None] | None = None) -> None:
-        errands = self.act(self._expire)
+        errands = self.act(time_limits.expire, self)
         if errands is not None and deliver is not None:
             deliver(errands)
         elif errands is not None:
             errands()
 
-    def _expire(self) -> Callable[[], None] | None:
-        for overdue in self.core.expiries.due(self.now):
-            overdue.expiry = None
-            if isinstance(overdue, Job):
-                self._miss_deadline(overdue)
-            elif not overdue.abandoned:
-                error = TaskTimeout(
-                    f"{name_of(overdue.job.fn)} ran for its timeout of {overdue.job.terms.timeout:g} s"
-                )
-                overdue.judging = True
-                self.abandon(overdue, error, interrupt=True)
-                self.later(self.report_timeout, overdue, error)
-        self.after()
-        return self.take_errands() if self.errands else None
-
-    def _miss_deadline(self, job: Job) -> None:
-        error = TaskTimeout(f"{name_of(job.fn)} was not done by its deadline of {job.terms.deadline:g} s")
-        attempt = job.place
-        self.fail(job, error)
-        if isinstance(attempt, Attempt) and not attempt.concluded and not attempt.judging:
-            self.core.conclude(attempt, Verdict(error), self.now)
-
-    def report_timeout(self, attempt: Attempt, error: TaskTimeout) -> None:
-        verdict = self.settings.judge.verdict(attempt, None, error, self.allows_retries)
-        self.act(self._conclude_timeout, attempt, verdict)
-
-    def _conclude_timeout(self, attempt: Attempt, verdict: Verdict) -> None:
-        attempt.judging = False
-        self._conclude(attempt, None, None if attempt.job.future is None else verdict)
-        if attempt.ended:
-            self._vacate(attempt)
-
-    # After Ctrl-C
-
-    def mend(self) -> None:
-        core = self.core
-        mend(core, self.now)
-        for attempt in list(core.running):
-            if attempt.ended and not attempt.judging:
-                self.settle(attempt.job, CANCELLED, "interrupted")
-                self._vacate(attempt)
-            elif attempt.runner is core.threads and attempt.thread is None and attempt not in self.pool.ready:
-                self.pool.ready.append(attempt)
-        for host in list(self.hosts.all):
-            host.relaunch([attempt for attempt in core.running if attempt.runner is host.gate])
-        self.after()
-
-    # Asked by tasks and clocks
-
-    def block(
-        self,
-        goal: Goal | None,
-        sleep: Callable[[float], bool],
-        is_over: Callable[[], bool],
-        timeout: float | None,
-    ) -> None:
-        self.blocking.block(goal, sleep, is_over, timeout)
-
-    def check_await(self, goal: Goal | None) -> None:
-        self.blocking.check_await(goal)
-
     def signal_of(self, attempt: Attempt) -> Latch:
         def make() -> Latch:
-            attempt.signal = attempt.signal or Latch(self, None)
+            attempt.signal = attempt.signal or Latch(self, "signal")
             if attempt.signalled and not attempt.signal.done():
                 attempt.signal._settle(RETURNED, None)
             return attempt.signal  # type: ignore[no-any-return]

@@ -7,6 +7,7 @@
 """
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -16,13 +17,15 @@ from .._runtime.interrupts import call_each
 
 T = TypeVar("T")
 
+_POLITE_TRIES = range(20)
+
 
 class Monitor:
     def __init__(self) -> None:
         self.new_lock()
         self.errands: list[Callable[[], object]] = []
         self.errands_under_way: dict[object, int] = {}
-        self._deferred: deque[Callable[[], object]] = deque()
+        self.deferred: deque[Callable[[], object]] = deque()
 
     def new_lock(self) -> None:
         # Re-entrant only so that it knows its owner, and so that a signal handler may read the counts.
@@ -32,8 +35,8 @@ class Monitor:
     def before(self) -> None:
         """Under the lock, ahead of each action."""
 
-    def after(self) -> None:
-        """Under the lock, behind each action."""
+    def after(self, worker: int | None = None) -> Any:
+        """Under the lock, behind each action. Gives a worker its next piece of work."""
 
     def mend(self) -> None:
         """Under the lock, when an action was stopped halfway."""
@@ -41,18 +44,23 @@ class Monitor:
     def later(self, errand: Callable[..., object], *args: Any) -> None:
         self.errands.append(partial(errand, *args) if args else errand)
 
-    def act(self, action: Callable[..., T], *args: Any) -> T | None:
-        """Run `action(*args)` under the lock, and then its errands. `None` if it had to be deferred."""
+    def act(self, action: Callable[..., object], *args: Any, worker: int | None = None) -> Any:
+        """Run `action(*args)` under the lock, and then its errands.
+
+        Returns the action's result, or to a `worker` its next work; or `None`, if it had to be deferred.
+        """
         if self.is_held_here():
-            self._deferred.append(partial(self.act, action, *args))
+            self.deferred.append(partial(self.act, action, *args))
             return None
+        if worker is not None:
+            self.wait_politely()
         errands = None
         try:
             with self.lock:
                 try:
                     self.before()
                     result = action(*args)
-                    self.after()
+                    following = self.after(worker)
                 except BaseException:
                     self.mend()
                     raise
@@ -62,9 +70,21 @@ class Monitor:
         finally:
             if errands:
                 errands()
-            if self._deferred:
+            if self.deferred:
                 self.run_deferred()
-        return result
+        return result if worker is None else following
+
+    def wait_politely(self) -> None:
+        """Let a thread that lost the GIL while it held the lock finish. For workers, which get no signals.
+
+        A worker that blocked instead would wake with the lock but not the GIL, the next thread would
+        block on it in turn, and from then on every task would cost two context switches.
+        """
+        for _ in _POLITE_TRIES:
+            if self.lock.acquire(False):
+                self.lock.release()
+                return
+            time.sleep(0)
 
     def read(self, look: Callable[[], T]) -> T:
         with self.lock:
@@ -84,9 +104,9 @@ class Monitor:
             del self.errands_under_way[token]
 
     def run_deferred(self) -> None:
-        while self._deferred and not self.is_held_here():
+        while self.deferred and not self.is_held_here():
             try:
-                call = self._deferred.popleft()
+                call = self.deferred.popleft()
             except IndexError:
                 return  # Another thread took it.
             call_each([call])

@@ -59,7 +59,7 @@ class Options:
                 computed[name] = value
             else:
                 fixed[name] = _CHECKS[name](value)
-        return Options(self.terms._replace(**fixed), computed)
+        return Options(replace(self.terms, **fixed), computed)
 
     def terms_for(self, engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Terms:
         """Runs user code, and raises if the task could never start."""
@@ -70,7 +70,8 @@ class Options:
         settings.check_cost(cost, limits)
         if cost is not ONE_START:
             engine.has_seen_costs = True
-        return Terms(own.get("priority", terms.priority), cost, key, limits, *terms[4:])
+        priority = own.get("priority", terms.priority)
+        return Terms(priority, cost, key, limits, terms.retry, terms.timeout, terms.deadline)
 
 
 def key_limits(engine: Engine, key: Hashable) -> KeyLimits:

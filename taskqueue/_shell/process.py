@@ -12,7 +12,7 @@ from .._base.log import logger
 from .._base.stats import State
 from .._core.lifecycle import TRANSITIONS
 from .._runtime.task import CANCELLED
-from . import controls
+from . import cancelling, controls
 from .engine import Engine
 
 _EXITING = "the interpreter is exiting"
@@ -107,7 +107,7 @@ def _has_work_worth_waiting_for(engine: Engine) -> bool:
     for host in engine.hosts.borrowed():
         if not host.loop.is_running():
             dropped += sum(job.future is not None for job in host.jobs)
-            engine.evict(host, for_good=True)
+            cancelling.evict(engine, host, for_good=True)
     is_stranded = (
         any(meter.unreachable for meter in core.throttle.meters) or not engine.settings.clock.runs_itself
     )
@@ -137,7 +137,7 @@ def _renew_in_child() -> None:
             old.hosts.own.disown()
         _inherited.append(old)  # Freeing the parent's arguments here would run their finalisers twice.
         if queue is not None:
-            new = Engine(old.settings)
+            new = type(old)(old.settings)
             new.failure = old.failure
             for call, state in TRANSITIONS[State.RUNNING].items():
                 if state is old.core.state:

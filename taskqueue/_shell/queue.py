@@ -26,6 +26,7 @@ from .._runtime.timer import RealClock
 from . import controls, process
 from .adding import Adder
 from .engine import Engine
+from .express import ExpressEngine
 from .judge import Judge
 from .options import Options, check_key, key_limits
 from .settings import PerKey, Settings
@@ -94,7 +95,7 @@ class TaskQueue(Adder, Executor):
             deadline=checks.optional_seconds("deadline", deadline),
         )
         self._use(Options(terms))
-        self._adopt(Engine(settings))
+        self._adopt(ExpressEngine(settings))
 
     def _adopt(self, engine: Engine) -> None:
         self._engine = engine

@@ -49,7 +49,7 @@ class Batch(Generic[Item, T]):
 
     def awaited(self) -> list[Any]:
         """The jobs of which any one would give a result."""
-        return [task._job for task in ([self._in_turn[0]] if self._ordered else list(self.items))]
+        return [task._job for task in (list(self._in_turn)[:1] if self._ordered else list(self.items))]
 
     def track(self, item: Item, task: Task[T]) -> None:
         self.items[task] = item
@@ -136,7 +136,7 @@ class Stream(_Closing[Item, T]):
                 if batch.wants_item():
                     self._read()
                 else:
-                    batch.engine.block(batch.awaited, self._sleep, batch.has_result, None)
+                    batch.engine.blocking.block(batch.awaited, self._sleep, batch.has_result, None)
         except BaseException:
             batch.close(quietly=False)
             raise
@@ -234,10 +234,11 @@ class _Feeder(Generic[Item, T]):
         batch.wake = self.news.ring
 
     def nudge(self) -> None:
-        if self._task is None and self._batch.is_reading:
+        if self._demand.waiter is not None:
+            self._demand.ring()
+        elif self._task is None and self._batch.is_reading:
             self._task = asyncio.ensure_future(self._feed())
             self._task.add_done_callback(self._stopped)
-        self._demand.ring()
 
     def stop(self) -> None:
         if self._task is not None and not self._task.done():
@@ -273,23 +274,25 @@ class _Bell:
     """Wakes one coroutine, from any thread."""
 
     def __init__(self) -> None:
-        self._waiter: asyncio.Future[None] | None = None
+        self.waiter: asyncio.Future[None] | None = None
 
     async def wait(self, is_needless: Callable[[], bool]) -> None:
-        if self._waiter is not None and not self._waiter.done():
+        if self.waiter is not None and not self.waiter.done():
             raise RuntimeError("a stream can have only one consumer at a time")
-        self._waiter = waiter = asyncio.get_running_loop().create_future()
+        self.waiter = waiter = asyncio.get_running_loop().create_future()
         if is_needless():  # Another thread got in first.
             waiter.cancel()
         else:
             await waiter
 
     def ring(self) -> None:
-        waiter = self._waiter
-        if waiter is None or waiter.done():
+        waiter = self.waiter
+        if waiter is None:
             return
         if asyncio._get_running_loop() is waiter.get_loop():
-            waiter.set_result(None)
+            self.waiter = None
+            if not waiter.done():
+                waiter.set_result(None)
         else:
             with suppress(RuntimeError):
                 waiter.get_loop().call_soon_threadsafe(self.ring)

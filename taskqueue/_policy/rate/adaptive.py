@@ -93,6 +93,8 @@ class AdaptiveRate(Limit):
 class _AdaptivePacer(Pacer):
     """What both timings share: applying a decision, and the interval that it may skip."""
 
+    decides = True
+
     def __init__(self, limit: AdaptiveRate, owner: MeterOwner) -> None:
         super().__init__(limit.max, limit.per, 0, None)
         self.on = limit.on

@@ -71,6 +71,7 @@ class Meter(ABC):
     rate: float  # Starts per `period`, now.
     period: float
     on: On | None = None  # Which failures are rate errors, for meters that care.
+    decides = False  # Whether it ever has a `next_decision`.
     next_decision = NEVER
     remote = False
     unreachable = False

@@ -8,11 +8,12 @@ from .limit import Cost, Limit, Meter, MeterOwner, Permit
 class Throttle:
     """Everything that says *when* for one queue or one key: its meters and its cooldown."""
 
-    __slots__ = ("cooldown_until", "first", "meters")
+    __slots__ = ("cooldown_until", "decides", "first", "meters")
 
     def __init__(self, limits: tuple[Limit, ...], owner: MeterOwner) -> None:
         self.cooldown_until = -NEVER
         self.meters: list[Meter] = []
+        self.decides = False
         self.first: Meter | None = None
         if limits:
             self.retune(limits, owner)
@@ -21,6 +22,7 @@ class Throttle:
         meters = [meter for limit in limits if (meter := limit.meter(owner, limits))]
         if self.meters:
             self._hand_down(meters)
+        self.decides = any(meter.decides for meter in meters)
         self.first = meters[0] if meters else None
         self.meters = sorted(meters, key=lambda meter: meter.remote) if len(meters) > 1 else meters
 

@@ -4,7 +4,7 @@ from .job import Attempt
 from .scheduler import Scheduler
 
 
-def mend(core: Scheduler, now: float) -> None:
+def recount(core: Scheduler, now: float) -> None:
     """A job is never without a place, so everything can be counted afresh from where the jobs are."""
     for attempt in core.running:
         attempt.job.place = attempt

@@ -1,0 +1,27 @@
+"""From a `Task` to an asyncio future."""
+
+import asyncio
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from .task import RETURNED, Task
+
+T = TypeVar("T")
+
+
+def to_asyncio(task: Task[T], loop: asyncio.AbstractEventLoop) -> asyncio.Future[T]:
+    """For a task that nobody else has seen yet."""
+    future = asyncio.wrap_future(task, loop=loop)
+    if sys.version_info < (3, 13) and (callbacks := task._callbacks):
+        # There `wrap_future` writes to the loop's wake-up socket even from the loop's own thread.
+        callbacks[0] = partial(_deliver, future, callbacks[0])
+    return future
+
+
+def _deliver(future: asyncio.Future[Any], general: Callable[[Any], object], task: Task[Any]) -> None:
+    if task._status == RETURNED and asyncio._get_running_loop() is future.get_loop() and not future.done():
+        future.set_result(task._value)
+    else:
+        general(task)

@@ -1,0 +1,42 @@
+"""The ways a task is cancelled: by a call, by its own coroutine, or by the end of its loop. Under the lock."""
+
+from typing import TYPE_CHECKING, Any
+
+from .._core.job import Attempt, Job
+from .._runtime.loops import LoopHost
+from .._runtime.task import CANCELLED, Latch, Task
+
+if TYPE_CHECKING:
+    from .engine import Engine
+
+
+def cancel(engine: "Engine", task: Task[Any], reason: object, force: bool) -> None:
+    job = task._job
+    if isinstance(task, Latch):
+        engine.idle_waiters.pop(task, None)
+        engine.settle_latch(task, CANCELLED, reason)
+    elif job is not None and (force or not _is_on_thread(engine, job)):
+        engine.core.counters.cancelled += job.place is not None
+        engine.drop(job, CANCELLED, reason)
+
+
+def _is_on_thread(engine: "Engine", job: Job) -> bool:
+    return isinstance(job.place, Attempt) and job.place.runner is engine.core.threads
+
+
+def evict(engine: "Engine", host: LoopHost, *, for_good: bool) -> None:
+    engine.hosts.seal(host)
+    for job in list(host.jobs):
+        attempt = job.place
+        # `asyncio.run` has cancelled them itself; a second cancel would cut their clean-up short.
+        engine.drop(job, CANCELLED, "its event loop ended", interrupt=False)
+        if for_good and isinstance(attempt, Attempt) and attempt.runner is host.gate:
+            engine.later(host.discard, attempt)
+            engine.end(attempt, None, None)
+
+
+def end_cancelled(engine: "Engine", attempt: Attempt, reason: object) -> None:
+    if not attempt.abandoned and not attempt.ended:
+        engine.core.counters.cancelled += 1
+        engine.drop(attempt.job, CANCELLED, reason, interrupt=False)
+    engine.end(attempt, None, None)

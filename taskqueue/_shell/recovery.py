@@ -1,0 +1,23 @@
+"""Finishing an action that Ctrl-C, or a signal handler that raised, stopped halfway. Under the lock."""
+
+from typing import TYPE_CHECKING
+
+from .._core.recount import recount
+from .._runtime.task import CANCELLED
+
+if TYPE_CHECKING:
+    from .engine import Engine
+
+
+def mend(engine: "Engine") -> None:
+    core = engine.core
+    recount(core, engine.now)
+    for attempt in list(core.running):
+        if attempt.ended and not attempt.judging:
+            engine.settle(attempt.job, CANCELLED, "interrupted")
+            engine.vacate(attempt)
+        elif attempt.runner is core.threads and attempt.thread is None and attempt not in engine.pool.ready:
+            engine.pool.ready.append(attempt)
+    for host in list(engine.hosts.all):
+        host.relaunch([attempt for attempt in core.running if attempt.runner is host.gate])
+    engine.after()

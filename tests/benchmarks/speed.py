@@ -1,0 +1,123 @@
+"""The cost of a task that does nothing, as a ratio to a peer: median (least to most)."""
+
+import asyncio
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import aiometer
+import pyrate_limiter
+import tenacity
+
+from taskqueue import Rate, TaskQueue
+from tests.benchmarks.compare import compare, timed, traced
+
+BATCH, ONE_AT_A_TIME, COROUTINES, LIMITED = 40_000, 10_000, 20_000, 10_000
+
+
+def nothing(_=None):
+    pass
+
+
+async def nothing_async(_=None):
+    pass
+
+
+def batch(make, fn=nothing, count=BATCH):
+    with make() as executor:
+        for future in [executor.submit(fn) for _ in range(count)]:
+            future.result()
+
+
+def one_at_a_time(kind):
+    with kind(8) as executor:
+        for _ in range(ONE_AT_A_TIME):
+            executor.submit(nothing).result()
+
+
+def with_backlog(kind, count, while_waiting=nothing):
+    gate = threading.Event()
+    with kind(8) as executor:
+        for _ in range(8):
+            executor.submit(gate.wait)
+        futures = [executor.submit(nothing, None) for _ in range(count)]
+        while_waiting()
+        gate.set()
+    return futures
+
+
+def bytes_held(kind):
+    return traced(partial(with_backlog, kind, BATCH))[0]
+
+
+def time_per_waiting_task(count):
+    began = time.perf_counter()
+    with_backlog(TaskQueue, count)
+    return (time.perf_counter() - began) / count
+
+
+async def semaphore_and_gather():
+    slots = asyncio.Semaphore(100)
+
+    async def limited():
+        async with slots:
+            return await nothing_async()
+
+    await asyncio.gather(*[limited() for _ in range(COROUTINES)])
+
+
+async def add_async_and_gather():
+    async with TaskQueue(100) as queue:
+        await asyncio.gather(*[queue.add_async(nothing_async) for _ in range(COROUTINES)])
+
+
+async def stream_async():
+    async with TaskQueue(100) as queue:
+        async for _, task in queue.stream_async(nothing_async, range(COROUTINES)):
+            task.result()
+
+
+async def with_aiometer():
+    await aiometer.run_all([nothing_async] * COROUTINES, max_at_once=100)
+
+
+def glued_together():
+    limiter = pyrate_limiter.Limiter(pyrate_limiter.Rate(10**9, pyrate_limiter.Duration.SECOND))
+
+    @tenacity.retry(stop=tenacity.stop_after_attempt(4))
+    def limited():
+        limiter.try_acquire("task")
+        nothing()
+
+    with limiter:
+        batch(partial(ThreadPoolExecutor, 8), limited, LIMITED)
+
+
+def on_a_loop(work):
+    return timed(lambda: asyncio.run(work()))
+
+
+def main():
+    ours, standard = (timed(partial(batch, partial(kind, 8))) for kind in (TaskQueue, ThreadPoolExecutor))
+    compare("a batch, 8 slots / ThreadPoolExecutor", ours, standard, per=BATCH, target=0.67)
+    ours, standard = (timed(partial(one_at_a_time, kind)) for kind in (TaskQueue, ThreadPoolExecutor))
+    compare("one at a time / ThreadPoolExecutor", ours, standard, per=ONE_AT_A_TIME, target=1.0)
+    ours, standard = (partial(bytes_held, kind) for kind in (TaskQueue, ThreadPoolExecutor))
+    compare("memory per waiting task / the same", ours, standard, per=BATCH, target=0.25, rounds=2, unit="B")
+
+    ours, plain = on_a_loop(add_async_and_gather), on_a_loop(semaphore_and_gather)
+    compare("add_async and gather / Semaphore and gather", ours, plain, per=COROUTINES, target=2.2)
+    compare("add_async and gather / aiometer", ours, on_a_loop(with_aiometer), per=COROUTINES, target=1.0)
+    compare("stream_async / Semaphore and gather", on_a_loop(stream_async), plain, per=COROUTINES, target=1.5)
+
+    ours = timed(lambda: batch(partial(TaskQueue, 8, rate=Rate(10**9, 1), retry=3), count=LIMITED))
+    compare(
+        "rate and retry / with pyrate-limiter, tenacity",
+        ours,
+        timed(glued_together),
+        per=LIMITED,
+        target=0.33,
+    )
+    many, fewer = (partial(time_per_waiting_task, count) for count in (1_000_000, 100_000))
+    compare("a million waiting / 100,000 waiting", many, fewer, per=1, target=1.3, rounds=3)
