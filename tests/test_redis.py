@@ -188,7 +188,8 @@ def test_exit_does_not_wait_for_an_unreachable_server(server):
     server.kill()
     done = run_script(f"""
         from taskqueue.redis import SharedRate
-        queue = TaskQueue(rate=SharedRate("5/s", redis="redis://:{SECRET}@127.0.0.1:{server.port}", name="api"))
+        url = "redis://:{SECRET}@127.0.0.1:{server.port}"
+        queue = TaskQueue(rate=SharedRate("5/s", redis=url, name="api"))
         queue.add(print, "never")
     """)
     assert (done.returncode, done.stdout) == (0, "")

@@ -119,6 +119,14 @@ def test_a_correction_after_the_window_has_passed_frees_nothing_but_can_owe(time
     assert t.advance(9).starts() == starts
 
 
+@pytest.mark.parametrize(("added_at", "starts"), [(0, [0, 0.7, 0.9, 1.7]), (5, [0, 5, 5.8, 6.6])])
+def test_a_refund_larger_than_the_wait_is_carried_over_but_not_through_idle_time(timeline, added_at, starts):
+    t = timeline(rate=Rate(1000, 10))
+    t.add(cost=80, takes=0.7, then=lambda: current().set_cost(10))
+    t.advance(added_at).add_many(3, cost=80)
+    assert t.advance(9).starts() == starts
+
+
 def test_a_debt_run_up_while_nothing_waits_still_counts(timeline):
     t = timeline(rate=Rate(100, 1))
     t.add(cost=10, takes=2, then=lambda: current().set_cost(60))

@@ -1,4 +1,4 @@
-"""The ways a task is cancelled: by a call, by its own coroutine, or by the end of its loop. Under the lock."""
+"""How a task is cancelled: by a call, by its own coroutine, or by the end of its loop. Under the lock."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -1,4 +1,4 @@
-"""Runs the controller behind `AutoRate` against models of servers, on simulated time.
+"""Runs the scheduler with `AutoRate` against models of servers, on simulated time.
 
 python -m tests.benchmarks.simulation [--first-seed N] [--servers N] [--verbose]
 """
@@ -8,13 +8,15 @@ import heapq
 import itertools
 import math
 import random
-from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Any
 
-from taskqueue._policy.rate.finder import RateFinder
+from taskqueue import AutoRate
+from taskqueue._core.job import SUCCESS, Attempt, Job, Terms, Verdict
+from taskqueue._core.scheduler import Scheduler
+from taskqueue.http._queue import _BACKOFF, _RETRIES
 from tests.benchmarks.limiters import (
     FixedWindow,
     LeakyBucket,
@@ -25,13 +27,7 @@ from tests.benchmarks.limiters import (
     TokenBucket,
 )
 
-# The queue, as `http_queue().stream(...)` sets it up.
-RETRIES = 8
-BACKOFF_BASE = 0.25
-BACKOFF_CAP = 30.0
-BACKOFF_JITTER = 0.5
-READ_AHEAD = 1000
-CATCH_UP = 0.008
+READ_AHEAD = 1000  # as `stream` does
 
 # The real world.
 SEND_JITTER = 0.003  # a request reaches the limiter up to this late
@@ -75,78 +71,71 @@ class Result:
 
 
 class Simulation:
-    """A queue with slots, pacing, cooldowns and retries. A task is just the number of its attempt."""
+    """The queue's own scheduler and pacer, with events in place of threads, clients and a clock."""
 
     def __init__(self, scenario: Scenario, seed: int) -> None:
         self._scenario = scenario
         self._random = random.Random(seed)
-        self._finder = RateFinder(scenario.ceiling)
-        self._result = Result(scenario.limit, rates=[(0.0, self._finder.rate)])
+        self._backoff = replace(_BACKOFF, random=self._random.random)
+        self._core = Scheduler(scenario.slots, (AutoRate(scenario.ceiling),), self)
+        self._result = Result(scenario.limit, rates=[(0.0, self._core.throttle.first.rate)])
         self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._order = itertools.count()
-        self._line = deque([1] * int(min(scenario.tasks, READ_AHEAD + scenario.slots)))
-        self._unread = scenario.tasks - len(self._line)
-        self._free = scenario.slots
+        self._terms = Terms()
+        self._unread = scenario.tasks
         self._now = 0.0
-        self._last_start = self._cooldown_ends = -math.inf
 
     def run(self) -> Result:
-        while (self._events or self._line) and self._now < self._scenario.seconds:
-            due = self._last_start + 1 / self._finder.rate
-            start = max(due, self._now, self._finder.hold_until, self._cooldown_ends)
-            if self._line and self._free and not (self._events and self._events[0][0] <= start):
-                self._now = start
-                self._start(due)
-            else:
-                self._now, _, handle, args = heapq.heappop(self._events)
+        core, events = self._core, self._events
+        for _ in range(READ_AHEAD + self._scenario.slots):
+            self._read_another()
+        while (core.waiting or core.running) and self._now < self._scenario.seconds:
+            core.tick(self._now)
+            while attempt := core.next_start(self._now):
+                core.enter(attempt, self._now)
+                self._after(SEND_JITTER * self._random.random(), self._arrive, attempt)
+            wake_at = core.wake_at()
+            if events and events[0][0] <= wake_at:
+                self._now, _, handle, args = heapq.heappop(events)
                 handle(*args)
-            if self._finder.rate != self._result.rates[-1][1]:
-                self._result.rates.append((self._now, self._finder.rate))
+            else:
+                self._now = wake_at
         self._result.seconds = min(self._now, self._scenario.seconds)
         return self._result
+
+    def rate_changed(self, hook: None, old: float, new: float) -> None:
+        self._result.rates.append((self._now, new))
 
     def _after(self, delay: float, handle: Callable[..., None], *args: Any) -> None:
         heapq.heappush(self._events, (self._now + delay, next(self._order), handle, args))
 
-    def _jittered(self, value: float, share: float) -> float:
-        return value * (1 + share * (2 * self._random.random() - 1))
-
-    def _start(self, due: float) -> None:
-        paced = self._now - due <= CATCH_UP
-        self._last_start = due if paced else self._now
-        self._free -= 1
-        mark = self._finder.started(self._now, paced)
-        self._after(SEND_JITTER * self._random.random(), self._arrive, self._line.popleft(), mark)
-
-    def _arrive(self, attempt: int, mark: Any) -> None:
+    def _arrive(self, attempt: Attempt) -> None:
         refused, retry_after = self._scenario.server.answer(self._now)
         latency = (refused and self._scenario.refusal_latency) or self._scenario.latency
-        self._after(self._jittered(latency, LATENCY_JITTER), self._end, attempt, mark, refused, retry_after)
+        jitter = 1 + LATENCY_JITTER * (2 * self._random.random() - 1)
+        self._after(latency * jitter, self._end, attempt, refused, retry_after)
 
-    def _end(self, attempt: int, mark: Any, refused: bool, retry_after: int | None) -> None:
-        self._free += 1
-        self._finder.ended(mark, self._now, refused, retry_after)
-        if retry_after:
-            self._cooldown_ends = max(self._cooldown_ends, self._now + retry_after)
+    def _end(self, attempt: Attempt, refused: bool, retry_after: int | None) -> None:
+        verdict, is_final = SUCCESS, not refused or attempt.number > _RETRIES
         if refused:
+            retry_in = None if is_final else self._backoff.delay(attempt.number)
+            verdict = Verdict(ConnectionError(), retry_in, retry_after, self._core.throttle.meters)
             self._result.refusals += 1
-            self._retry(attempt)
+            self._result.lost += is_final
         else:
             self._result.successes.append(self._now)
+        self._core.conclude(attempt, verdict, self._now)
+        if is_final:
+            self._core.withdraw(attempt.job, self._now)
             self._read_another()
-
-    def _retry(self, attempt: int) -> None:
-        if attempt > RETRIES:
-            self._result.lost += 1
-            self._read_another()
-            return
-        delay = self._jittered(min(BACKOFF_CAP, BACKOFF_BASE * 2 ** (attempt - 1)), BACKOFF_JITTER)
-        self._after(min(BACKOFF_CAP, delay), self._line.append, attempt + 1)
+        self._core.vacate(attempt, self._now)
 
     def _read_another(self) -> None:
         if self._unread:
             self._unread -= 1
-            self._line.append(1)
+            job = Job(int, (), {}, None, self._terms)
+            job.future, job.runner = "unsettled", self._core.threads
+            self._core.accept(job, self._now)
 
 
 def simulate(scenario: Scenario, seed: int = 0) -> Result:
@@ -226,13 +215,13 @@ def report(name: str, results: Sequence[Result]) -> None:
     )
 
 
-def main() -> None:
+def main(arguments: Sequence[str] | None = ()) -> None:
     parser = argparse.ArgumentParser(description="Simulate AutoRate against models of servers.")
     parser.add_argument("--first-seed", type=int, default=10_000)
     parser.add_argument("--runs", type=int, default=20, help="runs of each named scenario")
     parser.add_argument("--servers", type=int, default=200, help="how many random servers")
     parser.add_argument("--verbose", action="store_true", help="print each random server")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     first = options.first_seed
 
     print(f"{f'Seeds from {first}':<56}{'goodput':>8}{'worst':>8}{'refused':>9}{'worst':>8}{'lost':>6}")
@@ -250,4 +239,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(None)

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 import aiometer
@@ -78,6 +78,35 @@ async def stream_async():
             task.result()
 
 
+class BareFuture(Future):
+    """The least that `wrap_future` accepts: no lock, no queue, no failures."""
+
+    def __init__(self):
+        self.callback = None
+
+    def add_done_callback(self, callback):
+        self.callback = callback
+
+    def done(self):
+        return True
+
+    cancelled = exception = result = nothing
+
+    async def run(self):
+        await nothing_async()
+        callback, self.callback = self.callback, None
+        callback(self)
+
+
+async def wrap_future_alone():
+    futures = [BareFuture() for _ in range(COROUTINES)]
+    gathered = asyncio.gather(*map(asyncio.wrap_future, futures))
+    for first in range(0, COROUTINES, 100):
+        _running = [asyncio.create_task(future.run()) for future in futures[first : first + 100]]
+        await asyncio.sleep(0)
+    await gathered
+
+
 async def with_aiometer():
     await aiometer.run_all([nothing_async] * COROUTINES, max_at_once=100)
 
@@ -108,6 +137,9 @@ def main():
 
     ours, plain = on_a_loop(add_async_and_gather), on_a_loop(semaphore_and_gather)
     compare("add_async and gather / Semaphore and gather", ours, plain, per=COROUTINES, target=2.2)
+    compare(
+        "  wrap_future and a task, no queue / the same", on_a_loop(wrap_future_alone), plain, per=COROUTINES
+    )
     compare("add_async and gather / aiometer", ours, on_a_loop(with_aiometer), per=COROUTINES, target=1.0)
     compare("stream_async / Semaphore and gather", on_a_loop(stream_async), plain, per=COROUTINES, target=1.5)
 

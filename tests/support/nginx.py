@@ -1,6 +1,5 @@
 """A real rate-limited server: nginx with `limit_req`, on loopback."""
 
-import socket
 import subprocess
 import tempfile
 import time
@@ -8,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.support.programs import require
+from tests.support.programs import free_port, require
 
 # Without a master process nginx never changes user, so root can read the temporary directory too.
 # `empty_gif` is a content handler and runs after the limit, where `return` would run before it.
@@ -46,7 +45,7 @@ def nginx(rate: int, burst: int) -> Iterator[str]:
     program = require("nginx")
     with tempfile.TemporaryDirectory(prefix="taskqueue-nginx-") as name:
         home = Path(name)
-        port = _free_port()
+        port = free_port()
         config = _CONFIG.format(rate=rate, port=port, burst=f"burst={burst}" if burst else "")
         (home / "nginx.conf").write_text(config)
         command = [str(program), "-p", name, "-c", "nginx.conf", "-e", "error.log"]
@@ -56,12 +55,6 @@ def nginx(rate: int, burst: int) -> Iterator[str]:
                 yield f"http://127.0.0.1:{port}/"
             finally:
                 process.kill()
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
 
 
 def _wait_until_listening(process: subprocess.Popen[bytes], home: Path) -> None:

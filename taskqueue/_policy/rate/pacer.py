@@ -22,6 +22,7 @@ class Pacer(Meter):
         self.window = Window()
         self._anchor = -NEVER  # Where the latest start stood in the schedule.
         self._owed: float = 0  # What it cost. The gap is applied late, as the rate may change.
+        self._credit: float = 0  # Refunds that the schedule has yet to make use of. Idle time forfeits them.
 
     @property
     def gap_after_last(self) -> float:
@@ -36,8 +37,13 @@ class Pacer(Meter):
 
     def grant(self, cost: Cost, runner: Hashable, now: float) -> Permit:
         permit = Permit(self, cost.get(self.unit, 0), now, runner)
-        self._anchor = self._anchor + self._owed * self.gap if self.is_on_schedule(now) else now
-        self._owed = permit.amount
+        due = self._anchor + self._owed * self.gap
+        if now - due > CATCH_UP:
+            due, self._credit = now, 0
+        self._anchor, self._owed = due, permit.amount
+        if self._credit:
+            covered = min(self._credit, self._owed)
+            self._credit, self._owed = self._credit - covered, self._owed - covered
         self.window.reserved += permit.amount
         self._expect(permit)
         return permit
@@ -63,7 +69,9 @@ class Pacer(Meter):
             self.window.record(Permit(self, extra, now))
         due = self._anchor + self._owed * self.gap
         if due > now:
-            self._anchor = max(self._anchor + extra * self.gap, now - self._owed * self.gap)
+            moved = max(extra * self.gap, now - due)
+            self._anchor += moved
+            self._credit += max(0, moved / self.gap - extra) if self.gap else 0
         elif extra > 0:
             self._anchor, self._owed = now, extra
 

@@ -1,0 +1,47 @@
+# Each target makes its own virtual environment. PYTHON chooses the interpreter.
+PYTHON ?= python3
+TAG := $(shell $(PYTHON) -c "import sys; print('%d.%d' % sys.version_info[:2] + getattr(sys, 'abiflags', ''))")
+VENVS := .venvs/$(TAG)
+# The extra that `make test` installs. `test-core` leaves out the third-party clients, whose tests then skip.
+TEST_EXTRA ?= test
+OPERATIONS ?= 1500000
+
+.PHONY: demo test lint bench coverage soak mutate clean
+.PRECIOUS: $(VENVS)-%/ready
+
+demo: $(VENVS)-progress/ready
+	$(<D)/bin/python docs/examples/demo.py
+
+test: $(VENVS)-$(TEST_EXTRA)/ready
+	$(<D)/bin/python -m pytest $(ARGS)
+
+lint: $(VENVS)-lint/ready
+	$(<D)/bin/ruff check .
+	$(<D)/bin/ruff format --check taskqueue tests docs/examples
+	$(<D)/bin/mypy
+
+bench: $(VENVS)-bench/ready
+	$(<D)/bin/python -m tests.benchmarks $(ARGS)
+
+coverage: $(VENVS)-test/ready
+	$(<D)/bin/coverage erase
+	$(<D)/bin/coverage run -m pytest -q
+	$(<D)/bin/coverage combine -q
+	$(<D)/bin/coverage report --fail-under=95
+
+# On PYTHON alone; `.ci/soak` runs it on every supported one.
+soak: $(VENVS)-test-core/ready
+	TASKQUEUE_SOAK=1 $(<D)/bin/python -m pytest -q tests/test_state_machine.py
+	$(<D)/bin/python -m tests.soak.storm $(OPERATIONS)
+	$(<D)/bin/python -m tests.soak.storm $$(($(OPERATIONS) / 5)) --uvloop
+
+mutate: $(VENVS)-test-core/ready
+	$(<D)/bin/python -m tests.soak.mutate $(ARGS)
+
+clean:
+	rm -rf .venvs build *.egg-info .coverage*
+
+$(VENVS)-%/ready: setup.cfg
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable ".[$*]"
+	touch $@

@@ -1,0 +1,240 @@
+"""Real threads and event loops against one queue, with random cancels, failures and lifecycle calls.
+
+python -m tests.soak.storm [operations] [--uvloop]
+"""
+
+import argparse
+import asyncio
+import concurrent.futures as cf
+import faulthandler
+import gc
+import importlib
+import logging
+import random
+import re
+import sys
+import threading
+
+from taskqueue import (
+    AdaptiveRate,
+    Backoff,
+    KeyLimits,
+    QueueClosed,
+    QueueFull,
+    Rate,
+    Retry,
+    TaskQueue,
+    TaskTimeout,
+    current,
+)
+
+STEPS = 600  # For each of six actors, in each round.
+HANG = 120
+
+
+class Flaky(Exception):
+    pass
+
+
+class Round:
+    """One queue, from its making to its shutdown."""
+
+    def __init__(self, seed, run_loop):
+        self.seed, self.run_loop, draw = seed, run_loop, random.Random(seed)
+        self.cap = draw.choice([1, 3, 8])
+        self.is_plain = draw.random() < 0.4
+        rates = [
+            None,
+            "200000/s",
+            Rate(50, 0.001, evenly_spaced=False),
+            AdaptiveRate(100, 200, 0.002, timing="settled"),
+        ]
+        features = {
+            "rate": draw.choice(rates),
+            "max_size": draw.choice([None, 50]),
+            "retry": Retry(2, backoff=draw.choice([None, Backoff.fixed(0.0005)])),
+            "per_key": draw.choice([None, KeyLimits(2, rate="100000/s")]),
+        }
+        self.queue = TaskQueue(self.cap, **({"retry": 1} if self.is_plain else features))
+        self.may_abort = draw.random() < 0.1
+        self.inside, self.faults, self.accepted, self.settled = set(), [], [], []
+        self.lock = threading.Lock()
+
+    def enter(self, token):
+        with self.lock:
+            if token in self.inside:
+                self.faults.append("two attempts of one task overlapped")
+            self.inside.add(token)
+            if len(self.inside) > self.cap:
+                self.faults.append("the cap was exceeded")
+
+    def leave(self, token, failures):
+        with self.lock:
+            self.inside.discard(token)
+        if current().attempt <= failures:
+            raise Flaky
+        return token
+
+    def on_thread(self, token, failures):
+        self.enter(token)
+        return self.leave(token, failures)
+
+    async def on_loop(self, token, failures):
+        self.enter(token)
+        try:
+            await asyncio.sleep(0)
+        finally:
+            self.leave(token, 0)
+        return self.leave(token, failures)
+
+    def act(self, draw, mine, has_loop):
+        queue, roll = self.queue, draw.random()
+        if roll < 0.7:
+            self.add(draw, mine, has_loop)
+        elif roll < 0.85 and mine:
+            task = draw.choice(mine[-8:])
+            getattr(task, draw.choice(["cancel", "abort"]), task.cancel)()
+        elif roll < 0.88:
+            cf.wait([task for task in mine[-4:] if isinstance(task, cf.Future)], 0, cf.FIRST_COMPLETED)
+        elif roll < 0.91:
+            stats = queue.stats()
+            assert 0 <= stats.running <= self.cap and stats.waiting >= 0
+        elif roll < 0.9101 and self.may_abort:
+            queue.abort()
+        elif roll < 0.93:
+            queue.concurrency = draw.randint(1, self.cap)
+        elif roll < 0.94 and not self.is_plain:
+            queue.cooldown_for(0.0003, key=draw.choice([None, 1]))
+        elif roll < 0.95:
+            queue.on_idle().cancel()
+        else:
+            draw.choice([queue.pause, queue.stop, queue.resume, queue.resume, queue.resume])()
+
+    def add(self, draw, mine, has_loop):
+        adder, token = self.queue, object()
+        if not self.is_plain and draw.random() < 0.4:
+            limit = {draw.choice(["timeout", "deadline"]): draw.choice([0.0002, 0.01, 60])}
+            adder = adder.options(priority=draw.randint(-1, 1), key=draw.randint(0, 3), **limit)
+        ways = [
+            (adder.add, self.on_thread),
+            (adder.add, self.on_loop),
+            (adder.add, lambda *a: self.on_loop(*a)),
+        ]
+        add, fn = draw.choice([ways[0], *ways, *[(adder.add_async, self.on_loop)] * 2 * has_loop])
+        try:
+            task = add(fn, token, draw.choice([0, 0, 0, 1, 5]))
+        except (QueueFull, QueueClosed):
+            return
+        mine.append(task)
+        if isinstance(task, cf.Future):
+            is_watched = draw.random() < 0.5
+            self.accepted.append((task, token, is_watched))
+            if is_watched:
+                task.add_done_callback(self.settled.append)
+
+    def threaded_actor(self, draw):
+        mine = []
+        for step in range(STEPS):
+            self.act(draw, mine, has_loop=False)
+            if step % 40 == 0:
+                cf.wait(mine[-1:], 0.003)
+
+    def looping_actor(self, draw):
+        async def main(steps):
+            mine = []
+            for step in range(steps):
+                self.act(draw, mine, has_loop=True)
+                if step % 4 == 0:
+                    await asyncio.sleep(0 if step % 40 else 0.002)
+            for future in mine:
+                future.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+        for _ in range(3):
+            self.run_loop(main(STEPS // 3))  # Each ends with work still in the queue.
+
+    def run(self):
+        with cf.ThreadPoolExecutor(6) as actors:
+            roles = [self.threaded_actor, self.looping_actor] * 3
+            for actor in [
+                actors.submit(role, random.Random(f"{self.seed} {n}")) for n, role in enumerate(roles)
+            ]:
+                actor.result()
+        self.prove_that_every_slot_is_free()
+        self.queue.shutdown()
+        assert not self.faults, self.faults
+        assert self.queue.size == self.queue.pending == len(self.inside) == 0
+        for task, token, _ in self.accepted:
+            assert task.done(), "a task was lost"
+            if not task.cancelled():
+                assert isinstance(task.exception(), Flaky | TaskTimeout) or task.result() is token
+        watched = {task for task, _, is_watched in self.accepted if is_watched}
+        assert len(self.settled) == len(watched) and set(self.settled) == watched, (
+            "a task did not settle once"
+        )
+        return 6 * STEPS
+
+    def prove_that_every_slot_is_free(self):
+        """Before `shutdown`, which would shake a stuck queue loose."""
+        queue = self.queue
+        if queue.stats().state == "aborted":
+            return
+        queue.resume()
+        queue.put(int).result()
+        queue.on_idle().result()
+        queue.concurrency, queue.rate, everyone = self.cap, None, threading.Barrier(self.cap)
+        assert (
+            len(set(queue.options(key=lambda _: object(), retry=0).map(everyone.wait, [HANG] * self.cap)))
+            == self.cap
+        )
+
+
+def storm(operations, run_loop=asyncio.run, first_seed=0):
+    """Returns the operations done, and (objects, threads) after the first tenth and at the end."""
+    interval, done, seed, marks = sys.getswitchinterval(), 0, first_seed, []
+    sys.setswitchinterval(1e-5)
+    try:
+        for goal in (operations // 10, operations):
+            while done < goal:
+                done += Round(seed, run_loop).run()
+                seed += 1
+            gc.collect()
+            marks.append((len(gc.get_objects()), threading.active_count()))
+    except BaseException:
+        print(f"in the round with seed {seed}", file=sys.stderr)
+        raise
+    finally:
+        sys.setswitchinterval(interval)
+    return done, *marks
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("operations", type=int, nargs="?", default=100_000)
+    parser.add_argument("--uvloop", action="store_true")
+    parser.add_argument("--seed", type=int, default=random.randrange(10**9))
+    options = parser.parse_args()
+    run_loop = importlib.import_module("uvloop" if options.uvloop else "asyncio").run
+
+    complaints = []
+    listener = logging.Handler(logging.ERROR)
+    listener.addFilter(
+        lambda record: not re.search("never retrieved|nobody read", record.msg)
+    )  # Both are true.
+    listener.emit = lambda record: complaints.append(listener.format(record))
+    logging.root.addHandler(listener)
+    threading.excepthook = sys.unraisablehook = complaints.append
+    faulthandler.dump_traceback_later(HANG + options.operations / 1000, exit=True)
+
+    done, early, late = storm(options.operations, run_loop, options.seed)
+    build = sys.version.split()[0] + (
+        "" if getattr(sys, "_is_gil_enabled", lambda: True)() else " free-threaded"
+    )
+    print(
+        f"{build}{', uvloop' * options.uvloop}: {done:,} operations; (objects, threads) {early} then {late}"
+    )
+    assert not complaints, complaints[:3]
+    assert late[0] - early[0] < 2000 and late[1] <= early[1] + 1, "something leaks"
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,12 @@
+import pytest
+
+from tests.support.scripts import run_python
+
+
+@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+def test_a_short_storm(loop):
+    pytest.importorskip(loop)
+    done = run_python(
+        "-m", "tests.soak.storm", "30000", "--seed", "1", *["--uvloop"] * (loop == "uvloop"), timeout=110
+    )
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
