@@ -6,7 +6,7 @@ VENVS := .venvs/$(TAG)
 TEST_EXTRA ?= test
 OPERATIONS ?= 1500000
 
-.PHONY: demo test lint bench coverage soak mutate clean
+.PHONY: demo test lint bench coverage soak soak-one mutate clean
 .PRECIOUS: $(VENVS)-%/ready
 
 demo: $(VENVS)-progress/ready
@@ -29,8 +29,10 @@ coverage: $(VENVS)-test/ready
 	$(<D)/bin/coverage combine -q
 	$(<D)/bin/coverage report --fail-under=95
 
-# On PYTHON alone; `.ci/soak` runs it on every supported one.
-soak: $(VENVS)-test-core/ready
+soak:
+	for python in $$(bash .ci/pythons); do $(MAKE) soak-one PYTHON=$$python || exit; done
+
+soak-one: $(VENVS)-test-core/ready
 	TASKQUEUE_SOAK=1 $(<D)/bin/python -m pytest -q tests/test_state_machine.py
 	$(<D)/bin/python -m tests.soak.storm $(OPERATIONS)
 	$(<D)/bin/python -m tests.soak.storm $$(($(OPERATIONS) / 5)) --uvloop

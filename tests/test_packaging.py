@@ -1,0 +1,88 @@
+"""The package as a user gets it: installed outside the checkout, and under a type checker."""
+
+import os
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from tests.support.pages import code_of, with_live_api
+from tests.support.programs import require
+from tests.support.scripts import ROOT
+
+pytest.importorskip("mypy")
+pytest.importorskip("setuptools")
+# Built with what is already here, so that the tests need no network.
+OFFLINE = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
+
+
+def run(*command, **how):
+    done = subprocess.run(command, capture_output=True, text=True, **how)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module", params=["wheel", "git URL"])
+def site(request, tmp_path_factory):
+    home = tmp_path_factory.mktemp("install")
+    clone, site, pip = home / "clone", home / "site", [sys.executable, "-m", "pip"]
+    shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(".*", "__pycache__", "build", "*.egg-info"))
+    if request.param == "wheel":
+        run(*pip, "wheel", *OFFLINE, "--wheel-dir", home, clone)
+        (source,) = home.glob("taskqueue-*-py3-none-any.whl")
+    else:
+        git = [require("git"), "-C", clone, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
+            run(*git, *step)
+        source = f"git+{clone.as_uri()}"
+    run(*pip, "install", *OFFLINE, "--target", site, source)
+    return site
+
+
+def test_it_runs_the_readme(site):
+    # -S leaves out the editable install; the dependencies are still on the path.
+    path = os.pathsep.join([str(site), str(Path(find_spec("typing_extensions").origin).parent)])
+    with with_live_api(code_of(ROOT / "README.md") + "\nimport taskqueue; print(taskqueue.__file__)") as code:
+        said = run(sys.executable, "-S", "-c", code, cwd=site.parent, env={**os.environ, "PYTHONPATH": path})
+    assert said.split()[-1] == str(site / "taskqueue" / "__init__.py") and "failed:" not in said
+
+
+def test_it_holds_every_file_of_the_package_and_nothing_else(site):
+    def files(folder):
+        return {p.relative_to(folder) for p in folder.rglob("*") if p.is_file() and p.suffix != ".pyc"}
+
+    assert files(site / "taskqueue") == files(ROOT / "taskqueue")
+    assert {path.name.split("-")[0] for path in site.iterdir()} == {"taskqueue"}
+
+
+TYPED = """
+import asyncio
+from typing_extensions import assert_type
+from taskqueue import Task, TaskQueue
+
+def plain(number: int) -> str: return ""
+async def awaited(number: int) -> bytes: return b""
+
+async def main(queue: TaskQueue) -> None:
+    assert_type(queue.add(plain, 1), Task[str])
+    assert_type(await queue.options(priority=1).put(awaited, 1), bytes)
+    assert_type(queue.add_async(awaited, number=1), "asyncio.Future[bytes]")
+    assert_type(await (await queue.put_async(awaited, 1)), bytes)
+    assert_type(next(queue.stream(awaited, [1])), tuple[int, Task[bytes]])
+    assert_type(await anext(queue.stream_async(awaited, [1])), tuple[int, Task[bytes]])
+    assert_type(next(queue.map(plain, [1])), str)
+    assert_type(queue.wrap(plain)(1), str)
+    queue.add(plain, "one")  # type: ignore
+    queue.add_async(awaited)  # type: ignore
+    queue.fire(plain, 1, 2)  # type: ignore
+    queue.options(prio=1)  # type: ignore
+"""
+
+
+def test_a_type_checker_sees_results_and_catches_wrong_calls(tmp_path):
+    # Under --strict, an `ignore` that hides no error is itself one.
+    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "--cache-dir", tmp_path]
+    assert "Success" in run(*command, "-c", TYPED, cwd=tmp_path, env={**os.environ, "MYPYPATH": str(ROOT)})
