@@ -106,7 +106,7 @@ class VirtualClock(Clock):
             self._now = max(self._now, due)
             for alarm in alarms:
                 if alarm.when <= self._now:
-                    alarm.sleeper.ring()
+                    alarm.sleeper.ring(inline=True)
             for woken, (until, _) in naps.items():
                 if until <= self._now:
                     with self._lock:

@@ -197,6 +197,26 @@ def test_a_loop_closed_with_no_notice_frees_its_slots(library, steps):
     assert (queue.pending, queue.size) == (0, 0)
 
 
+def test_a_coroutine_on_a_closed_loop_has_ended_before_its_slot_is_freed(library):
+    queue, loop, order = TaskQueue(1), library.new_event_loop(), []
+
+    async def careful():
+        try:
+            await forever()
+        finally:
+            order.append("cleaned up")
+
+    async def main():
+        queue.add(careful)
+        await asyncio.sleep(0)
+
+    loop.run_until_complete(main())
+    behind = queue.add(order.append, "next")
+    loop.close()
+    behind.result(PATIENCE)
+    assert order == ["cleaned up", "next"]
+
+
 def test_a_coroutine_returned_after_its_loop_has_gone_is_cancelled(run):
     queue, hold = TaskQueue(1), Threads().hold()
 

@@ -200,3 +200,13 @@ def test_an_ordinary_error_leaves_a_with_block_by_draining(make_queue):
         task = queue.add(int)
         raise Boom
     assert task.result(0) == 0
+
+
+def test_abort_finds_a_resting_task_that_never_stood_in_line(make_queue, clock):
+    queue = make_queue(retry=Retry(1, backoff=Backoff.fixed(9)), clock=clock)
+    for _ in range(20):  # Until a worker is asleep, and takes the next task at once.
+        queue.add(int).result()
+    tasks = [queue.add(int, "not a number") for _ in range(2)]
+    clock.advance(0)
+    queue.abort()
+    assert all(task.cancelled() for task in tasks)

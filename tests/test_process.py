@@ -245,3 +245,15 @@ def test_a_task_may_fork_and_a_paused_queue_stays_paused_in_the_child():
 def test_importing_loads_no_extra():
     extras = {"redis", "prometheus_client", "tqdm", "requests", "httpx", "aiohttp", "urllib3", "distributed"}
     assert output_of(f"print(set(sys.modules) & {extras})") == ["set()"]
+
+
+def test_a_process_pool_forked_while_threads_start_keeps_its_collector():
+    assert output_of("""
+        import concurrent.futures, gc, multiprocessing
+        enabled = set()
+        for _ in range(10):
+            with concurrent.futures.ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
+                with TaskQueue(16, executor=pool) as queue:
+                    enabled |= {task.result() for task in [queue.add(gc.isenabled) for _ in range(16)]}
+        print(enabled, gc.isenabled())
+    """) == ["{True}", "True"]

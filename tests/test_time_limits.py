@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import threading
 
@@ -123,3 +124,18 @@ def test_tasks_that_finish_early_leave_no_timers(make_queue, style):
     assert sum(queue.map(style(abs), range(5000), buffersize=8)) > 0
     gc.collect()
     assert len(gc.get_objects()) - before < 500
+
+
+def test_a_deadline_covers_the_wait_for_room(timeline, clock):
+    async def main():
+        t = timeline(max_size=1)
+        t.queue.pause()
+        t.add()
+        putting = asyncio.ensure_future(t.queue.options(deadline=1).put_async(int))
+        await asyncio.sleep(0)
+        await clock.advance_async(1)
+        with pytest.raises(TaskTimeout):
+            await (await putting)
+        assert t.counts == (0, 1)
+
+    asyncio.run(main())

@@ -4,7 +4,9 @@ import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
+
+T = TypeVar("T")
 
 NEVER = math.inf
 
@@ -13,10 +15,12 @@ class Sleeper(Protocol):
     """A queue, as its clock sees it."""
 
     name: str
-    lock: threading.RLock
 
-    def ring(self, deliver: Callable[[Callable[[], None]], None] | None = None) -> None:
-        """Do what is due. `deliver` may take the user code that results to another thread."""
+    def read(self, look: Callable[..., T], *args: Any) -> T:
+        """Call `look` under the queue's lock."""
+
+    def ring(self, *, inline: bool) -> None:
+        """Do what is due. The user code that results runs on this thread only if `inline`."""
 
     def activity(self) -> list[tuple[Hashable, int | None]]:
         """Everything now under way, each with the id of the thread that runs it, if known."""

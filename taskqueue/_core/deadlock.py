@@ -5,6 +5,7 @@ frees what it holds, and repeat. Whatever is left is deadlocked. In doubt a wait
 a false alarm would break a program that works.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -23,15 +24,14 @@ class Wait(NamedTuple):
     is_over: Callable[[], bool]
 
 
-def deadlocked(core: Scheduler, waits: Iterable[Wait]) -> list[Wait]:
+def is_deadlocked(core: Scheduler, mine: Wait, waits: Iterable[Wait]) -> bool:
     stuck = [wait for wait in waits if not wait.is_over()]
-    while stuck:
-        jam = _Jam(core, stuck)
+    while (jam := _Jam(core, stuck)).blocks(mine.goal()) and not mine.is_over():
         still = [wait for wait in stuck if jam.blocks(wait.goal())]
         if len(still) == len(stuck):
-            break
+            return True
         stuck = still
-    return stuck
+    return False
 
 
 class _Jam:
@@ -40,19 +40,23 @@ class _Jam:
     def __init__(self, core: Scheduler, waits: list[Wait]) -> None:
         self._core = core
         self._loops = {loop for wait in waits for loop in wait.loops}
-        self._attempts = {wait.attempt for wait in waits if wait.attempt in core.running}
+        self._attempts = {wait.attempt for wait in waits if wait.attempt and wait.attempt in core.running}
         if self._loops:
             self._attempts.update(a for a in core.running if self._needs_blocked_loop(a.job, a.runner))
         self._holds_all = len(self._attempts) == len(core.running)
+        self._held_at = Counter(gate for a in self._attempts for gate in (a.runner, a.job.key))
 
     def blocks(self, goal: Goal) -> bool:
         core = self._core
+        if not self._attempts and not self._loops:
+            return False
         if goal == "idle":
-            return bool(self._attempts) or (
-                bool(self._loops) and any(map(self._is_stuck, core.waiting_jobs()))
-            )
+            return bool(self._attempts) or any(map(self._is_stuck, core.waiting_jobs()))
         if goal == "room":
-            return self._holds_all and all(map(self._is_stuck, core.waiting_jobs()))
+            head = core.line.head()  # Nearly always enough to tell, and the rest may be a million.
+            if not self._holds_all or (head is not None and not self._is_stuck(head)):
+                return False
+            return all(map(self._is_stuck, core.waiting_jobs()))
         return goal != "signal" and all(job is not None and self._is_stuck(job) for job in goal)
 
     def _needs_blocked_loop(self, job: Job, runner: object) -> bool:
@@ -68,10 +72,10 @@ class _Jam:
         return self._needs_blocked_loop(job, job.runner) or self._cannot_start(job)
 
     def _cannot_start(self, job: Job) -> bool:
-        core, held = self._core, [attempt for attempt in self._attempts if attempt is not None]
-        if len(held) >= core.slots or sum(a.runner is job.runner for a in held) >= job.runner.slots:
+        core = self._core
+        if len(self._attempts) >= core.slots:
             return True
-        if job.key is not None and sum(a.job.key is job.key for a in held) >= job.key.slots:
+        if any(gate is not None and self._held_at[gate] >= gate.slots for gate in (job.runner, job.key)):
             return True
         # Nothing else runs and nothing is due, as when a settled window waits for the waiter.
         awaits_server = any(meter.remote for meter in core.throttle.meters)

@@ -47,8 +47,6 @@ class Job:
         *("expiry", "key", "place", "priority", "runner", "terms", "ticket", "tries"),
     )
 
-    ticket: int
-
     def __init__(
         self,
         fn: Callable[..., Any],
@@ -63,7 +61,7 @@ class Job:
         self.context = context
         self.terms = terms
         self.priority = terms.priority
-        self.tries = 0
+        self.ticket = self.tries = 0
         self.place: object = None
         self.runner: RunnerGate
         self.key: KeyGate | None = None

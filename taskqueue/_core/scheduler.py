@@ -68,10 +68,14 @@ class Scheduler:
             job.key = self.keys.gate(terms.key, terms.key_limits)
             job.key.jobs += 1
         if terms.deadline is not None:
-            self.uses_time = True
-            job.expiry = self.expiries.book(now + terms.deadline, job)
+            self.book_deadline(job, now)
         self.waiting += 1
         self.line_up(job)
+
+    def book_deadline(self, job: Job, now: float) -> None:
+        if job.terms.deadline is not None and job.expiry is None:
+            self.uses_time = True
+            job.expiry = self.expiries.book(now + job.terms.deadline, job)
 
     def next_start(self, now: float) -> Attempt | None:
         """The one start gate: every attempt passes here."""

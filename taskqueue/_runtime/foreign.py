@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+import threading
 import traceback
 import uuid
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from .current import current
+from .current import RUNNING, current
 
 
 class RemoteTraceback(Exception):
@@ -52,6 +53,8 @@ class _InContext:
         self._context = copy_context()
 
     def __call__(self) -> Any:
+        if running := self._context.get(RUNNING):
+            running[1].thread = threading.get_ident()  # So that a deadlock on this thread is seen.
         return self._context.run(self._call)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -48,6 +48,7 @@ class LoopHost:
         self.gate = RunnerGate(float("inf"))
         self.jobs: set[Job] = set()
         self.thread: int | None = None
+        self.is_discarded = False
         self._reports = reports
         self._inbox: deque[Callable[[], object]] = deque()
         self._sentinel: asyncio.Task[None] | None = None
@@ -79,6 +80,9 @@ class LoopHost:
         self._inbox.extend(partial(self._create_task, a, a.job.context) for a in attempts)
         self._wake_loop()
 
+    def interrupt(self, attempt: Attempt) -> None:
+        self._on_loop(lambda: attempt.handle and attempt.handle.cancel(attempt.reason))
+
     def dismiss(self) -> None:
         self._dismissed = True
         self._on_loop(self._stop_watching)
@@ -88,14 +92,6 @@ class LoopHost:
         if sentinel is None or dismissal is None:
             return self.loop.is_closed()
         return dismissal.cancelled() or sentinel.cancelled() or self.loop.is_closed()
-
-    def discard(self, attempt: Attempt) -> None:
-        """The loop is closed, so this attempt will take no further step."""
-        self._inbox.clear()
-        if attempt.handle is not None:
-            attempt.handle._log_destroy_pending = False
-            _close_if_unstarted(attempt.handle.get_coro())
-        _close_if_unstarted(self._handed_over.pop(attempt, None))
 
     def _on_loop(self, action: Callable[[], object]) -> None:
         if asyncio._get_running_loop() is self.loop and not self._inbox:
@@ -116,21 +112,25 @@ class LoopHost:
 
     # Without the lock
 
-    def interrupt(self, attempt: Attempt) -> None:
-        if asyncio._get_running_loop() is not self.loop:
-            with suppress(RuntimeError):
-                self.loop.call_soon_threadsafe(self.interrupt, attempt, context=Context())
-        elif attempt.handle is not None:
-            attempt.handle.cancel(attempt.reason)
+    def discard(self, attempt: Attempt) -> None:
+        """The loop will never run again: close the coroutine, so that it has ended when its slot is freed."""
+        self._inbox.clear()
+        task, attempt.handle = attempt.handle, None
+        if self._unreported.pop(task, None):
+            task._log_destroy_pending = False
+            with suppress(RuntimeError):  # It tried to await in its clean-up.
+                task.get_coro().close()
+        self._give_up(attempt)
 
     # On the loop
 
     def _read_inbox(self, canary: "_Canary") -> None:
-        with self._reports.lock:
-            actions, self._inbox = self._inbox, deque()
-        self._reports.run_deferred()
-        for action in actions:
+        for action in self._reports.read(self._take_inbox):
             action()
+
+    def _take_inbox(self) -> deque[Callable[[], object]]:
+        actions, self._inbox = self._inbox, deque()
+        return actions
 
     def _keep_watch(self) -> None:
         self.thread = threading.get_ident()
@@ -170,11 +170,12 @@ class LoopHost:
         """A task that is cancelled before its first step runs none of `_run`."""
         if not task.cancelled():
             task.exception()  # A signal's, which has already been raised from the loop.
-        self._give_up(self._unreported.pop(task))
+        if attempt := self._unreported.pop(task, None):
+            self._give_up(attempt)
 
     def _give_up(self, attempt: Attempt) -> None:
         _close_if_unstarted(self._handed_over.pop(attempt, None))
-        if self.is_ending():
+        if not attempt.abandoned and self.is_ending():
             self._reports.loop_ended(self)
         self._reports.report_cancelled(attempt, None)
 
@@ -196,7 +197,7 @@ class LoopHost:
             Context().run(reports.report_cancelled, attempt, cancelled.args[0] if cancelled.args else None)
         except BaseException as error:
             if asyncio._get_running_loop() is not self.loop:
-                return  # Collected after its loop was closed.
+                return  # `discard` is closing it.
             # In an empty context, so that callbacks and classifiers see none of the task's changes.
             Context().run(reports.report, attempt, None, error)
             if came_from_signal(error):

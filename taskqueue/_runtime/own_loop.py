@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import threading
+from typing import ClassVar
+from weakref import WeakValueDictionary
 
 from .threads import LINGER, start_thread
 
@@ -10,37 +12,50 @@ from .threads import LINGER, start_thread
 class OwnLoop:
     """The thread comes and goes with the work. The loop stays, as clients and locks are tied to it.
 
-    Call the methods with the queue's lock held.
+    A coroutine here may add to another queue, which then holds this loop too. Hence a lock of its own.
     """
 
-    def __init__(self, name: str, lock: threading.RLock) -> None:
+    _all: ClassVar["WeakValueDictionary[asyncio.AbstractEventLoop, OwnLoop]"] = WeakValueDictionary()
+
+    def __init__(self, name: str) -> None:
         self.loop = asyncio.new_event_loop()
+        self._all[self.loop] = self
         self._name = f"{name}-loop"
-        self._lock = lock
+        self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
         self._stopper: asyncio.TimerHandle | None = None
-        self._wanted = False
-        self._closed = False
+        self._holders: set[object] = set()
+        self._is_closing = False
 
-    def hold(self) -> None:
+    @classmethod
+    def of(cls, loop: asyncio.AbstractEventLoop) -> "OwnLoop | None":
+        return cls._all.get(loop)
+
+    @property
+    def is_closed(self) -> bool:
+        return self._is_closing and not self._holders
+
+    def hold(self, holder: object) -> None:
         """Raises `RuntimeError` if the system refuses a thread."""
-        if self._thread is None:
-            self._thread = start_thread(self._name, self._serve, daemon=True)
-        self._wanted = True
+        with self._lock:
+            self._thread = self._thread or start_thread(self._name, self._serve, daemon=True)
+            self._holders.add(holder)
 
-    def release(self) -> None:
-        self._wanted = False
-        self.loop.call_soon_threadsafe(self._stop_later)
+    def release(self, holder: object) -> None:
+        with self._lock, contextlib.suppress(RuntimeError):
+            self._holders.discard(holder)
+            self.loop.call_soon_threadsafe(self.loop.stop if self.is_closed else self._stop_later)
 
     def close(self) -> list[threading.Thread]:
-        if not self._closed:
-            self._closed = True
+        """Once no other queue holds it."""
+        with self._lock:
             try:
-                self.hold()
-                self.loop.call_soon_threadsafe(self.loop.stop)
+                self.hold(self)
             except RuntimeError:
                 self.loop.close()
-        return [self._thread] if self._thread else []
+            self._is_closing = True
+            self.release(self)
+            return [self._thread] if self._thread and self.is_closed else []
 
     def disown(self) -> None:
         """In a forked child, where closing the loop would unhook the parent's from their shared selector."""
@@ -52,14 +67,17 @@ class OwnLoop:
         self._stopper = self.loop.call_later(LINGER, self.loop.stop)
 
     def _serve(self) -> None:
+        with self._lock:
+            if self._thread is not threading.current_thread():
+                return  # Ctrl-C cut `hold` short.
         while True:
             # asyncio lets these two out of any task, such as one that the user's coroutine made.
             with contextlib.suppress(SystemExit, KeyboardInterrupt):
                 self.loop.run_forever()
             with self._lock:
-                if self._closed:
+                if self.is_closed:
                     break
-                if not self._wanted:
+                if not self._holders:
                     self._thread = None
                     return
         with contextlib.closing(self.loop):

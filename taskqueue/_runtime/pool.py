@@ -23,7 +23,8 @@ class Pool:
 
     def __init__(self, name: str, lock: threading.RLock, serve: Callable[[], None]) -> None:
         self.ready: deque[Attempt] = deque()
-        self.busy: set[int] = set()  # The rest will look at `ready` before they run anything.
+        # Workers with an attempt, or with callbacks. The rest will look at `ready` next.
+        self.busy: dict[int, Attempt | None] = {}
         self.lent = 0  # Workers blocked in a callback, each of which may be replaced.
         self._name = name
         self._serve = serve
@@ -53,10 +54,9 @@ class Pool:
 
     def claim(self, worker: int) -> Attempt | None:
         if not self.ready:
-            self.busy.discard(worker)
+            self.busy.pop(worker, None)
             return None
-        self.busy.add(worker)
-        attempt = self.ready.popleft()
+        attempt = self.busy[worker] = self.ready.popleft()
         attempt.thread = worker
         return attempt
 
@@ -78,7 +78,7 @@ class Pool:
 
     def await_work(self, worker: int) -> bool:
         """Sleep until an attempt is ready. If none comes, this worker is let go."""
-        self.busy.discard(worker)
+        self.busy.pop(worker, None)
         while not self.ready:
             self.sleeping += 1
             notified = not self._closed and self._work_arrived.wait(LINGER)

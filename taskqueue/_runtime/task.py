@@ -3,7 +3,6 @@
 import asyncio
 import sys
 import threading
-from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError, InvalidStateError, TimeoutError
 from functools import partial
@@ -38,15 +37,12 @@ class Blocker(Protocol):
 class Owner(Protocol):
     """The queue, as a task sees it. Its lock guards the task, which has none of its own."""
 
-    lock: threading.RLock
-    deferred: deque[Callable[[], object]]
-
     @property
     def blocking(self) -> Blocker: ...
 
     def cancel(self, task: "Task[Any]", reason: object, *, force: bool) -> None: ...
 
-    def run_deferred(self) -> None: ...
+    def read(self, look: Callable[..., T], *args: Any) -> T: ...
 
 
 class Task(Waitable[T]):
@@ -126,15 +122,7 @@ class Task(Waitable[T]):
 
     def add_done_callback(self, fn: Callable[["Task[T]"], object]) -> None:
         """Call `fn(task)` when the task is done, or now if it is. What it raises is logged."""
-        with self._owner.lock:
-            waiting = self._status == UNSETTLED
-            if waiting and self._callbacks:
-                self._callbacks.append(fn)
-            elif waiting:
-                self._callbacks = [fn]
-        if self._owner.deferred:
-            self._owner.run_deferred()
-        if not waiting:
+        if not self._owner.read(self._enlist, fn, sys.maxsize):
             call_each([fn], self)
 
     def __await__(self) -> Generator[Any, None, T]:
@@ -174,13 +162,17 @@ class Task(Waitable[T]):
         call_each(callbacks or (), self)
 
     def _call_first(self, callback: Any) -> None:
-        with self._owner.lock:
-            waiting = self._status == UNSETTLED
-            if waiting:
-                self._callbacks = [callback, *(self._callbacks or ())]
-        self._owner.run_deferred()
-        if not waiting:
+        if not self._owner.read(self._enlist, callback, 0):
             callback(self)
+
+    def _enlist(self, callback: Callable[[Any], object], position: int) -> bool:
+        if self._status != UNSETTLED:
+            return False
+        if self._callbacks is None:
+            self._callbacks = [callback]
+        else:
+            self._callbacks.insert(position, callback)
+        return True
 
     def _has_failed(self) -> bool:
         return self._status == RAISED
@@ -195,20 +187,22 @@ class Task(Waitable[T]):
             raise CancelledError() if self._value is None else CancelledError(self._value)
 
     def _wait(self, timeout: float | None) -> bool:
-        owner, sleeper = self._owner, threading.Lock()
+        sleeper = threading.Lock()
         sleeper.acquire()
         try:
-            with owner.lock:
-                self._sleepers += (sleeper,)
+            self._owner.read(self._add_sleeper, sleeper)
             if self._status == UNSETTLED:
-                owner.blocking.block(self._goal, partial(sleeper.acquire, True), self.done, timeout)
+                self._owner.blocking.block(self._goal, partial(sleeper.acquire, True), self.done, timeout)
         finally:
             if self._status == UNSETTLED:
-                with owner.lock:
-                    self._sleepers = tuple(other for other in self._sleepers if other is not sleeper)
-            if owner.deferred:
-                owner.run_deferred()
+                self._owner.read(self._remove_sleeper, sleeper)
         return self._status != UNSETTLED
+
+    def _add_sleeper(self, sleeper: "threading.Lock") -> None:
+        self._sleepers += (sleeper,)
+
+    def _remove_sleeper(self, sleeper: "threading.Lock") -> None:
+        self._sleepers = tuple(other for other in self._sleepers if other is not sleeper)
 
 
 class Latch(Task[Any]):

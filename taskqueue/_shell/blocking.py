@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from .._base.errors import DeadlockError
-from .._core.deadlock import Goal, Wait, deadlocked
+from .._core.deadlock import Goal, Wait, is_deadlocked
 from .._core.job import Attempt
 from .._runtime.current import RUNNING
 from .._runtime.pool import role
@@ -39,8 +39,11 @@ class Blocking:
             raise DeadlockError("this task was added before a fork, and runs only in the parent process")
         if engine.deferred:
             engine.run_deferred()
-        attempt = RUNNING.get() and self.own_attempt()
-        in_callback = attempt is None and role.pool is engine.pool
+        if engine.rounds:
+            engine.share_my_errands()
+        is_worker = role.pool is engine.pool
+        attempt = self.own_attempt() if is_worker or RUNNING.get() else None
+        in_callback = is_worker and attempt is None
         if in_callback:
             engine.act(self._lend_worker, 1)
         try:
@@ -59,11 +62,10 @@ class Blocking:
 
     def own_attempt(self) -> Attempt | None:
         """The attempt of this queue that is running on this very thread."""
-        running = RUNNING.get()
-        if running is None or running[0] is not self._engine:
-            return None
-        attempt = running[1]
-        return attempt if attempt.thread == threading.get_ident() and not attempt.ended else None
+        here, running = threading.get_ident(), RUNNING.get()
+        # A worker is asked by name, as classifiers and finalisers run outside the task's context.
+        attempt = running[1] if running and running[0] is self._engine else self._engine.pool.busy.get(here)
+        return attempt if attempt and attempt.thread == here and not attempt.ended else None
 
     def check_await(self, goal: Goal) -> None:
         attempt = self.own_attempt() if goal == "idle" else None
@@ -77,7 +79,7 @@ class Blocking:
         engine, token, pause = self._engine, object(), _FIRST_LOOK
         loop = asyncio._get_running_loop()
         if loop is not None:
-            wait = wait._replace(attempt=None, loops=[loop])
+            wait = wait._replace(loops=[loop])
         began = time.monotonic()
         try:
             while True:
@@ -93,9 +95,11 @@ class Blocking:
         if count_stopped:
             wait = wait._replace(loops=[*wait.loops, *self._engine.hosts.stopped_here()])
         self._waits[token] = wait
-        if any(stuck is wait for stuck in deadlocked(self._engine.core, self._waits.values())):
+        if is_deadlocked(self._engine.core, wait, self._waits.values()):
             del self._waits[token]
-            raise DeadlockError(_WHY["loop" if wait.loops else "idle" if wait.goal() == "idle" else "slots"])
+            raise DeadlockError(
+                _WHY["loop" if not wait.attempt else "idle" if wait.goal() == "idle" else "slots"]
+            )
 
 
 _WHY = {

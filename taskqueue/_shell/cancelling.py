@@ -26,13 +26,17 @@ def _is_on_thread(engine: "Engine", job: Job) -> bool:
 
 def evict(engine: "Engine", host: LoopHost, *, for_good: bool) -> None:
     engine.hosts.seal(host)
+    doomed = []
     for job in list(host.jobs):
         attempt = job.place
         # `asyncio.run` has cancelled them itself; a second cancel would cut their clean-up short.
         engine.drop(job, CANCELLED, "its event loop ended", interrupt=False)
         if for_good and isinstance(attempt, Attempt) and attempt.runner is host.gate:
+            doomed.append(attempt)
+    if doomed and not host.is_discarded:
+        host.is_discarded = True
+        for attempt in doomed:
             engine.later(host.discard, attempt)
-            engine.end(attempt, None, None)
 
 
 def end_cancelled(engine: "Engine", attempt: Attempt, reason: object) -> None:

@@ -121,6 +121,7 @@ def _cancel_waiting(engine: "Engine") -> None:
 
 
 def _turn_away(engine: "Engine") -> None:
-    for job, (_, may_follow_up) in list(engine.lobby.items()):
+    for job, (room, may_follow_up) in list(engine.lobby.items()):
         if error := engine.refusal(job, may_follow_up):
+            engine.settle_latch(room, value=False)
             engine.settle(job, RAISED, Raised(error))

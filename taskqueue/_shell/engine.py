@@ -7,7 +7,7 @@ A method that calls `act` or `read`, or runs a task, is called without the lock;
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Coroutine, Hashable
 from contextvars import Context
 from functools import lru_cache, partial
 from typing import Any
@@ -101,6 +101,7 @@ class Engine(Monitor):
             core.accept(job, self.now)
         elif room is not None:
             self.lobby[job] = room, may_follow_up
+            core.book_deadline(job, self.now)
             return False
         else:
             error = QueueFull(
@@ -167,7 +168,8 @@ class Engine(Monitor):
 
     def _staff_pool(self) -> None:
         try:
-            self.pool.staff(self.core.threads.slots)
+            # Work may wait for a worker that is in a callback, but not while its timeout runs.
+            self.pool.staff(self.core.threads.slots * (1 if self.pool.ready[-1].expiry is None else 2))
         except RuntimeError as refusal:
             while self.pool.ready:
                 self.end(self.pool.ready.popleft(), None, Verdict(refusal))
@@ -210,7 +212,7 @@ class Engine(Monitor):
 
     def _claim(self, worker: int) -> Attempt | None:
         if self.errands:
-            self.pool.busy.add(worker)
+            self.pool.busy[worker] = None
             return None  # Callbacks may be slow, so leave what is ready to another worker.
         attempt = self.pool.claim(worker)
         if attempt is not None and attempt.permits:
@@ -272,6 +274,8 @@ class Engine(Monitor):
             verdict = SUCCESS
         else:
             verdict = judge.verdict(attempt, value, error, self.allows_retries)
+        if verdict is SUCCESS and job.terms.timeout is None:
+            job.release()  # A slow finaliser must not come between the next start and its callable.
         following: Attempt | None = self.act(self.end, attempt, value, verdict, worker=worker)
         if job.future is None and not attempt.judging:
             job.release()
@@ -322,12 +326,13 @@ class Engine(Monitor):
         task = job.future
         if task is None:
             return
-        if task._settle(status, value):
+        # An unread failure is logged when its task is freed, so the errand keeps that past the lock.
+        if task._settle(status, value) or status == RAISED:
             self.errands.append(task._run_callbacks)
         self.core.withdraw(job, self.now)
         if job.place is None:
             if job in self.lobby:
-                self.settle_latch(self.lobby.pop(job)[0], RETURNED, False)
+                self.settle_latch(self.lobby.pop(job)[0])
             if job.host is not None:
                 self.hosts.unbind(job)
             self.errands.append(job.release)
@@ -352,7 +357,7 @@ class Engine(Monitor):
             return
         attempt.signalled, attempt.reason = True, reason
         if interrupt and attempt.runner is not self.core.threads:
-            self.later(attempt.job.host.interrupt, attempt)
+            attempt.job.host.interrupt(attempt)
         if attempt.signal is not None:
             self.settle_latch(attempt.signal)
 
@@ -370,12 +375,8 @@ class Engine(Monitor):
         if not self.is_inherited:
             self.act(lambda: cancelling.evict(self, host, for_good=host.loop.is_closed()))
 
-    def ring(self, deliver: Callable[[Callable[[], None]], None] | None = None) -> None:
-        errands = self.act(time_limits.expire, self)
-        if errands is not None and deliver is not None:
-            deliver(errands)
-        elif errands is not None:
-            errands()
+    def ring(self, *, inline: bool) -> None:
+        self.act(time_limits.expire, self, inline)
 
     def signal_of(self, attempt: Attempt) -> Latch:
         def make() -> Latch:
@@ -394,11 +395,9 @@ class Engine(Monitor):
         return self.read(lambda: self.core.stats(self._clock_now()))
 
     def activity(self) -> list[tuple[Hashable, int | None]]:
-        with self.lock:
-            return [
-                *(
-                    (a, a.thread if a.runner is self.core.threads else a.job.host.thread)
-                    for a in self.core.running
-                ),
-                *self.errands_under_way.copy().items(),
-            ]
+        def thread_of(attempt: Attempt) -> int | None:
+            return attempt.thread if attempt.runner is self.core.threads else attempt.job.host.thread
+
+        return self.read(
+            lambda: [*((a, thread_of(a)) for a in self.core.running), *self.rounds.copy().items()]
+        )

@@ -32,6 +32,7 @@ class ExpressEngine(Engine):
                 else:
                     taken = not on_loop and self._start_on_idle_worker(job)
         except BaseException:
+            self.release_if_leaked()
             self.act(self.mend)
             task.abort()
             raise
@@ -93,6 +94,7 @@ class ExpressEngine(Engine):
                         job.host.launch(relayed)
                     self.hosts.unbind(job)
         except BaseException:
+            self.release_if_leaked()
             self.act(self.mend)
             raise
         if self.deferred:

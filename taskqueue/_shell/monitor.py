@@ -1,7 +1,7 @@
 """The queue's one lock, and the rules for holding it.
 
 1. Every change happens inside `act`.
-2. No user code runs under the lock. It is left with `later`, and runs once the lock is let go.
+2. No user code runs under the lock. It is left as an errand, and runs once the lock is let go.
 3. A signal handler or a finaliser can call in while its own thread holds the lock. Such a call is
    deferred until the lock is let go, so it never sees a half-changed queue.
 """
@@ -9,22 +9,39 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from .._runtime.interrupts import call_each
+from .._runtime.threads import start_thread
 
 T = TypeVar("T")
 
 _POLITE_TRIES = range(20)
 
 
+class _Round:
+    """The errands of one action. A second thread may join in."""
+
+    def __init__(self, errands: list[Callable[[], object]]) -> None:
+        self.left = deque(errands)
+
+    def __iter__(self) -> Iterator[Callable[[], object]]:
+        with suppress(IndexError):
+            while self.left:
+                yield self.left.popleft()
+
+
 class Monitor:
+    name: str
+
     def __init__(self) -> None:
         self.new_lock()
         self.errands: list[Callable[[], object]] = []
-        self.errands_under_way: dict[object, int] = {}
+        self.rounds: dict[_Round, int] = {}  # Those under way, and on which thread.
+        self.couriers: list[threading.Thread] = []
         self.deferred: deque[Callable[[], object]] = deque()
 
     def new_lock(self) -> None:
@@ -40,9 +57,6 @@ class Monitor:
 
     def mend(self) -> None:
         """Under the lock, when an action was stopped halfway."""
-
-    def later(self, errand: Callable[..., object], *args: Any) -> None:
-        self.errands.append(partial(errand, *args) if args else errand)
 
     def act(self, action: Callable[..., object], *args: Any, worker: int | None = None) -> Any:
         """Run `action(*args)` under the lock, and then its errands.
@@ -66,13 +80,36 @@ class Monitor:
                     raise
                 finally:
                     if self.errands:
-                        errands = self.take_errands()
+                        errands, self.errands = _Round(self.errands), []
+                        self.rounds[errands] = threading.get_ident()
+        except BaseException:
+            self.release_if_leaked()
+            raise
         finally:
-            if errands:
-                errands()
+            if errands is not None:
+                self._run(errands)
             if self.deferred:
                 self.run_deferred()
         return result if worker is None else following
+
+    def read(self, look: Callable[..., T], *args: Any) -> T:
+        """For what the core need not hear of. Never deferred."""
+        if self.is_held_here():
+            return look(*args)
+        try:
+            with self.lock:
+                return look(*args)
+        except BaseException:
+            self.release_if_leaked()
+            raise
+        finally:
+            if self.deferred:
+                self.run_deferred()
+
+    def release_if_leaked(self) -> None:
+        """On Python 3.14, Ctrl-C can land after `with` has taken a lock and before it guards it."""
+        if self.is_held_here():
+            self.lock.release()
 
     def wait_politely(self) -> None:
         """Let a thread that lost the GIL while it held the lock finish. For workers, which get no signals.
@@ -86,23 +123,6 @@ class Monitor:
                 return
             time.sleep(0)
 
-    def read(self, look: Callable[[], T]) -> T:
-        with self.lock:
-            seen = look()
-        self.run_deferred()
-        return seen
-
-    def take_errands(self) -> Callable[[], None]:
-        errands, self.errands, token = self.errands, [], object()
-        self.errands_under_way[token] = threading.get_ident()
-        return partial(self._run_errands, errands, token)
-
-    def _run_errands(self, errands: list[Callable[[], object]], token: object) -> None:
-        try:
-            call_each(errands)
-        finally:
-            del self.errands_under_way[token]
-
     def run_deferred(self) -> None:
         while self.deferred and not self.is_held_here():
             try:
@@ -110,3 +130,35 @@ class Monitor:
             except IndexError:
                 return  # Another thread took it.
             call_each([call])
+
+    # Errands
+
+    def later(self, errand: Callable[..., object], *args: Any) -> None:
+        self.errands.append(partial(errand, *args) if args else errand)
+
+    def send_errands_away(self) -> None:
+        """Under the lock: this thread has no time for user code."""
+        if self.errands and self._send_courier(_Round(self.errands)):
+            self.errands = []
+
+    def share_my_errands(self) -> None:
+        """One errand is about to block, perhaps on what the rest would bring about."""
+        here = threading.get_ident()
+        for errands, thread in self.rounds.copy().items():
+            if thread == here and errands.left:
+                self.read(self._send_courier, errands)
+
+    def _send_courier(self, errands: _Round) -> bool:
+        try:
+            courier = start_thread(f"{self.name}-callbacks", partial(self._run, errands), daemon=False)
+        except RuntimeError:
+            return False
+        self.couriers = [*(other for other in self.couriers if other.is_alive()), courier]
+        return True
+
+    def _run(self, errands: _Round) -> None:
+        self.rounds[errands] = threading.get_ident()
+        try:
+            call_each(errands)
+        finally:
+            self.rounds.pop(errands, None)

@@ -214,7 +214,7 @@ class TaskQueue(Adder, Executor):
 
     def _threads_to_join(self) -> list[threading.Thread]:
         """They are only finishing callbacks. One of them must not wait for another, which may wait for it."""
-        threads = self._engine.read(lambda: self._engine.last_threads) or []
+        threads = self._engine.read(lambda: [*(self._engine.last_threads or ()), *self._engine.couriers])
         return [] if threading.current_thread() in threads else threads
 
     def __enter__(self) -> Self:

@@ -15,9 +15,13 @@ def mend(engine: "Engine") -> None:
     for attempt in list(core.running):
         if attempt.ended and not attempt.judging:
             engine.settle(attempt.job, CANCELLED, "interrupted")
+            if not attempt.concluded:
+                engine.conclude(attempt, None, None)
             engine.vacate(attempt)
         elif attempt.runner is core.threads and attempt.thread is None and attempt not in engine.pool.ready:
             engine.pool.ready.append(attempt)
     for host in list(engine.hosts.all):
+        if not host.jobs:
+            engine.hosts.dismiss(host)
         host.relaunch([attempt for attempt in core.running if attempt.runner is host.gate])
     engine.after()

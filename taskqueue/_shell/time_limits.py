@@ -4,7 +4,6 @@ A timeout is a failure like any other, so the user's classifiers judge it, outsi
 the callable may still be running. A deadline is final, and needs no judge.
 """
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from .._base.errors import TaskTimeout
@@ -15,8 +14,7 @@ if TYPE_CHECKING:
     from .engine import Engine
 
 
-def expire(engine: "Engine") -> Callable[[], None] | None:
-    """Under the lock. Returns the user code that results, for the timer to pass on."""
+def expire(engine: "Engine", inline: bool) -> None:
     for overdue in engine.core.expiries.due(engine.now):
         overdue.expiry = None
         if isinstance(overdue, Job):
@@ -28,8 +26,9 @@ def expire(engine: "Engine") -> Callable[[], None] | None:
             overdue.judging = True
             engine.abandon(overdue, error, interrupt=True)
             engine.later(_judge_timeout, engine, overdue, error)
-    engine.after()
-    return engine.take_errands() if engine.errands else None
+    if not inline:
+        engine.after()
+        engine.send_errands_away()
 
 
 def _miss_deadline(engine: "Engine", job: Job) -> None:

@@ -59,7 +59,7 @@ def ours(client, count, rate=None):
 
 
 def persistently(fn):
-    return tenacity.retry(wait=tenacity.wait_random_exponential(0.25, 30))(fn)
+    return tenacity.retry(wait=tenacity.wait_random_exponential(0.1, 1))(fn)
 
 
 def tenacity_alone(client, count):

@@ -1,0 +1,140 @@
+"""Callbacks, finalisers, classifiers and log handlers that block, are slow, or call back in."""
+
+import asyncio
+import concurrent.futures as cf
+import contextlib
+import gc
+import logging
+import threading
+
+import pytest
+
+from taskqueue import DeadlockError, Retry, TaskTimeout
+from tests.support.tasks import PATIENCE, Boom, Coroutines, Threads, boom
+
+
+def test_a_callback_that_blocks_holds_up_no_timeout(make_queue):
+    queue, answers = make_queue(timeout=0.02), [cf.Future(), cf.Future()]
+    queue.pause()
+    for answer in answers:
+        task = queue.add(asyncio.sleep, 999)
+        task.add_done_callback(
+            lambda t, a=answer: a.set_result((t.exception(), queue.add(asyncio.sleep, 999).exception()))
+        )
+    queue.resume()
+    assert {type(error) for answer in answers for error in answer.result(PATIENCE)} == {TaskTimeout}
+
+
+def test_a_callback_may_wait_for_what_a_later_callback_brings_about(make_queue):
+    queue, other, hold = make_queue(), make_queue(), Threads().hold()
+    elsewhere = queue.add(hold)
+    hold.wait().current.signal.add_callback(hold.release)
+    first = queue.add(Coroutines().hold())
+    elsewhere.add_done_callback(lambda _: queue.shutdown())
+    first.add_done_callback(lambda _: queue.shutdown())
+    other.add(queue.abort).result(PATIENCE)
+    assert queue.pending == 0
+
+
+def test_a_slow_callback_does_not_use_up_the_next_tasks_timeout(make_queue):
+    queue, hold, gate = make_queue(1, timeout=PATIENCE), Threads().hold(), threading.Event()
+    queue.add(hold).add_done_callback(lambda _: gate.wait(PATIENCE))
+    following = queue.add(gate.set)
+    hold.release()
+    assert following.result(PATIENCE / 2) is None
+
+
+def test_a_log_handler_runs_outside_the_lock(make_queue, style):
+    queue, hold, was_free = make_queue(), style.hold(), cf.Future()
+    handler = logging.Handler()
+    with cf.ThreadPoolExecutor(1) as other:
+        handler.emit = lambda _: was_free.set_result(
+            bool(cf.wait([other.submit(queue.stats)], PATIENCE / 2).done)
+        )
+        gc.collect()
+        logging.getLogger("taskqueue").addHandler(handler)
+        try:
+            queue.add(hold)
+            hold.release(Boom)
+            assert was_free.result(PATIENCE)
+        finally:
+            logging.getLogger("taskqueue").removeHandler(handler)
+
+
+@pytest.mark.parametrize("settings", [{}, {"timeout": 999}])
+def test_a_finaliser_on_a_worker_never_hangs_in_shutdown(make_queue, settings):
+    queue, hold, ended = make_queue(1, **settings), Threads().hold(), threading.Event()
+
+    class Client:
+        def work(self):
+            hold()
+
+        def __del__(self):
+            with contextlib.suppress(DeadlockError):
+                queue.shutdown()
+            ended.set()
+
+    queue.add(Client().work)
+    behind = queue.add(int)
+    hold.release()
+    assert ended.wait(PATIENCE) and behind.result() == 0
+
+
+def test_a_callable_that_cannot_be_asked_its_name_kills_no_thread(make_queue):
+    class Touchy:
+        __call__ = boom
+
+        def __getattr__(self, name):
+            raise AttributeError(name) if name.startswith("_") and name != "__qualname__" else KeyError(name)
+
+    queue = make_queue(1)
+    assert isinstance(queue.add(Touchy()).exception(PATIENCE), Boom) and queue.add(int).result() == 0
+
+
+def test_a_value_that_cannot_be_asked_its_class_is_returned(make_queue):
+    class Proxy:
+        __class__ = property(boom)
+
+    assert type(make_queue().add(Proxy).result(PATIENCE)) is Proxy
+
+
+def test_a_classifier_that_waits_for_its_own_slot_is_refused(make_queue, caplog):
+    queue = make_queue(1, retry=Retry(1, on=lambda _: queue.add(int).result()))
+    assert isinstance(queue.add(boom).exception(PATIENCE), Boom) and "DeadlockError" in caplog.text
+
+
+def test_a_wait_is_refused_from_a_loop_inside_a_task_and_from_a_foreign_thread(make_queue):
+    async def inner(queue):
+        queue.add(int).result()
+
+    queue = make_queue(1)
+    assert isinstance(queue.add(lambda: asyncio.run(inner(queue))).exception(PATIENCE), DeadlockError)
+    with cf.ThreadPoolExecutor(2) as executor:
+        foreign = make_queue(1, executor=executor)
+        assert isinstance(foreign.add(lambda: foreign.add(int).result()).exception(PATIENCE), DeadlockError)
+        foreign.shutdown()
+
+
+@pytest.mark.parametrize("first_closes", [False, True])
+def test_work_added_from_a_queues_own_loop_keeps_that_loop_running(make_queue, first_closes):
+    first, second = make_queue(), make_queue()
+
+    async def hand_on():
+        return second.add(asyncio.sleep, 1.2, "outlasted the idle thread")
+
+    task = first.add(hand_on).result()
+    if first_closes:
+        first.shutdown()
+    assert task.result(PATIENCE) == "outlasted the idle thread"
+
+
+def test_a_coroutine_returned_after_another_queues_loop_has_closed_still_runs(make_queue):
+    first, second, hold = make_queue(), make_queue(), Threads().hold()
+
+    async def hand_on():
+        return second.add(lambda: hold() or asyncio.sleep(0, "ran"))
+
+    task = first.add(hand_on).result()
+    first.shutdown()
+    hold.release()
+    assert task.result(PATIENCE) == "ran"
