@@ -163,8 +163,8 @@ def test_a_signal_handler_may_end_the_queue_in_the_middle_of_an_add(call):
 def test_an_add_cut_short_by_ctrl_c_leaves_the_queue_whole(settings):
     assert output_of(f"""
         def interrupt(_, frame):
-            # Not in a weakref callback or the like, where Python would only print it.
-            while frame and frame.f_code.co_name not in ("add", "_remove", "__del__", "_forget"):
+            # Not where Python would only print it, nor in `Thread.start`, whose own locks it can wedge.
+            while frame and frame.f_code.co_name not in ("add", "_remove", "__del__", "_forget", "start"):
                 frame = frame.f_back
             if frame and frame.f_code.co_name == "add":
                 raise KeyboardInterrupt

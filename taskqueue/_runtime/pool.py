@@ -52,6 +52,10 @@ class Pool:
         self._work_arrived.notify()
         self.sleeping, self._woken = self.sleeping - 1, self._woken + 1
 
+    def wake_all(self) -> None:
+        self._work_arrived.notify_all()
+        self.sleeping, self._woken = 0, self._woken + self.sleeping
+
     def claim(self, worker: int) -> Attempt | None:
         if not self.ready:
             self.busy.pop(worker, None)
@@ -98,5 +102,5 @@ class Pool:
 
     def close(self) -> list[threading.Thread]:
         self._closed = True
-        self._work_arrived.notify_all()
+        self.wake_all()
         return [*self._workers, *self._leaving]

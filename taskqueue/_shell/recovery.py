@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 def mend(engine: "Engine") -> None:
     core = engine.core
+    engine.pool.wake_all()  # A `notify` that was cut short would swallow the next one.
     recount(core, engine.now)
     for attempt in list(core.running):
         if attempt.ended and not attempt.judging:
