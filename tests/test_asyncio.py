@@ -297,3 +297,16 @@ def test_a_coroutine_cannot_await_its_own_queue_being_idle(run):
 def test_add_async_needs_a_loop():
     with pytest.raises(RuntimeError, match="use add"):
         TaskQueue().add_async(int)
+
+
+def test_a_slot_that_passes_between_a_thread_and_the_loop_runs_each_task_in_its_own_place(run):
+    async def main():
+        queue, here = TaskQueue(1), threading.get_ident()
+        queue.pause()
+        adds = [queue.add, queue.add_async] * 3
+        tasks = [add(threading.get_ident) for add in adds]
+        queue.resume()
+        await queue.on_idle()
+        assert [await task == here for task in tasks] == [False, True] * 3
+
+    run(main())

@@ -1,13 +1,15 @@
 """What is dropped is freed. How much is used belongs to the benchmarks."""
 
+import concurrent.futures as cf
 import gc
 import random
+import sys
 import threading
 import weakref
 
 import pytest
 
-from taskqueue import KeyLimits, TaskQueue
+from taskqueue import Backoff, KeyLimits, Retry, TaskQueue
 from tests.support.tasks import PATIENCE, Threads, boom
 
 
@@ -111,3 +113,33 @@ def test_a_finaliser_may_call_the_queue_at_any_moment(make_queue):
     while len(tasks) < 4000:
         gc.collect()
     assert [task.result(PATIENCE) for task in tasks] == [0] * 4000
+
+
+def test_polling_a_task_leaves_nothing_behind(make_queue, style):
+    task = make_queue().add(style.hold())
+    gc.collect()
+    before = sys.getallocatedblocks()
+    for _ in range(3000):
+        with pytest.raises(cf.TimeoutError):
+            task.result(0)
+    gc.collect()
+    assert sys.getallocatedblocks() - before < 1500
+
+
+def test_a_follow_up_does_not_keep_its_parents_arguments(make_queue, style):
+    queue, hold, (argument, freed) = make_queue(1), style.hold(), watched()
+    queue.add(style(lambda _: queue.add(hold)), argument)
+    del argument
+    assert freed.wait(PATIENCE / 2)
+
+
+def test_cancelled_retries_leave_no_timers(timeline):
+    t = timeline(4, retry=Retry(1, backoff=Backoff.fixed(3600)), is_failure=lambda _: True)
+    gc.collect()
+    before = len(gc.get_objects())
+    tasks = [t.queue.add(int) for _ in range(2000)]
+    t.advance()
+    while tasks:
+        assert tasks.pop().cancel()
+    gc.collect()
+    assert len(gc.get_objects()) - before < 1000

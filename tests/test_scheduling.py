@@ -302,3 +302,25 @@ def test_a_rate_that_would_strand_a_waiting_task_is_refused(timeline, new):
     with pytest.raises(ValueError, match="already in the queue"):
         t.queue.rate = new
     assert t.advance(9).starts() == [0, 1] and t.queue.rate == Rate(5, 1)
+
+
+def test_a_key_that_opens_lets_all_through_that_fit(timeline):
+    t = timeline(per_key=KeyLimits(3))
+    t.queue.cooldown_for(1, key="k")
+    t.add_many(4, key="k", takes=5)
+    assert t.advance(20).starts() == [1, 1, 1, 6]
+
+
+def test_a_key_in_debt_is_not_forgotten_when_its_window_is_empty(timeline):
+    t = timeline(per_key=KeyLimits(rate=Rate(10, 1)))
+    t.add(key="k", then=lambda: current().set_cost(50))
+    t.advance(3).add(key="k")
+    assert t.advance(20).starts() == [0, 5]
+
+
+def test_a_pause_drops_a_keys_settled_window(timeline):
+    t = timeline(per_key=KeyLimits(rate=AdaptiveRate(1, 1, 1, timing="settled")))
+    t.add_many(2, key="k", takes=9)
+    t.advance(2).queue.pause()
+    t.queue.resume()
+    assert t.advance(20).starts() == [0, 2]

@@ -267,3 +267,12 @@ def test_with_no_thread_for_its_coroutine_a_task_fails(make_queue, refuse_thread
     with pytest.raises(RuntimeError, match="new thread"):
         queue.add(lambda: refuse_threads() or double(1)).result()
     assert queue.pending == 0
+
+
+def test_a_thread_that_hands_over_a_coroutine_is_free_for_a_waiting_task(make_queue):
+    queue, gate, hold = make_queue(), threading.Event(), Coroutines().hold()
+    for _ in range(256):
+        queue.add(lambda: gate.wait(PATIENCE) and hold())
+    waiting = queue.add(int)
+    gate.set()
+    assert waiting.result(PATIENCE / 2) == 0

@@ -206,20 +206,20 @@ class Scheduler:
         return following
 
     def _start(self, job: Job, now: float) -> Attempt:
-        attempt = self.occupy(job)
-        self.line.remove(job)
-        self.waiting -= 1
         terms = job.terms
+        permits: list[Permit] = []
+        if self.uses_time:  # First, so that Ctrl-C cannot leave a start unpaid for.
+            self.throttle.grant(terms.cost, job.runner, now, permits)
+        if job.key is not None:
+            job.key.running += 1
+            job.key.throttle.grant(terms.cost, job.runner, now, permits)
+        attempt = self.occupy(job)
+        attempt.permits = permits
         if terms.timeout is not None:
             self.uses_time = True
             attempt.expiry = self.expiries.book(now + terms.timeout, attempt)
-        if self.uses_time:
-            permits: list[Permit] = []
-            attempt.permits = permits
-            self.throttle.grant(terms.cost, job.runner, now, permits)
-            if job.key is not None:
-                job.key.running += 1
-                job.key.throttle.grant(terms.cost, job.runner, now, permits)
+        self.line.remove(job)
+        self.waiting -= 1
         if job.key is not None or job.runner.parked:
             self._reopen_gates(job, now)
         return attempt

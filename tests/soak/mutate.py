@@ -27,8 +27,8 @@ TARGETS = [
     "_runtime/task",
     "_shell/express",
 ]
-TESTS = "scheduling rate lifecycle cooldown time_limits adaptive executor_contract cancelling asyncio slots "
-TESTS += "waiting memory retry state_machine streams process"
+TESTS = "scheduling rate lifecycle cooldown interrupts time_limits adaptive executor_contract "
+TESTS += "cancelling asyncio slots waiting memory retry user_code state_machine streams process"
 SWAPS = {
     ast.Lt: ast.LtE,
     ast.Gt: ast.GtE,
