@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 
-from taskqueue import AdaptiveRate, Backoff, KeyLimits, Rate, Retry, current
+from taskqueue import AdaptiveRate, Backoff, KeyLimits, Rate, Retry, TaskQueue, current
 from tests.support.tasks import Boom, busiest_window
 
 TOKENS = Rate(100, 1, unit="tokens")
@@ -314,7 +314,7 @@ def test_a_key_that_opens_lets_all_through_that_fit(timeline):
 def test_a_key_in_debt_is_not_forgotten_when_its_window_is_empty(timeline):
     t = timeline(per_key=KeyLimits(rate=Rate(10, 1)))
     t.add(key="k", then=lambda: current().set_cost(50))
-    t.advance(3).add(key="k")
+    t.advance(4.95).add(key="k")
     assert t.advance(20).starts() == [0, 5]
 
 
@@ -324,3 +324,20 @@ def test_a_pause_drops_a_keys_settled_window(timeline):
     t.advance(2).queue.pause()
     t.queue.resume()
     assert t.advance(20).starts() == [0, 2]
+
+
+def test_a_keys_rate_does_not_climb_while_none_of_its_tasks_wait(timeline):
+    t = timeline(per_key=KeyLimits(rate=AdaptiveRate(1, 7, 1)))
+    t.add(key="k", takes=5)
+    assert t.advance(9).stats.rate_increases == 0
+
+
+def test_lifting_the_rate_frees_tasks_held_back_for_a_blocked_loop(clock):
+    async def main():
+        async with TaskQueue(rate="1/s", clock=clock) as queue:
+            for _ in range(3):
+                queue.add_async(int)
+            queue.rate = None
+            assert queue.pending == 3
+
+    asyncio.run(main())

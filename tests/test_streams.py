@@ -233,3 +233,19 @@ def test_a_closed_stream_signals_its_running_threads(make_queue):
         next(results)
     assert hold.current.signal.wait(PATIENCE)
     hold.release()
+
+
+def test_cancelling_the_consumer_closes_the_stream_at_once(make_queue):
+    async def consume(hold):
+        async for _ in queue.stream_async(lambda fn: fn(), [hold]):
+            pytest.fail("it never finishes")
+
+    async def main():
+        consumer = asyncio.ensure_future(consume(hold := Coroutines().hold()))
+        await asyncio.to_thread(hold.wait)
+        consumer.cancel()
+        await asyncio.wait([consumer])
+        assert queue.stats().cancelled == 1
+
+    queue = make_queue()
+    asyncio.run(main())

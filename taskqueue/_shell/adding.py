@@ -25,10 +25,12 @@ from .._core.job import Job
 from .._policy.retry import Retry
 from .._runtime.adapter import to_asyncio
 from .._runtime.task import Latch, Task
+from .async_stream import AsyncStream, entered
+from .batch import Batch
 from .engine import Engine
 from .mapping import map_in_order
 from .options import Options
-from .streams import AsyncStream, Batch, Stream, entered
+from .stream import Stream
 
 P = ParamSpec("P")
 T = TypeVar("T")
