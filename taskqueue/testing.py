@@ -19,6 +19,7 @@ __all__ = ["VirtualClock"]
 
 _GLANCE = 0.001
 _QUICK_GLANCES = 50  # Most tasks in a test end within microseconds.
+_CALM_TURNS = 20  # Of a loop, in which results reach those who await them, who may add more.
 _ROUNDING = 1e-11  # Ten steps of 0.1 must reach what is due at 1.
 
 
@@ -56,8 +57,6 @@ class VirtualClock(Clock):
         """`advance`, letting the running loop's coroutines run at each stop."""
         for pause in self._steps(seconds, blocked_thread=None):
             await asyncio.sleep(pause)
-        for _ in range(3):  # For results to reach those who await them.
-            await asyncio.sleep(0)
 
     def sleep(self, seconds: Duration) -> None:
         """In a thread task: take this long, in virtual time."""
@@ -117,7 +116,7 @@ class VirtualClock(Clock):
 
     def _settle(self, blocked_thread: int | None) -> Iterator[float]:
         # Patience is counted in glances, not read off a clock, so a stall of the whole process uses none.
-        glances, awaited = 0, set[Hashable]()
+        calm, glances, awaited = 0, 0, set[Hashable]()
         while True:
             with self._lock:
                 alarms, nappers = (
@@ -129,9 +128,10 @@ class VirtualClock(Clock):
             active = {token for token, thread in activity if thread is None or thread != blocked_thread}
             # A coroutine that has been cancelled is about to wake.
             active -= self._lingering | {a for a in nappers if not (a.signalled and a.handle)}
-            if not active:
+            calm = 0 if active else calm + 1
+            if calm > (_CALM_TURNS if blocked_thread is None else 0):
                 return
-            glances, awaited = glances + 1 if active == awaited else 0, active
+            glances, awaited = glances + 1 if active and active == awaited else 0, active
             if glances > self._glances:
                 self._lingering |= active
             yield _GLANCE if glances > _QUICK_GLANCES else 0

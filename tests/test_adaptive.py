@@ -269,3 +269,18 @@ def test_auto_rate_does_not_grow_while_slots_hold_the_queue_back(timeline):
     first = t.stats.rate
     t.add_many(100, takes=0.5)
     assert t.advance(40).stats.rate <= 1.5 * first
+
+
+def test_auto_rate_does_not_speed_up_against_a_server_that_is_failing(timeline):
+    t = timeline(rate=AutoRate(on=Boom))
+    first = t.stats.rate
+    tasks = t.add_many(100, ConnectionError)
+    assert t.advance(60).stats.rate == first and all(task.exception(0) for task in tasks)
+
+
+def test_auto_rate_keeps_its_rate_through_a_pause(timeline):
+    t = timeline(rate="auto")
+    t.add_many(50, takes=0.2)
+    t.advance(0.5).queue.pause()
+    rate = t.stats.rate
+    assert t.advance(60).stats.rate == rate

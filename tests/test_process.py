@@ -257,3 +257,20 @@ def test_a_process_pool_forked_while_threads_start_keeps_its_collector():
                     enabled |= {task.result() for task in [queue.add(gc.isenabled) for _ in range(16)]}
         print(enabled, gc.isenabled())
     """) == ["{True}", "True"]
+
+
+@pytest.mark.parametrize("body", ["pass", "try: time.sleep(99)\n    except KeyboardInterrupt: sys.exit(130)"])
+def test_after_ctrl_c_a_with_block_ends_only_when_its_running_call_has(body):
+    done = run_script(f"""
+def work():
+    time.sleep(0.3)
+    os.kill(os.getpid(), signal.SIGINT)
+    current().signal.wait()
+    time.sleep(0.1)
+import contextlib
+with contextlib.suppress(BaseException), TaskQueue(1) as queue:
+    queue.add(work), queue.add(print, "never")
+    {body}
+print(queue.pending)
+""")
+    assert done.stdout == "0\n"

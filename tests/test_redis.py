@@ -14,6 +14,7 @@ import traceback
 import pytest
 
 from taskqueue import KeyLimits, Rate, current
+from taskqueue.testing import VirtualClock
 from tests.support.redis_server import RedisServer
 from tests.support.scripts import ROOT, run_script
 from tests.support.tasks import PATIENCE, Boom, boom, busiest_window
@@ -250,6 +251,7 @@ def test_what_cannot_be_shared_is_refused(shared, make_queue):
         (lambda: shared("auto"), "fixed"),
         (lambda: SharedRate("5/s", redis=6379, name="api"), "redis must"),
         (lambda: KeyLimits(rate=shared("5/s")), "local"),
+        (lambda: make_queue(rate=shared("5/s"), clock=VirtualClock()), "virtual clock"),
         (lambda: make_queue(rate=[shared("5/s"), shared("9/min")]), "name of its own"),
         (lambda: make_queue(rate=[shared("5/s"), elsewhere]), "one server"),
     ]:

@@ -84,7 +84,10 @@ def task_function(fn: object) -> None:
             f"fn must be a function, not the coroutine that {name}(...) made: "
             f"write add_async({name}, arg), not add_async({name}(arg))"
         )
-    raise TypeError(f"fn must be callable, not {fn!r}: write add(f, arg), not add(f(arg))")
+    raise TypeError(
+        f"fn must be callable, not {fn!r}: "
+        "give the function first and uncalled, as in add(f, arg) or stream(f, items)"
+    )
 
 
 def is_async(fn: object) -> bool:

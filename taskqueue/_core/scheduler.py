@@ -12,7 +12,7 @@ from .._base.clock import NEVER
 from .._base.stats import State, Stats
 from .._policy.keys import KeyLimits
 from .._policy.line import Line
-from .._policy.rate.limit import Cost, Limit, MeterOwner, Permit
+from .._policy.rate.limit import SUCCEEDED, Cost, Limit, MeterOwner, Outcome, Permit
 from .._policy.rate.throttle import Throttle
 from .._policy.timetable import Timetable
 from .gates import Gate, KeyGate, Keys, RunnerGate
@@ -235,10 +235,12 @@ class Scheduler:
 
     def _tell_meters(self, attempt: Attempt, verdict: Verdict | None, now: float) -> None:
         for permit in attempt.permits:
-            if verdict is None:
-                permit.meter.ended(permit, None, None, now)
+            if verdict is None or verdict.error is None:
+                permit.meter.ended(permit, None if verdict is None else SUCCEEDED, now)
             else:
-                permit.meter.ended(permit, permit.meter in verdict.refused_by, verdict.cooldown, now)
+                permit.meter.ended(
+                    permit, Outcome(True, permit.meter in verdict.refused_by, verdict.cooldown), now
+                )
         if attempt.job.key is not None and not attempt.ended:
             self._review(attempt.job.key, now)
 

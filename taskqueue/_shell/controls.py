@@ -1,9 +1,11 @@
 """Changes to a queue as a whole. Each runs under the lock, through `engine.act`."""
 
+import asyncio
 from collections.abc import Hashable
 from functools import partial
 from typing import TYPE_CHECKING
 
+from .._base.clock import NEVER
 from .._base.log import logger
 from .._base.stats import State
 from .._core.job import Attempt, Job
@@ -56,6 +58,18 @@ def fail(engine: "Engine", error: BaseException) -> None:
 def interrupt(engine: "Engine") -> None:
     log_dropped(engine, engine.core.waiting, "of Ctrl-C")
     abort(engine, "interrupted")
+
+
+def leave_block(engine: "Engine", error: BaseException | None) -> None:
+    """Most errors leave the work to finish. These do not."""
+    if error is None:
+        return
+    if isinstance(error, KeyboardInterrupt) or isinstance(error.__context__, KeyboardInterrupt):
+        interrupt(engine)
+    elif isinstance(error, asyncio.CancelledError):
+        abort(engine, None)
+    elif not engine.settings.clock.runs_itself and engine.core.wake_at() < NEVER:
+        abort(engine, "the test ended with an error")  # Nobody is left to advance the clock.
 
 
 def let_go(engine: "Engine", why: str) -> None:

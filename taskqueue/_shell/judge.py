@@ -35,7 +35,7 @@ class Judge:
         job, error = attempt.job, failure.error
         if error is None:
             error = TaskFailed(
-                f"{name_of(job.fn)} returned {_brief(value)}, which counts as a failure", value
+                f"{name_of(job.fn)} returned {_brief(value)}, a failure, on attempt {attempt.number}", value
             )
         cooldown = self._cooldown(failure)
         meters = (permit.meter for permit in attempt.permits)

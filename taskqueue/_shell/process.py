@@ -16,7 +16,7 @@ from . import cancelling, controls
 from .engine import Engine
 
 _EXITING = "the interpreter is exiting"
-_EXPLAIN_AFTER = 2.0
+EXPLAIN_AFTER = 2.0
 _LOOK_EVERY = 0.05
 
 
@@ -82,7 +82,7 @@ def _close_for_exit(engine: Engine, interrupted: bool) -> None:
 
 
 def _wait_at_exit(engine: Engine) -> None:
-    explain_at = time.monotonic() + _EXPLAIN_AFTER
+    explain_at = time.monotonic() + EXPLAIN_AFTER
     pause = 0.001
     while engine.act(_has_work_worth_waiting_for, engine):
         time.sleep(pause)
@@ -91,14 +91,14 @@ def _wait_at_exit(engine: Engine) -> None:
             explain_at = float("inf")
             stats = engine.stats()
             logger.warning(
-                "%r: exit waits for %d running and %d waiting task(s)%s; Ctrl-C drops those that wait",
+                "%r: exit waits for %d running and %d waiting task(s)%s; Ctrl-C gives up on them",
                 *(engine.name, stats.running, stats.waiting),
                 f", behind a cooldown of {stats.cooldown_remaining:.0f} s"
                 if stats.cooldown_remaining
                 else "",
             )
     for thread in engine.last_threads or ():
-        thread.join(_EXPLAIN_AFTER)  # Some are daemons, with a loop to close or a cooldown to share.
+        thread.join(EXPLAIN_AFTER)  # Some are daemons, with a loop to close or a cooldown to share.
 
 
 def _has_work_worth_waiting_for(engine: Engine) -> bool:

@@ -15,6 +15,7 @@ from .._base import checks
 from .._base.checks import Duration
 from .._base.clock import Clock
 from .._base.failure import Failure
+from .._base.log import logger
 from .._base.stats import Stats
 from .._core.job import Terms
 from .._policy.conventions import Conventions
@@ -196,7 +197,12 @@ class TaskQueue(Adder, Executor):
         self._control(controls.shut_down, cancel_futures)
         if not wait or engine.is_held_here():
             return
-        self._when_idle(heeds_failure=False).result()
+        idle = self._when_idle(heeds_failure=False)
+        if not engine.settings.clock.runs_itself and not idle._wait(process.EXPLAIN_AFTER):
+            logger.warning("%r: shutdown may be waiting for its VirtualClock to be advanced", self.name)
+        elif self.stats().state == "aborted" and not idle._wait(process.EXPLAIN_AFTER):
+            logger.warning("%r: aborted, but waits for %d running call(s) to return", self.name, self.pending)
+        idle.result()
         for thread in self._threads_to_join():
             thread.join()
 
@@ -223,12 +229,13 @@ class TaskQueue(Adder, Executor):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if isinstance(error, KeyboardInterrupt):
-            self._control(controls.interrupt)
+        self._control(controls.leave_block, error)
         try:
             self.shutdown()
         except KeyboardInterrupt:
-            self._control(controls.interrupt)
+            if self.stats().state != "aborted":  # A second Ctrl-C breaks the wait.
+                self._control(controls.interrupt)
+                self.shutdown()
             raise
 
     async def __aenter__(self) -> Self:
@@ -237,10 +244,7 @@ class TaskQueue(Adder, Executor):
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if isinstance(error, KeyboardInterrupt):
-            self._control(controls.interrupt)
-        elif isinstance(error, asyncio.CancelledError):
-            self.abort()
+        self._control(controls.leave_block, error)
         try:
             await self.aclose()
         except asyncio.CancelledError:

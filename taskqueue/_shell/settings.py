@@ -60,10 +60,15 @@ class Settings:
         limits = tuple(map(self.conventions.limit, parse_limits(rate)))
         for limit in limits:
             limit.check_among(limits)
+            if limit.remote and not self.clock.runs_itself:
+                raise ValueError(
+                    f"rate must be local on a virtual clock, as a server keeps real time: {limit!r}"
+                )
         return limits
 
     def checked_retry(self, retry: object) -> Retry:
         if not isinstance(retry, Retry):
+            checks.number("retry", retry, "a whole number or a taskqueue.Retry")
             retry = checks.count("retry", retry, least=0)
         return self.conventions.retry(retry)
 

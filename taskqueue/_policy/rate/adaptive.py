@@ -8,7 +8,7 @@ from ..._base import checks
 from ..._base.checks import Duration
 from ..._base.clock import NEVER
 from ..._base.failure import On, check_on
-from .limit import Cost, Limit, Meter, MeterOwner, Permit
+from .limit import Cost, Limit, Meter, MeterOwner, Outcome, Permit
 from .pacer import Pacer
 from .strategies import Decision, Observation, Strategy, aimd, linear
 
@@ -158,9 +158,9 @@ class _IntervalPacer(_AdaptivePacer):
         self._note_activity(now)
         return super().grant(cost, runner, now)
 
-    def ended(self, permit: Permit, refused: bool | None, cooldown: float | None, now: float) -> None:
-        if refused is not None:
-            self._errors += refused
+    def ended(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
+        if outcome is not None:
+            self._errors += outcome.refused
             self._note_activity(now)
 
     def decide(self, now: float, has_work: bool) -> None:
@@ -197,10 +197,10 @@ class _SettledPacer(_AdaptivePacer):
         self._unsettled.add(permit)
         return permit
 
-    def ended(self, permit: Permit, refused: bool | None, cooldown: float | None, now: float) -> None:
+    def ended(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
         if self._unsettled is not None and permit in self._unsettled:
             self._unsettled.remove(permit)
-            self._errors += bool(refused)
+            self._errors += outcome is not None and outcome.refused
             if not self._unsettled:
                 self.next_decision = self._ends_at
 

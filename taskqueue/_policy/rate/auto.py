@@ -8,7 +8,7 @@ from ..._base import checks
 from ..._base.failure import On, check_on
 from .adaptive import REMEMBER_FOR
 from .finder import RateFinder
-from .limit import Cost, Limit, Meter, MeterOwner, Permit
+from .limit import Cost, Limit, Meter, MeterOwner, Outcome, Permit
 from .pacer import Pacer
 
 
@@ -65,8 +65,12 @@ class _AutoPacer(Pacer):
         self._follow()
         return permit
 
-    def ended(self, permit: Permit, refused: bool | None, cooldown: float | None, now: float) -> None:
-        self._finder.ended(permit.mark, now, refused, cooldown)
+    def ended(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
+        if outcome is None:
+            return
+        # Any other failure got past the limit, but is no reason to go faster: the server may be sick.
+        mark = permit.mark._replace(paced=False) if outcome.failed and not outcome.refused else permit.mark
+        self._finder.ended(mark, now, outcome.refused, outcome.cooldown)
         self._follow()
 
     def interrupt(self) -> None:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
 from threading import Thread
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from ..._base.clock import NEVER
 from ..._base.failure import On
@@ -28,6 +28,15 @@ class Permit:
         self.at = at
         self.runner = runner
         self.mark: Any = None
+
+
+class Outcome(NamedTuple):
+    failed: bool
+    refused: bool  # It failed with what this meter takes for a rate error.
+    cooldown: float | None
+
+
+SUCCEEDED = Outcome(False, False, None)
 
 
 class MeterOwner(Protocol):
@@ -123,8 +132,8 @@ class Meter(ABC):
         """When a new meter would do as well as this one, if nothing more starts."""
         return -NEVER
 
-    def ended(self, permit: Permit, refused: bool | None, cooldown: float | None, now: float) -> None:
-        """The attempt is over. `refused` is `None` if its outcome says nothing about the rate."""
+    def ended(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
+        """The attempt is over. `outcome` is `None` if it says nothing about the rate."""
 
     def decide(self, now: float, has_work: bool) -> None:
         """Called once `next_decision` has come."""
