@@ -103,7 +103,8 @@ class Scheduler:
         if attempt.permits and not was_entered:
             for permit in attempt.permits:
                 permit.meter.enter(permit, now, forgone=attempt.abandoned)
-            self._reopen_gates(attempt.job, now)
+            if attempt.job.key is not None or attempt.job.runner.parked:
+                self._reopen_gates(attempt.job, now)
 
     def leave_thread(self, attempt: Attempt, loop: RunnerGate) -> None:
         """The attempt goes on as a coroutine."""

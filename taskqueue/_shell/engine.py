@@ -217,7 +217,8 @@ class Engine(Monitor):
         attempt = self.pool.claim(worker)
         if attempt is not None and attempt.permits:
             self.core.enter(attempt, self.now)
-            self._admit()
+            if len(self.core.running) < self.core.slots:
+                self._admit()
         return attempt
 
     def run(self, attempt: Attempt, worker: int) -> Attempt | None:
