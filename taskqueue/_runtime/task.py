@@ -5,7 +5,6 @@ import sys
 import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError, InvalidStateError, TimeoutError
-from functools import partial
 from typing import Any, Final, NoReturn, Protocol, TypeVar
 
 from .._base.log import logger
@@ -23,13 +22,7 @@ CANCELLED: Final = 3
 
 
 class Blocker(Protocol):
-    def block(
-        self,
-        goal: Callable[[], Goal],
-        sleep: Callable[[float], bool],
-        is_over: Callable[[], bool],
-        timeout: float | None,
-    ) -> None: ...
+    def wait_for(self, task: "Task[Any]", timeout: float | None) -> None: ...
 
     def check_await(self, goal: Goal) -> None: ...
 
@@ -181,28 +174,16 @@ class Task(Waitable[T]):
         return [self._job]
 
     def _wait_for_outcome(self, timeout: float | None) -> None:
-        if self._status == UNSETTLED and not self._wait(timeout):
+        if self._status == UNSETTLED:
+            self._owner.blocking.wait_for(self, timeout)
+        if self._status == UNSETTLED:
             raise TimeoutError
         if self._status == CANCELLED:
             raise CancelledError() if self._value is None else CancelledError(self._value)
 
     def _wait(self, timeout: float | None) -> bool:
-        sleeper = threading.Lock()
-        sleeper.acquire()
-        try:
-            self._owner.read(self._add_sleeper, sleeper)
-            if self._status == UNSETTLED:
-                self._owner.blocking.block(self._goal, partial(sleeper.acquire, True), self.done, timeout)
-        finally:
-            if self._status == UNSETTLED:
-                self._owner.read(self._remove_sleeper, sleeper)
+        self._owner.blocking.wait_for(self, timeout)
         return self._status != UNSETTLED
-
-    def _add_sleeper(self, sleeper: "threading.Lock") -> None:
-        self._sleepers += (sleeper,)
-
-    def _remove_sleeper(self, sleeper: "threading.Lock") -> None:
-        self._sleepers = tuple(other for other in self._sleepers if other is not sleeper)
 
 
 class Latch(Task[Any]):

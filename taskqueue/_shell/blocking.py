@@ -4,13 +4,15 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from .._base.errors import DeadlockError
 from .._core.deadlock import Goal, Wait, is_deadlocked
 from .._core.job import Attempt
 from .._runtime.current import RUNNING
 from .._runtime.pool import role
+from .._runtime.task import UNSETTLED, Task
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -24,6 +26,36 @@ class Blocking:
         self._engine = engine
         self._waits: dict[object, Wait] = {}
 
+    def wait_for(self, task: Task[Any], timeout: float | None) -> None:
+        """Every microsecond before the sleep counts: a worker that wakes sooner must wait for the GIL."""
+        engine, sleeper = self._engine, threading.Lock()
+        if engine.is_held_here():
+            raise DeadlockError(_WHY["interrupted"])
+        sleeper.acquire()
+        try:
+            with engine.lock:
+                if task._status != UNSETTLED:
+                    return
+                task._sleepers += (sleeper,)
+            is_plain = not (engine.deferred or engine.rounds or engine.hosts.all or engine.is_inherited)
+            if (
+                is_plain
+                and timeout is None
+                and not (role.pool or RUNNING.get() or asyncio._get_running_loop())
+            ):
+                sleeper.acquire()  # This thread holds nothing that the task could need.
+            else:
+                self.block(task._goal, partial(sleeper.acquire, True), task.done, timeout)
+        except BaseException as error:
+            engine.release_if_leaked()
+            engine.was_interrupted |= isinstance(error, KeyboardInterrupt)
+            raise
+        finally:
+            if task._status == UNSETTLED:
+                engine.read(_forget_sleeper, task, sleeper)
+            elif engine.deferred:
+                engine.run_deferred()
+
     def block(
         self,
         goal: Callable[[], Goal],
@@ -34,7 +66,7 @@ class Blocking:
         """Wait with `sleep(seconds)`, which returns whether the goal was reached. -1 is no limit."""
         engine = self._engine
         if engine.is_held_here():
-            raise DeadlockError("a signal handler or finaliser cannot wait on the queue that it interrupted")
+            raise DeadlockError(_WHY["interrupted"])
         if engine.is_inherited:
             raise DeadlockError("this task was added before a fork, and runs only in the parent process")
         if engine.deferred:
@@ -102,7 +134,12 @@ class Blocking:
             )
 
 
+def _forget_sleeper(task: Task[Any], sleeper: object) -> None:
+    task._sleepers = tuple(other for other in task._sleepers if other is not sleeper)
+
+
 _WHY = {
+    "interrupted": "a signal handler or finaliser cannot wait on the queue that it interrupted",
     "loop": "this blocks the thread of an event loop that the awaited work needs: use `await` instead "
     "(`await task`, `await queue.put_async(...)`, `async with queue`)",
     "idle": "a task cannot wait for its own queue to be idle or shut down, as it keeps the queue busy",
