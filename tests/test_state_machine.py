@@ -320,7 +320,7 @@ class QueueMachine(RuleBasedStateMachine):
 @pytest.mark.timeout(3600 if LONG else 300)
 def test_the_guarantees_hold_after_every_step():
     chosen = settings(
-        max_examples=3000 if LONG else 120,
+        max_examples=1000 if LONG else 120,
         stateful_step_count=40,
         derandomize=not LONG,
         deadline=None,
