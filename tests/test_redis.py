@@ -145,6 +145,16 @@ def test_a_refund_reaches_the_fleet(shared, make_queue, evenly):
     assert make_queue(rate=rate).options(cost={"tokens": 90}).add(int).result(PATIENCE) == 0
 
 
+@pytest.mark.parametrize("evenly", [True, False])
+def test_a_pass_that_expires_unused_does_not_cost_a_whole_window(server, shared, make_queue, evenly):
+    queue, client = (
+        make_queue(rate=shared(Rate(1, 3600, evenly_spaced=evenly))),
+        redis.Redis("127.0.0.1", server.port),
+    )
+    client.client_pause(300)  # The answer comes too late to be trusted.
+    assert queue.add(int).result(PATIENCE) == 0
+
+
 def test_a_debt_reaches_the_fleet(shared, make_queue):
     rate, began = shared(Rate(100, 0.5)), time.monotonic()
     with make_queue(rate=rate) as first:

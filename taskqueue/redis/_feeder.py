@@ -10,7 +10,7 @@ from threading import Thread
 from .._base.log import logger
 from .._policy.rate.limit import MeterOwner
 from .._runtime.threads import start_thread
-from ._ledger import Booking, Ledger, Reply, Request
+from ._ledger import Booking, Ledger, Reply, Request, refunds
 from ._server import Unreachable
 
 # A start booked further ahead than this is confirmed when it comes near, in case of a cooldown or an outage.
@@ -82,6 +82,7 @@ class Feeder:
                 unsent.corrections += request.corrections
                 request = self._inbox.get_nowait()
             self._is_closing, unsent.starts = True, 0
+            unsent.corrections += refunds(self._held)
 
     def _exchange(self) -> float | None:
         """Returns how soon to speak to the server again, if nothing comes up."""

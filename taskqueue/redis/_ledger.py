@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from importlib.resources import files
 from typing import Any, NamedTuple
@@ -27,6 +28,11 @@ class Correction(NamedTuple):
     limit: int
     amount: float  # What the start really cost, if less than was booked.
     debt: float  # Or what it cost on top.
+
+
+def refunds(unspent: Iterable[Booking]) -> list[Correction]:
+    """Or a booking that was never used would count against the fleet for a whole window."""
+    return [Correction(booking, limit, 0, 0) for booking in unspent for limit in range(len(booking.amounts))]
 
 
 @dataclass
@@ -72,6 +78,7 @@ class Ledger:
             "grace": grace,
             "cooldown": max(0, request.cooldown_until - sent),
             "corrections": [self._describe_correction(correction) for correction in request.corrections],
+            "if_void": [self._describe_correction(refund) for refund in refunds(held)],
             **self._known,
         }
         answer = self._connection.run(_SCRIPT, [_KEY + name for name in self._names], json.dumps(ask))

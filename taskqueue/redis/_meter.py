@@ -10,7 +10,7 @@ from typing import NamedTuple
 from .._base.clock import NEVER
 from .._policy.rate.limit import CATCH_UP, Cost, Meter, MeterOwner, Permit
 from ._feeder import Feeder
-from ._ledger import Booking, Correction, Ledger, Reply, Request
+from ._ledger import Booking, Correction, Ledger, Reply, Request, refunds
 
 _MOST_UNENTERED = 8
 
@@ -51,7 +51,7 @@ class SharedMeter(Meter):
         if passes and passes[0].expires < now:
             self._feeder.note_missed_pass()
         while passes and (passes[0].expires < now or not _covers(passes[0].booking, amounts)):
-            passes.popleft()
+            self._give_back(1)
         stock = self._stock(amounts)
         if len(passes) <= stock // 2 and not self._is_asking:
             self._is_asking = True
@@ -84,20 +84,27 @@ class SharedMeter(Meter):
                 amounts[index] = real
 
     def cool(self, until: float, now: float) -> None:
-        self._passes.clear()
+        self._give_back(len(self._passes))
         self._feeder.post(Request(cooldown_until=time.monotonic() + until - now))
 
     def interrupt(self) -> None:
-        self._passes.clear()
+        self._give_back(len(self._passes))
 
     def close(self) -> list[Thread]:
+        self._give_back(len(self._passes))
         return self._feeder.close()
+
+    def _give_back(self, count: int) -> None:
+        if count:
+            self._feeder.post(
+                Request(corrections=refunds(self._passes.popleft().booking for _ in range(count)))
+            )
 
     def _receive(self, reply: Reply, is_answer: bool, now: float) -> None:
         shift = now - time.monotonic()
         if reply.cooldown > reply.server_time:
             self.remote_cooldown = reply.surely_after(reply.cooldown) + shift
-            self._passes = deque(held for held in self._passes if held.booking.start >= reply.cooldown)
+            self._give_back(sum(held.booking.start < reply.cooldown for held in self._passes))
         if is_answer:
             self._is_asking = False
             for booking in reply.bookings:

@@ -58,21 +58,26 @@ for i, limit in ipairs(limits) do
   end
 end
 
-for _, fix in ipairs(ask.corrections) do
-  local limit = limits[fix.limit]
-  local expiry, amount = entry(limit, fix.index)
-  if fix.debt > 0 then
-    record(limit, math.max(now, limit.latest), fix.debt)
-  elseif math.abs(expiry - fix.expiry) < 1e-6 and fix.amount < amount then
-    redis.call('HSET', limit.key, fix.index, text(expiry) .. ' ' .. text(fix.amount))
-    limit.used = limit.used - (amount - fix.amount)
-    limit.next = limit.next - (amount - fix.amount) * limit.gap
+local function correct(fixes)
+  for _, fix in ipairs(fixes) do
+    local limit = limits[fix.limit]
+    local expiry, amount = entry(limit, fix.index)
+    if fix.debt > 0 then
+      record(limit, math.max(now, limit.latest), fix.debt)
+    elseif math.abs(expiry - fix.expiry) < 1e-6 and fix.amount < amount then
+      redis.call('HSET', limit.key, fix.index, text(expiry) .. ' ' .. text(fix.amount))
+      limit.used = limit.used - (amount - fix.amount)
+      limit.next = limit.next - (amount - fix.amount) * limit.gap
+    end
   end
 end
+
+correct(ask.corrections)
 
 local reply = {'kept', text(now), text(cooldown)}
 if ask.holding == 0 or was_lost or cooldown > math.max(ask.holding, now) then
   reply[1] = 'booked'
+  correct(ask.if_void)
   for _ = 1, ask.starts do
     local start = cooldown
     for _, limit in ipairs(limits) do start = math.max(start, limit.latest, limit.next) end
