@@ -9,7 +9,7 @@ import pytest
 
 from taskqueue import AutoRate, Backoff, Rate, Retry, TaskQueue
 from taskqueue.testing import VirtualClock
-from tests.support.tasks import Boom, Coroutines, busiest_window
+from tests.support.tasks import PATIENCE, Boom, Coroutines, busiest_window
 
 
 @pytest.mark.parametrize(
@@ -215,3 +215,10 @@ def test_a_rate_string_that_is_unclear_is_refused(typed):
     with pytest.raises(ValueError, match="rate must") as raised:
         TaskQueue(rate=typed)
     assert repr(typed) in str(raised.value)
+
+
+def test_a_timer_that_is_nudged_and_already_due_still_rings(make_queue):
+    queue = make_queue(rate=Rate(1, 0.00005))
+    for _ in range(1500):
+        queue.options(deadline=PATIENCE).add(int)  # The timer sleeps until this, and must then wake sooner.
+        assert queue.add(int).result(PATIENCE / 2) == 0

@@ -2,11 +2,10 @@
 
 import threading
 import time
-from contextlib import suppress
-from queue import Empty, SimpleQueue
 
 from .._base.clock import NEVER, Clock, Sleeper
 from .threads import LINGER, start_thread
+from .wakeup import Wakeup
 
 _LONGEST_SLEEP = 3600.0  # A lock's timeout overflows long before a float does.
 
@@ -21,7 +20,7 @@ class RealClock(Clock):
 class Timer:
     def __init__(self, sleeper: Sleeper) -> None:
         self._sleeper = sleeper
-        self._nudges: SimpleQueue[None] = SimpleQueue()
+        self._wakeup = Wakeup()
         self._when = NEVER
         self._asleep_until = -NEVER
         self._thread: threading.Thread | None = None
@@ -30,22 +29,21 @@ class Timer:
     def set(self, when: float) -> None:
         self._when = when
         if when < self._asleep_until:
-            self._nudges.put(None)
+            self._wakeup.ring()
             self._asleep_until = -NEVER
         elif self._thread is None and when < NEVER and not self._closed:
             self._thread = start_thread(f"{self._sleeper.name}-timer", self._keep_time, daemon=True)
 
     def close(self) -> list[threading.Thread]:
         self._closed = True
-        self._nudges.put(None)
+        self._wakeup.ring()
         return [self._thread] if self._thread else []
 
     def _keep_time(self) -> None:
         when: float | None = -NEVER
         while (when := self._sleeper.read(self._plan, when == NEVER)) is not None:
             delay = LINGER if when == NEVER else min(when - time.monotonic(), _LONGEST_SLEEP)
-            with suppress(Empty):
-                self._nudges.get(timeout=max(0, delay))
+            if self._wakeup.wait(max(0, delay)):
                 continue
             self._asleep_until = -NEVER
             self._sleeper.ring(inline=False)

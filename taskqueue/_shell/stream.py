@@ -1,14 +1,13 @@
 """What `stream` returns."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from queue import Empty, SimpleQueue
 from types import TracebackType
 from typing import TypeVar
 
 from typing_extensions import Self
 
 from .._runtime.task import Task
+from .._runtime.wakeup import Wakeup
 from .batch import END, Batch, Closing, End, never_silent
 
 Item = TypeVar("Item")
@@ -22,9 +21,8 @@ class Stream(Closing[Item, T]):
         self._batch = batch
         self._items = items
         self._put = put
-        wakes: SimpleQueue[None] = SimpleQueue()
-        self._wakes = wakes
-        batch.wake = lambda: wakes.put(None) if wakes.empty() else None
+        self._wakeup = Wakeup()
+        batch.wake = self._wakeup.ring
 
     def __iter__(self) -> Self:
         return self
@@ -39,7 +37,7 @@ class Stream(Closing[Item, T]):
                 if batch.wants_item():
                     self._read()
                 else:
-                    batch.engine.blocking.block(batch.awaited, self._sleep, batch.has_result, None)
+                    batch.engine.blocking.block(batch.awaited, self._wakeup.wait, batch.has_result, None)
         except BaseException:
             batch.close(quietly=False)
             raise
@@ -69,9 +67,3 @@ class Stream(Closing[Item, T]):
                 self._batch.track(item, self._put(item))
         except Exception as error:
             self._batch.stop_reading(never_silent(error))
-
-    def _sleep(self, limit: float) -> bool:
-        with suppress(Empty):
-            self._wakes.get(timeout=None if limit < 0 else limit)
-            return True
-        return False

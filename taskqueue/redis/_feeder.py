@@ -1,15 +1,15 @@
 """The thread that talks to the server for one queue."""
 
 import time
+from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
-from queue import Empty, SimpleQueue
 from threading import Thread
 
 from .._base.log import logger
 from .._policy.rate.limit import MeterOwner
 from .._runtime.threads import start_thread
+from .._runtime.wakeup import Wakeup
 from ._ledger import Booking, Ledger, Reply, Request, refunds
 from ._server import Unreachable
 
@@ -28,7 +28,8 @@ class Feeder:
         self._ledger = ledger
         self._owner = owner
         self._receive = receive
-        self._inbox: SimpleQueue[Request | None] = SimpleQueue()
+        self._inbox: deque[Request | None] = deque()
+        self._wakeup = Wakeup()
         self._thread: Thread | None = None
         self._grace = _LEAST_GRACE
         self._failures = 0
@@ -43,7 +44,8 @@ class Feeder:
         return self._failures > 1  # The first may be only a connection that went stale.
 
     def post(self, request: Request) -> None:
-        self._inbox.put(request)
+        self._inbox.append(request)
+        self._wakeup.ring()
         try:
             self._thread = self._thread or start_thread("taskqueue-redis", self._feed, daemon=True)
         except RuntimeError as refusal:
@@ -53,7 +55,8 @@ class Feeder:
         self._grace = min(1.5 * self._grace, _MOST_GRACE)
 
     def close(self) -> list[Thread]:
-        self._inbox.put(None)
+        self._inbox.append(None)
+        self._wakeup.ring()
         return [self._thread] if self._thread else []
 
     # On its own thread
@@ -73,16 +76,17 @@ class Feeder:
     def _gather(self, pause: float | None) -> None:
         """Wait for a request, or for `pause`, and merge all that have come into one."""
         unsent = self._unsent
-        with suppress(Empty):
-            request = self._inbox.get(timeout=pause)
-            while request is not None:
-                if request.starts:
-                    unsent.amounts, unsent.starts = request.amounts, request.starts
-                unsent.cooldown_until = max(unsent.cooldown_until, request.cooldown_until)
-                unsent.corrections += request.corrections
-                request = self._inbox.get_nowait()
-            self._is_closing, unsent.starts = True, 0
-            unsent.corrections += refunds(self._held)
+        self._wakeup.wait(-1 if pause is None else pause)
+        while self._inbox:
+            request = self._inbox.popleft()
+            if request is None:
+                self._is_closing, unsent.starts = True, 0
+                unsent.corrections += refunds(self._held)
+                return
+            if request.starts:
+                unsent.amounts, unsent.starts = request.amounts, request.starts
+            unsent.cooldown_until = max(unsent.cooldown_until, request.cooldown_until)
+            unsent.corrections += request.corrections
 
     def _exchange(self) -> float | None:
         """Returns how soon to speak to the server again, if nothing comes up."""

@@ -195,6 +195,7 @@ def storm(operations, run_loop=asyncio.run, first_seed=0):
     try:
         for goal in (operations // 10, operations):
             while done < goal:
+                faulthandler.dump_traceback_later(HANG, exit=True)
                 done += Round(seed, run_loop).run()
                 seed += 1
             gc.collect()
@@ -223,7 +224,6 @@ def main():
     listener.emit = lambda record: complaints.append(listener.format(record))
     logging.root.addHandler(listener)
     threading.excepthook = sys.unraisablehook = complaints.append
-    faulthandler.dump_traceback_later(HANG + options.operations / 1000, exit=True)
 
     done, early, late = storm(options.operations, run_loop, options.seed)
     build = sys.version.split()[0] + (
