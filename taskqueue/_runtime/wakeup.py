@@ -5,7 +5,7 @@ class Wakeup:
     """Wakes one thread, which must then look for what changed. Safe in a signal handler or a finaliser.
 
     Not an `Event`, whose lock such a caller may already hold; nor a `SimpleQueue`, whose timed `get`
-    can sleep for ever before Python 3.13 if its time runs out at the wrong moment.
+    can sleep for ever (seen on Python 3.10) if its time runs out at the wrong moment.
     """
 
     def __init__(self) -> None:
