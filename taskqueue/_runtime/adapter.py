@@ -1,7 +1,6 @@
 """From a `Task` to an asyncio future."""
 
 import asyncio
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -14,14 +13,18 @@ T = TypeVar("T")
 def to_asyncio(task: Task[T], loop: asyncio.AbstractEventLoop) -> asyncio.Future[T]:
     """For a task that nobody else has seen yet."""
     future = asyncio.wrap_future(task, loop=loop)
-    if sys.version_info < (3, 13) and (callbacks := task._callbacks):
-        # There `wrap_future` writes to the loop's wake-up socket even from the loop's own thread.
+    if callbacks := task._callbacks:
         callbacks[0] = partial(_deliver, future, callbacks[0])
     return future
 
 
 def _deliver(future: asyncio.Future[Any], general: Callable[[Any], object], task: Task[Any]) -> None:
+    # Before 3.13, `wrap_future` writes to the loop's wake-up socket even from the loop's own thread.
     if task._status == RETURNED and asyncio._get_running_loop() is future.get_loop() and not future.done():
         future.set_result(task._value)
-    else:
+        return
+    try:
         general(task)
+    except RuntimeError:
+        if not future.get_loop().is_closed():  # It looks first, but the loop can close in between.
+            raise
