@@ -17,8 +17,14 @@ class Thing:
     pass
 
 
+class Freed(threading.Event):
+    def wait(self, timeout):
+        # A free-threaded build leaves the last step to the thread that made the object, so that must wake.
+        return any(threading.Event.wait(self, 0.01) for _ in range(int(timeout * 100)))
+
+
 def watched():
-    thing, freed = Thing(), threading.Event()
+    thing, freed = Thing(), Freed()
     weakref.finalize(thing, freed.set)
     return thing, freed
 
