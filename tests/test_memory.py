@@ -10,17 +10,11 @@ import weakref
 import pytest
 
 from taskqueue import Backoff, KeyLimits, Retry, TaskQueue
-from tests.support.tasks import PATIENCE, Threads, boom
+from tests.support.tasks import PATIENCE, Freed, Threads, boom
 
 
 class Thing:
     pass
-
-
-class Freed(threading.Event):
-    def wait(self, timeout):
-        # A free-threaded build leaves the last step to the thread that made the object, so that must wake.
-        return any(threading.Event.wait(self, 0.01) for _ in range(int(timeout * 100)))
 
 
 def watched():
@@ -149,3 +143,18 @@ def test_cancelled_retries_leave_no_timers(timeline):
         assert tasks.pop().cancel()
     gc.collect()
     assert len(gc.get_objects()) - before < 1000
+
+
+def test_thousands_of_calls_made_under_the_lock_all_run(make_queue):
+    queue, tasks = make_queue(2), []
+
+    class Key:
+        def __hash__(self):
+            if len(hashed) == 2:  # By now the queue is looking it up, with its lock held.
+                tasks.extend(queue.add(int) for _ in range(3000))
+            hashed.append(1)
+            return 0
+
+    hashed = []
+    queue.options(key=lambda: Key()).add(int).result(PATIENCE)
+    assert [task.result(PATIENCE) for task in tasks] == [0] * 3000

@@ -10,7 +10,7 @@ import threading
 import pytest
 
 from taskqueue import DeadlockError, Retry, TaskTimeout
-from tests.support.tasks import PATIENCE, Boom, Coroutines, Threads, boom
+from tests.support.tasks import PATIENCE, Boom, Coroutines, Freed, Threads, boom
 
 
 def test_a_callback_that_blocks_holds_up_no_timeout(make_queue):
@@ -46,7 +46,8 @@ def test_a_slow_callback_does_not_use_up_the_next_tasks_timeout(make_queue):
 
 def test_a_log_handler_runs_outside_the_lock(make_queue, style):
     queue, hold, was_free = make_queue(), style.hold(), cf.Future()
-    handler = logging.Handler()
+    handler, heard = logging.Handler(), Freed()
+    was_free.add_done_callback(lambda _: heard.set())
     with cf.ThreadPoolExecutor(1) as other:
         handler.emit = lambda _: was_free.set_result(
             bool(cf.wait([other.submit(queue.stats)], PATIENCE / 2).done)
@@ -56,14 +57,14 @@ def test_a_log_handler_runs_outside_the_lock(make_queue, style):
         try:
             queue.add(hold)
             hold.release(Boom)
-            assert was_free.result(PATIENCE)
+            assert heard.wait(PATIENCE) and was_free.result()
         finally:
             logging.getLogger("taskqueue").removeHandler(handler)
 
 
 @pytest.mark.parametrize("settings", [{}, {"timeout": 999}])
 def test_a_finaliser_on_a_worker_never_hangs_in_shutdown(make_queue, settings):
-    queue, hold, ended = make_queue(1, **settings), Threads().hold(), threading.Event()
+    queue, hold, ended = make_queue(1, **settings), Threads().hold(), Freed()
 
     class Client:
         def work(self):

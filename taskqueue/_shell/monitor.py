@@ -41,6 +41,7 @@ class Monitor:
         self.new_lock()
         self.errands: list[Callable[[], object]] = []
         self.rounds: dict[_Round, int] = {}  # Those under way, and on which thread.
+        self._draining: set[int] = set()
         self.couriers: list[threading.Thread] = []
         self.deferred: deque[Callable[[], object]] = deque()
 
@@ -124,12 +125,16 @@ class Monitor:
             time.sleep(0)
 
     def run_deferred(self) -> None:
-        while self.deferred and not self.is_held_here():
+        here = threading.get_ident()
+        # Each call ends by coming back here, and one collection may have deferred thousands.
+        while self.deferred and not self.is_held_here() and here not in self._draining:
             try:
-                call = self.deferred.popleft()
+                self._draining.add(here)
+                call_each([self.deferred.popleft()])
             except IndexError:
                 return  # Another thread took it.
-            call_each([call])
+            finally:
+                self._draining.discard(here)
 
     # Errands
 

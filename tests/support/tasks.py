@@ -25,6 +25,12 @@ def outcome_of(outcome):
     return outcome
 
 
+class Freed(threading.Event):
+    def wait(self, timeout):
+        # A free-threaded build leaves the last step to the thread that made the object, so that must wake.
+        return any(threading.Event.wait(self, 0.01) for _ in range(int(timeout * 100)))
+
+
 class Hold:
     """A task that runs until the test lets it go."""
 
