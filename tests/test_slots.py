@@ -195,9 +195,11 @@ def test_callbacks_and_classifiers_may_call_the_queue(make_queue, style):
 
     states, hold = [], style.hold()
     queue = make_queue(1, is_failure=meddle)
-    queue.add(hold).add_done_callback(meddle)
+    task, meddled = queue.add(hold), threading.Event()
+    task.add_done_callback(meddle)
+    task.add_done_callback(lambda _: meddled.set())
     hold.release()
-    queue.on_idle().result()
+    assert meddled.wait(PATIENCE)
     queue.abort()
     queue.shutdown()
     assert len(states) >= 2
