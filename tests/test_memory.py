@@ -1,5 +1,6 @@
 """What is dropped is freed. How much is used belongs to the benchmarks."""
 
+import asyncio
 import concurrent.futures as cf
 import gc
 import random
@@ -143,6 +144,30 @@ def test_cancelled_retries_leave_no_timers(timeline):
         assert tasks.pop().cancel()
     gc.collect()
     assert len(gc.get_objects()) - before < 1000
+
+
+def test_asyncio_tasks_are_freed_as_they_end_and_so_on_their_own_thread(make_queue):
+    """Free-threaded 3.14 can crash if the last reference to one is dropped on another thread."""
+    queue, alive = make_queue(), weakref.WeakSet()
+
+    async def main():
+        stream = queue.stream_async(abs, [1, 2])
+        await anext(stream)
+        running = queue.add(asyncio.Event().wait)
+        alive.update(asyncio.all_tasks())
+        await asyncio.sleep(0)
+        unstarted = queue.add(asyncio.Event().wait)
+        alive.update(asyncio.all_tasks())
+        unstarted.cancel()
+        assert len(alive) >= 4
+        return stream, running, unstarted
+
+    gc.disable()
+    try:
+        kept = asyncio.run(main())
+        assert kept and list(alive) == []
+    finally:
+        gc.enable()
 
 
 def test_thousands_of_calls_made_under_the_lock_all_run(make_queue):

@@ -41,6 +41,9 @@ class LoopHost:
     A loop ends in two ways. `asyncio.run` first cancels every task, which a *sentinel* task feels,
     so that no backlog starts on a dying loop. A bare `close()` tells nobody, but it drops the
     loop's timers, and with them a `_Canary`.
+
+    Each asyncio task is let go as it ends, on the loop. Free-threaded 3.14 can corrupt its memory
+    if one is freed on another thread (python/cpython#153809), as a host or an attempt may be.
     """
 
     def __init__(self, loop: asyncio.AbstractEventLoop, reports: Reports) -> None:
@@ -89,9 +92,11 @@ class LoopHost:
 
     def is_ending(self) -> bool:
         sentinel, dismissal = self._sentinel, self._dismissal
-        if sentinel is None or dismissal is None:
-            return self.loop.is_closed()
-        return dismissal.cancelled() or sentinel.cancelled() or self.loop.is_closed()
+        if (dismissal is not None and dismissal.cancelled()) or (
+            sentinel is not None and sentinel.cancelled()
+        ):
+            return True
+        return self.loop.is_closed()
 
     def _on_loop(self, action: Callable[[], object]) -> None:
         if asyncio._get_running_loop() is self.loop and not self._inbox:
@@ -151,6 +156,9 @@ class LoopHost:
             timer.cancel()
 
     def _sentinel_ended(self, sentinel: "asyncio.Task[None]") -> None:
+        if self._dismissal is not None:
+            self._dismissal.cancel()  # It may have been cancelled before it could await this.
+        self._sentinel = None
         if not self._dismissed:
             self._reports.loop_ended(self)
 
@@ -172,6 +180,7 @@ class LoopHost:
             task.exception()  # A signal's, which has already been raised from the loop.
         if attempt := self._unreported.pop(task, None):
             self._give_up(attempt)
+            attempt.handle = None
 
     def _give_up(self, attempt: Attempt) -> None:
         _close_if_unstarted(self._handed_over.pop(attempt, None))
@@ -219,7 +228,8 @@ class _Canary:
     def __del__(self) -> None:
         host = self._host
         if not is_finalizing() and host.loop.is_closed():
-            _close_if_unstarted(host._sentinel and host._sentinel.get_coro())
+            sentinel, host._sentinel = host._sentinel, None
+            _close_if_unstarted(sentinel and sentinel.get_coro())
             host._reports.loop_ended(host)
 
 

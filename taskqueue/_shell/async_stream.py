@@ -86,9 +86,9 @@ class _Feeder(Generic[Item, T]):
             self._task.add_done_callback(self._stopped)
 
     def stop(self) -> None:
-        if self._task is not None and not self._task.done():
+        if task := self._task:
             with suppress(RuntimeError):
-                self._task.get_loop().call_soon_threadsafe(self._task.cancel)
+                task.get_loop().call_soon_threadsafe(task.cancel)
         self.news.ring()
 
     async def _feed(self) -> None:
@@ -112,6 +112,7 @@ class _Feeder(Generic[Item, T]):
         if self._batch.is_reading:
             error = asyncio.CancelledError() if task.cancelled() else task.exception()
             self._batch.stop_reading(error and never_silent(error))
+        self._task = None  # Here, on its loop: see `LoopHost`.
         self.news.ring()
 
 
