@@ -6,6 +6,7 @@ python -m tests.soak.storm [operations] [--uvloop]
 import argparse
 import asyncio
 import concurrent.futures as cf
+import contextlib
 import faulthandler
 import gc
 import importlib
@@ -30,6 +31,7 @@ from taskqueue import (
 
 STEPS = 600  # For each of six actors, in each round.
 HANG = 120
+IS_FREE_THREADED = not getattr(sys, "_is_gil_enabled", lambda: True)()
 
 
 class Flaky(Exception):
@@ -39,8 +41,8 @@ class Flaky(Exception):
 class Round:
     """One queue, from its making to its shutdown."""
 
-    def __init__(self, seed, run_loop):
-        self.seed, self.run_loop, draw = seed, run_loop, random.Random(seed)
+    def __init__(self, seed, loops):
+        self.seed, self.loops, draw = seed, loops, random.Random(seed)
         self.cap = draw.choice([1, 3, 8])
         self.is_plain = draw.random() < 0.4
         rates = [
@@ -149,8 +151,15 @@ class Round:
             for future in mine:
                 future.add_done_callback(lambda done: done.cancelled() or done.exception())
 
-        for _ in range(3):
-            self.run_loop(main(STEPS // 3))  # Each ends with work still in the queue.
+        for _ in range(3):  # Each ends with work still in the queue.
+            if draw.random() < 0.7:
+                self.loops.run(main(STEPS // 3))
+                continue
+            with contextlib.closing(self.loops.new_event_loop()) as loop:
+                loop.run_until_complete(main(STEPS // 3))
+                # As when a second Ctrl-C cuts the clean-up of `asyncio.run` short, or there is none.
+                for task in list(asyncio.all_tasks(loop))[: draw.choice([0, 1, 3])]:
+                    task.cancel()
 
     def run(self):
         with cf.ThreadPoolExecutor(6) as actors:
@@ -188,16 +197,22 @@ class Round:
         )
 
 
-def storm(operations, run_loop=asyncio.run, first_seed=0):
+def storm(operations, loops=asyncio, first_seed=0):
     """Returns the operations done, and (objects, threads) after the first tenth and at the end."""
     interval, done, seed, marks = sys.getswitchinterval(), 0, first_seed, []
     sys.setswitchinterval(1e-5)
+    if IS_FREE_THREADED:
+        # Collect only between rounds. There, `asyncio.run` on one thread can free another's task, and a
+        # collection at that moment corrupts the interpreter, with or without us (python/cpython#153809).
+        gc.disable()
     try:
         for goal in (operations // 10, operations):
             while done < goal:
                 faulthandler.dump_traceback_later(HANG, exit=True)
-                done += Round(seed, run_loop).run()
+                done += Round(seed, loops).run()
                 seed += 1
+                if IS_FREE_THREADED:
+                    gc.collect()
             gc.collect()
             marks.append((len(gc.get_objects()), threading.active_count()))
     except BaseException:
@@ -205,6 +220,7 @@ def storm(operations, run_loop=asyncio.run, first_seed=0):
         raise
     finally:
         sys.setswitchinterval(interval)
+        gc.enable()
     return done, *marks
 
 
@@ -214,7 +230,7 @@ def main():
     parser.add_argument("--uvloop", action="store_true")
     parser.add_argument("--seed", type=int, default=random.randrange(10**9))
     options = parser.parse_args()
-    run_loop = importlib.import_module("uvloop" if options.uvloop else "asyncio").run
+    loops = importlib.import_module("uvloop" if options.uvloop else "asyncio")
 
     complaints = []
     listener = logging.Handler(logging.ERROR)
@@ -225,14 +241,16 @@ def main():
     logging.root.addHandler(listener)
     threading.excepthook = sys.unraisablehook = complaints.append
 
-    done, early, late = storm(options.operations, run_loop, options.seed)
-    build = sys.version.split()[0] + (
-        "" if getattr(sys, "_is_gil_enabled", lambda: True)() else " free-threaded"
-    )
+    try:
+        done, early, late = storm(options.operations, loops, options.seed)
+    finally:
+        for complaint in complaints[:3]:
+            print(complaint, file=sys.stderr)
+    build = sys.version.split()[0] + " free-threaded" * IS_FREE_THREADED
     print(
         f"{build}{', uvloop' * options.uvloop}: {done:,} operations; (objects, threads) {early} then {late}"
     )
-    assert not complaints, complaints[:3]
+    assert not complaints, "errors were logged"
     assert late[0] - early[0] < 2000 and late[1] <= early[1] + 1, "something leaks"
 
 
