@@ -5,7 +5,14 @@ import contextvars
 import functools
 import threading
 import traceback
-from concurrent.futures import Executor, Future, InvalidStateError, ThreadPoolExecutor, wait
+from concurrent.futures import (
+    Executor,
+    Future,
+    InvalidStateError,
+    ThreadPoolExecutor,
+    as_completed,
+    wait,
+)
 
 import pytest
 
@@ -205,9 +212,14 @@ def test_callbacks_and_classifiers_may_call_the_queue(make_queue, style):
     assert len(states) >= 2
 
 
-def test_a_callback_may_wait_for_a_task_on_the_only_worker(make_queue):
+@pytest.mark.parametrize(
+    "finished",
+    [lambda task: task, lambda task: wait([task]).done.pop(), lambda task: next(as_completed([task]))],
+    ids=["result", "wait", "as_completed"],
+)
+def test_a_callback_may_wait_for_a_task_on_the_only_worker(make_queue, finished):
     queue, hold, answer = make_queue(1), Threads().hold(), Future()
-    queue.add(hold).add_done_callback(lambda _: answer.set_result(queue.add(lambda: "inner").result()))
+    queue.add(hold).add_done_callback(lambda _: answer.set_result(finished(queue.add(str, "inner")).result()))
     hold.release()
     assert answer.result(PATIENCE) == "inner"
 

@@ -1,4 +1,4 @@
-"""Which blocking waits can never end.
+"""Which waits can never end.
 
 Suppose that none of them ends. Strike out each wait whose goal could be reached anyway, since that
 frees what it holds, and repeat. Whatever is left is deadlocked. In doubt a wait is struck out:
@@ -7,31 +7,35 @@ a false alarm would break a program that works.
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
+from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
 from .._base.clock import NEVER
 from .job import Attempt, Job
 from .scheduler import Scheduler
 
-# Any one of some jobs being settled (`None` is one that already is), an idle queue, room in it, or a signal.
-Goal: TypeAlias = list[Job | None] | Literal["idle", "room", "signal"]
+# An idle queue, room in it, a signal; or any one of several goals and jobs (`None` is one that is reached).
+Goal: TypeAlias = "Literal['idle', 'room', 'signal'] | list[Goal | Job | None]"
 
 
 class Wait(NamedTuple):
     goal: Callable[[], Goal]
-    attempt: Attempt | None  # The attempt whose thread is blocked.
+    attempt: Attempt | None  # The attempt that waits, and so keeps its slot.
     loops: Collection[object]  # The event loops that cannot run meanwhile.
     is_over: Callable[[], bool]
 
 
-def is_deadlocked(core: Scheduler, mine: Wait, waits: Iterable[Wait]) -> bool:
+def deadlocked(core: Scheduler, suspects: list[Wait], waits: Iterable[Wait]) -> list[Wait]:
+    """Those of the suspects that are deadlocked. They are among the waits."""
     stuck = [wait for wait in waits if not wait.is_over()]
-    while (jam := _Jam(core, stuck)).blocks(mine.goal()) and not mine.is_over():
-        still = [wait for wait in stuck if jam.blocks(wait.goal())]
+    while suspects:
+        jam = _Jam(core, stuck)
+        suspects = [wait for wait in suspects if jam.blocks(wait.goal()) and not wait.is_over()]
+        still = [wait for wait in stuck if suspects and jam.blocks(wait.goal())]
         if len(still) == len(stuck):
-            return True
+            break
         stuck = still
-    return False
+    return suspects
 
 
 class _Jam:
@@ -46,18 +50,23 @@ class _Jam:
         self._holds_all = len(self._attempts) == len(core.running)
         self._held_at = Counter(gate for a in self._attempts for gate in (a.runner, a.job.key))
 
-    def blocks(self, goal: Goal) -> bool:
-        core = self._core
-        if not self._attempts and not self._loops:
+    def blocks(self, goal: "Goal | Job | None") -> bool:
+        if goal is None or goal == "signal" or not (self._attempts or self._loops):
             return False
+        if isinstance(goal, Job):
+            return self._is_stuck(goal)
         if goal == "idle":
-            return bool(self._attempts) or any(map(self._is_stuck, core.waiting_jobs()))
+            return bool(self._attempts) or any(map(self._is_stuck, self._core.waiting_jobs()))
         if goal == "room":
-            head = core.line.head()  # Nearly always enough to tell, and the rest may be a million.
-            if not self._holds_all or (head is not None and not self._is_stuck(head)):
-                return False
-            return all(map(self._is_stuck, core.waiting_jobs()))
-        return goal != "signal" and all(job is not None and self._is_stuck(job) for job in goal)
+            return self._blocks_room
+        return all(map(self.blocks, goal))
+
+    @cached_property
+    def _blocks_room(self) -> bool:
+        head = self._core.line.head()  # Nearly always enough to tell, and the rest may be a million.
+        if not self._holds_all or (head is not None and not self._is_stuck(head)):
+            return False
+        return all(map(self._is_stuck, self._core.waiting_jobs()))
 
     def _needs_blocked_loop(self, job: Job, runner: object) -> bool:
         return runner is not self._core.threads and job.loop in self._loops

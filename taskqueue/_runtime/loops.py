@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Coroutine
@@ -13,12 +14,15 @@ from sys import is_finalizing
 from types import CoroutineType
 from typing import Any, Protocol
 
+from .._core.deadlock import Wait
 from .._core.gates import RunnerGate
 from .._core.job import Attempt, Job
 from .current import RUNNING, Supervisor
 from .interrupts import came_from_signal
+from .task import Task
 
-_A_DAY = 86400.0
+_FIRST_LOOK, _LAST_LOOK = 0.05, 1.0
+_REST_PER_LOOK = 100  # Times as long as the look took, so that looking never costs the loop over 1%.
 
 
 class Reports(Supervisor, Protocol):
@@ -33,6 +37,8 @@ class Reports(Supervisor, Protocol):
     def report_cancelled(self, attempt: Attempt, reason: object) -> None: ...
 
     def loop_ended(self, host: "LoopHost") -> None: ...
+
+    def look_for_deadlock(self, host: "LoopHost") -> bool: ...
 
 
 class LoopHost:
@@ -52,6 +58,9 @@ class LoopHost:
         self.jobs: set[Job] = set()
         self.thread: int | None = None
         self.is_discarded = False
+        # What its attempts awaited at the last look, and those waits that have lasted.
+        self.awaited: dict[Attempt, set[Task[Any]]] = {}
+        self.waits: list[Wait] = []
         self._reports = reports
         self._inbox: deque[Callable[[], object]] = deque()
         self._sentinel: asyncio.Task[None] | None = None
@@ -129,6 +138,9 @@ class LoopHost:
 
     # On the loop
 
+    def attempts(self) -> list[Attempt]:
+        return list(self._unreported.values())
+
     def _read_inbox(self, canary: "_Canary") -> None:
         for action in self._reports.read(self._take_inbox):
             action()
@@ -144,12 +156,23 @@ class LoopHost:
         self._sentinel = Context().run(asyncio.Task, _wait_for(self._dismissal), loop=self.loop, name=name)
         self._sentinel._log_destroy_pending = False  # type: ignore[attr-defined]
         self._sentinel.add_done_callback(self._sentinel_ended, context=Context())
-        self._perch(_Canary(self))
+        self._perch(_Canary(self), _FIRST_LOOK)
 
-    def _perch(self, canary: "_Canary") -> None:
-        self._canary_timer = weakref.ref(self.loop.call_later(_A_DAY, self._perch, canary, context=Context()))
+    def _perch(self, canary: "_Canary", pause: float) -> None:
+        timer = self.loop.call_later(pause, self._look_around, canary, pause, context=Context())
+        self._canary_timer = weakref.ref(timer)
+
+    def _look_around(self, canary: "_Canary", pause: float) -> None:
+        began, pause = time.thread_time(), min(2 * pause, _LAST_LOOK)
+        try:
+            if self._reports.look_for_deadlock(self):
+                pause = _FIRST_LOOK
+        finally:
+            if not self._dismissed:
+                self._perch(canary, max(pause, _REST_PER_LOOK * (time.thread_time() - began)))
 
     def _stop_watching(self) -> None:
+        self.awaited, self.waits = {}, []
         if self._dismissal is not None and not self._dismissal.done():
             self._dismissal.set_result(None)
         if timer := self._canary_timer():

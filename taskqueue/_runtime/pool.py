@@ -25,7 +25,7 @@ class Pool:
         self.ready: deque[Attempt] = deque()
         # Workers with an attempt, or with callbacks. The rest will look at `ready` next.
         self.busy: dict[int, Attempt | None] = {}
-        self.lent = 0  # Workers blocked in a callback, each of which may be replaced.
+        self.lent: set[object] = set()  # The waits of workers blocked in a callback, who may be replaced.
         self._name = name
         self._serve = serve
         self._work_arrived = threading.Condition(lock)
@@ -45,7 +45,7 @@ class Pool:
         while len(self.ready) > len(self._workers) - len(self.busy) - self.sleeping:
             if self.sleeping:
                 self.wake_one()
-            elif len(self._workers) - self.lent >= most or not self._hire():
+            elif len(self._workers) - len(self.lent) >= most or not self._hire():
                 return
 
     def wake_one(self) -> None:
@@ -68,7 +68,7 @@ class Pool:
         try:
             worker = start_thread(f"{self._name}-worker-{next(self._numbers)}", self._work, daemon=False)
         except RuntimeError:
-            if len(self._workers) > self.lent:
+            if len(self._workers) > len(self.lent):
                 return False
             raise
         self._workers.add(worker)

@@ -11,7 +11,7 @@ from .._base.log import logger
 from .._core.deadlock import Goal
 from .._core.job import Attempt, Job
 from .interrupts import call_each
-from .waiters import Waitable
+from .waiters import Waitable, Waited
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ RAISED: Final = 2
 CANCELLED: Final = 3
 
 
-class Blocker(Protocol):
+class Blocker(Waited, Protocol):
     def wait_for(self, task: "Task[Any]", timeout: float | None) -> None: ...
 
     def check_await(self, goal: Goal) -> None: ...
@@ -166,6 +166,9 @@ class Task(Waitable[T]):
         else:
             self._callbacks.insert(position, callback)
         return True
+
+    def _waited(self) -> Waited:
+        return self._owner.blocking
 
     def _has_failed(self) -> bool:
         return self._status == RAISED

@@ -8,21 +8,47 @@ on first use, as a mirror that is brought up to date under its own lock.
 import threading
 from concurrent.futures import Future
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
+
+
+class Waited(Protocol):
+    def wait_began(self, waiter: object) -> None: ...
+
+    def wait_ended(self, waiter: object) -> None: ...
+
+
+class _Waiters(list[Any]):
+    """Joining and leaving this list is the only sign that `wait` gives of blocking a thread."""
+
+    __slots__ = ("_waited",)
+
+    def __init__(self, waited: Waited) -> None:
+        self._waited = waited
+
+    def append(self, waiter: Any) -> None:
+        super().append(waiter)
+        self._waited.wait_began(waiter)
+
+    def remove(self, waiter: Any) -> None:
+        super().remove(waiter)
+        self._waited.wait_ended(waiter)
 
 
 class _Mirror:
     __slots__ = ("lock", "state", "waiters")
 
-    def __init__(self) -> None:
+    def __init__(self, waited: Waited) -> None:
         self.lock = threading.RLock()
         self.state = PENDING
-        self.waiters: list[Any] = []
+        self.waiters = _Waiters(waited)
 
 
 class Waitable(Future[T]):
+    def _waited(self) -> Waited:
+        raise NotImplementedError
+
     def _has_failed(self) -> bool:
         raise NotImplementedError
 
@@ -47,7 +73,7 @@ class Waitable(Future[T]):
         fields = self.__dict__
         mirror: _Mirror | None = fields.get("_mirrored")
         if mirror is None:
-            mirror = fields.setdefault("_mirrored", _Mirror())
+            mirror = fields.setdefault("_mirrored", _Mirror(self._waited()))
             self._call_first(Waitable._update_mirror)
         return mirror
 

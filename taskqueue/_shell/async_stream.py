@@ -38,7 +38,7 @@ class AsyncStream(Closing[Item, T]):
                 batch.finish()
                 raise StopAsyncIteration
             try:
-                await feeder.news.wait(batch.has_result)
+                await feeder.news.wait(batch.has_result, feeder.sources_of_news)
             except BaseException:
                 del self  # Or the traceback would keep the stream open after its loop has been left.
                 raise
@@ -91,13 +91,16 @@ class _Feeder(Generic[Item, T]):
                 task.get_loop().call_soon_threadsafe(task.cancel)
         self.news.ring()
 
+    def sources_of_news(self) -> list[Any]:
+        return [*self._batch.awaited_tasks(), *filter(None, [self._task])]
+
     async def _feed(self) -> None:
         batch, items = self._batch, self._items
         source = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
         is_async, is_bounded = isinstance(items, AsyncIterable), batch.engine.settings.max_size is not None
         while batch.is_reading:
             if not batch.wants_item():
-                await self._demand.wait(batch.wants_item)
+                await self._demand.wait(batch.wants_item, list)  # Only the consumer rings.
                 continue
             item: Any = await anext(source, END) if is_async else next(source, END)  # type: ignore[arg-type]
             if item is END or not batch.is_reading:
@@ -122,10 +125,12 @@ class _Bell:
     def __init__(self) -> None:
         self.waiter: asyncio.Future[None] | None = None
 
-    async def wait(self, is_needless: Callable[[], bool]) -> None:
+    async def wait(self, is_needless: Callable[[], bool], woken_by: Callable[[], list[Any]]) -> None:
+        """`woken_by` lists the futures that could bring a ring about, for the deadlock check."""
         if self.waiter is not None and not self.waiter.done():
             raise RuntimeError("a stream can have only one consumer at a time")
         self.waiter = waiter = asyncio.get_running_loop().create_future()
+        waiter.woken_by = woken_by  # type: ignore[attr-defined]
         if is_needless():  # Another thread got in first.
             waiter.cancel()
         else:

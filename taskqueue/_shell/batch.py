@@ -41,10 +41,13 @@ class Batch(Generic[Item, T]):
     def is_over(self) -> bool:
         return not self.is_reading and not self.items
 
-    def awaited(self) -> list[Any]:
-        """The jobs of which any one would give a result."""
+    def awaited_tasks(self) -> list[Task[T]]:
+        """Those of which any one would give a result."""
         tasks = list(self.items)  # In one step, as another thread may be asking.
-        return [task._job for task in (tasks[:1] if self._ordered else tasks)]
+        return tasks[:1] if self._ordered else tasks
+
+    def awaited(self) -> list[Any]:
+        return [task._job for task in self.awaited_tasks()]
 
     def track(self, item: Item, task: Task[T]) -> None:
         self.items[task] = item

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .._base.errors import DeadlockError
-from .._core.deadlock import Goal, Wait, is_deadlocked
+from .._core.deadlock import Goal, Wait, deadlocked
 from .._core.job import Attempt
 from .._runtime.current import RUNNING
 from .._runtime.pool import role
@@ -71,14 +71,9 @@ class Blocking:
             raise DeadlockError("this task was added before a fork, and runs only in the parent process")
         if engine.deferred:
             engine.run_deferred()
-        if engine.rounds:
-            engine.share_my_errands()
-        is_worker = role.pool is engine.pool
-        attempt = self.own_attempt() if is_worker or RUNNING.get() else None
-        in_callback = is_worker and attempt is None
-        if in_callback:
-            engine.act(self._lend_worker, 1)
+        attempt = self.own_attempt() if role.pool is engine.pool or RUNNING.get() else None
         try:
+            self.wait_began(sleep)
             if timeout is not None:
                 sleep(max(0, min(timeout, threading.TIMEOUT_MAX)))
             elif attempt or engine.hosts.all or asyncio._get_running_loop():
@@ -89,8 +84,20 @@ class Blocking:
             engine.was_interrupted = True
             raise
         finally:
-            if in_callback:
-                engine.act(self._lend_worker, -1)
+            self.wait_ended(sleep)
+
+    def wait_began(self, waiter: object) -> None:
+        """If this thread is in a callback, others take over the queue's work that it would have done next."""
+        engine = self._engine
+        if engine.is_inherited or engine.is_held_here():
+            return
+        if engine.rounds:
+            engine.share_my_errands()
+        if role.pool is engine.pool and self.own_attempt() is None and waiter not in engine.pool.lent:
+            engine.act(self._lend_worker, waiter)
+
+    def wait_ended(self, waiter: object) -> None:
+        self._engine.pool.lent.discard(waiter)
 
     def own_attempt(self) -> Attempt | None:
         """The attempt of this queue that is running on this very thread."""
@@ -104,8 +111,11 @@ class Blocking:
         if attempt is not None and attempt.handle is asyncio.current_task():
             raise DeadlockError(_WHY["idle"])
 
-    def _lend_worker(self, count: int) -> None:
-        self._engine.pool.lent += count
+    def _lend_worker(self, waiter: object) -> None:
+        engine = self._engine
+        engine.pool.lent.add(waiter)
+        engine.after()
+        engine.send_errands_away()  # `concurrent.futures.wait` has its futures locked.
 
     def _block_watchfully(self, wait: Wait, sleep: Callable[[float], bool]) -> None:
         engine, token, pause = self._engine, object(), _FIRST_LOOK
@@ -127,11 +137,17 @@ class Blocking:
         if count_stopped:
             wait = wait._replace(loops=[*wait.loops, *self._engine.hosts.stopped_here()])
         self._waits[token] = wait
-        if is_deadlocked(self._engine.core, wait, self._waits.values()):
+        if deadlocked(self._engine.core, [wait], self.all_waits()):
             del self._waits[token]
-            raise DeadlockError(
-                _WHY["loop" if not wait.attempt else "idle" if wait.goal() == "idle" else "slots"]
-            )
+            raise DeadlockError(why_deadlocked(wait.goal()) if wait.attempt else _WHY["loop"])
+
+    def all_waits(self) -> list[Wait]:
+        """Under the lock."""
+        return [*self._waits.values(), *(wait for host in self._engine.hosts.all for wait in host.waits)]
+
+
+def why_deadlocked(goal: Goal) -> str:
+    return _WHY["idle" if goal == "idle" else "slots"]
 
 
 def _forget_sleeper(task: Task[Any], sleeper: object) -> None:

@@ -24,7 +24,7 @@ from .._runtime.current import RUNNING
 from .._runtime.loops import LoopHost
 from .._runtime.pool import Pool
 from .._runtime.task import CANCELLED, RAISED, RETURNED, Latch, Raised, Task
-from . import cancelling, recovery, time_limits
+from . import awaiting, cancelling, recovery, time_limits
 from .blocking import Blocking
 from .hosts import Hosts
 from .meter_desk import MeterDesk
@@ -375,6 +375,9 @@ class Engine(Monitor):
     def loop_ended(self, host: LoopHost) -> None:
         if not self.is_inherited:
             self.act(lambda: cancelling.evict(self, host, for_good=host.loop.is_closed()))
+
+    def look_for_deadlock(self, host: LoopHost) -> bool:
+        return not self.is_inherited and awaiting.look(self, host)
 
     def ring(self, *, inline: bool) -> None:
         self.act(time_limits.expire, self, inline)
