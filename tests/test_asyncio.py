@@ -310,3 +310,102 @@ def test_a_slot_that_passes_between_a_thread_and_the_loop_runs_each_task_in_its_
         assert [await task == here for task in tasks] == [False, True] * 3
 
     run(main())
+
+
+async def careful(cleaned):
+    try:
+        await forever()
+    finally:
+        for _ in range(5):
+            await asyncio.sleep(0)
+        cleaned.append(True)
+
+
+@pytest.mark.parametrize("max_size", [None, 1])
+def test_a_cancelled_wrapped_call_has_cleaned_up_by_the_time_that_it_raises(run, max_size):
+    async def main():
+        queue, cleaned = TaskQueue(1, max_size=max_size), []
+        call = asyncio.create_task(queue.wrap(careful)(cleaned))
+        for _ in range(9):
+            await asyncio.sleep(0)
+        call.cancel()
+        await asyncio.wait([call])
+        assert call.cancelled() and cleaned == [True] and queue.pending == 0
+
+    run(main())
+
+
+def test_a_second_cancel_reaches_the_clean_up_of_a_wrapped_call(run):
+    async def main():
+        queue, stages = TaskQueue(), asyncio.Queue()
+
+        @queue.wrap
+        async def stubborn():
+            try:
+                stages.put_nowait("working")
+                await forever()
+            finally:
+                stages.put_nowait("cleaning")
+                await forever()
+
+        call = asyncio.create_task(stubborn())
+        for stage in ("working", "cleaning"):
+            assert await stages.get() == stage and call.cancel()
+        await asyncio.wait([call])
+        assert call.cancelled() and queue.pending == 0
+
+    run(main())
+
+
+def test_the_end_of_run_cancels_an_awaited_task_only_once(run):
+    queue, cleaned, callers = TaskQueue(), [], []
+
+    async def call():
+        await queue.add(careful, cleaned)
+
+    async def main():
+        callers.extend(asyncio.create_task(call()) for _ in range(50))
+        for _ in range(3):
+            await asyncio.sleep(0)
+
+    run(main())
+    assert len(cleaned) == 50
+
+
+def test_asyncio_wait_takes_tasks(run, make_queue):
+    async def main():
+        queue, slow = make_queue(), Threads().hold()
+        tasks = [queue.add(slow), queue.add(str, "quick")]
+        done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        assert [task.result() for task in done] == ["quick"] and len(pending) == 1
+        asyncio.get_running_loop().call_soon(slow.release, "slow")
+        done, _ = await asyncio.wait([*done, *pending])
+        assert sorted(task.result() for task in done) == ["quick", "slow"]
+
+    run(main())
+
+
+def test_a_callback_can_be_taken_back(make_queue):
+    queue, hold, heard, unheard = make_queue(), Threads().hold(), [], []
+    task = queue.add(hold)
+    for callback in (unheard.append, heard.append, unheard.append):
+        task.add_done_callback(callback)
+    assert task.remove_done_callback(unheard.append) == 2
+    hold.release()
+    queue.shutdown()
+    assert (heard, unheard, task.remove_done_callback(heard.append)) == ([task], [], 0)
+
+
+@pytest.mark.parametrize("way", ["add", "add_async"])
+def test_an_awaited_timeout_error_is_the_very_one_that_was_raised(run, way):
+    error = TimeoutError("the user's own")
+
+    async def fail():
+        raise error
+
+    async def main():
+        with pytest.raises(TimeoutError) as raised:
+            await getattr(TaskQueue(), way)(fail)
+        assert raised.value is error and raised.traceback[-1].name == "fail"
+
+    run(main())

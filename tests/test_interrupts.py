@@ -1,15 +1,25 @@
 """Ctrl-C at each function call of an operation in turn, where a real one lands by chance."""
 
 import asyncio
+import contextlib
+import gc
 import itertools
+import signal
 import sys
 from inspect import CO_GENERATOR
 
 import pytest
 
-from taskqueue import KeyLimits, Rate, TaskQueue
+from taskqueue import Backoff, KeyLimits, Rate, Retry, TaskQueue
 from taskqueue.testing import VirtualClock
-from tests.support.tasks import busiest_window
+from tests.support.tasks import Boom, busiest_window
+
+
+@pytest.fixture(autouse=True)
+def own_garbage():
+    """Its finalisers log tracebacks, which on Python 3.11 would break a later test's `ast.parse`."""
+    yield
+    gc.collect()
 
 
 def interrupted(action, at):
@@ -18,9 +28,10 @@ def interrupted(action, at):
     def trace(frame, *_):
         is_ours = frame.f_globals["__name__"].startswith("taskqueue") and frame.f_code.co_name[:2] != "__"
         if is_ours and not frame.f_code.co_flags & CO_GENERATOR and next(calls) == at:
-            raise KeyboardInterrupt
+            signal.default_int_handler(signal.SIGINT, frame)
 
     earlier = sys.gettrace()
+    gc.disable()  # An earlier queue's finaliser would take the interrupt instead.
     sys.settrace(trace)
     try:
         action()
@@ -28,6 +39,7 @@ def interrupted(action, at):
         return True
     finally:
         sys.settrace(earlier)
+        gc.enable()
     return False
 
 
@@ -54,3 +66,60 @@ def test_an_add_cut_short_anywhere_costs_no_slot_and_breaks_no_limit(ahead, rate
         return was_cut
 
     assert sum(1 for _ in itertools.takewhile(lambda at: asyncio.run(main(at)), itertools.count())) > 3
+
+
+EVENTS = {
+    "a success": lambda queue, tasks, gates: gates[0].set_result(None),
+    "a failure": lambda queue, tasks, gates: gates[0].set_exception(Boom()),
+    "a cancel of a running task": lambda queue, tasks, gates: tasks[0].cancel(),
+    "a cancel of a waiting task": lambda queue, tasks, gates: tasks[-1].cancel(),
+    "a pause": lambda queue, tasks, gates: (queue.pause(), queue.resume()),
+    "a new cap": lambda queue, tasks, gates: setattr(queue, "concurrency", 3),
+    "an abort": lambda queue, tasks, gates: queue.abort(),
+}
+
+
+@pytest.mark.parametrize("event", EVENTS.values(), ids=EVENTS)
+@pytest.mark.parametrize("count", [1, 4])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"per_key": KeyLimits(3), "retry": 1, "timeout": 99},
+        {"rate": "9999/s", "retry": Retry(1, backoff=Backoff.fixed(1))},
+    ],
+    ids=["plain", "keyed", "paced"],
+)
+def test_a_loop_that_goes_on_after_ctrl_c_anywhere_loses_no_task(event, count, settings):
+    """As in a notebook. The task that it lands in may fail or be cancelled, but each one settles."""
+
+    async def turns(first=lambda: None):
+        outcome = first()
+        for _ in range(8):
+            await asyncio.sleep(0)
+        return outcome
+
+    def survives(at):
+        clock = VirtualClock(patience=0)
+        queue = TaskQueue(2, clock=clock, **settings)
+        with contextlib.closing(asyncio.new_event_loop()) as loop:
+            gates = [loop.create_future() for _ in range(count)]
+            tasks = loop.run_until_complete(turns(lambda: [queue.add(await_it, gate) for gate in gates]))
+            happening = loop.create_task(turns(lambda: event(queue, tasks, gates)))
+            was_cut = interrupted(lambda: loop.run_until_complete(happening), at)
+            queue.resume()
+            for gate in gates:
+                gate.done() or gate.set_result(None)
+            for _ in range(6):
+                clock.advance(1)
+                loop.run_until_complete(turns())
+            assert all(task.done() for task in tasks) and (queue.pending, queue.size) == (0, 0), at
+            for future in (*tasks, *gates, happening):
+                future.cancelled() or future.exception()
+        return was_cut
+
+    assert sum(1 for _ in itertools.takewhile(survives, itertools.count())) > 3
+
+
+async def await_it(future):
+    await future

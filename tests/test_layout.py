@@ -1,4 +1,5 @@
 import ast
+import gc
 from importlib.util import resolve_name
 
 import pytest
@@ -10,6 +11,7 @@ LAYERS = ["_base", "_policy", "_core", "_runtime", "_shell"]
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_run_one_way(layer):
+    gc.collect()  # On 3.11, a finaliser that logs a traceback breaks an `ast.parse` that it interrupts.
     imported = set()
     for path in (ROOT / "taskqueue" / layer).rglob("*.py"):
         package = ".".join(path.parent.relative_to(ROOT).parts)

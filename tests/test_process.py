@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.support.scripts import output_of, run_script
+from tests.support.scripts import output_of, run_python, run_script
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs POSIX signals and fork")
 
@@ -67,6 +67,19 @@ def test_exit_drops_work_that_could_never_finish_and_says_so(hold):
     assert "3 task(s) dropped" in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.parametrize("names", ["jobs, api", "api, jobs"])
+def test_exit_does_not_wait_for_a_task_that_waits_for_such_work_in_another_queue(names):
+    done = run_script(f"""
+        {names} = TaskQueue(1), TaskQueue(1)
+        async def main():
+            api.fire(asyncio.sleep, 99)
+            jobs.add(lambda behind: print(behind.result()), api.add(str, "ran"))
+        loop = asyncio.new_event_loop()
+        loop.run_until_complete(main())
+    """)
+    assert (done.returncode, done.stdout) == (0, "ran\n") and "1 task(s) dropped" in done.stderr
+
+
 def test_a_long_exit_says_why_and_ctrl_c_ends_it():
     done = run_script("""
         import logging
@@ -87,6 +100,10 @@ def test_a_long_exit_says_why_and_ctrl_c_ends_it():
 CTRL_C = {
     "result": "backlog()[-1].result()",
     "caught": "try: backlog()[-1].result()\nexcept KeyboardInterrupt: sys.exit(1)",
+    "caught in as_completed": "import concurrent.futures as cf\n"
+    "try: list(cf.as_completed(backlog()))\nexcept KeyboardInterrupt: sys.exit(1)",
+    "caught in another queue": "other = TaskQueue(); other.pause(); backlog()\n"
+    "try: other.add(int).result()\nexcept KeyboardInterrupt: sys.exit(1)",
     "elsewhere": "backlog(); time.sleep(99)",
     "with body": "with queue: backlog(); time.sleep(99)",
     "with exit": "with queue: backlog()",
@@ -112,6 +129,7 @@ def test_ctrl_c_ends_the_process_once_the_running_call_returns(wait):
 
 def test_a_program_that_carries_on_after_ctrl_c_is_finished_at_exit():
     assert output_of("""
+        import concurrent.futures as cf
         queue, gate = TaskQueue(1), threading.Event()
         threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
         try:
@@ -120,6 +138,7 @@ def test_a_program_that_carries_on_after_ctrl_c_is_finished_at_exit():
             queue.add(time.sleep, 0.1)
             queue.add(print, "finished")
             gate.set()
+            next(cf.as_completed([TaskQueue().add(time.sleep, 0.01)]))
     """) == ["finished"]
 
 
@@ -163,7 +182,7 @@ def test_a_signal_handler_may_end_the_queue_in_the_middle_of_an_add(call):
 def test_an_add_cut_short_by_ctrl_c_leaves_the_queue_whole(settings):
     assert output_of(f"""
         def interrupt(_, frame):
-            # Not where Python would only print it, nor in `Thread.start`, whose own locks it can wedge.
+            # Not where Python would only print it, nor in `Thread.start`, whose own lock it can leak.
             while frame and frame.f_code.co_name not in ("add", "_remove", "__del__", "_forget", "start"):
                 frame = frame.f_back
             if frame and frame.f_code.co_name == "add":
@@ -247,16 +266,51 @@ def test_importing_loads_no_extra():
     assert output_of(f"print(set(sys.modules) & {extras})") == ["set()"]
 
 
-def test_a_process_pool_forked_while_threads_start_keeps_its_collector():
-    assert output_of("""
-        import concurrent.futures, gc, multiprocessing
-        enabled = set()
-        for _ in range(10):
-            with concurrent.futures.ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
-                with TaskQueue(16, executor=pool) as queue:
-                    enabled |= {task.result() for task in [queue.add(gc.isenabled) for _ in range(16)]}
-        print(enabled, gc.isenabled())
-    """) == ["{True}", "True"]
+@pytest.mark.parametrize("where", ["in a new thread's first steps", "inside the threading module"])
+def test_a_finaliser_may_call_the_queue_while_it_starts_a_thread(where):
+    assert output_of(f"""
+        queue, is_starting, is_inside = TaskQueue(), threading.Event(), threading.Event()
+        def finaliser():
+            is_inside.set()
+            is_starting.wait()
+            print(queue.pending)
+        def census():
+            with threading._active_limbo_lock:  # As `enumerate` does, and every thread as it ends.
+                finaliser()
+        def spy(frame, event, _):
+            if event == "call" and frame.f_code.co_name == "start_thread":
+                is_starting.set()
+        if "first steps" in {where!r}:
+            first_step = threading.Thread._set_native_id
+            threading.Thread._set_native_id = lambda thread: (finaliser(), first_step(thread))
+        else:
+            threading.Thread(target=census).start()
+            is_inside.wait()
+        sys.setprofile(spy)
+        print(queue.add(str, "ran").result())
+    """) == ["1", "ran"]
+
+
+@pytest.mark.parametrize("steps", ["patch(); make()", "make(); patch()"], ids=["patched first", "preloaded"])
+def test_it_works_under_gevent(steps):
+    pytest.importorskip("gevent")
+    done = run_python(
+        "-c",
+        f"""
+def patch():
+    from gevent import monkey
+    monkey.patch_all()
+def make():
+    global queue
+    from taskqueue import TaskQueue
+    queue = TaskQueue(3)
+{steps}
+import time
+with queue:
+    print(sorted(n for n, _ in queue.stream(time.sleep, [0.03, 0.01, 0.02])), queue.add(abs, -1).result())
+""",
+    )
+    assert (done.returncode, done.stdout) == (0, "[0.01, 0.02, 0.03] 1\n"), done.stderr
 
 
 @pytest.mark.parametrize("body", ["pass", "try: time.sleep(99)\n    except KeyboardInterrupt: sys.exit(130)"])

@@ -249,3 +249,33 @@ def test_cancelling_the_consumer_closes_the_stream_at_once(make_queue):
 
     queue = make_queue()
     asyncio.run(main())
+
+
+def test_leaving_a_chain_of_async_streams_stops_the_first_too(logged):
+    async def fetch(number):
+        await asyncio.sleep(3600 * number)
+
+    async def main():
+        async with TaskQueue(2) as first, TaskQueue(2) as second:
+            async for _ in second.stream_async(len, first.stream_async(fetch, range(99))):
+                break
+        assert first.stats().started <= 3 and logged() == []
+
+    gc.disable()
+    try:
+        asyncio.run(asyncio.wait_for(main(), PATIENCE))
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("turns", range(4))
+def test_an_item_that_finds_room_as_its_stream_closes_is_aborted_too(turns):
+    async def main():
+        async with TaskQueue(1, max_size=1) as queue:
+            async for _ in queue.stream_async(asyncio.sleep, [0, 3600, 3600]):
+                for _ in range(turns):
+                    await asyncio.sleep(0)
+                break
+        assert queue.stats().succeeded == 1
+
+    asyncio.run(asyncio.wait_for(main(), PATIENCE))

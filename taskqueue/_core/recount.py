@@ -8,7 +8,7 @@ def recount(core: Scheduler, now: float) -> None:
     """A job is never without a place, so everything can be counted afresh from where the jobs are."""
     for attempt in core.running:
         attempt.job.place = attempt
-    waiting = [job for job in core.waiting_jobs() if not isinstance(job.place, Attempt)]
+    waiting = [job for job in core.waiting_jobs() if not isinstance(job.place, Attempt | None)]
     core.waiting = len(waiting)
 
     keys = list(core.keys.gates.values())

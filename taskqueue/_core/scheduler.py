@@ -131,21 +131,22 @@ class Scheduler:
         job = attempt.job
         if not attempt.entered:
             self.enter(attempt, now)
+        if job.future is None:
+            job.place = None
+        elif attempt.retry_in:
+            self.uses_time = True
+            job.place = self.resting.book(min(now, self._halted_at) + attempt.retry_in, job)
+        else:
+            self.line_up(job)
         del self.running[attempt]
-        job.place = None
         attempt.runner.running -= 1
         if job.key is not None:
             job.key.running -= 1
         if job.future is None:
             self._retire(job, now)
-            return
-        self.waiting += 1
-        if attempt.retry_in:
-            self.uses_time = True
-            job.place = self.resting.book(min(now, self._halted_at) + attempt.retry_in, job)
         else:
-            self.line_up(job)
-        self._reopen_gates(job, now)
+            self.waiting += 1
+            self._reopen_gates(job, now)
 
     def withdraw(self, job: Job, now: float) -> None:
         """The job's future is settled. A slot that it holds is kept until `vacate`."""

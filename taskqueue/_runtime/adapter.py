@@ -24,7 +24,15 @@ def _deliver(future: asyncio.Future[Any], general: Callable[[Any], object], task
         future.set_result(task._value)
         return
     try:
-        general(task)
+        if task._is_copied_by_asyncio():
+            future.get_loop().call_soon_threadsafe(_fail, future, task)
+        else:
+            general(task)
     except RuntimeError:
         if not future.get_loop().is_closed():  # It looks first, but the loop can close in between.
             raise
+
+
+def _fail(future: asyncio.Future[Any], task: Task[Any]) -> None:
+    if not future.done():
+        future.set_exception(task._value.read())

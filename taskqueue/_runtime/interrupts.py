@@ -5,8 +5,34 @@ import signal
 import threading
 import traceback
 from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 from .._base.log import logger, name_of
+
+T = TypeVar("T")
+
+
+class _CtrlC:
+    """Whether Ctrl-C has cut a wait short, with nothing added since. Exit then drops every backlog."""
+
+    def __init__(self) -> None:
+        self.is_fresh = False
+
+
+ctrl_c = _CtrlC()
+
+
+def holding(lock: Any, action: Callable[..., T], *args: object) -> T:
+    """Call it with an `RLock` held. On Python 3.14, Ctrl-C can leave a plain `with` holding its lock."""
+    if lock._is_owned():
+        return action(*args)
+    try:
+        with lock:
+            return action(*args)
+    except BaseException:
+        if lock._is_owned():
+            lock.release()
+        raise
 
 
 def came_from_signal(error: BaseException) -> bool:

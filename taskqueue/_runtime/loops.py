@@ -93,7 +93,7 @@ class LoopHost:
         self._wake_loop()
 
     def interrupt(self, attempt: Attempt) -> None:
-        self._on_loop(lambda: attempt.handle and attempt.handle.cancel(attempt.reason))
+        self._on_loop(partial(self._cancel, attempt))
 
     def dismiss(self) -> None:
         self._dismissed = True
@@ -196,6 +196,11 @@ class LoopHost:
         attempt.handle = task = context.run(asyncio.Task, self._run(attempt), loop=self.loop)
         self._unreported[task] = attempt
         task.add_done_callback(self._task_cut_short, context=self._no_context)
+
+    def _cancel(self, attempt: Attempt) -> None:
+        # `asyncio.run` cancels every task itself, and a second cancel would cut its clean-up short.
+        if attempt.handle is not None and not self.is_ending():
+            attempt.handle.cancel(attempt.reason)
 
     def _task_cut_short(self, task: "asyncio.Task[None]") -> None:
         """A task that is cancelled before its first step runs none of `_run`."""

@@ -6,6 +6,7 @@ import threading
 from typing import ClassVar
 from weakref import WeakValueDictionary
 
+from .interrupts import holding
 from .threads import LINGER, start_thread
 
 
@@ -37,29 +38,36 @@ class OwnLoop:
 
     def hold(self, holder: object) -> None:
         """Raises `RuntimeError` if the system refuses a thread."""
-        with self._lock:
-            self._thread = self._thread or start_thread(self._name, self._serve, daemon=True)
-            self._holders.add(holder)
+        holding(self._lock, self._hold, holder)
 
     def release(self, holder: object) -> None:
-        with self._lock, contextlib.suppress(RuntimeError):
-            self._holders.discard(holder)
-            self.loop.call_soon_threadsafe(self.loop.stop if self.is_closed else self._stop_later)
+        holding(self._lock, self._release, holder)
 
     def close(self) -> list[threading.Thread]:
         """Once no other queue holds it."""
-        with self._lock:
-            try:
-                self.hold(self)
-            except RuntimeError:
-                self.loop.close()
-            self._is_closing = True
-            self.release(self)
-            return [self._thread] if self._thread and self.is_closed else []
+        return holding(self._lock, self._close)
 
     def disown(self) -> None:
         """In a forked child, where closing the loop would unhook the parent's from their shared selector."""
         self.loop.close = lambda: None  # type: ignore[method-assign]
+
+    def _hold(self, holder: object) -> None:
+        self._thread = self._thread or start_thread(self._name, self._serve, daemon=True)
+        self._holders.add(holder)
+
+    def _release(self, holder: object) -> None:
+        self._holders.discard(holder)
+        with contextlib.suppress(RuntimeError):
+            self.loop.call_soon_threadsafe(self.loop.stop if self.is_closed else self._stop_later)
+
+    def _close(self) -> list[threading.Thread]:
+        try:
+            self._hold(self)
+        except RuntimeError:
+            self.loop.close()
+        self._is_closing = True
+        self._release(self)
+        return [self._thread] if self._thread and self.is_closed else []
 
     def _stop_later(self) -> None:
         if self._stopper is not None:

@@ -4,9 +4,10 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from itertools import count
+from typing import cast
 
 from .._core.job import Attempt
-from .threads import LINGER, start_thread
+from .threads import LINGER, Thread, start_thread
 
 
 class _Role(threading.local):
@@ -16,6 +17,10 @@ class _Role(threading.local):
 
 
 role = _Role()
+
+
+def _this_worker() -> Thread:
+    return cast(Thread, threading.current_thread())
 
 
 class Pool:
@@ -31,8 +36,8 @@ class Pool:
         self._work_arrived = threading.Condition(lock)
         self.sleeping = 0
         self._woken = 0
-        self._workers: set[threading.Thread] = set()
-        self._leaving: list[threading.Thread] = []
+        self._workers: set[Thread] = set()
+        self._leaving: list[Thread] = []
         self._numbers = count(1)
         self._closed = False
 
@@ -77,7 +82,7 @@ class Pool:
     def _work(self) -> None:
         role.pool = self
         with self._work_arrived:
-            self._workers.add(threading.current_thread())  # In case Ctrl-C stopped `_hire` short.
+            self._workers.add(_this_worker())  # In case Ctrl-C stopped `_hire` short.
         self._serve()
 
     def await_work(self, worker: int) -> bool:
@@ -96,9 +101,9 @@ class Pool:
         return True
 
     def _let_go(self) -> None:
-        worker = threading.current_thread()
+        worker = _this_worker()
         self._workers.discard(worker)
-        self._leaving = [*(thread for thread in self._leaving if thread.is_alive()), worker]
+        self._leaving = [*(thread for thread in self._leaving if not thread.is_over), worker]
 
     def close(self) -> list[threading.Thread]:
         self._closed = True

@@ -1,10 +1,13 @@
 """`Task`, the future that the queue hands back."""
 
 import asyncio
+import builtins
 import sys
 import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError, InvalidStateError, TimeoutError
+from contextlib import suppress
+from types import FunctionType
 from typing import Any, Final, NoReturn, Protocol, TypeVar
 
 from .._base.log import logger
@@ -115,8 +118,15 @@ class Task(Waitable[T]):
 
     def add_done_callback(self, fn: Callable[["Task[T]"], object]) -> None:
         """Call `fn(task)` when the task is done, or now if it is. What it raises is logged."""
+        if type(fn) is FunctionType and fn.__module__ == "asyncio.tasks":
+            fn = _OnLoop(fn)
         if not self._owner.read(self._enlist, fn, sys.maxsize):
             call_each([fn], self)
+
+    def remove_done_callback(self, fn: Callable[["Task[T]"], object]) -> int:
+        """Take back a callback of a task that is not done. Returns how often it had been added."""
+        callbacks = list(self._callbacks or ())  # Comparing them may run the user's code.
+        return self._owner.read(self._discharge, [callback for callback in callbacks if callback == fn])
 
     def __await__(self) -> Generator[Any, None, T]:
         if self._status == RETURNED:
@@ -129,6 +139,10 @@ class Task(Waitable[T]):
                 cancelled.args = (self._value,)
             self.abort(*cancelled.args[:1])
             raise
+        except builtins.TimeoutError:
+            if not self._is_copied_by_asyncio():
+                raise
+        return self.result()
 
     def __repr__(self) -> str:
         states = ("running" if self.running() else "pending", "finished", "failed", "cancelled")
@@ -167,6 +181,17 @@ class Task(Waitable[T]):
             self._callbacks.insert(position, callback)
         return True
 
+    def _discharge(self, callbacks: list[Callable[[Any], object]]) -> int:
+        if self._status != UNSETTLED or not self._callbacks:
+            return 0
+        before, unwanted = self._callbacks, set(map(id, callbacks))
+        self._callbacks = [callback for callback in before if id(callback) not in unwanted]
+        return len(before) - len(self._callbacks)
+
+    def _is_copied_by_asyncio(self) -> bool:
+        """On Python 3.11 and 3.12, `wrap_future` swaps this error for one with no traceback or cause."""
+        return self._status == RAISED and self._value.kind is builtins.TimeoutError
+
     def _waited(self) -> Waited:
         return self._owner.blocking
 
@@ -187,6 +212,21 @@ class Task(Waitable[T]):
     def _wait(self, timeout: float | None) -> bool:
         self._owner.blocking.wait_for(self, timeout)
         return self._status != UNSETTLED
+
+
+class _OnLoop:
+    """A callback of `asyncio.wait`, which takes any awaitable for a future of its own loop."""
+
+    def __init__(self, callback: Callable[[Any], object]) -> None:
+        self._callback = callback
+        self._loop = asyncio.get_running_loop()
+
+    def __call__(self, task: Task[Any]) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._callback, task)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self._callback
 
 
 class Latch(Task[Any]):
@@ -213,6 +253,10 @@ class Raised:
         self._error = error
         self._traceback = error.__traceback__
         self._unread = unread  # The names of the queue and the function.
+
+    @property
+    def kind(self) -> type[BaseException]:
+        return type(self._error)
 
     def read(self) -> BaseException:
         self._unread = None

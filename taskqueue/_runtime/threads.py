@@ -1,45 +1,72 @@
+"""Starting threads under a queue's lock.
+
+A collection can run a finaliser on any thread, at any point, and that may wait for the queue's
+lock. So its holder must wait neither for a new thread's first steps nor for a lock of `threading`'s.
+"""
+
+import _thread
 import contextvars
-import gc
-import os
 import threading
 from collections.abc import Callable
+from functools import cache
 
 # How long a thread with nothing to do waits for more before it ends.
 LINGER = 1.0
+_REGISTRY_PATIENCE = 0.05
+_RLOCK = _thread.RLock
 
-_pausing_gc: set[threading.Thread] = set()
+
+class _Unawaited(threading.Event):
+    def wait(self, timeout: float | None = None) -> bool:
+        return True
+
+    def really_wait(self, timeout: float | None) -> bool:
+        return super().wait(timeout)
 
 
-def start_thread(name: str, target: Callable[[], None], *, daemon: bool) -> threading.Thread:
-    """Start a thread. Safe under a queue's lock.
+class Thread(threading.Thread):
+    """Its `start` returns without waiting for it to run."""
 
-    Raises:
-        RuntimeError: The system refused.
-    """
-    thread = threading.Thread(target=target, name=name, daemon=daemon)
-    # `start` waits for the thread's first steps. If those set off a collection, a finaliser could
-    # run there and wait for the lock that we hold.
+    is_over = False  # To ask under a queue's lock, as `is_alive` takes one of its own.
+
+    def __init__(self, name: str, target: Callable[[], None], daemon: bool) -> None:
+        super().__init__(target=target, name=name, daemon=daemon)
+        self._started = _Unawaited()
+
+    def run(self) -> None:
+        try:
+            super().run()
+        finally:
+            self.is_over = True
+
+    def is_alive(self) -> bool:
+        return not self._started.is_set() or super().is_alive()
+
+    def join(self, timeout: float | None = None) -> None:
+        if self._started.really_wait(timeout):
+            super().join(timeout)
+
+
+@cache
+def _built_on(base: type) -> type[Thread]:
+    """gevent may swap the standard class for its own after we are imported."""
+    return type("Thread", (Thread, base), {})
+
+
+def start_thread(name: str, target: Callable[[], None], *, daemon: bool) -> Thread:
+    """Raises `RuntimeError` if the system refuses."""
+    thread = _built_on(threading.Thread)(name, target, daemon)
+    registry = threading._active_limbo_lock  # type: ignore[attr-defined]
+    if type(registry) is not _RLOCK:
+        registry = _RLOCK()  # gevent's cannot be taken twice, and is never held across a switch.
     try:
-        if gc.isenabled():
-            _pausing_gc.add(thread)
-            gc.disable()
-        contextvars.Context().run(thread.start)  # Free-threaded builds pass the context on.
-    except RuntimeError as error:
-        if isinstance(error.__context__, KeyboardInterrupt) and "lock" in str(error):
-            raise error.__context__ from None  # It tripped that wait up; nothing was refused.
-        raise
+        if registry.acquire(timeout=_REGISTRY_PATIENCE):
+            contextvars.Context().run(thread.start)  # Free-threaded builds pass the context on.
+        else:
+            _thread.start_new_thread(thread.start, ())  # That one can afford to wait.
     finally:
-        if thread in _pausing_gc:
-            gc.enable()
-            _pausing_gc.discard(thread)
+        try:  # noqa: SIM105 (Ctrl-C could land in `suppress`, and leave the lock held)
+            registry.release()
+        except RuntimeError:
+            pass
     return thread
-
-
-def _resume_gc_in_child() -> None:
-    if _pausing_gc:
-        gc.enable()
-        _pausing_gc.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_resume_gc_in_child)

@@ -5,10 +5,13 @@ Building those for every task is most of what the standard executor costs, so a 
 on first use, as a mirror that is brought up to date under its own lock.
 """
 
+import sys
 import threading
 from concurrent.futures import Future
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from typing import Any, Protocol, TypeVar
+
+from .interrupts import ctrl_c, holding
 
 T = TypeVar("T")
 
@@ -34,6 +37,9 @@ class _Waiters(list[Any]):
     def remove(self, waiter: Any) -> None:
         super().remove(waiter)
         self._waited.wait_ended(waiter)
+        _, error, trace = sys.exc_info()
+        if isinstance(error, KeyboardInterrupt) and trace and trace.tb_frame is sys._getframe(1):
+            ctrl_c.is_fresh = True  # It is passing through `as_completed`.
 
 
 class _Mirror:
@@ -79,14 +85,16 @@ class Waitable(Future[T]):
 
     def _update_mirror(self) -> None:
         mirror = self._mirror()
-        with mirror.lock:
-            if mirror.state != PENDING:
-                return
-            mirror.state = CANCELLED_AND_NOTIFIED if self.cancelled() else FINISHED
-            for waiter in mirror.waiters:
-                if self.cancelled():
-                    waiter.add_cancelled(self)
-                elif self._has_failed():
-                    waiter.add_exception(self)
-                else:
-                    waiter.add_result(self)
+        holding(mirror.lock, self._tell_waiters, mirror)
+
+    def _tell_waiters(self, mirror: _Mirror) -> None:
+        if mirror.state != PENDING:
+            return
+        mirror.state = CANCELLED_AND_NOTIFIED if self.cancelled() else FINISHED
+        for waiter in mirror.waiters:
+            if self.cancelled():
+                waiter.add_cancelled(self)
+            elif self._has_failed():
+                waiter.add_exception(self)
+            else:
+                waiter.add_result(self)

@@ -21,7 +21,7 @@ from typing_extensions import ParamSpec, Unpack
 
 from .._base import checks
 from .._base.checks import Duration, is_async
-from .._core.job import Job
+from .._core.job import Attempt, Job
 from .._policy.retry import Retry
 from .._runtime.adapter import to_asyncio
 from .._runtime.task import Latch, Task
@@ -293,7 +293,14 @@ class Adder:
 
         @functools.wraps(fn)
         async def awaiting(*args: Any, **kwargs: Any) -> Any:
-            return await (await self._put_async(self._job(fn, args, kwargs, asyncio.get_running_loop())))
+            job = self._job(fn, args, kwargs, asyncio.get_running_loop())
+            try:
+                return await (await self._put_async(job))
+            except asyncio.CancelledError:
+                # As with the bare coroutine, its clean-up is over before its caller hears of the cancel.
+                if isinstance(job.place, Attempt) and job.place.handle is not None:
+                    await job.place.handle
+                raise
 
         return cast(Function, awaiting if _wraps_coroutine_function(fn) else blocking)
 

@@ -58,7 +58,7 @@ class AsyncStream(Closing[Item, T]):
 
     def _close(self, *, quietly: bool) -> None:
         super()._close(quietly=quietly)
-        self._feeder.stop()
+        self._feeder.stop(quietly=quietly)
 
 
 class _Feeder(Generic[Item, T]):
@@ -85,7 +85,9 @@ class _Feeder(Generic[Item, T]):
             self._task = asyncio.ensure_future(self._feed())
             self._task.add_done_callback(self._stopped)
 
-    def stop(self) -> None:
+    def stop(self, *, quietly: bool) -> None:
+        if quietly and isinstance(self._items, Closing):
+            self._items.is_excused = True
         if task := self._task:
             with suppress(RuntimeError):
                 task.get_loop().call_soon_threadsafe(task.cancel)
@@ -109,13 +111,17 @@ class _Feeder(Generic[Item, T]):
             task = self._add(item, room)
             if room is not None:
                 await entered(task, room)
+                if not batch.is_reading:  # The stream was closed meanwhile.
+                    task.abort()
+                    return
             batch.track(item, task)
 
     def _stopped(self, task: "asyncio.Task[None]") -> None:
         if self._batch.is_reading:
             error = asyncio.CancelledError() if task.cancelled() else task.exception()
             self._batch.stop_reading(error and never_silent(error))
-        self._task = None  # Here, on its loop: see `LoopHost`.
+        # The task here, on its loop (see `LoopHost`); the source, as it may be a stream that this closes.
+        self._task, self._items = None, ()
         self.news.ring()
 
 

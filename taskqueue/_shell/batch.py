@@ -97,6 +97,7 @@ class Batch(Generic[Item, T]):
 
 class Closing(Generic[Item, T]):
     _batch: Batch[Item, T]
+    is_excused = False  # It fed a stream that was left on purpose.
 
     def _close(self, *, quietly: bool) -> None:
         self._batch.close(quietly=quietly)
@@ -107,7 +108,7 @@ class Closing(Generic[Item, T]):
             return
         frame = sys._getframe().f_back
         last = "" if frame is None else opcode.opname[frame.f_code.co_code[frame.f_lasti]]
-        self._close(quietly=last in ("POP_TOP", "POP_ITER"))
+        self._close(quietly=self.is_excused or last in ("POP_TOP", "POP_ITER"))
 
 
 class End:

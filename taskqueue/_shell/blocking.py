@@ -11,6 +11,7 @@ from .._base.errors import DeadlockError
 from .._core.deadlock import Goal, Wait, deadlocked
 from .._core.job import Attempt
 from .._runtime.current import RUNNING
+from .._runtime.interrupts import ctrl_c
 from .._runtime.pool import role
 from .._runtime.task import UNSETTLED, Task
 
@@ -48,7 +49,7 @@ class Blocking:
                 self.block(task._goal, partial(sleeper.acquire, True), task.done, timeout)
         except BaseException as error:
             engine.release_if_leaked()
-            engine.was_interrupted |= isinstance(error, KeyboardInterrupt)
+            ctrl_c.is_fresh |= isinstance(error, KeyboardInterrupt)
             raise
         finally:
             if task._status == UNSETTLED:
@@ -81,7 +82,7 @@ class Blocking:
             else:
                 sleep(-1)
         except KeyboardInterrupt:
-            engine.was_interrupted = True
+            ctrl_c.is_fresh = True
             raise
         finally:
             self.wait_ended(sleep)
@@ -137,7 +138,11 @@ class Blocking:
         if count_stopped:
             wait = wait._replace(loops=[*wait.loops, *self._engine.hosts.stopped_here()])
         self._waits[token] = wait
-        if deadlocked(self._engine.core, [wait], self.all_waits()):
+        # A deadlock among the tasks is theirs to break, and no fault of somebody who waits outside.
+        suspects = [wait] if wait.attempt or wait.loops else []
+        if deadlocked(
+            self._engine.core, suspects, self.all_waits() if wait.attempt else self._waits.values()
+        ):
             del self._waits[token]
             raise DeadlockError(why_deadlocked(wait.goal()) if wait.attempt else _WHY["loop"])
 

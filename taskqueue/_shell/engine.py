@@ -21,6 +21,7 @@ from .._core.scheduler import Scheduler
 from .._policy.rate.limit import Cost
 from .._runtime import foreign
 from .._runtime.current import RUNNING
+from .._runtime.interrupts import ctrl_c
 from .._runtime.loops import LoopHost
 from .._runtime.pool import Pool
 from .._runtime.task import CANCELLED, RAISED, RETURNED, Latch, Raised, Task
@@ -66,7 +67,6 @@ class Engine(Monitor):
         self.allows_retries = True
         self.has_seen_costs = False
         self.last_threads: list[threading.Thread] | None = None  # Known once the queue is wound up.
-        self.was_interrupted = False
         self.is_inherited = False
         self._clock_now = settings.clock.now
 
@@ -94,8 +94,8 @@ class Engine(Monitor):
                 return True
             if room is not None or not self._is_full():
                 core.apply("add", self.now)
-        if self.was_interrupted and job.context.get(RUNNING) is None:
-            self.was_interrupted = False  # The program has carried on.
+        if ctrl_c.is_fresh and job.context.get(RUNNING) is None:
+            ctrl_c.is_fresh = False  # The program has carried on.
         job.runner = self.hosts.bind(job).gate if on_loop else core.threads
         if self.settings.max_size is None or not self._is_full():
             core.accept(job, self.now)
@@ -397,6 +397,9 @@ class Engine(Monitor):
 
     def stats(self) -> Stats:
         return self.read(lambda: self.core.stats(self._clock_now()))
+
+    def finishing_threads(self) -> list[threading.Thread]:
+        return self.read(lambda: [*(self.last_threads or ()), *self.couriers])
 
     def activity(self) -> list[tuple[Hashable, int | None]]:
         def thread_of(attempt: Attempt) -> int | None:

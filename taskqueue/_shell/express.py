@@ -8,6 +8,7 @@ from typing import Any
 
 from .._base.stats import State
 from .._core.job import Attempt, Job
+from .._runtime.interrupts import ctrl_c
 from .._runtime.task import RETURNED, Latch, Task
 from .engine import Engine
 
@@ -17,7 +18,7 @@ _RUNNING = State.RUNNING
 class ExpressEngine(Engine):
     def add(self, job: Job, on_loop: bool, may_follow_up: bool, room: Latch | None = None) -> Task[Any]:
         """A plain job joins the line behind full slots, or takes a free one on a plain queue."""
-        if not job.terms.is_plain or self.settings.max_size or self.was_interrupted or self.is_held_here():
+        if not job.terms.is_plain or self.settings.max_size or ctrl_c.is_fresh or self.is_held_here():
             return super().add(job, on_loop, may_follow_up, room)
         core = self.core
         task: Task[Any] = Task(self, job)
@@ -83,7 +84,7 @@ class ExpressEngine(Engine):
         return following if relayed else super().report(attempt, value, None, worker)
 
     def _report_from_loop(self, attempt: Attempt, value: object) -> Attempt | None:
-        job = attempt.job
+        job, task = attempt.job, None
         try:
             with self.lock:
                 task = job.future
@@ -95,7 +96,7 @@ class ExpressEngine(Engine):
                     self.hosts.unbind(job)
         except BaseException:
             self.release_if_leaked()
-            self.act(self.mend)
+            self.act(self._mend_relay, attempt, task, value)
             raise
         if self.deferred:
             self.run_deferred()
@@ -104,3 +105,13 @@ class ExpressEngine(Engine):
         task._run_callbacks()
         job.release()
         return None
+
+    def _mend_relay(self, attempt: Attempt, task: Task[Any] | None, value: object) -> None:
+        """Once the core has let go of the job, `mend` cannot find its task."""
+        if task is not None and attempt.concluded:
+            if not task.done():
+                task._settle(RETURNED, value)
+            self.errands.append(task._run_callbacks)
+            if attempt.job.host is not None:
+                self.hosts.unbind(attempt.job)
+        self.mend()

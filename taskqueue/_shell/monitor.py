@@ -14,8 +14,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from .._runtime.interrupts import call_each
-from .._runtime.threads import start_thread
+from .._runtime.interrupts import call_each, holding
+from .._runtime.threads import Thread, start_thread
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ class Monitor:
         self.errands: list[Callable[[], object]] = []
         self.rounds: dict[_Round, int] = {}  # Those under way, and on which thread.
         self._draining: set[int] = set()
-        self.couriers: list[threading.Thread] = []
+        self.couriers: list[Thread] = []
         self.deferred: deque[Callable[[], object]] = deque()
 
     def new_lock(self) -> None:
@@ -95,20 +95,14 @@ class Monitor:
 
     def read(self, look: Callable[..., T], *args: Any) -> T:
         """For what the core need not hear of. Never deferred."""
-        if self.is_held_here():
-            return look(*args)
         try:
-            with self.lock:
-                return look(*args)
-        except BaseException:
-            self.release_if_leaked()
-            raise
+            return holding(self.lock, look, *args)
         finally:
             if self.deferred:
                 self.run_deferred()
 
     def release_if_leaked(self) -> None:
-        """On Python 3.14, Ctrl-C can land after `with` has taken a lock and before it guards it."""
+        """As `holding` does, for paths that cannot afford its call."""
         if self.is_held_here():
             self.lock.release()
 
@@ -158,7 +152,7 @@ class Monitor:
             courier = start_thread(f"{self.name}-callbacks", partial(self._run, errands), daemon=False)
         except RuntimeError:
             return False
-        self.couriers = [*(other for other in self.couriers if other.is_alive()), courier]
+        self.couriers = [*(other for other in self.couriers if not other.is_over), courier]
         return True
 
     def _run(self, errands: _Round) -> None:

@@ -11,6 +11,7 @@ from typing import Protocol
 from .._base.log import logger
 from .._base.stats import State
 from .._core.lifecycle import TRANSITIONS
+from .._runtime.interrupts import ctrl_c
 from .._runtime.task import CANCELLED
 from . import cancelling, controls
 from .engine import Engine
@@ -65,9 +66,8 @@ def _finish_at_exit() -> None:
     engines = _live_engines()
     try:
         for engine in engines:
-            _close_for_exit(engine, interrupted or engine.was_interrupted)
-        for engine in engines:
-            _wait_at_exit(engine)
+            _close_for_exit(engine, interrupted or ctrl_c.is_fresh)
+        _wait_at_exit(engines)
     except KeyboardInterrupt:
         for engine in engines:
             _close_for_exit(engine, interrupted=True)
@@ -81,24 +81,30 @@ def _close_for_exit(engine: Engine, interrupted: bool) -> None:
         engine.act(controls.let_go, engine, _EXITING)
 
 
-def _wait_at_exit(engine: Engine) -> None:
+def _wait_at_exit(engines: list[Engine]) -> None:
     explain_at = time.monotonic() + EXPLAIN_AFTER
     pause = 0.001
-    while engine.act(_has_work_worth_waiting_for, engine):
-        time.sleep(pause)
-        pause = min(2 * pause, _LOOK_EVERY)
+    # All at once: a task of one queue may be waiting for work that another is about to drop.
+    while busy := [engine for engine in engines if engine.act(_has_work_worth_waiting_for, engine)]:
         if time.monotonic() > explain_at:
             explain_at = float("inf")
-            stats = engine.stats()
-            logger.warning(
-                "%r: exit waits for %d running and %d waiting task(s)%s; Ctrl-C gives up on them",
-                *(engine.name, stats.running, stats.waiting),
-                f", behind a cooldown of {stats.cooldown_remaining:.0f} s"
-                if stats.cooldown_remaining
-                else "",
-            )
-    for thread in engine.last_threads or ():
-        thread.join(EXPLAIN_AFTER)  # Some are daemons, with a loop to close or a cooldown to share.
+            for engine in busy:
+                _explain_wait(engine)
+        time.sleep(pause)
+        pause = min(2 * pause, _LOOK_EVERY)
+    for engine in engines:
+        # Python would wait neither for daemons, such as one that closes a loop, nor for one just starting.
+        for thread in engine.finishing_threads():
+            thread.join(EXPLAIN_AFTER)
+
+
+def _explain_wait(engine: Engine) -> None:
+    stats = engine.stats()
+    cooldown = f", behind a cooldown of {stats.cooldown_remaining:.0f} s" if stats.cooldown_remaining else ""
+    logger.warning(
+        "%r: exit waits for %d running and %d waiting task(s)%s; Ctrl-C aborts them",
+        *(engine.name, stats.running, stats.waiting, cooldown),
+    )
 
 
 def _has_work_worth_waiting_for(engine: Engine) -> bool:
@@ -124,7 +130,7 @@ def _has_work_worth_waiting_for(engine: Engine) -> bool:
 def _renew_in_child() -> None:
     """Each queue gets a new engine. The old one may be in mid-change, and its threads are gone."""
     global _is_exiting
-    _is_exiting = False
+    _is_exiting = ctrl_c.is_fresh = False
     queues = _engines.copy()
     _engines.clear()
     for ref, queue_ref in queues.items():

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Sized
 from typing import Any
 
+from .._runtime.interrupts import holding
 from .._runtime.task import Task
 from .._runtime.threads import start_thread
 from .engine import Engine
@@ -29,14 +30,16 @@ class Progress:
         self._engine = engine
         self._retried_before = engine.stats().retried
         self._done = self._failed = 0
-        self._counting = threading.Lock()
+        self._counting = threading.RLock()
         self._closing = threading.Event()
         self._painter = start_thread(f"{engine.name}-progress", self._paint, daemon=True)
 
     def count(self, task: Task[Any]) -> None:
-        with self._counting:
-            self._done += 1
-            self._failed += task.cancelled() or task._has_failed()
+        holding(self._counting, self._count, task.cancelled() or task._has_failed())
+
+    def _count(self, has_failed: bool) -> None:
+        self._done += 1
+        self._failed += has_failed
 
     def close(self) -> None:
         self._closing.set()

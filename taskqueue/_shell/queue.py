@@ -220,7 +220,7 @@ class TaskQueue(Adder, Executor):
 
     def _threads_to_join(self) -> list[threading.Thread]:
         """They are only finishing callbacks. One of them must not wait for another, which may wait for it."""
-        threads = self._engine.read(lambda: [*(self._engine.last_threads or ()), *self._engine.couriers])
+        threads = self._engine.finishing_threads()
         return [] if threading.current_thread() in threads else threads
 
     def __enter__(self) -> Self:

@@ -2,8 +2,10 @@
 
 from typing import TYPE_CHECKING
 
+from .._base.stats import State
 from .._core.recount import recount
 from .._runtime.task import CANCELLED
+from . import controls
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -21,6 +23,8 @@ def mend(engine: "Engine") -> None:
             engine.vacate(attempt)
         elif attempt.runner is core.threads and attempt.thread is None and attempt not in engine.pool.ready:
             engine.pool.ready.append(attempt)
+    if core.state is State.ABORTED:
+        controls.abort(engine, "interrupted")
     for host in list(engine.hosts.all):
         if not host.jobs:
             engine.hosts.dismiss(host)

@@ -19,6 +19,7 @@ import threading
 from taskqueue import (
     AdaptiveRate,
     Backoff,
+    DeadlockError,
     KeyLimits,
     QueueClosed,
     QueueFull,
@@ -59,6 +60,7 @@ class Round:
         }
         self.queue = TaskQueue(self.cap, **({"retry": 1} if self.is_plain else features))
         self.may_abort = draw.random() < 0.1
+        self.may_deadlock = draw.random() < 0.1
         self.inside, self.faults, self.accepted, self.settled = set(), [], [], []
         self.lock = threading.Lock()
 
@@ -88,6 +90,11 @@ class Round:
         finally:
             self.leave(token, 0)
         return self.leave(token, failures)
+
+    async def parent(self, token, failures):
+        with contextlib.suppress(DeadlockError, QueueFull, QueueClosed):
+            await self.queue.add(self.on_loop, object(), 0)
+        return await self.on_loop(token, failures)
 
     def act(self, draw, mine, has_loop):
         queue, roll = self.queue, draw.random()
@@ -123,6 +130,8 @@ class Round:
             (adder.add, lambda *a: self.on_loop(*a)),
         ]
         add, fn = draw.choice([ways[0], *ways, *[(adder.add_async, self.on_loop)] * 2 * has_loop])
+        if self.may_deadlock and draw.random() < 0.004:
+            add, fn = self.queue.add, self.parent
         try:
             task = add(fn, token, draw.choice([0, 0, 0, 1, 5]))
         except (QueueFull, QueueClosed):
