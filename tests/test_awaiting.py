@@ -128,6 +128,15 @@ def test_a_deadlock_between_two_loops_and_a_thread_is_seen(make_queue):
     ]
 
 
+def test_a_thread_that_only_looks_on_is_not_refused(make_queue):
+    queue = make_queue(1)
+    queue.pause()
+    parents = [queue.add(put_async, queue) for _ in range(3)]
+    queue.resume()
+    assert queue.on_idle().result() is None
+    assert all(isinstance(parent.exception(), DeadlockError) for parent in parents)
+
+
 async def under_timeout(future):
     async with asyncio.timeout(3600):
         return await future

@@ -17,6 +17,7 @@ from taskqueue import (
     Retry,
     TaskQueue,
 )
+from taskqueue.testing import VirtualClock
 from tests.support.tasks import PATIENCE, Boom, Threads
 
 
@@ -163,6 +164,29 @@ def test_a_deadlock_within_one_key_is_seen(make_queue):
 def test_a_settled_window_that_waits_for_the_waiter_is_seen(make_queue):
     queue = make_queue(4, rate=AdaptiveRate(1, 1, per=0.02, timing="settled"))
     assert isinstance(queue.add(lambda: queue.add(int).result()).exception(), DeadlockError)
+
+
+def test_even_behind_the_distant_deadline_of_another_task(make_queue):
+    def parent():
+        queue.options(deadline=3600).add(int)
+        queue.add(int).result()
+
+    queue = make_queue(4, rate=AdaptiveRate(1, 1, per=0.02, timing="settled"))
+    assert isinstance(queue.add(parent).exception(PATIENCE), DeadlockError)
+
+
+@pytest.mark.parametrize("limit", ["timeout", "deadline"])
+def test_but_not_if_the_waiters_own_time_limit_will_close_the_window(make_queue, limit):
+    clock, outcome = VirtualClock(), cf.Future()
+    queue = make_queue(4, rate=AdaptiveRate(1, 1, per=1, timing="settled"), clock=clock)
+    hold = Threads().hold()
+    parent = queue.options(**{limit: 9}).add(lambda: hold() or outcome.set_result(queue.add(int).result()))
+    hold.wait()
+    clock.advance(2)
+    hold.release()
+    assert not cf.wait([parent], timeout=0.1).done
+    clock.advance(9)
+    assert outcome.result(PATIENCE) == 0 and isinstance(parent.exception(), TimeoutError)
 
 
 def test_a_deadlock_that_closes_later_is_seen(make_queue):

@@ -86,6 +86,14 @@ class _Jam:
             return True
         if any(gate is not None and self._held_at[gate] >= gate.slots for gate in (job.runner, job.key)):
             return True
-        # Nothing else runs and nothing is due, as when a settled window waits for the waiter.
-        awaits_server = any(meter.remote for meter in core.throttle.meters)
-        return self._holds_all and core.is_starting and core.wake_at() == NEVER and not awaits_server
+        return self._stands_still
+
+    @cached_property
+    def _stands_still(self) -> bool:
+        """Nothing else runs and nothing is due, as when a settled window waits for the waiter."""
+        core = self._core
+        if not self._holds_all or not core.is_starting or any(meter.remote for meter in core.throttle.meters):
+            return False
+        # A running task's time limit may close that window. A waiting task's lets nothing start.
+        is_timed = any(a.expiry is not None or a.job.expiry is not None or a.judging for a in core.running)
+        return not is_timed and core.wake_at(ignoring=core.expiries) == NEVER

@@ -276,12 +276,12 @@ class Scheduler:
                 key.booking = None
                 self._review(key, now)
 
-    def wake_at(self) -> float:
+    def wake_at(self, ignoring: object = None) -> float:
         soonest = self._head_ready_at
         if self.throttle.decides:
             soonest = min(soonest, self.throttle.next_decision())
         for timetable in self._timetables if self.is_starting else self._timetables[1:]:
-            if timetable.bookings:
+            if timetable.bookings and timetable is not ignoring:
                 soonest = min(soonest, timetable.earliest())
         return soonest
 
