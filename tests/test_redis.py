@@ -267,3 +267,21 @@ def test_what_cannot_be_shared_is_refused(shared, make_queue):
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             call()
+
+
+def test_a_start_that_a_blocked_loop_makes_late_is_counted_again(shared, make_queue):
+    rate = shared(Rate(1, 0.5))
+    queue, other = make_queue(rate=rate), make_queue(rate=rate)
+
+    async def main():
+        task = queue.add_async(int)
+        while not queue.pending:
+            time.sleep(0.001)
+        time.sleep(0.6)  # Its booked start has left the window.
+        unblocked = time.monotonic()
+        await task
+        return unblocked
+
+    late = asyncio.run(main())
+    queue.shutdown()
+    assert other.add(time.monotonic).result() >= late + 0.5 - 0.001

@@ -276,6 +276,16 @@ def test_with_no_timer_thread_waiting_tasks_fail(make_queue, refuse_threads):
         queue.add(int).result()
 
 
+def test_with_no_thread_to_spare_the_timer_runs_callbacks_itself(make_queue, refuse_threads):
+    queue, heard = make_queue(), Future()
+    queue.pause()
+    queue.options(deadline=3600).add(int)
+    refuse_threads()
+    task = queue.options(deadline=0.05).add(int)
+    task.add_done_callback(lambda done: heard.set_result(done.exception()))
+    assert isinstance(heard.result(PATIENCE), TimeoutError)
+
+
 def test_with_no_thread_for_its_coroutine_a_task_fails(make_queue, refuse_threads):
     queue = make_queue(1)
     with pytest.raises(RuntimeError, match="new thread"):

@@ -139,3 +139,21 @@ def test_a_coroutine_returned_after_another_queues_loop_has_closed_still_runs(ma
     first.shutdown()
     hold.release()
     assert task.result(PATIENCE) == "ran"
+
+
+@pytest.mark.parametrize("wait", ["result", "stream"])
+def test_code_that_interrupts_the_locks_holder_cannot_wait_on_the_queue(make_queue, wait):
+    """A key's `__hash__` stands in for a signal handler or a finaliser."""
+    queue, hashed, refusals = make_queue(), [], []
+
+    class Key:
+        def __hash__(self):
+            if len(hashed) == 2:  # By now the queue is looking it up, with its lock held.
+                with pytest.raises(DeadlockError, match="interrupted") as refusal:
+                    queue.add(int).result() if wait == "result" else next(queue.stream(int, [1]))
+                refusals.append(refusal)
+            hashed.append(1)
+            return 0
+
+    assert queue.options(key=lambda: Key()).add(int).result(PATIENCE) == 0 and len(refusals) == 1
+    assert queue.on_idle().result(PATIENCE) is None

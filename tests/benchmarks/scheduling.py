@@ -30,6 +30,14 @@ def new_queue(option):
     return TaskQueue(8, per_key=KeyLimits(2, rate="100000/s") if option == "key" else None)
 
 
+def seconds_per_cancel(count):
+    queue = TaskQueue(8)
+    queue.pause()
+    tasks = [queue.add(abs, 1) for _ in range(count)]
+    random.Random(1).shuffle(tasks)
+    return timed(lambda: [task.cancel() for task in tasks])() / count
+
+
 def bytes_left_by_keys(look):
     queue = new_queue("key")
     spread_over(TASKS, "key", queue)
@@ -54,6 +62,8 @@ def main():
     for option in ("priority", "key"):
         many, few = (timed(lambda n=n, o=option: spread_over(n, o, new_queue(o))) for n in (TASKS, 100))
         compare(f"100,000 values of {option} / 100 values", many, few, per=TASKS, target=2.0, rounds=3)
+    many, few = (partial(seconds_per_cancel, count) for count in (10 * TASKS, TASKS))
+    compare("cancelling a million, in any order / 100,000", many, few, per=1, target=2.0, rounds=3)
     left, peak = traced(bytes_left_by_keys)
     print(f"100,000 keys: {peak / 1e6:.0f} MB at the peak, {left / 1e6:.2f} MB once they are idle")
     for name, is_async in (("stream", False), ("stream_async", True)):

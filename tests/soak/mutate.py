@@ -22,13 +22,16 @@ from tests.support.scripts import ROOT
 TARGETS = [
     "_core/scheduler",
     "_core/gates",
+    "_core/deadlock",
     "_policy/rate/pacer",
     "_policy/rate/window",
+    "_runtime/awaits",
     "_runtime/task",
+    "_shell/awaiting",
     "_shell/express",
 ]
 TESTS = "scheduling rate lifecycle cooldown interrupts time_limits adaptive executor_contract "
-TESTS += "cancelling asyncio slots waiting memory retry user_code state_machine streams process"
+TESTS += "cancelling asyncio slots waiting awaiting memory retry user_code state_machine streams process"
 SWAPS = {
     ast.Lt: ast.LtE,
     ast.Gt: ast.GtE,
