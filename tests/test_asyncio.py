@@ -335,9 +335,11 @@ def test_a_cancelled_wrapped_call_has_cleaned_up_by_the_time_that_it_raises(run,
     run(main())
 
 
-def test_a_second_cancel_reaches_the_clean_up_of_a_wrapped_call(run):
+def test_a_second_cancel_frees_the_caller_and_spares_the_clean_up(run):
+    """anyio cancels on every turn of the loop, and its shields work only within one task."""
+
     async def main():
-        queue, stages = TaskQueue(), asyncio.Queue()
+        queue, stages, may_finish = TaskQueue(), asyncio.Queue(), asyncio.Event()
 
         @queue.wrap
         async def stubborn():
@@ -346,13 +348,17 @@ def test_a_second_cancel_reaches_the_clean_up_of_a_wrapped_call(run):
                 await forever()
             finally:
                 stages.put_nowait("cleaning")
-                await forever()
+                await may_finish.wait()
+                stages.put_nowait("cleaned")
 
         call = asyncio.create_task(stubborn())
         for stage in ("working", "cleaning"):
             assert await stages.get() == stage and call.cancel()
         await asyncio.wait([call])
-        assert call.cancelled() and queue.pending == 0
+        assert call.cancelled() and queue.pending == 1
+        may_finish.set()
+        await queue.on_idle()
+        assert stages.get_nowait() == "cleaned"
 
     run(main())
 

@@ -1,8 +1,10 @@
 """Coroutines that await their own queue: refused if it could never end, and left alone if it could."""
 
 import asyncio
+import contextlib
 import sys
 import threading
+from contextvars import Context
 
 import pytest
 
@@ -146,7 +148,28 @@ async def or_else(future, other):
     await asyncio.wait([future, other], return_when=asyncio.FIRST_COMPLETED)
 
 
+async def with_a_rescuer(future, rescue):
+    rescuer = asyncio.create_task(rescue())
+    try:
+        await future
+    finally:
+        rescuer.cancel()
+
+
+async def poll():
+    while True:
+        await asyncio.sleep(0.001)
+
+
+async def keep_busy():
+    while True:
+        await asyncio.sleep(0)
+
+
 WAITS_THAT_CAN_END = {
+    "a sub-task that polls": lambda future, _: with_a_rescuer(future, poll),
+    "a sub-task that is busy": lambda future, _: with_a_rescuer(future, keep_busy),
+    "a sub-task that waits": lambda future, _: with_a_rescuer(future, asyncio.Event().wait),
     "wait_for": lambda future, _: asyncio.wait_for(future, 3600),
     "timeout": pytest.param(lambda future, _: under_timeout(future), marks=needs_3_11),
     "wait": lambda future, _: asyncio.wait([future], timeout=3600),
@@ -197,6 +220,34 @@ def test_so_is_one_that_a_time_limit_of_the_queue_can_end(limit, limited):
     # A timeout runs from the start, which this child never gets.
     expected = DeadlockError if (limited, limit) == ("child", "timeout") else TaskTimeout
     assert isinstance(asyncio.run(main()), expected)
+
+
+def test_so_is_a_wait_for_room_that_has_a_deadline():
+    async def main():
+        async with TaskQueue(1, max_size=1) as queue:
+            view = queue.options(deadline=0.4)
+            assert isinstance(await outcome_of(queue.add_async(put_async, view)), TaskTimeout)
+            assert isinstance(await outcome_of(queue.add(lambda: view.put(int).result())), TaskTimeout)
+
+    asyncio.run(main())
+
+
+def test_so_is_any_on_a_loop_whose_timers_cannot_be_seen():
+    class Secretive(asyncio.SelectorEventLoop):
+        """As qasync's, which leaves its timers to Qt."""
+
+        def call_at(self, when, callback, *args, context=None):
+            handle = asyncio.TimerHandle(when, callback, args, self, context)
+            super().call_at(when, lambda: handle.cancelled() or handle._run(), context=Context())
+            return handle
+
+    async def main():
+        async with TaskQueue(1) as queue:
+            return await queue.add_async(lambda: asyncio.wait([queue.add_async(child)], timeout=0.4))
+
+    with contextlib.closing(Secretive()) as loop:
+        done, (later,) = loop.run_until_complete(main())
+    assert not done and later.result() == "child"
 
 
 def test_an_await_is_left_alone_while_a_slot_may_come_free():

@@ -104,6 +104,8 @@ CTRL_C = {
     "try: list(cf.as_completed(backlog()))\nexcept KeyboardInterrupt: sys.exit(1)",
     "caught in another queue": "other = TaskQueue(); other.pause(); backlog()\n"
     "try: other.add(int).result()\nexcept KeyboardInterrupt: sys.exit(1)",
+    "caught, and noted in another queue": "try: backlog()[-1].result()\n"
+    "except KeyboardInterrupt: TaskQueue().add(int); sys.exit(1)",
     "elsewhere": "backlog(); time.sleep(99)",
     "with body": "with queue: backlog(); time.sleep(99)",
     "with exit": "with queue: backlog()",

@@ -13,11 +13,12 @@ from concurrent.futures import (
     as_completed,
     wait,
 )
+from unittest import mock
 
 import pytest
 
-from taskqueue import Task, TaskQueue, current
-from tests.support.tasks import PATIENCE, Boom, Coroutines, Threads, boom
+from taskqueue import Backoff, Retry, Task, TaskQueue, current
+from tests.support.tasks import PATIENCE, Boom, Coroutines, Threads, boom, outcome_of
 
 
 def test_it_is_an_executor_that_gives_futures():
@@ -224,6 +225,19 @@ def test_a_callback_may_wait_for_a_task_on_the_only_worker(make_queue, finished)
     assert answer.result(PATIENCE) == "inner"
 
 
+def test_a_callback_keeps_its_stand_in_until_its_last_task_is_done(make_queue):
+    queue, hold, answer = make_queue(1), Threads().hold(), Future()
+
+    def callback(_):
+        retried = queue.options(retry=Retry(1, backoff=Backoff.fixed(1.2)))  # An idle worker stays for less.
+        tasks = [queue.add(int), retried.add(lambda: 1 // (current().attempt - 1))]
+        answer.set_result([task.result() for task in as_completed(tasks)])
+
+    queue.add(hold).add_done_callback(callback)
+    hold.release()
+    assert sorted(answer.result(PATIENCE)) == [0, 1]
+
+
 def test_a_slow_callback_does_not_hold_up_the_next_task(make_queue):
     queue, threads, gate = make_queue(2), Threads(), threading.Event()
     first, second = threads.hold(), threads.hold()
@@ -266,6 +280,23 @@ def test_with_no_thread_at_all_a_task_fails_and_never_runs(make_queue, refuse_th
     monkeypatch.undo()
     queue.add(style(ran.append), 2).result()
     assert ran == [2] and queue.pending == 0
+
+
+def test_a_thread_that_is_refused_after_add_has_returned_is_tried_again(make_queue, monkeypatch):
+    queue, start, refusals = make_queue(), threading.Thread.start, [RuntimeError("can't start new thread")]
+    with ThreadPoolExecutor(1) as other:
+        other.submit(int).result()
+        monkeypatch.setattr(
+            threading.Thread, "start", lambda t: outcome_of(refusals.pop()) if refusals else start(t)
+        )
+        with threading._active_limbo_lock:  # So the start is left to a thread that can wait.
+            task = other.submit(queue.add, str, "ran").result(PATIENCE)
+    assert task.result(PATIENCE) == "ran" and not refusals
+
+
+def test_a_mock_in_place_of_the_thread_class_does_no_harm(make_queue):
+    with mock.patch("threading.Thread", wraps=threading.Thread):
+        assert make_queue().add(int).result(PATIENCE) == 0
 
 
 def test_with_no_timer_thread_waiting_tasks_fail(make_queue, refuse_threads):

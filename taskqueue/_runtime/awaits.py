@@ -8,6 +8,7 @@ import asyncio
 import gc
 import inspect
 import sys
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import Context
 from types import CodeType
@@ -29,9 +30,9 @@ _RELAYS = {
 }
 
 
-def awaited_tasks(attempt: Attempt) -> set[Task[Any]]:
+def awaited_tasks(attempt: Attempt, sub_tasks: Iterable[Any] = ()) -> set[Task[Any]]:
     """The tasks of which one must end for this coroutine to go on. Empty if anything else could wake it."""
-    tasks, seen, todo = set(), set(), [attempt.handle]
+    tasks, seen, todo = set(), set(), [attempt.handle, *sub_tasks]
     while todo:
         future = todo.pop()
         if isinstance(future, Task):
@@ -45,14 +46,30 @@ def awaited_tasks(attempt: Attempt) -> set[Task[Any]]:
     return tasks
 
 
-def attempts_with_timers(loop: asyncio.AbstractEventLoop) -> set[Attempt | None]:
-    """Any timer that an attempt has set may be a timeout, which would end its wait."""
+def beyond_rescue(
+    loop: asyncio.AbstractEventLoop, attempts: Iterable[Attempt]
+) -> dict[Attempt, set[Task[Any]]]:
+    """`awaited_tasks` of those attempts that no timer or sub-task of their own could cancel."""
+    probe = loop.call_later(1, int)
+    calls = _calls_to_come(loop)
+    probe.cancel()
+    if probe not in calls:
+        return {}  # This loop keeps its timers where we cannot see them.
+    live = [call for call in calls if not call.cancelled()]
+    active = {_attempt_of(part) for part in gc.get_referents(*live) if type(part) is Context}
+    sub_tasks = defaultdict(list)
+    for task in asyncio.all_tasks(loop):
+        for _, context in _callbacks(task._fut_waiter):  # type: ignore[attr-defined]
+            sub_tasks[_attempt_of(context)].append(task)
+    return {a: tasks for a in attempts if a not in active and (tasks := awaited_tasks(a, sub_tasks[a]))}
+
+
+def _calls_to_come(loop: Any) -> list[Any]:
     if isinstance(loop, asyncio.BaseEventLoop):
-        timers = loop._scheduled  # type: ignore[attr-defined]
-    else:  # uvloop shows its timers only to the collector.
-        timers = [member for part in gc.get_referents(loop) if type(part) is set for member in list(part)]
-    live = [timer for timer in timers if hasattr(timer, "when") and not timer.cancelled()]
-    return {_attempt_of(part) for part in gc.get_referents(*live) if type(part) is Context}
+        parts = [loop._scheduled, loop._ready]  # type: ignore[attr-defined]
+    else:  # uvloop shows them only to the collector.
+        parts = [part for part in gc.get_referents(loop) if type(part) in (set, deque)]
+    return [call for part in parts for call in part.copy() if type(call).__name__.endswith("Handle")]
 
 
 def _wakers(future: Any, attempt: Attempt) -> Iterable[Any] | None:

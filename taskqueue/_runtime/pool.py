@@ -1,7 +1,7 @@
 """The thread pool: a deque of attempts that hold a slot, and workers that wait on a condition."""
 
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from itertools import count
 from typing import cast
@@ -30,7 +30,8 @@ class Pool:
         self.ready: deque[Attempt] = deque()
         # Workers with an attempt, or with callbacks. The rest will look at `ready` next.
         self.busy: dict[int, Attempt | None] = {}
-        self.lent: set[object] = set()  # The waits of workers blocked in a callback, who may be replaced.
+        # The waits of workers that are blocked in a callback, and so may be replaced.
+        self.lent: Counter[object] = Counter()
         self._name = name
         self._serve = serve
         self._work_arrived = threading.Condition(lock)

@@ -7,6 +7,7 @@ lock. So its holder must wait neither for a new thread's first steps nor for a l
 import _thread
 import contextvars
 import threading
+import time
 from collections.abc import Callable
 from functools import cache
 
@@ -33,6 +34,17 @@ class Thread(threading.Thread):
         super().__init__(target=target, name=name, daemon=daemon)
         self._started = _Unawaited()
 
+    def start_patiently(self, target: Callable[[], None]) -> None:
+        """On a bare thread, which can afford to wait. Nobody is left to hear of a refusal."""
+        while True:
+            try:
+                return self.start()
+            except RuntimeError:
+                time.sleep(LINGER)
+                started = self._started
+                super().__init__(target=target, name=self.name, daemon=self.daemon)  # Or it cannot try again.
+                self._started = started
+
     def run(self) -> None:
         try:
             super().run()
@@ -48,9 +60,9 @@ class Thread(threading.Thread):
 
 
 @cache
-def _built_on(base: type) -> type[Thread]:
-    """gevent may swap the standard class for its own after we are imported."""
-    return type("Thread", (Thread, base), {})
+def _built_on(base: object) -> type[Thread]:
+    """gevent may swap the standard class for its own after we are imported, or a test for a mock."""
+    return type("Thread", (Thread, base), {}) if isinstance(base, type) else Thread
 
 
 def start_thread(name: str, target: Callable[[], None], *, daemon: bool) -> Thread:
@@ -63,7 +75,7 @@ def start_thread(name: str, target: Callable[[], None], *, daemon: bool) -> Thre
         if registry.acquire(timeout=_REGISTRY_PATIENCE):
             contextvars.Context().run(thread.start)  # Free-threaded builds pass the context on.
         else:
-            _thread.start_new_thread(thread.start, ())  # That one can afford to wait.
+            _thread.start_new_thread(thread.start_patiently, (target,))
     finally:
         try:  # noqa: SIM105 (Ctrl-C could land in `suppress`, and leave the lock held)
             registry.release()

@@ -299,7 +299,7 @@ class Adder:
             except asyncio.CancelledError:
                 # As with the bare coroutine, its clean-up is over before its caller hears of the cancel.
                 if isinstance(job.place, Attempt) and job.place.handle is not None:
-                    await job.place.handle
+                    await asyncio.wait([job.place.handle])  # A bare await would pass on anyio's repeats.
                 raise
 
         return cast(Function, awaiting if _wraps_coroutine_function(fn) else blocking)

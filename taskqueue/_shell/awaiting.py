@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from .._base.errors import DeadlockError
 from .._core.deadlock import Goal, Wait, deadlocked
 from .._core.job import Attempt
-from .._runtime.awaits import attempts_with_timers, awaited_tasks
+from .._runtime.awaits import awaited_tasks, beyond_rescue
 from .._runtime.loops import LoopHost
 from .._runtime.task import RAISED, Latch, Raised, Task
 from .blocking import why_deadlocked
@@ -22,26 +22,23 @@ if TYPE_CHECKING:
 def look(engine: "Engine", host: LoopHost) -> bool:
     """On the host's loop, without the lock. Returns whether to look again soon."""
     earlier, host.awaited = host.awaited, _awaited_by_each(engine, host)
-    # A wait counts when it is seen twice: the first time, what ends it may have been next on the loop.
-    settled_in = {a: tasks for a, tasks in host.awaited.items() if earlier.get(a) == tasks}
-    if settled_in or host.waits:
-        engine.act(_break_deadlock, engine, host, settled_in)
-    return host.awaited != earlier or len(host.waits) < len(settled_in)
+    # Most waits are over by the second look, which spares them the close one.
+    lasting = [attempt for attempt, tasks in host.awaited.items() if earlier.get(attempt) == tasks]
+    helpless = beyond_rescue(host.loop, lasting) if lasting else {}
+    helpless = {a: tasks for a, tasks in helpless.items() if all(task._owner is engine for task in tasks)}
+    if helpless or host.waits:
+        engine.act(_break_deadlock, engine, host, helpless)
+    return host.awaited != earlier or len(host.waits) < len(helpless)
 
 
 def _awaited_by_each(engine: "Engine", host: LoopHost) -> dict[Attempt, set[Task[Any]]]:
     if not (engine.core.waiting or engine.lobby or engine.idle_waiters):
         return {}
-    found = {
+    return {
         attempt: tasks
         for attempt in host.attempts()
-        if attempt.expiry is None
-        and attempt.job.expiry is None
-        and (tasks := awaited_tasks(attempt))
-        and all(task._owner is engine for task in tasks)
+        if attempt.expiry is None and attempt.job.expiry is None and (tasks := awaited_tasks(attempt))
     }
-    timed = attempts_with_timers(host.loop) if found else ()
-    return {attempt: tasks for attempt, tasks in found.items() if attempt not in timed}
 
 
 def _break_deadlock(engine: "Engine", host: LoopHost, awaited: dict[Attempt, set[Task[Any]]]) -> None:

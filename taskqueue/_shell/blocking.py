@@ -49,7 +49,8 @@ class Blocking:
                 self.block(task._goal, partial(sleeper.acquire, True), task.done, timeout)
         except BaseException as error:
             engine.release_if_leaked()
-            ctrl_c.is_fresh |= isinstance(error, KeyboardInterrupt)
+            if isinstance(error, KeyboardInterrupt):
+                engine.was_interrupted = ctrl_c.is_fresh = True
             raise
         finally:
             if task._status == UNSETTLED:
@@ -82,7 +83,7 @@ class Blocking:
             else:
                 sleep(-1)
         except KeyboardInterrupt:
-            ctrl_c.is_fresh = True
+            engine.was_interrupted = ctrl_c.is_fresh = True
             raise
         finally:
             self.wait_ended(sleep)
@@ -94,11 +95,16 @@ class Blocking:
             return
         if engine.rounds:
             engine.share_my_errands()
-        if role.pool is engine.pool and self.own_attempt() is None and waiter not in engine.pool.lent:
+        if role.pool is engine.pool and self.own_attempt() is None:
             engine.act(self._lend_worker, waiter)
 
     def wait_ended(self, waiter: object) -> None:
-        self._engine.pool.lent.discard(waiter)
+        """`as_completed` begins once for each task, and ends likewise, one by one."""
+        lent = self._engine.pool.lent
+        if lent[waiter] > 1:
+            lent[waiter] -= 1
+        else:
+            lent.pop(waiter, None)
 
     def own_attempt(self) -> Attempt | None:
         """The attempt of this queue that is running on this very thread."""
@@ -114,7 +120,7 @@ class Blocking:
 
     def _lend_worker(self, waiter: object) -> None:
         engine = self._engine
-        engine.pool.lent.add(waiter)
+        engine.pool.lent[waiter] += 1
         engine.after()
         engine.send_errands_away()  # `concurrent.futures.wait` has its futures locked.
 

@@ -67,6 +67,7 @@ class Engine(Monitor):
         self.allows_retries = True
         self.has_seen_costs = False
         self.last_threads: list[threading.Thread] | None = None  # Known once the queue is wound up.
+        self.was_interrupted = False  # Unlike `ctrl_c`, this outlasts an add to another queue.
         self.is_inherited = False
         self._clock_now = settings.clock.now
 
@@ -94,14 +95,16 @@ class Engine(Monitor):
                 return True
             if room is not None or not self._is_full():
                 core.apply("add", self.now)
-        if ctrl_c.is_fresh and job.context.get(RUNNING) is None:
-            ctrl_c.is_fresh = False  # The program has carried on.
+        if (self.was_interrupted or ctrl_c.is_fresh) and job.context.get(RUNNING) is None:
+            self.was_interrupted = ctrl_c.is_fresh = False  # The program has carried on.
         job.runner = self.hosts.bind(job).gate if on_loop else core.threads
         if self.settings.max_size is None or not self._is_full():
             core.accept(job, self.now)
         elif room is not None:
             self.lobby[job] = room, may_follow_up
             core.book_deadline(job, self.now)
+            if job.expiry is not None:
+                room._awaits = [None]  # That will end the wait, so it is no deadlock.
             return False
         else:
             error = QueueFull(

@@ -18,7 +18,13 @@ _RUNNING = State.RUNNING
 class ExpressEngine(Engine):
     def add(self, job: Job, on_loop: bool, may_follow_up: bool, room: Latch | None = None) -> Task[Any]:
         """A plain job joins the line behind full slots, or takes a free one on a plain queue."""
-        if not job.terms.is_plain or self.settings.max_size or ctrl_c.is_fresh or self.is_held_here():
+        if (
+            not job.terms.is_plain
+            or self.settings.max_size
+            or self.was_interrupted
+            or ctrl_c.is_fresh
+            or self.is_held_here()
+        ):
             return super().add(job, on_loop, may_follow_up, room)
         core = self.core
         task: Task[Any] = Task(self, job)

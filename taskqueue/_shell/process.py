@@ -66,7 +66,7 @@ def _finish_at_exit() -> None:
     engines = _live_engines()
     try:
         for engine in engines:
-            _close_for_exit(engine, interrupted or ctrl_c.is_fresh)
+            _close_for_exit(engine, interrupted or engine.was_interrupted or ctrl_c.is_fresh)
         _wait_at_exit(engines)
     except KeyboardInterrupt:
         for engine in engines:
