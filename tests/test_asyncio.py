@@ -415,3 +415,20 @@ def test_an_awaited_timeout_error_is_the_very_one_that_was_raised(run, way):
         assert raised.value is error and raised.traceback[-1].name == "fail"
 
     run(main())
+
+
+def test_the_message_of_a_cancelled_await_stays_as_it_is(run):
+    async def main():
+        async def awaiter():
+            try:
+                await TaskQueue().add(forever)
+            except asyncio.CancelledError as cancelled:
+                return cancelled.args
+
+        for message in ([], ["why"]):
+            waiting = asyncio.create_task(awaiter())
+            await asyncio.sleep(0)
+            waiting.cancel(*message)
+            assert list(await waiting) == message
+
+    run(main())

@@ -1,6 +1,7 @@
 """Coroutines that await their own queue: refused if it could never end, and left alone if it could."""
 
 import asyncio
+import concurrent.futures as cf
 import contextlib
 import sys
 import threading
@@ -10,15 +11,16 @@ import pytest
 
 from taskqueue import DeadlockError, KeyLimits, TaskQueue, TaskTimeout
 from taskqueue.testing import VirtualClock
-from tests.support.tasks import PATIENCE
+from tests.support.tasks import PATIENCE, Threads
 
 needs_3_11 = pytest.mark.skipif(sys.version_info < (3, 11), reason="new in Python 3.11")
 
 
 @pytest.fixture(params=["asyncio", "uvloop"])
-def run(request):
+def run(request, caplog):
     loops = pytest.importorskip(request.param)
-    return lambda main: loops.run(asyncio.wait_for(main, PATIENCE))
+    yield lambda main: loops.run(asyncio.wait_for(main, PATIENCE))
+    assert not [record for record in caplog.get_records("call") if "in callback" in record.getMessage()]
 
 
 async def child(*_):
@@ -58,7 +60,13 @@ async def stream(queue, **how):
         task.result()
 
 
+async def after_a_timeout_that_is_over(queue):
+    asyncio.get_running_loop().call_later(3600, int).cancel()
+    await queue.add_async(child)
+
+
 AWAITS = {
+    "after a timeout that is over": after_a_timeout_that_is_over,
     "add_async": lambda queue: queue.add_async(child),
     "add": lambda queue: queue.add(child),
     "thread": lambda queue: queue.add(int),
@@ -192,10 +200,11 @@ def test_an_await_that_something_else_can_end_is_left_alone(run, waits):
     run(main())
 
 
+@needs_3_11
 def test_so_is_one_on_a_task_from_outside_that_has_a_timeout():
     async def main():
         async with TaskQueue(per_key=KeyLimits(1)) as queue:
-            outsider = asyncio.create_task(asyncio.wait_for(queue.wrap(child)(), 3600))
+            outsider = asyncio.create_task(under_timeout(queue.wrap(child)()))
             parent = queue.add_async(lambda: asyncio.shield(outsider))
             await deadlock_is_found(queue)
             await deadlock_is_found(queue)
@@ -260,5 +269,41 @@ def test_an_await_is_left_alone_while_a_slot_may_come_free():
             await deadlock_is_found(queue)
             gate.set()
             assert await parent == "child"
+
+    asyncio.run(main())
+
+
+def test_a_wait_that_was_seen_no_longer_counts_once_its_task_is_aborted():
+    async def main():
+        async with TaskQueue(per_key=lambda key: KeyLimits(2 if key is None else 1)) as queue:
+            hold = Threads().hold()
+            thread = queue.add(lambda: hold() or queue.add(str, "ran").result())
+            parent = queue.add(shielded, queue)
+            await deadlock_is_found(queue)
+            await deadlock_is_found(queue)
+            parent.abort()
+            hold.release()
+            assert not cf.wait([thread], timeout=0.1).done  # Meanwhile this loop cannot look again.
+            assert await thread == "ran"
+
+    async def shielded(queue):
+        await asyncio.shield(queue.add_async(child))
+
+    asyncio.run(main())
+
+
+def test_sub_tasks_that_await_each_other_do_not_trap_the_check():
+    async def knot():
+        async def wait_for_both():
+            await asyncio.wait(pair)
+
+        pair = [asyncio.create_task(wait_for_both()) for _ in range(2)]
+        await wait_for_both()
+
+    async def main():
+        async with TaskQueue(per_key=KeyLimits(1)) as queue:
+            knotted = queue.add_async(knot)
+            await deadlock_is_found(queue)
+            assert knotted.cancel()
 
     asyncio.run(main())

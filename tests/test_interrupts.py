@@ -12,7 +12,7 @@ import pytest
 
 from taskqueue import Backoff, KeyLimits, Rate, Retry, TaskQueue
 from taskqueue.testing import VirtualClock
-from tests.support.tasks import Boom, busiest_window
+from tests.support.tasks import PATIENCE, Boom, busiest_window
 
 
 @pytest.fixture(autouse=True)
@@ -22,13 +22,13 @@ def own_garbage():
     gc.collect()
 
 
-def interrupted(action, at):
+def interrupted(action, at, handler=signal.default_int_handler):
     calls = itertools.count()
 
     def trace(frame, *_):
         is_ours = frame.f_globals["__name__"].startswith("taskqueue") and frame.f_code.co_name[:2] != "__"
         if is_ours and not frame.f_code.co_flags & CO_GENERATOR and next(calls) == at:
-            signal.default_int_handler(signal.SIGINT, frame)
+            handler(signal.SIGINT, frame)
 
     earlier = sys.gettrace()
     gc.disable()  # An earlier queue's finaliser would take the interrupt instead.
@@ -62,6 +62,7 @@ def test_an_add_cut_short_anywhere_costs_no_slot_and_breaks_no_limit(ahead, rate
         assert queue.pending == (2 if per_key else 3), at
         await clock.advance_async(60)
         assert all(future.done() for future in futures) and queue.on_idle().done(), at
+        assert asyncio.all_tasks() == {asyncio.current_task()}, at
         assert busiest_window(starts, 1) == (2 if rate or per_key else 3), at
         return was_cut
 
@@ -114,6 +115,7 @@ def test_a_loop_that_goes_on_after_ctrl_c_anywhere_loses_no_task(event, count, s
                 clock.advance(1)
                 loop.run_until_complete(turns())
             assert all(task.done() for task in tasks) and (queue.pending, queue.size) == (0, 0), at
+            assert not asyncio.all_tasks(loop), at
             for future in (*tasks, *gates, happening):
                 future.cancelled() or future.exception()
         return was_cut
@@ -123,3 +125,23 @@ def test_a_loop_that_goes_on_after_ctrl_c_anywhere_loses_no_task(event, count, s
 
 async def await_it(future):
     await future
+
+
+def test_an_add_from_a_signal_handler_runs_wherever_the_signal_lands():
+    def is_reached(at):
+        queue, added = TaskQueue(1), []
+
+        async def main():
+            for task in [queue.add_async(int), queue.add_async(int)]:
+                await task
+
+        def handler(*_):
+            added.append(queue.add(str, "added"))
+
+        with contextlib.closing(asyncio.new_event_loop()) as loop:
+            interrupted(lambda: loop.run_until_complete(main()), at, handler)
+            assert all(task.result(PATIENCE) == "added" for task in added), at
+            loop.run_until_complete(queue.aclose())
+        return added
+
+    assert sum(1 for _ in itertools.takewhile(is_reached, itertools.count())) > 20

@@ -210,3 +210,14 @@ def test_abort_finds_a_resting_task_that_never_stood_in_line(make_queue, clock):
     clock.advance(0)
     queue.abort()
     assert all(task.cancelled() for task in tasks)
+
+
+@pytest.mark.parametrize("halt", ["pause", "stop"])
+def test_a_slot_freed_while_a_plain_queue_is_halted_starts_nothing(make_queue, style, halt):
+    queue, hold = make_queue(1), style.hold()
+    first = queue.add(hold)
+    queue.add(style(int))
+    getattr(queue, halt)()
+    hold.release()
+    first.result()
+    assert (queue.stats().started, queue.size) == (1, 1)

@@ -127,6 +127,14 @@ def test_a_refund_larger_than_the_wait_is_carried_over_but_not_through_idle_time
     assert t.advance(9).starts() == starts
 
 
+def test_a_refunded_start_leaves_the_window_with_only_what_it_cost(timeline):
+    t = timeline(rate=Rate(100, 1, evenly_spaced=False))
+    t.add(cost=80, then=lambda: current().set_cost(20))
+    t.advance(0.5).add(cost=70)
+    t.advance(0.6).add(cost=80)
+    assert t.advance(9).starts() == [0, 0.5, 1.5]
+
+
 def test_a_debt_run_up_while_nothing_waits_still_counts(timeline):
     t = timeline(rate=Rate(100, 1))
     t.add(cost=10, takes=2, then=lambda: current().set_cost(60))
@@ -341,3 +349,14 @@ def test_lifting_the_rate_frees_tasks_held_back_for_a_blocked_loop(clock):
             assert queue.pending == 3
 
     asyncio.run(main())
+
+
+def test_a_keys_rate_is_decided_on_time_though_its_next_start_is_later(timeline, clock):
+    changes = []
+    t = timeline(
+        per_key=KeyLimits(rate=AdaptiveRate(1, 9, 1, on_change=lambda _: changes.append(clock.now())))
+    )
+    t.add(key="a")
+    t.advance(0.9).add_many(2, key="a")
+    t.advance(0.5)
+    assert changes == [1]

@@ -139,6 +139,36 @@ def test_a_wait_that_can_end_is_allowed(make_queue):
     assert parent.result() == "child"
 
 
+def test_so_is_a_wait_for_a_task_that_only_the_rate_holds_back(make_queue):
+    clock = VirtualClock()
+    queue = make_queue(2, rate="1/min", clock=clock)
+    parent = queue.add(lambda: queue.add(str, "child").result())
+    while not queue.size:
+        assert not cf.wait([parent], timeout=0.01).done
+    assert not cf.wait([parent], timeout=0.1).done
+    clock.advance(60)
+    assert parent.result() == "child"
+
+
+def test_so_is_a_wait_for_a_stuck_task_that_will_time_out(make_queue):
+    clock, both = VirtualClock(), threading.Barrier(3)
+    queue, outcome = make_queue(2, clock=clock), cf.Future()
+
+    def stuck():
+        both.wait(PATIENCE)
+        outcome.set_result(queue.add(str, "child").result())
+
+    def waiter(task):
+        both.wait(PATIENCE)
+        return task.exception()
+
+    outer = queue.add(waiter, queue.options(timeout=9).add(stuck))
+    both.wait(PATIENCE)
+    assert not cf.wait([outer], timeout=0.15).done
+    clock.advance(9)
+    assert isinstance(outer.result(), TimeoutError) and outcome.result(PATIENCE) == "child"
+
+
 def test_a_wait_with_a_timeout_or_a_deadline_just_times_out(make_queue):
     queue = make_queue(1)
     assert isinstance(queue.add(lambda: queue.add(int).result(0.01)).exception(), cf.TimeoutError)

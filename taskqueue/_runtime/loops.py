@@ -172,7 +172,6 @@ class LoopHost:
                 self._perch(canary, max(pause, _REST_PER_LOOK * (time.thread_time() - began)))
 
     def _stop_watching(self) -> None:
-        self.awaited, self.waits = {}, []
         if self._dismissal is not None and not self._dismissal.done():
             self._dismissal.set_result(None)
         if timer := self._canary_timer():

@@ -42,6 +42,7 @@ def _awaited_by_each(engine: "Engine", host: LoopHost) -> dict[Attempt, set[Task
 
 
 def _break_deadlock(engine: "Engine", host: LoopHost, awaited: dict[Attempt, set[Task[Any]]]) -> None:
+    engine.later(host.waits.clear)  # They may be all that keeps a result, whose finaliser is user code.
     host.waits = [
         Wait(partial(_goal, tasks), attempt, (), partial(_is_over, attempt, attempt.abandoned))
         for attempt, tasks in awaited.items()

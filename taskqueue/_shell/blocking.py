@@ -146,9 +146,8 @@ class Blocking:
         self._waits[token] = wait
         # A deadlock among the tasks is theirs to break, and no fault of somebody who waits outside.
         suspects = [wait] if wait.attempt or wait.loops else []
-        if deadlocked(
-            self._engine.core, suspects, self.all_waits() if wait.attempt else self._waits.values()
-        ):
+        waits = self.all_waits() if wait.attempt else self._waits.values()
+        if deadlocked(self._engine.core, suspects, waits):
             del self._waits[token]
             raise DeadlockError(why_deadlocked(wait.goal()) if wait.attempt else _WHY["loop"])
 

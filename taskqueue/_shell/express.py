@@ -118,6 +118,4 @@ class ExpressEngine(Engine):
             if not task.done():
                 task._settle(RETURNED, value)
             self.errands.append(task._run_callbacks)
-            if attempt.job.host is not None:
-                self.hosts.unbind(attempt.job)
         self.mend()

@@ -26,6 +26,7 @@ def mend(engine: "Engine") -> None:
     if core.state is State.ABORTED:
         controls.abort(engine, "interrupted")
     for host in list(engine.hosts.all):
+        host.jobs -= {job for job in host.jobs if job.future is None and job.place is None}
         if not host.jobs:
             engine.hosts.dismiss(host)
         host.relaunch([attempt for attempt in core.running if attempt.runner is host.gate])
