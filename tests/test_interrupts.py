@@ -145,3 +145,26 @@ def test_an_add_from_a_signal_handler_runs_wherever_the_signal_lands():
         return added
 
     assert sum(1 for _ in itertools.takewhile(is_reached, itertools.count())) > 20
+
+
+@pytest.mark.parametrize("step", ["an add", "a success"])
+def test_a_cancel_from_a_signal_handler_needs_no_later_call_to_take_effect(step):
+    def is_reached(at):
+        queue, signals = TaskQueue(1), []
+
+        async def set_up():
+            return [queue.add(await_it, gate) for gate in gates]
+
+        async def go():
+            queue.add(await_it, gates[1]) if step == "an add" else gates[0].set_result(None)
+            for _ in range(4):
+                await asyncio.sleep(0)
+
+        with contextlib.closing(asyncio.new_event_loop()) as loop:
+            gates = [loop.create_future() for _ in range(3)]
+            last = loop.run_until_complete(set_up())[-1]
+            interrupted(lambda: loop.run_until_complete(go()), at, lambda *_: signals.append(last.cancel()))
+            assert last.cancelled() == bool(signals), at
+        return signals
+
+    assert sum(1 for _ in itertools.takewhile(is_reached, itertools.count())) > 5
