@@ -9,6 +9,7 @@ import contextlib
 import copy
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -32,6 +33,7 @@ TARGETS = [
 ]
 TESTS = "scheduling rate lifecycle cooldown interrupts time_limits adaptive executor_contract "
 TESTS += "cancelling asyncio slots waiting awaiting memory retry user_code state_machine streams process"
+PASSED = re.compile(r"\d+ passed(, \d+ (skipped|warnings?))* in ")
 SWAPS = {
     ast.Lt: ast.LtE,
     ast.Gt: ast.GtE,
@@ -79,12 +81,12 @@ def is_noticed(path, description, source):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         with subprocess.Popen(command, cwd=folder, start_new_session=True, **pipes) as tests:
             # Stop at the verdict: a broken queue may well hang at exit.
-            verdict = next((line for line in tests.stdout if " passed in " in line or "FAIL" in line), "")
+            verdict = next((line for line in tests.stdout if PASSED.match(line) or "FAIL" in line), "")
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(tests.pid, signal.SIGKILL)
-    if " passed in " in verdict:
+    if PASSED.match(verdict):
         print("unnoticed:", description, flush=True)
-    return " passed in " not in verdict
+    return not PASSED.match(verdict)
 
 
 def main():
