@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from .._runtime.interrupts import call_each, holding
+from .._runtime.interrupts import call_each
 from .._runtime.threads import Thread, start_thread
 
 T = TypeVar("T")
@@ -95,8 +95,14 @@ class Monitor:
 
     def read(self, look: Callable[..., T], *args: Any) -> T:
         """For what the core need not hear of. Never deferred."""
+        if self.is_held_here():
+            return look(*args)
         try:
-            return holding(self.lock, look, *args)
+            with self.lock:
+                return look(*args)
+        except BaseException:
+            self.release_if_leaked()
+            raise
         finally:
             if self.deferred:
                 self.run_deferred()
