@@ -146,6 +146,9 @@ def test_cancelled_retries_leave_no_timers(timeline):
     assert len(gc.get_objects()) - before < 1000
 
 
+@pytest.mark.skipif(
+    sys.version_info[:2] == (3, 12), reason="its `asyncio.run` keeps cancelled tasks in a cycle"
+)
 def test_asyncio_tasks_are_freed_as_they_end_and_so_on_their_own_thread(make_queue):
     """Free-threaded 3.14 can crash if the last reference to one is dropped on another thread."""
     queue, alive = make_queue(), weakref.WeakSet()
