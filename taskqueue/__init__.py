@@ -1,18 +1,18 @@
 """One queue for threads and asyncio that caps concurrency, paces starts, finds limits and retries."""
 
-from ._base.errors import DeadlockError, QueueClosed, QueueFull, TaskFailed, TaskTimeout
-from ._base.failure import Failure
-from ._base.stats import State, Stats
-from ._policy.keys import KeyLimits
-from ._policy.rate.adaptive import AdaptiveRate
-from ._policy.rate.auto import AutoRate
-from ._policy.rate.fixed import Rate
-from ._policy.rate.strategies import Decision, Observation, aimd, linear
-from ._policy.retry import Backoff, Retry
-from ._runtime.current import current
-from ._runtime.task import Task
-from ._shell.adding import QueueView
-from ._shell.queue import TaskQueue
+from ._current import current
+from ._errors import DeadlockError, QueueClosed, QueueFull, TaskFailed, TaskTimeout
+from ._failure import Failure
+from ._limits.adaptive import AdaptiveRate
+from ._limits.automatic import AutoRate
+from ._limits.fixed import Rate
+from ._limits.keys import KeyLimits
+from ._limits.strategies import Decision, Observation, aimd, linear
+from ._queue import TaskQueue
+from ._retry import Backoff, Retry
+from ._stats import State, Stats
+from ._submit import QueueView
+from ._task import Task
 from .http import http_queue
 
 __all__ = [

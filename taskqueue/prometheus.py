@@ -10,8 +10,8 @@ except ImportError as error:
         "taskqueue.prometheus needs prometheus-client: pip install prometheus-client"
     ) from error
 
-from ._base.stats import State
-from ._shell.queue import TaskQueue
+from ._queue import TaskQueue
+from ._stats import State
 
 __all__ = ["QueueCollector"]
 

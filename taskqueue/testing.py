@@ -8,12 +8,12 @@ from collections.abc import Hashable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 
-from ._base import checks
-from ._base.checks import Duration
-from ._base.clock import NEVER, Clock, Sleeper
-from ._core.job import Attempt
-from ._runtime.current import RUNNING
-from ._shell.process import is_exiting
+from . import _checks as checks
+from ._checks import Duration
+from ._clock import NEVER, Clock, Sleeper
+from ._current import RUNNING
+from ._safety.process import is_exiting
+from ._scheduling.job import Attempt
 
 __all__ = ["VirtualClock"]
 

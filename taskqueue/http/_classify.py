@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .._base.errors import TaskFailed
-from .._base.failure import Failure
-from .._base.log import logger
+from .._errors import TaskFailed
+from .._failure import Failure
+from .._log import logger
 from ._connection import Fate, fate_of
 from ._headers import remaining, reset_delay, stated_delay
 from ._reply import Reply, read_reply, status_of

@@ -5,17 +5,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from .._base import checks
-from .._base.checks import Duration
-from .._base.errors import TaskFailed
-from .._base.failure import Failure
-from .._base.log import logger
-from .._policy.conventions import Conventions
-from .._policy.rate.adaptive import AdaptiveRate
-from .._policy.rate.auto import AutoRate
-from .._policy.rate.limit import Limit
-from .._policy.retry import Backoff, Retry
-from .._shell.queue import TaskQueue
+from .. import _checks as checks
+from .._checks import Duration
+from .._conventions import Conventions
+from .._errors import TaskFailed
+from .._failure import Failure
+from .._limits.adaptive import AdaptiveRate
+from .._limits.automatic import AutoRate
+from .._limits.interface import Limit
+from .._log import logger
+from .._queue import TaskQueue
+from .._retry import Backoff, Retry
 from ._bodies import one_shot_body
 from ._classify import is_failed_response, is_throttled, is_transient, outcome_of, retry_after
 from ._close import close_response

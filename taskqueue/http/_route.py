@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from traceback import walk_tb
 from typing import Any
 
-from .._base.errors import TaskTimeout
+from .._errors import TaskTimeout
 from ._connection import came_from_another_process, causes
 from ._foreign import CLIENTS, attribute, package_of
 from ._reply import response_in, status_of

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from threading import Thread
 
-from .._base.log import logger
-from .._policy.rate.limit import MeterOwner
-from .._runtime.threads import start_thread
-from .._runtime.wakeup import Wakeup
+from .._compat import start_thread
+from .._limits.interface import MeterOwner
+from .._log import logger
+from .._wakeup import Wakeup
 from ._ledger import Booking, Ledger, Reply, Request, refunds
 from ._server import Unreachable
 

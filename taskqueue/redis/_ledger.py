@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from importlib.resources import files
 from typing import Any, NamedTuple
 
-from .._policy.rate.fixed import Rate
+from .._limits.fixed import Rate
 from ._server import Server, SharedRateError
 
 _SCRIPT = files(__package__).joinpath("ledger.lua").read_text(encoding="utf-8")

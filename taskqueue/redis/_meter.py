@@ -7,8 +7,8 @@ from collections.abc import Hashable
 from threading import Thread
 from typing import NamedTuple
 
-from .._base.clock import NEVER
-from .._policy.rate.limit import CATCH_UP, Cost, Meter, MeterOwner, Permit
+from .._clock import NEVER
+from .._limits.interface import CATCH_UP, Cost, Meter, MeterOwner, Permit
 from ._feeder import Feeder
 from ._ledger import Booking, Correction, Ledger, Reply, Request, refunds
 

@@ -1,9 +1,9 @@
 from redis import Redis
 
-from .._base import checks
-from .._policy.rate.fixed import Rate
-from .._policy.rate.limit import Limit, Meter, MeterOwner
-from .._policy.rate.parse import parse_limit
+from .. import _checks as checks
+from .._limits.fixed import Rate
+from .._limits.interface import Limit, Meter, MeterOwner
+from .._limits.parse import parse_limit
 from ._ledger import Ledger
 from ._meter import SharedMeter
 from ._server import Server

@@ -14,8 +14,8 @@ from statistics import median
 from typing import Any
 
 from taskqueue import AutoRate
-from taskqueue._core.job import SUCCESS, Attempt, Job, Terms, Verdict
-from taskqueue._core.scheduler import Scheduler
+from taskqueue._scheduling.job import SUCCESS, Attempt, Job, Terms, Verdict
+from taskqueue._scheduling.scheduler import Scheduler
 from taskqueue.http._queue import _BACKOFF, _RETRIES
 from tests.benchmarks.limiters import (
     FixedWindow,

@@ -1,1 +1,0 @@
-"""Vocabulary: words that every other layer uses. Imports nothing else of ours."""

@@ -1,1 +1,0 @@
-"""Core: decides who starts, and when. Events in, decisions out; no locks, threads or I/O."""

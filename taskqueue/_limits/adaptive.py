@@ -1,0 +1,217 @@
+"""A rate that a strategy moves between two bounds, one decision per interval."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Literal
+
+from .. import _checks as checks
+from .._checks import Duration
+from .._clock import NEVER
+from .._failure import On, check_on
+from .interface import Cost, Limit, Meter, MeterOwner, Outcome, Permit
+from .pacer import Pacer
+from .strategies import Decision, Observation, Strategy, aimd, linear
+
+# How long an idle key keeps the rate that it has learnt.
+REMEMBER_FOR = 60.0
+
+
+@dataclass(frozen=True, init=False)
+class AdaptiveRate(Limit):
+    """Between `min` and `max` starts in any `per` seconds, beginning at the midpoint.
+
+    Args:
+        evenly_spaced: As for `Rate`.
+        strategy: `linear`, `aimd(...)`, or your own pure function from `Observation` to `Decision`.
+        errors_per_interval: How many rate errors in one interval lower the rate.
+        back_off: Skip one whole interval when the strategy asks for it.
+        on: Which failures are rate errors: an exception class, a tuple of them, or a function of
+            the `Failure`. By default, all.
+        on_change: Called with the new rate after each change, in order.
+        timing: "interval" decides on the outcomes that arrived in the interval. "settled" waits
+            for the attempts that began in it, and starts nothing meanwhile.
+    """
+
+    min: int
+    max: int
+    per: float
+    evenly_spaced: bool
+    strategy: Strategy
+    errors_per_interval: int
+    back_off: bool
+    on: On | None
+    on_change: Callable[[int], object] | None
+    timing: Literal["interval", "settled"]
+
+    def __init__(
+        self,
+        min: int,
+        max: int,
+        per: Duration,
+        *,
+        evenly_spaced: bool = True,
+        strategy: Strategy = linear,
+        errors_per_interval: int = 5,
+        back_off: bool = False,
+        on: On | None = None,
+        on_change: Callable[[int], object] | None = None,
+        timing: Literal["interval", "settled"] = "interval",
+    ) -> None:
+        min, max = checks.count("min", min), checks.count("max", max)
+        if min > max:
+            raise ValueError(f"min must be at most max ({max}), not {min}")
+        if timing not in ("interval", "settled"):
+            raise ValueError(f"timing must be 'interval' or 'settled', not {timing!r}")
+        if id(strategy) == id(aimd):
+            raise TypeError("strategy must be aimd(), with the parentheses, not aimd")
+        checks.flag("evenly_spaced", evenly_spaced)
+        checks.flag("back_off", back_off)
+        checks.hook("strategy", strategy, optional=False)
+        checks.hook("on_change", on_change)
+        check_on(on)
+        vars(self).update(
+            min=min,
+            max=max,
+            per=checks.seconds("per", per),
+            evenly_spaced=evenly_spaced,
+            strategy=strategy,
+            errors_per_interval=checks.count("errors_per_interval", errors_per_interval),
+            back_off=back_off,
+            on=on,
+            on_change=on_change,
+            timing=timing,
+        )
+
+    @property
+    def largest_cost(self) -> float:
+        return self.max
+
+    def meter(self, owner: MeterOwner, together: tuple[Limit, ...]) -> Meter:
+        return (_SettledPacer if self.timing == "settled" else _IntervalPacer)(self, owner)
+
+
+class _AdaptivePacer(Pacer):
+    """What both timings share: applying a decision, and the interval that it may skip."""
+
+    decides = True
+
+    def __init__(self, limit: AdaptiveRate, owner: MeterOwner) -> None:
+        super().__init__(limit.max, limit.per, 0, None)
+        self.on = limit.on
+        self._limit = limit
+        self._owner = owner
+        self._set_rate((limit.min + limit.max + 1) // 2)
+        self._errors = 0
+        self._ends_at = -NEVER  # Of the current interval.
+        self._skip_until = -NEVER
+        self._wary_until = -NEVER  # An interval that begins before this is a skipped one, or the next.
+
+    def ready_at(self, cost: Cost, now: float) -> float:
+        return self._skip_until if self._skip_until > now else super().ready_at(cost, now)
+
+    def cool(self, until: float, now: float) -> None:
+        if self._skip_until > now:
+            self._skip_until = self._ends_at = -NEVER
+            self._wary_until = until + self.per / 2
+
+    def interrupt(self) -> None:
+        self._errors = 0
+        self._ends_at = self._skip_until = self._wary_until = -NEVER
+        self.next_decision = NEVER
+
+    def quiet_at(self) -> float:
+        return max(super().quiet_at(), self._ends_at, self._skip_until) + REMEMBER_FOR
+
+    def _set_rate(self, rate: int) -> None:
+        self.rate = self.count = rate
+        self.gap = self.per / rate if self._limit.evenly_spaced else 0
+
+    def _apply_strategy(self, at: float, has_work: bool) -> None:
+        limit, old = self._limit, int(self.rate)
+        wary = self._ends_at - self.per < self._wary_until
+        seen = Observation(old, limit.min, limit.max, self._errors, limit.errors_per_interval, has_work, wary)
+        self._errors = 0
+        self.next_decision = NEVER
+        try:
+            decision = _checked(limit.strategy(seen))
+        except BaseException as error:
+            self._owner.meter_failed(error)
+            return
+        self._set_rate(max(limit.min, min(limit.max, decision.next_rate)))
+        if decision.back_off and limit.back_off:
+            self._skip_until = at + self.per
+            self._wary_until = at + 1.5 * self.per
+        if self.rate != old:
+            self._owner.rate_changed(limit.on_change, old, self.rate)
+
+
+def _checked(decision: object) -> Decision:
+    if isinstance(decision, Decision) and type(decision.next_rate) is int and type(decision.back_off) is bool:
+        return decision
+    raise TypeError(f"strategy must return a Decision(next_rate: int, back_off: bool), not {decision!r}")
+
+
+class _IntervalPacer(_AdaptivePacer):
+    """Intervals follow each other without a break while things happen. Only those get a decision."""
+
+    def grant(self, cost: Cost, runner: Hashable, now: float) -> Permit:
+        self._note_activity(now)
+        return super().grant(cost, runner, now)
+
+    def ended(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
+        if outcome is not None:
+            self._errors += outcome.refused
+            self._note_activity(now)
+
+    def decide(self, now: float, has_work: bool) -> None:
+        # A timer that is a little late must not shift the intervals.
+        at = self.next_decision if now - self.next_decision < self.per else now
+        self._apply_strategy(at, has_work)
+        self._ends_at = at + self.per
+
+    def _note_activity(self, now: float) -> None:
+        if self.next_decision == NEVER:
+            if self._ends_at <= now:
+                self._ends_at = now + self.per
+            self.next_decision = self._ends_at
+
+
+class _SettledPacer(_AdaptivePacer):
+    """Collects the attempts that begin in one interval, and decides when the last has ended."""
+
+    def __init__(self, limit: AdaptiveRate, owner: MeterOwner) -> None:
+        super().__init__(limit, owner)
+        self._unsettled: set[Permit] | None = None  # `None` between two collections.
+
+    def ready_at(self, cost: Cost, now: float) -> float:
+        if self._unsettled is not None and self._ends_at <= now:
+            return NEVER
+        return super().ready_at(cost, now)
+
+    def grant(self, cost: Cost, runner: Hashable, now: float) -> Permit:
+        if self._unsettled is None:
+            self._unsettled = set()
+            self._ends_at = now + self.per
+        self.next_decision = NEVER
+        permit = super().grant(cost, runner, now)
+        self._unsettled.add(permit)
+        return permit
+
+    def ended(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
+        if self._unsettled is not None and permit in self._unsettled:
+            self._unsettled.remove(permit)
+            self._errors += outcome is not None and outcome.refused
+            if not self._unsettled:
+                self.next_decision = self._ends_at
+
+    def decide(self, now: float, has_work: bool) -> None:
+        self._unsettled = None
+        self._apply_strategy(now, has_work)
+
+    def interrupt(self) -> None:
+        super().interrupt()
+        self._unsettled = None
+
+    def recount(self, unentered: list[Permit]) -> None:
+        super().recount(unentered)
+        self.interrupt()

@@ -1,0 +1,33 @@
+"""Costs as users give them, and whether they suit a set of limits."""
+
+from collections.abc import Mapping
+
+from .. import _checks as checks
+from .interface import Cost, Limit
+
+
+def parse_cost(given: object) -> Cost:
+    if isinstance(given, Mapping):
+        units = {checks.text("a unit of cost", u): checks.amount(f"cost[{u!r}]", n) for u, n in given.items()}
+        return {None: 1, **units}  # type: ignore[dict-item]
+    return {None: checks.amount("cost", given)}
+
+
+def check_fit(cost: Cost, limits: tuple[Limit, ...]) -> None:
+    for limit in limits:
+        if limit.unit not in cost:
+            raise ValueError(
+                f"cost must say how many {limit.unit!r} the task uses, as a limit counts them: "
+                f"add it through queue.options(cost={{{limit.unit!r}: ...}})"
+            )
+        if cost[limit.unit] > limit.largest_cost:
+            raise ValueError(
+                f"cost must be at most {limit.largest_cost} to ever fit {limit!r}, not {cost[limit.unit]:g}"
+            )
+
+
+def check_units(cost: Cost, limits: tuple[Limit, ...]) -> None:
+    for unit in cost:
+        if unit is not None and all(limit.unit != unit for limit in limits):
+            named = sorted({limit.unit for limit in limits if limit.unit})
+            raise ValueError(f"cost must use the units of this queue's limits, {named}, not {unit!r}")

@@ -1,0 +1,41 @@
+from dataclasses import dataclass
+
+from .. import _checks as checks
+from .._checks import Duration
+from .interface import Limit, Meter, MeterOwner
+from .pacer import Pacer
+
+
+@dataclass(frozen=True, init=False)
+class Rate(Limit):
+    """At most `count` starts in any `per` seconds, wherever that window lies.
+
+    Args:
+        count: Starts per window; or, with costs, the total that they may cost.
+        per: The window's length.
+        evenly_spaced: Keep starts `per / count` apart. Otherwise up to `count` go at once.
+        unit: Charge this limit by that entry of a task's `cost`, as in `cost={"tokens": 1200}`.
+    """
+
+    count: int
+    per: float
+    evenly_spaced: bool
+    unit: str | None
+
+    def __init__(
+        self, count: int, per: Duration, *, evenly_spaced: bool = True, unit: str | None = None
+    ) -> None:
+        checks.flag("evenly_spaced", evenly_spaced)
+        vars(self).update(
+            count=checks.count("count", count),
+            per=checks.seconds("per", per),
+            evenly_spaced=evenly_spaced,
+            unit=None if unit is None else checks.text("unit", unit),
+        )
+
+    @property
+    def largest_cost(self) -> float:
+        return self.count
+
+    def meter(self, owner: MeterOwner, together: tuple[Limit, ...]) -> Meter:
+        return Pacer(self.count, self.per, self.per / self.count if self.evenly_spaced else 0, self.unit)

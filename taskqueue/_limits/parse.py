@@ -1,0 +1,81 @@
+"""Everything that `rate=` accepts, turned into limits."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import lru_cache
+from typing import TypeAlias
+
+from .automatic import AutoRate
+from .fixed import Rate
+from .interface import Limit
+
+RateLike: TypeAlias = str | Limit | Sequence[str | Limit]
+
+_SECONDS = {
+    word: Fraction(seconds)
+    for words, seconds in [
+        ("ms msec millisecond milliseconds", "0.001"),
+        ("s sec secs second seconds", "1"),
+        ("m min mins minute minutes", "60"),
+        ("h hr hrs hour hours", "3600"),
+        ("d day days", "86400"),
+        ("w wk week weeks", "604800"),
+    ]
+    for word in words.split()
+}
+# A separator only counts before three digits: "1,5/s" could mean two things, so it is refused.
+_NUMBER = r"(?:[1-9]\d{0,2}(?:[,_ ]\d{3})+|\d+)(?:\.\d+)?|\.\d+"
+_RATE = re.compile(
+    rf"""(?P<count>{_NUMBER}) (?P<thousands>k\b)? \s*
+    (?: (?:[rq]p) (?P<initial>[smhd])
+      | (?P<noun>[a-z]+(?:\ [a-z]+)??)?? \s* (?: / | \b(?:per|every|each|in|an?)\b ) \s*
+        (?P<periods>{_NUMBER})? \s* (?P<period>[a-z]+) \.?
+    )""",
+    re.VERBOSE,
+)
+# Words that would change the meaning if they were skipped as "requests" is.
+_NOT_STARTS = re.compile(r"\b(tokens?|[kmg]i?b|bytes?|m|hundred|thousand|million|billion)\b")
+
+
+def parse_limits(rate: object) -> tuple[Limit, ...]:
+    if rate is None:
+        return ()
+    return tuple(map(parse_limit, rate if isinstance(rate, list | tuple) else [rate]))
+
+
+def parse_limit(rate: object) -> Limit:
+    if isinstance(rate, Limit):
+        return rate
+    if isinstance(rate, str):
+        return _parse_text(rate)
+    hint = f': it has no unit, so write "{rate}/s" or "{rate}/min"' if type(rate) in (int, float) else ""
+    raise TypeError(f'rate must be a string such as "100/min", a Rate or a list of them, not {rate!r}{hint}')
+
+
+@lru_cache(maxsize=256)
+def _parse_text(typed: str) -> Limit:
+    text = " ".join(unicodedata.normalize("NFKC", typed).lower().split())
+    if text == "auto":
+        return AutoRate()
+    match = _RATE.fullmatch(text)
+    period = match and _SECONDS.get(match["period"] or match["initial"])
+    if not match or not period:
+        raise ValueError(f'rate must be a count and a period, as in "100/min" or "10 per 5s", not {typed!r}')
+    if _NOT_STARTS.search(match["noun"] or ""):
+        raise ValueError(
+            f"rate must count starts when it is a string, not {typed!r}: "
+            'for another unit, write Rate(90_000, per=60, unit="tokens")'
+        )
+    count = _exact(match["count"]) * (1000 if match["thousands"] else 1)
+    per = _exact(match["periods"] or "1") * period
+    if not count or not per:
+        raise ValueError(f"rate must have a count and a period above 0, not {typed!r}")
+    if count < 1:
+        return Rate(1, float(per / count))
+    return Rate(count.numerator, float(per * count.denominator))
+
+
+def _exact(digits: str) -> Fraction:
+    return Fraction(re.sub("[,_ ]", "", digits))

@@ -1,1 +1,0 @@
-"""Rates. A `Limit` is a frozen setting; its `Meter` keeps one queue's count against it."""

@@ -1,1 +1,0 @@
-"""Runtime: futures, threads and event loops. Runs what it is handed and decides nothing."""

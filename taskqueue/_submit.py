@@ -1,0 +1,348 @@
+"""Every way to add work. A queue and its `options` views share them."""
+
+import asyncio
+import dataclasses
+import functools
+import inspect
+from collections.abc import (
+    AsyncIterable,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+)
+from contextvars import copy_context
+from typing import Any, TypedDict, TypeVar, cast, overload
+
+from typing_extensions import ParamSpec, Unpack
+
+from . import _checks as checks
+from ._asyncio_adapter import to_asyncio
+from ._checks import Duration, is_async
+from ._engine import Engine
+from ._options import Options
+from ._retry import Retry
+from ._scheduling.job import Attempt, Job
+from ._streams.async_stream import AsyncStream, entered
+from ._streams.buffer import Batch
+from ._streams.mapping import map_in_order
+from ._streams.stream import Stream
+from ._task import Latch, Task
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Item = TypeVar("Item")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class TaskOptions(TypedDict, total=False):
+    priority: float | Callable[..., float]
+    cost: float | Mapping[str, float] | Callable[..., float | Mapping[str, float]]
+    key: Hashable | Callable[..., Hashable]
+    retry: int | Retry
+    timeout: Duration | None
+    deadline: Duration | None
+
+
+class Adder:
+    _engine: Engine
+
+    def _use(self, options: Options) -> None:
+        self._options = options
+        self._plain_terms = options.terms if options.are_plain else None
+
+    def _job(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], loop: object) -> Job:
+        if not callable(fn):
+            checks.task_function(fn)
+        terms = self._plain_terms
+        if terms is None or self._engine.settings.checks_every_task:
+            terms = self._options.terms_for(self._engine, args, kwargs)
+        job = Job(fn, args, kwargs, copy_context(), terms)
+        job.loop = loop
+        return job
+
+    def _put(
+        self, job: Job, on_loop: bool, may_follow_up: bool = True, timeout: float | None = None
+    ) -> Task[Any]:
+        engine = self._engine
+        if engine.settings.max_size is None:
+            return engine.add(job, on_loop, may_follow_up)
+        room = Latch(engine, "room")
+        task = engine.add(job, on_loop, may_follow_up, room)
+        try:
+            if room.result(timeout) is False:
+                task.result()
+        except BaseException:
+            task.abort()
+            raise
+        return task
+
+    async def _put_async(self, job: Job) -> Task[Any]:
+        engine = self._engine
+        if engine.settings.max_size is None:
+            return engine.add(job, True, True)
+        room = Latch(engine, "room")
+        task = engine.add(job, True, True, room)
+        await entered(task, room)
+        return task
+
+    def _put_blocking(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], **how: Any) -> Task[Any]:
+        """For callers that will block for the result, so that a coroutine cannot have their loop."""
+        return self._put(self._job(fn, args, kwargs, None), is_async(fn), **how)
+
+    @overload
+    def add(
+        self, fn: Callable[P, Coroutine[Any, Any, T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Task[T]: ...
+    @overload
+    def add(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Task[T]: ...
+    def add(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Task[Any]:
+        """Call `fn(*args, **kwargs)` on a pool thread, when its turn comes.
+
+        A coroutine function, or a coroutine that `fn` returns, is awaited on the loop that is running
+        now, or else on a loop of the queue's own.
+
+        Raises:
+            QueueFull: The queue holds `max_size` tasks.
+            QueueClosed: It was shut down or aborted.
+        """
+        return self._engine.add(self._job(fn, args, kwargs, asyncio._get_running_loop()), is_async(fn), True)
+
+    @overload
+    def add_async(
+        self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> asyncio.Future[T]: ...
+    @overload
+    def add_async(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]: ...
+    def add_async(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> asyncio.Future[Any]:
+        """Call `fn(*args, **kwargs)` on the running loop, when its turn comes, and await what it returns.
+
+        The task joins the line now, not at the `await`. Cancelling the future cancels the task.
+        Raises as `add` does.
+        """
+        loop = _running_loop("add_async", "add")
+        return to_asyncio(self._engine.add(self._job(fn, args, kwargs, loop), True, True), loop)
+
+    @overload
+    def put(
+        self, fn: Callable[P, Coroutine[Any, Any, T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Task[T]: ...
+    @overload
+    def put(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Task[T]: ...
+    def put(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Task[Any]:
+        """`add`, but wait for room if the queue is full.
+
+        Raises:
+            DeadlockError: There could never be room.
+            QueueClosed: The queue was shut down or aborted, before or during the wait.
+        """
+        return self._put(self._job(fn, args, kwargs, asyncio._get_running_loop()), is_async(fn))
+
+    @overload
+    async def put_async(
+        self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> asyncio.Future[T]: ...
+    @overload
+    async def put_async(
+        self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> asyncio.Future[T]: ...
+    async def put_async(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> asyncio.Future[Any]:
+        """`add_async`, but wait for room if the queue is full. Await the returned future for the result."""
+        loop = asyncio.get_running_loop()
+        return to_asyncio(await self._put_async(self._job(fn, args, kwargs, loop)), loop)
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Task[T]:
+        """`add`, under its standard name. After `shutdown` it is refused even inside a task."""
+        return self._engine.add(self._job(fn, args, kwargs, asyncio._get_running_loop()), is_async(fn), False)
+
+    def fire(self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
+        """`add` with no handle. Returning `False` counts as a failure, and a final failure is logged."""
+        job = self._job(fn, args, kwargs, asyncio._get_running_loop())
+        job.terms = dataclasses.replace(job.terms, fired=True)
+        self._engine.add(job, is_async(fn), True)
+
+    @overload
+    def map(
+        self,
+        fn: Callable[..., Coroutine[Any, Any, T]],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+    ) -> Iterator[T]: ...
+    @overload
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+    ) -> Iterator[T]: ...
+    def map(
+        self,
+        fn: Callable[..., Any],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+    ) -> Iterator[Any]:
+        """As `Executor.map`: results in order, ending at the first failure. `chunksize` has no effect."""
+        checks.task_function(fn)
+        put = functools.partial(self._put_blocking, fn, kwargs={}, may_follow_up=False)
+        return map_in_order(
+            put, zip(*iterables, strict=False), timeout, checks.optional_count("buffersize", buffersize)
+        )
+
+    @overload
+    def stream(
+        self,
+        fn: Callable[[Item], Coroutine[Any, Any, T]],
+        items: Iterable[Item],
+        *,
+        ordered: bool = False,
+        progress: bool = False,
+        buffersize: int = 1000,
+    ) -> Stream[Item, T]: ...
+    @overload
+    def stream(
+        self,
+        fn: Callable[[Item], T],
+        items: Iterable[Item],
+        *,
+        ordered: bool = False,
+        progress: bool = False,
+        buffersize: int = 1000,
+    ) -> Stream[Item, T]: ...
+    def stream(
+        self,
+        fn: Callable[[Item], Any],
+        items: Iterable[Item],
+        *,
+        ordered: bool = False,
+        progress: bool = False,
+        buffersize: int = 1000,
+    ) -> Stream[Item, Any]:
+        """Call `fn(item)` for each item, and yield `(item, task)` as each task is done.
+
+        One failure ends nothing. Leaving the loop aborts the tasks that the stream added.
+
+        Args:
+            ordered: Yield in the order of `items`, not as tasks finish.
+            progress: Draw a progress bar. Needs tqdm.
+            buffersize: The most items to read ahead of the consumer.
+        """
+        checks.task_function(fn)
+        if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
+            raise TypeError(f"items must be an iterable (stream_async takes async ones too), not {items!r}")
+        batch: Batch[Item, Any] = Batch(self._engine, items, ordered, progress, buffersize)
+        return Stream(batch, iter(items), lambda item: self._put_blocking(fn, (item,), {}))
+
+    @overload
+    def stream_async(
+        self,
+        fn: Callable[[Item], Awaitable[T]],
+        items: Iterable[Item] | AsyncIterable[Item],
+        *,
+        ordered: bool = False,
+        progress: bool = False,
+        buffersize: int = 1000,
+    ) -> AsyncStream[Item, T]: ...
+    @overload
+    def stream_async(
+        self,
+        fn: Callable[[Item], T],
+        items: Iterable[Item] | AsyncIterable[Item],
+        *,
+        ordered: bool = False,
+        progress: bool = False,
+        buffersize: int = 1000,
+    ) -> AsyncStream[Item, T]: ...
+    def stream_async(
+        self,
+        fn: Callable[[Item], Any],
+        items: Iterable[Item] | AsyncIterable[Item],
+        *,
+        ordered: bool = False,
+        progress: bool = False,
+        buffersize: int = 1000,
+    ) -> AsyncStream[Item, Any]:
+        """`stream` for `async for`. It calls `fn` on the loop, and `items` may be an async iterable."""
+        checks.task_function(fn)
+        if not isinstance(items, Iterable | AsyncIterable) and not hasattr(items, "__getitem__"):
+            raise TypeError(f"items must be an iterable or an async iterable, not {items!r}")
+
+        def add(item: Item, room: Latch | None) -> Task[Any]:
+            return self._engine.add(self._job(fn, (item,), {}, asyncio.get_running_loop()), True, True, room)
+
+        return AsyncStream(Batch(self._engine, items, ordered, progress, buffersize), items, add)
+
+    def wrap(self, fn: Function) -> Function:
+        """A decorator that sends every call of `fn` through the queue, waiting for room if need be.
+
+        A plain function blocks for its result. A coroutine function stays one.
+        """
+        checks.task_function(fn)
+
+        @functools.wraps(fn)
+        def blocking(*args: Any, **kwargs: Any) -> Any:
+            return self._put_blocking(fn, args, kwargs).result()
+
+        @functools.wraps(fn)
+        async def awaiting(*args: Any, **kwargs: Any) -> Any:
+            job = self._job(fn, args, kwargs, asyncio.get_running_loop())
+            try:
+                return await (await self._put_async(job))
+            except asyncio.CancelledError:
+                # As with the bare coroutine, its clean-up is over before its caller hears of the cancel.
+                if isinstance(job.place, Attempt) and job.place.handle is not None:
+                    await asyncio.wait([job.place.handle])  # A bare await would pass on anyio's repeats.
+                raise
+
+        return cast(Function, awaiting if _wraps_coroutine_function(fn) else blocking)
+
+    def options(self, **options: Unpack[TaskOptions]) -> "QueueView":
+        """A view of the queue whose tasks have these options. It has all the ways to add work.
+
+        Args:
+            priority: Higher goes first. The default is 0.
+            cost: What a start is charged: a number, or amounts by unit such as `{"tokens": 1200}`.
+            key: Whose `per_key` limits and cooldown apply.
+            retry: As for the queue. A number changes only the count.
+            timeout: As for the queue; `None` lifts it.
+            deadline: As for the queue; `None` lifts it.
+
+        `priority`, `cost` and `key` may be functions, which are called with each task's arguments.
+        """
+        for name in options.keys() - TaskOptions.__annotations__.keys():
+            raise TypeError(f"options must be among {list(TaskOptions.__annotations__)}, not {name!r}")
+        return QueueView(self, self._options.changed(self._engine.settings, dict(options)))
+
+
+class QueueView(Adder):
+    """What `queue.options(...)` returns: the same queue, adding tasks on other terms."""
+
+    def __init__(self, source: Adder, options: Options) -> None:
+        self._queue: Adder = source._queue if isinstance(source, QueueView) else source
+        self._use(options)
+
+    @property
+    def _engine(self) -> Engine:  # type: ignore[override]
+        return self._queue._engine
+
+
+def _running_loop(name: str, instead: str) -> asyncio.AbstractEventLoop:
+    loop = asyncio._get_running_loop()
+    if loop is None:
+        raise RuntimeError(f"{name} needs a running event loop; from plain code, use {instead}")
+    return loop
+
+
+def _wraps_coroutine_function(fn: Any) -> bool:
+    """Looks through `partial` and plain decorators, such as those on the openai client's methods."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return is_async(inspect.unwrap(fn, stop=is_async))
