@@ -5,7 +5,7 @@ import sys
 import threading
 import traceback
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from contextvars import copy_context
 from functools import partial
@@ -73,11 +73,43 @@ def _run_pickled(call: bytes, dumps: Callable[[object], bytes], nonce: str) -> b
         return dumps((pickle.loads(call)(), None))
     except BaseException as error:
         where = "\n" + "".join(traceback.format_exception(error))
-        try:
-            outcome = dumps((where, error))
-            pickle.loads(outcome)
-        except Exception:
-            outcome = dumps(
-                (where, pickle.PicklingError(f"the task raised {error!r}, which cannot be pickled"))
-            )
-        return outcome
+        for form in (error, _Remade(error, dumps)):
+            if _can_cross(form, dumps):
+                return dumps((where, form))
+        message = f"the task raised a {type(error).__qualname__}, which cannot be pickled: {error}"
+        return dumps((where, pickle.PicklingError(message)))
+
+
+def _can_cross(value: object, dumps: Callable[[object], bytes]) -> bool:
+    try:
+        pickle.loads(dumps(value))
+    except Exception:
+        return False
+    return True
+
+
+class _Remade:
+    """Unpickles as a copy of an error that does not survive pickling, as those of most HTTP clients do not.
+
+    The copy is made without calling the constructor, and has None for each part that cannot cross.
+    """
+
+    def __init__(self, error: BaseException, dumps: Callable[[object], bytes]) -> None:
+        self._error = error
+        self._dumps = dumps
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        args = tuple(map(self._portable, self._error.args))
+        fields = {name: self._portable(value) for name, value in vars(self._error).items()}
+        return _remake, (type(self._error), args, fields)
+
+    def _portable(self, value: object) -> object:
+        forms = (value, dict(value)) if isinstance(value, Mapping) else (value,)  # aiohttp's headers
+        return next((form for form in forms if _can_cross(form, self._dumps)), None)
+
+
+def _remake(kind: type[BaseException], args: tuple[object, ...], fields: dict[str, object]) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = args
+    vars(error).update(fields)
+    return error

@@ -1,52 +1,33 @@
-"""The three questions about a failure: slow down, try again, and when."""
+"""Turning what a call returned or raised into an `Outcome`, and the public questions about a failure."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from .._errors import TaskFailed
 from .._failure import Failure
 from .._log import logger
-from ._connection import Fate, fate_of
-from ._headers import remaining, reset_delay, stated_delay
-from ._reply import Reply, read_reply, status_of
-from ._route import route_of
+from .._outcome import Kind, Outcome
+from ._connection import FINAL, Meaning, meaning_of
+from ._quotas import stated_quotas
+from ._refusals import REFUSED, judge, refusal_wait
+from ._reply import Reply, read_reply
+from ._route import Route, route_of
 
-_THROTTLES = frozenset({429, 503, 529})
-_FAULTS = frozenset({408, 500, 502, 503, 504})
-_IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY"})
-_AWS_THROTTLES = frozenset(
-    {
-        "BandwidthLimitExceeded",
-        "EC2ThrottledException",
-        "LimitExceededException",
-        "PriorRequestNotComplete",
-        "ProvisionedThroughputExceededException",
-        "RequestLimitExceeded",
-        "RequestThrottled",
-        "RequestThrottledException",
-        "SlowDown",
-        "ThrottledException",
-        "Throttling",
-        "ThrottlingException",
-        "TooManyRequestsException",
-        "TransactionInProgressException",
-    }
-)
+# The user's own rule: whether a response or an error is a refusal, and the seconds to wait.
+OwnRule = Callable[[object], tuple[bool, float | None]]
+
+_UNAUTHORIZED = Meaning(Kind.UNAUTHORIZED, may_pass=False)
 
 
 def is_throttled(failure: object, /) -> bool:
     """Whether the server asked for fewer requests.
 
-    That is a 429, 503 or 529, a 403 whose headers say that the rate limit is spent, or one of botocore's
-    throttling codes. Running out of credit (`insufficient_quota`) is no throttle.
+    That is a 429, 503 or 529, or another reply whose headers or body say so. Running out of credit is no
+    throttle, nor is a request that is too large ever to pass.
 
     Args:
         failure: A `Failure`, an exception or a response. Anything else gives False.
     """
-    with _forgiving():
-        reply = read_reply(outcome_of(failure))
-        return reply is not None and _throttles(reply)
-    return False
+    return _read_failure(failure, None).kind is Kind.REFUSED
 
 
 def is_transient(failure: object, /, *, idempotent: bool | None = None) -> bool:
@@ -61,76 +42,73 @@ def is_transient(failure: object, /, *, idempotent: bool | None = None) -> bool:
         idempotent: Whether a request that may have been carried out can be repeated. None goes by the
             method, and says no where that is unknown. True and False hold for every method.
     """
-    with _forgiving():
-        outcome = outcome_of(failure)
-        fate = _fate(outcome)
-        if fate is Fate.FINAL:
-            return False
-        if idempotent:
-            return True
-        route = route_of(outcome)
-        if fate is Fate.REFUSED and not route.answered:
-            return True
-        return idempotent is None and route.only(_IDEMPOTENT_METHODS)
-    return False
+    return _read_failure(failure, idempotent).is_repeatable
 
 
 def retry_after(failure: object, /) -> float | None:
-    """The seconds that the server asked to wait, or None if it did not say.
+    """The seconds that a refusal or a server's fault asked to wait, or None if it did not say.
 
-    `retry-after-ms` and `x-ms-retry-after-ms` come first, then `Retry-After`, then, on a throttled response
-    only, `X-RateLimit-Reset` or `RateLimit-Reset`. A header that makes no sense is passed over.
+    `retry-after-ms` and its like come first, then `Retry-After`, then, on a refusal only, a wait named in the
+    body or the reset of a quota that is spent. A value that makes no sense is passed over.
 
     Args:
         failure: A `Failure`, an exception or a response. Anything else gives None.
     """
-    with _forgiving():
-        reply = read_reply(outcome_of(failure))
-        if reply is None or reply.out_of_credit:
-            return None
-        delay = stated_delay(reply.headers)
-        return reset_delay(reply.headers) if delay is None and _throttles(reply) else delay
-    return None
+    return _read_failure(failure, None).wait
 
 
-def is_failed_response(value: object) -> bool:
-    """Whether a returned value is a response that must not pass for a result."""
-    status = status_of(value)
-    return status in _THROTTLES or status in _FAULTS or (status == 403 and is_throttled(value))
+def result_in(value: object, error: BaseException | None) -> object:
+    """The error or the response that an attempt is judged by."""
+    result = value if error is None else error
+    return result.value if type(result) is TaskFailed else result
 
 
-def outcome_of(failure: object) -> object:
-    """The error or the response itself."""
-    if isinstance(failure, Failure):
-        failure = failure.value if failure.error is None else failure.error
-    return failure.value if isinstance(failure, TaskFailed) else failure
-
-
-def _throttles(reply: Reply) -> bool:
-    if reply.out_of_credit:
-        return False
-    if reply.status == 403 and (remaining(reply.headers) == 0 or stated_delay(reply.headers) is not None):
-        return True
-    return reply.status in _THROTTLES or reply.aws_code in _AWS_THROTTLES
-
-
-def _fate(outcome: object) -> Fate:
-    reply = read_reply(outcome)
-    if reply is None:
-        return fate_of(outcome) if isinstance(outcome, BaseException) else Fate.FINAL
-    if reply.out_of_credit:
-        return Fate.FINAL
-    # A gateway also sends a bare 503 when the server behind it dies halfway through the work.
-    bare = reply.status == 503 and stated_delay(reply.headers) is None
-    if reply.aws_code in _AWS_THROTTLES or (_throttles(reply) and not bare):
-        return Fate.REFUSED
-    return Fate.LOST if reply.status in _FAULTS else Fate.FINAL
-
-
-@contextmanager
-def _forgiving() -> Iterator[None]:
-    # The queue takes a rule that raises for a yes, and would repeat a request on the strength of it.
+def read_outcome(
+    value: object, error: BaseException | None, idempotent: bool | None, own_rule: OwnRule | None = None
+) -> Outcome:
+    """It never raises: what cannot be read is an ordinary result, or an error of the task's own."""
+    outcome = Outcome(Kind.SUCCEEDED if error is None else Kind.FAILED, value, error)
     try:
-        yield
+        result = result_in(value, error)
+        fill_in(outcome, result, read_reply(result), route_of(result), idempotent, own_rule)
     except Exception:
-        logger.debug("Could not read a failure as HTTP", exc_info=True)
+        logger.debug("Could not read a result as HTTP", exc_info=True)
+    return outcome
+
+
+def fill_in(
+    outcome: Outcome,
+    result: object,
+    reply: Reply | None,
+    route: Route,
+    idempotent: bool | None,
+    own_rule: OwnRule | None,
+) -> None:
+    """Add to a bare outcome what the reply, or the lack of one, says."""
+    outcome.host, outcome.method = route.host, route.method
+    meaning = None
+    if reply is not None:
+        outcome.status, outcome.quotas = reply.status, stated_quotas(reply.headers)
+        meaning, outcome.wait = judge(reply, outcome.quotas)
+    if meaning is None and outcome.error is not None:
+        if reply is None or reply.status < 300:  # An error may name the 200 whose body broke off.
+            meaning = meaning_of(outcome.error)
+        else:
+            meaning = _UNAUTHORIZED if reply.status == 401 else FINAL
+    if own_rule is not None:
+        is_refusal, wait = own_rule(result)
+        if is_refusal:
+            named = refusal_wait(reply, outcome.quotas) if reply else None
+            meaning, outcome.wait = REFUSED, named if wait is None else max(wait, outcome.wait or 0.0)
+    if meaning is not None:
+        outcome.kind = meaning.kind
+        is_safe = route.is_idempotent if idempotent is None else idempotent
+        outcome.is_repeatable = meaning.may_pass and (is_safe or not (meaning.may_be_done or route.answered))
+
+
+def _read_failure(failure: object, idempotent: bool | None) -> Outcome:
+    if isinstance(failure, Failure):
+        return read_outcome(failure.value, failure.error, idempotent)
+    if isinstance(failure, BaseException):
+        return read_outcome(None, failure, idempotent)
+    return read_outcome(failure, None, idempotent)

@@ -1,98 +1,131 @@
-"""What an error without a response says about the request."""
+"""What an error without a reply says about the server, and about how far the request got."""
 
-import enum
 import errno
+import re
+from typing import NamedTuple
 
+from .._outcome import Kind
 from ._foreign import attribute, lineage
 
 _MAX_WRAPPERS = 8  # A chain of causes can be a circle.
 
 
-class Fate(enum.Enum):
-    REFUSED = enum.auto()  # Surely not carried out.
-    LOST = enum.auto()  # Perhaps carried out.
-    FINAL = enum.auto()  # No network trouble, or none that a repeat would cure.
+class Meaning(NamedTuple):
+    """What a failure says."""
 
+    kind: Kind
+    may_pass: bool = True  # A repeat may succeed.
+    may_be_done: bool = True  # The request may have been carried out.
+
+
+FINAL = Meaning(Kind.FAILED, may_pass=False)
+BROKEN = Meaning(Kind.UNREACHABLE)
+TIMED_OUT = Meaning(Kind.TIMED_OUT)
+_NOT_CONNECTED = Meaning(Kind.UNREACHABLE, may_be_done=False)
+_CLIENT_BUSY = Meaning(Kind.CLIENT_BUSY, may_be_done=False)
 
 # The nearest class of an error decides.
-_FATES = {
-    "builtins.ConnectionRefusedError": Fate.REFUSED,
-    "builtins.ConnectionError": Fate.LOST,
-    "builtins.TimeoutError": Fate.LOST,
-    "asyncio.TimeoutError": Fate.LOST,  # A class of its own on Python 3.10.
-    "socket.gaierror": Fate.REFUSED,
-    "ssl.SSLEOFError": Fate.LOST,
-    "ssl.SSLSyscallError": Fate.LOST,
-    "ssl.SSLZeroReturnError": Fate.LOST,
-    "ssl.SSLError": Fate.FINAL,
-    "http.IncompleteRead": Fate.LOST,
-    "urllib.ContentTooShortError": Fate.LOST,
-    "urllib3.ConnectTimeoutError": Fate.REFUSED,  # Also the base of NewConnectionError.
-    "urllib3.ProtocolError": Fate.LOST,
-    "urllib3.TimeoutError": Fate.LOST,
-    "requests.ConnectTimeout": Fate.REFUSED,
-    "requests.ChunkedEncodingError": Fate.LOST,
-    "requests.Timeout": Fate.LOST,
-    "httpx.ConnectError": Fate.REFUSED,
-    "httpx.ConnectTimeout": Fate.REFUSED,
-    "httpx.PoolTimeout": Fate.REFUSED,
-    "httpx.NetworkError": Fate.LOST,
-    "httpx.RemoteProtocolError": Fate.LOST,
-    "httpx.TimeoutException": Fate.LOST,
-    "aiohttp.ClientConnectorError": Fate.REFUSED,
-    "aiohttp.ConnectionTimeoutError": Fate.REFUSED,
-    "aiohttp.ClientConnectionError": Fate.LOST,
-    "aiohttp.ClientPayloadError": Fate.LOST,
-    "aiohttp.ClientSSLError": Fate.FINAL,
-    "aiohttp.ServerFingerprintMismatch": Fate.FINAL,
-    "botocore.ConnectionError": Fate.REFUSED,
-    "botocore.ConnectionClosedError": Fate.LOST,
-    "botocore.ReadTimeoutError": Fate.LOST,
-    "botocore.ResponseStreamingError": Fate.LOST,
-    "botocore.SSLError": Fate.FINAL,
+_MEANINGS = {
+    "builtins.ConnectionRefusedError": _NOT_CONNECTED,
+    "builtins.ConnectionError": BROKEN,
+    "builtins.TimeoutError": TIMED_OUT,
+    "asyncio.TimeoutError": TIMED_OUT,  # A class of its own on Python 3.10.
+    "socket.gaierror": _NOT_CONNECTED,
+    "ssl.SSLError": BROKEN,  # Unless `_is_bad_tls`.
+    "http.IncompleteRead": BROKEN,
+    "urllib.ContentTooShortError": BROKEN,
+    "urllib3.ConnectTimeoutError": _NOT_CONNECTED,  # Also the base of NewConnectionError.
+    "urllib3.EmptyPoolError": _CLIENT_BUSY,
+    "urllib3.ProtocolError": BROKEN,
+    "urllib3.TimeoutError": TIMED_OUT,
+    "requests.ConnectTimeout": _NOT_CONNECTED,
+    "requests.ChunkedEncodingError": BROKEN,
+    "requests.Timeout": TIMED_OUT,
+    "httpx.ConnectError": _NOT_CONNECTED,
+    "httpx.ConnectTimeout": _NOT_CONNECTED,
+    "httpx.PoolTimeout": _CLIENT_BUSY,
+    "httpx.NetworkError": BROKEN,
+    "httpx.RemoteProtocolError": BROKEN,
+    "httpx.TimeoutException": TIMED_OUT,
+    "aiohttp.ClientConnectorError": _NOT_CONNECTED,
+    "aiohttp.ConnectionTimeoutError": _NOT_CONNECTED,
+    "aiohttp.ServerTimeoutError": TIMED_OUT,
+    "aiohttp.ClientConnectionError": BROKEN,
+    "aiohttp.ClientPayloadError": BROKEN,
+    "aiohttp.ServerFingerprintMismatch": FINAL,
+    "botocore.ConnectTimeoutError": _NOT_CONNECTED,
+    "botocore.ConnectionClosedError": BROKEN,
+    "botocore.IncompleteReadError": BROKEN,
+    "botocore.ReadTimeoutError": TIMED_OUT,
+    "botocore.ResponseStreamingError": BROKEN,
+    "azure.IncompleteReadError": BROKEN,
 }
 
-# These say too little themselves, so the error inside decides. The fate is for when there is none.
+# These say too little themselves, so the error inside decides. The meaning is for when there is none.
 _WRAPPERS = {
-    "urllib.URLError": Fate.FINAL,
-    "urllib3.MaxRetryError": Fate.FINAL,
-    "urllib3.ProxyError": Fate.FINAL,
-    "urllib3.SSLError": Fate.FINAL,
-    "requests.ConnectionError": Fate.LOST,
-    "requests.RetryError": Fate.FINAL,
-    "requests.SSLError": Fate.FINAL,
-    "openai.APIConnectionError": Fate.LOST,
-    "anthropic.APIConnectionError": Fate.LOST,
+    "urllib.URLError": FINAL,
+    "urllib3.MaxRetryError": FINAL,
+    "urllib3.ProxyError": FINAL,
+    "urllib3.SSLError": FINAL,
+    "requests.ConnectionError": BROKEN,
+    "requests.RetryError": FINAL,
+    "requests.SSLError": FINAL,
+    "botocore.ConnectionError": _NOT_CONNECTED,
+    "botocore.HTTPClientError": FINAL,
+    "botocore.ProxyConnectionError": BROKEN,
+    "botocore.SSLError": FINAL,
+    "azure.ServiceRequestError": _NOT_CONNECTED,
+    "azure.ServiceResponseError": BROKEN,
+    "azure.ServiceResponseTimeoutError": TIMED_OUT,
+    # Of any package: openai, anthropic, groq, stripe and many other SDKs share these names.
+    "APIConnectionError": BROKEN,
+    "APITimeoutError": TIMED_OUT,
 }
+
+_NO_ROUTE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
+_NO_SOCKET = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS)
+_TLS_BREAK = re.compile("EOF|BAD_RECORD_MAC|DECRYPTION_FAILED|SSLSyscall|SSLZeroReturn|SSLWant")
+_AFTER_HANDSHAKE = frozenset({"httpx.ReadError", "httpx.WriteError", "aiohttp.ClientPayloadError"})
+_TUNNEL_FAULT = re.compile(r"(?:Tunnel connection failed: )?50[234]\b")
 
 
 def causes(error: BaseException) -> list[BaseException]:
     """The error and those it wraps, outermost first."""
     chain = [error]
     while len(chain) < _MAX_WRAPPERS:
-        places = (attribute(error, "reason"), *error.args, error.__cause__)
+        keywords, group = attribute(error, "kwargs"), attribute(error, "exceptions")
+        places = (
+            attribute(error, "reason"),
+            keywords.get("error") if isinstance(keywords, dict) else None,  # botocore
+            attribute(error, "inner_exception"),  # azure-core
+            *(group[:1] if isinstance(group, tuple) else ()),
+            *error.args[:4],
+            error.__cause__,
+        )
         inner = next((place for place in places if isinstance(place, BaseException)), None)
-        if inner is None:
+        if inner is None or came_from_another_process(inner):
             break
         chain.append(error := inner)
     return chain
 
 
-def fate_of(error: BaseException) -> Fate:
-    """How far the request got. An error of the user's own is final, whatever caused it."""
+def meaning_of(error: BaseException) -> Meaning:
+    """An error of the user's own is final, whatever caused it."""
     chain = causes(error)
-    # httpx reports a bad certificate as it does a refused connection.
-    if _own_fate(chain[-1]) is Fate.FINAL and "ssl.SSLError" in lineage(chain[-1]):
-        return Fate.FINAL
-    fate = Fate.FINAL
+    meaning = FINAL
     for link in chain:
-        if came_from_another_process(link):
-            break
         name = _known_as(link)
+        meaning = _WRAPPERS.get(name) or _MEANINGS.get(name) or _meaning_of_unlisted(link, link is not error)
         if name not in _WRAPPERS:
-            return _own_fate(link)
-        fate = _WRAPPERS[name]
-    return fate
+            break
+    if meaning.kind is not Kind.UNREACHABLE:
+        return meaning
+    # Clients report a bad certificate, and a process with no sockets left, as they do a dead server.
+    if _is_bad_tls(chain):
+        return FINAL
+    if any(attribute(link, "errno") in _NO_SOCKET for link in chain):
+        return meaning._replace(kind=Kind.CLIENT_BUSY)
+    return meaning
 
 
 def came_from_another_process(cause: BaseException | None) -> bool:
@@ -101,9 +134,28 @@ def came_from_another_process(cause: BaseException | None) -> bool:
 
 
 def _known_as(error: BaseException) -> str:
-    return next((name for name in lineage(error) if name in _FATES or name in _WRAPPERS), "")
+    names = (name for full in lineage(error) for name in (full, full.partition(".")[2]))
+    return next((name for name in names if name in _MEANINGS or name in _WRAPPERS), "")
 
 
-def _own_fate(error: BaseException) -> Fate:
-    unreachable = attribute(error, "errno") in (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
-    return _FATES.get(_known_as(error), Fate.LOST if unreachable else Fate.FINAL)
+def _meaning_of_unlisted(error: BaseException, is_wrapped: bool) -> Meaning:
+    code = attribute(error, "errno")
+    if code in _NO_SOCKET:
+        # Outside a client's error it may come from opening a file, after the request.
+        return _CLIENT_BUSY._replace(may_be_done=not is_wrapped)
+    if (is_wrapped or "httpx.ProxyError" in lineage(error)) and _TUNNEL_FAULT.match(str(error)):
+        return _NOT_CONNECTED
+    return BROKEN if code in _NO_ROUTE else FINAL
+
+
+def _is_bad_tls(chain: list[BaseException]) -> bool:
+    """Whether the two sides cannot agree, as opposed to a connection that broke halfway."""
+    tls = next((link for link in reversed(chain) if "ssl.SSLError" in lineage(link)), None)
+    # An error that crossed a process has lost its cause, but still quotes it.
+    text = f"{type(tls).__name__} {tls}" if tls else str(chain[-1])
+    if tls is None and "[SSL" not in text:
+        return False
+    if "CERTIFICATE" in text.upper():
+        return True
+    had_connected = any(not _AFTER_HANDSHAKE.isdisjoint(lineage(link)) for link in chain)
+    return not (had_connected or _TLS_BREAK.search(text))

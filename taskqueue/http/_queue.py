@@ -8,23 +8,21 @@ from typing import Any
 from .. import _checks as checks
 from .._checks import Duration
 from .._conventions import Conventions
-from .._errors import TaskFailed
 from .._failure import Failure
 from .._limits.adaptive import AdaptiveRate
 from .._limits.automatic import AutoRate
 from .._limits.interface import Limit
 from .._log import logger
+from .._outcome import Kind
 from .._queue import TaskQueue
 from .._retry import Backoff, Retry
-from ._bodies import one_shot_body
-from ._classify import is_failed_response, is_throttled, is_transient, outcome_of, retry_after
-from ._close import close_response
-from ._route import route_of
+from ._classify import is_throttled, is_transient, retry_after
+from ._rules import HttpRules
 
 _RETRIES = 8
 _BACKOFF = Backoff.exponential(0.25, max_delay=30, jitter=0.5)
 _MAX_COOLDOWN = 3600
-_FETCHING_METHODS = frozenset({"GET", "HEAD"})
+_RULES = HttpRules()
 
 
 def http_queue(
@@ -96,16 +94,13 @@ class _HttpConventions(Conventions):
     def before_retry(
         self, failure: Failure, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> None:
-        outcome = outcome_of(failure)
-        body = one_shot_body(fn, args, kwargs, only_fetched=route_of(outcome).only(_FETCHING_METHODS))
-        if body is not None:
-            raise TaskFailed(
-                f"The request failed and was not retried: the task uses a {type(body).__name__} that can be "
-                "read only once, so a retry could send an empty or partial body. Open the file inside the "
-                "task, make the generator there, or pass bytes.",
-                failure.value,
-            ) from failure.error
-        close_response(outcome)
+        outcome = _RULES.read(failure.value, failure.error)
+        _RULES.prepare_retry(outcome, ((), None), fn, args, kwargs)
+        _RULES.discard(outcome)
+
+
+def is_failed_response(value: object) -> bool:
+    return _RULES.read(value, None).kind is not Kind.SUCCEEDED
 
 
 def _either_failure(own: Callable[[Any], bool], value: object) -> bool:

@@ -1,80 +1,134 @@
 """The server's answer, read from any client's response or error."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 
 from ._connection import causes
 from ._foreign import attribute, lineage
 
-_NO_CREDIT = "insufficient_quota"
+MOST_BODY = 64 * 1024  # Refusals are short, so no more of a body is looked at.
+_MOST_HEADERS = 500
+_LONGEST_HEADER = 1000
+_MOST_PARTS = 2000  # Of a body that is held in pieces, or already parsed.
+
+_STATUS_FIELDS = ("status_code", "status")
+_ERROR_STATUS_FIELDS = (*_STATUS_FIELDS, "http_status")
+# Where the errors of SDKs keep the body, as text or parsed.
+_ERROR_BODY_FIELDS = ("body", "http_body", "content", "data")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Reply:
     status: int
     headers: Mapping[str, str] = field(default_factory=dict)  # Names are in lower case.
-    aws_code: str | None = None
-    out_of_credit: bool = False
+    body: str = ""
+    is_event: bool = False  # The status was 200, and the body is an error that came inside the stream.
 
 
 def status_of(response: object) -> int | None:
     """The status of a response, or None for anything else, such as a record with a `status` field."""
-    if not isinstance(response, BaseException) and attribute(response, "headers") is None:
+    is_error = isinstance(response, BaseException)
+    if not is_error and attribute(response, "headers") is None:
         return None
-    for name in ("status_code", "status"):
+    for name in _ERROR_STATUS_FIELDS if is_error else _STATUS_FIELDS:
         if isinstance(status := attribute(response, name), int):
             return status
     return None
 
 
-def response_in(outcome: object) -> object:
+def response_in(result: object) -> object:
     """The response that an error carries. Those of urllib and aiohttp stand for it themselves."""
-    if isinstance(outcome, BaseException):
-        response = attribute(outcome, "response")
+    if isinstance(result, BaseException):
+        response = attribute(result, "response")
         if status_of(response) is not None:
             return response
-    return outcome
+    return result
 
 
-def read_reply(outcome: object) -> Reply | None:
-    """What the server answered, if it did."""
-    response = response_in(outcome)
-    if (status := status_of(response)) is not None:
-        headers = _lower(attribute(response, "headers"))
-        return Reply(status, headers, out_of_credit=status >= 400 and _out_of_credit(outcome, response))
-    if isinstance(outcome, BaseException):
-        return _botocore_reply(outcome) or _exhausted_reply(outcome)
-    return None
+def read_reply(result: object) -> Reply | None:
+    """What the server answered, if it did. `result` was returned or raised."""
+    response = response_in(result)
+    status = status_of(response)
+    if status is None:
+        return _reply_without_status(result) if isinstance(result, BaseException) else None
+    # Google's discovery client keeps the headers in `resp`.
+    headers = lower_headers(attribute(response, "headers") or attribute(response, "resp"))
+    if status < 300 and _is_stream_error(result):
+        return Reply(status, headers, _error_body(result), is_event=True)
+    body = held_body(response).decode(errors="replace")
+    return Reply(status, headers, body or (_error_body(result) if isinstance(result, BaseException) else ""))
 
 
-def _lower(headers: object) -> dict[str, str]:
-    items = attribute(headers, "items")
-    return {str(name).lower(): str(value).strip() for name, value in items()} if items else {}
+def lower_headers(headers: object) -> dict[str, str]:
+    """Any client's headers, with repeated ones joined by commas."""
+    lowered: dict[str, str] = {}
+    try:
+        raw = getattr(headers, "raw", None)  # httpx decodes slowly.
+        for name, value in islice(raw if type(raw) is list else attribute(headers, "items")(), _MOST_HEADERS):
+            name = (name.decode("latin-1") if type(name) is bytes else str(name)).lower()
+            value = (value.decode("latin-1") if type(value) is bytes else str(value)).strip()
+            if name in lowered:
+                value = f"{lowered[name]}, {value}"
+            if len(value) <= _LONGEST_HEADER:
+                lowered[name] = value
+    except Exception:  # No headers, or odd ones. The status still counts.
+        pass
+    return lowered
 
 
-def _out_of_credit(outcome: object, response: object) -> bool:
-    if isinstance(outcome, BaseException) and _NO_CREDIT in str(attribute(outcome, "body")):
-        return True
-    # Only a body that the client already holds: the public accessors would wait for the network.
+def held_body(response: object) -> bytes:
+    """The start of a body that the client already holds. The public accessors would wait for the network."""
     body = attribute(response, "_content") or attribute(response, "_body")
-    return isinstance(body, bytes) and f'"{_NO_CREDIT}"'.encode() in body
+    if body is None and "aiohttp.ClientResponse" in lineage(response):
+        body = b"".join(islice(attribute(response, "content", "_buffer") or (), 4))
+    return body[:MOST_BODY] if isinstance(body, bytes) else b""
 
 
-def _botocore_reply(error: BaseException) -> Reply | None:
-    parsed = attribute(error, "response")
-    if not isinstance(parsed, dict):
-        return None
-    metadata = parsed.get("ResponseMetadata") or {}
-    code = (parsed.get("Error") or {}).get("Code")
-    return Reply(metadata.get("HTTPStatusCode") or 0, _lower(metadata.get("HTTPHeaders")), code)
+def _error_body(error: object) -> str:
+    for name in _ERROR_BODY_FIELDS:
+        if text := _as_text(attribute(error, name)):
+            return text
+    return ""
 
 
-def _exhausted_reply(error: BaseException) -> Reply | None:
-    """When urllib3's own retries run out, only the status is left, in a message."""
-    if {"urllib3.MaxRetryError", "requests.RetryError"}.isdisjoint(lineage(error)):
-        return None
-    for cause in causes(error):
-        if match := re.fullmatch(r"too many (\d{3}) error responses", str(cause)):
-            return Reply(int(match[1]))
+def _as_text(body: object) -> str:
+    if isinstance(body, bytes):
+        return body[:MOST_BODY].decode(errors="replace")
+    if isinstance(body, (dict, list)):
+        try:
+            body = "".join(islice(json.JSONEncoder(default=str).iterencode(body), _MOST_PARTS))
+        except (TypeError, ValueError, RecursionError):
+            return ""
+    return body[:MOST_BODY] if isinstance(body, str) else ""
+
+
+def _is_stream_error(error: object) -> bool:
+    """openai, anthropic and the SDKs built like them raise an error event as one of these."""
+    names = {name.partition(".")[2] for name in lineage(error)}
+    return (
+        "APIError" in names and "APIResponseValidationError" not in names and bool(attribute(error, "body"))
+    )
+
+
+def _reply_without_status(error: BaseException) -> Reply | None:
+    classes = lineage(error)
+    if _is_stream_error(error):
+        return Reply(200, body=_error_body(error), is_event=True)
+    if isinstance(parsed := attribute(error, "response"), dict):  # botocore
+        metadata = parsed.get("ResponseMetadata") or {}
+        status, headers = metadata.get("HTTPStatusCode"), lower_headers(metadata.get("HTTPHeaders"))
+        body = _as_text(parsed.get("Error"))
+        return Reply(status if isinstance(status, int) and status >= 400 else 400, headers, body)
+    if "google.GoogleAPICallError" in classes and isinstance(code := attribute(error, "code"), int):
+        return Reply(int(code), body=_as_text(str(error)))
+    if "grpc.RpcError" in classes and attribute(error, "code")().name == "RESOURCE_EXHAUSTED":
+        return Reply(429, body=_as_text(attribute(error, "details")()))
+    if "urllib3.MaxRetryError" in classes or "requests.RetryError" in classes:
+        # When urllib3's own retries run out, only the status is left, in a message.
+        for cause in causes(error):
+            if match := re.fullmatch(r"too many (\d{3}) error responses", str(cause)):
+                return Reply(int(match[1]))
     return None

@@ -1,8 +1,9 @@
-"""Which requests a call sent on its way to a failure, redirects included.
+"""Which requests a task sent on its way to a failure, redirects included.
 
-A response knows its history. An error mostly does not: those of urllib, urllib3 and aiohttp name no method,
-and those of requests and httpx name only the last, so a POST that was redirected looks like a GET. The rest
-is in the variables of the client's frames in the traceback. Where nothing is found, the method is unknown.
+An attached client knows this. For any other, a response knows its history, but an error mostly does not:
+those of urllib, urllib3 and aiohttp name no method, and those of requests and httpx name only the last, so a
+POST that was redirected looks like a GET. The rest is in the variables of the client's frames in the
+traceback. Where nothing is found, the method is unknown, and the request is not repeated.
 """
 
 from collections.abc import Iterator, Mapping
@@ -12,9 +13,11 @@ from typing import Any
 
 from .._errors import TaskTimeout
 from ._connection import came_from_another_process, causes
-from ._foreign import CLIENTS, attribute, package_of
-from ._reply import response_in, status_of
+from ._foreign import CLIENTS, attribute, host_of, package_of
+from ._reply import lower_headers, response_in, status_of
 
+IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY"})
+_BODILESS_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE"})
 # After 307 and 308 the request is still to be carried out; after these it may have been.
 _ANSWERING_REDIRECTS = (301, 302, 303)
 _UNKNOWN = "?"
@@ -22,54 +25,76 @@ _UNKNOWN = "?"
 
 @dataclass
 class Route:
-    methods: set[str] = field(default_factory=set)
+    methods: list[str] = field(default_factory=list)
+    host: str | None = None
     answered: bool = False  # An earlier hop may have been carried out.
+    bodies: list[bool] = field(default_factory=list)  # For each request that tells, whether it had one.
 
-    def only(self, methods: frozenset[str]) -> bool:
-        """Whether every request is known to have used one of these methods."""
-        return bool(self.methods) and self.methods <= methods
+    @property
+    def method(self) -> str | None:
+        return next((method for method in self.methods if method != _UNKNOWN), None)
+
+    @property
+    def is_idempotent(self) -> bool:
+        return bool(self.methods) and IDEMPOTENT_METHODS.issuperset(self.methods)
+
+    @property
+    def may_have_body(self) -> bool:
+        if self.bodies and (any(self.bodies) or not self.answered):
+            return any(self.bodies)
+        return not (self.methods and _BODILESS_METHODS.issuperset(self.methods))
 
 
-def route_of(outcome: object) -> Route:
+def route_of(result: object) -> Route:
     route = Route()
-    if isinstance(outcome, TaskTimeout):  # It can strike anywhere in a task.
+    if isinstance(result, TaskTimeout):  # It can strike anywhere in a task.
         return route
-    response = response_in(outcome)
+    response = response_in(result)
     if status_of(response) is not None:
         _add_response(route, response)
-    if isinstance(outcome, BaseException):
-        frames = list(_client_frames(outcome))
-        for package, variables in frames:
-            _add_frame(route, package, variables)
-        if not frames and not came_from_another_process(outcome.__cause__):
-            _add_method(route, attribute(outcome, "request", "method"))
+    if isinstance(result, BaseException):
+        _add_error(route, result)
     return route
 
 
-def _client_frames(error: BaseException) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    for cause in causes(error):
-        for frame, _ in walk_tb(cause.__traceback__):
+def _add_error(route: Route, error: BaseException) -> None:
+    chain = causes(error)
+    for link in chain:
+        route.host = route.host or _host_in(link)
+    for package, variables in _client_frames(chain):
+        _add_frame(route, package, variables)
+    if not route.methods and not came_from_another_process(error.__cause__):
+        _add_request(route, attribute(error, "request"))
+
+
+def _client_frames(chain: list[BaseException]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    for link in chain:
+        for frame, _ in walk_tb(link.__traceback__):
             if (package := package_of(frame.f_globals.get("__name__"))) in CLIENTS:
                 yield package, frame.f_locals
 
 
 def _add_frame(route: Route, package: str, variables: Mapping[str, Any]) -> None:
     if package == "urllib":
-        if get_method := attribute(variables.get("req"), "get_method"):
+        if get_method := attribute(request := variables.get("req"), "get_method"):
             _add_method(route, get_method())
+            route.bodies.append(attribute(request, "data") is not None)
+            route.host = route.host or host_of(attribute(request, "full_url"))
         route.answered |= variables.get("code") in _ANSWERING_REDIRECTS
     elif package == "urllib3":
         _add_method(route, variables.get("method"))
         _add_urllib3_history(route, variables.get("retries"))
+        route.host = route.host or host_of(variables.get("url")) or _host_of_pool(variables.get("self"))
     elif package in ("requests", "httpx", "httpx2", "aiohttp"):
-        _add_method(route, attribute(variables.get("request") or variables.get("req"), "method"))
+        _add_request(route, variables.get("request") or variables.get("req"))
         _add_history(route, variables.get("history") or variables.get("hist"))
         if status_of(response := variables.get("self")) is not None:  # Its body was being read.
             _add_response(route, response)
 
 
 def _add_response(route: Route, response: object) -> None:
-    _add_method(route, _method_of(response))
+    _add_hop(route, response)
+    route.host = route.host or _host_in(response)
     _add_history(route, attribute(response, "history"))
     _add_urllib3_history(route, attribute(response, "retries"))
 
@@ -77,7 +102,8 @@ def _add_response(route: Route, response: object) -> None:
 def _add_history(route: Route, history: object) -> None:
     if isinstance(history, (list, tuple)):
         for response in history:
-            _add_method(route, _method_of(response) or _UNKNOWN)
+            if not _add_hop(route, response):
+                _add_method(route, _UNKNOWN)
             route.answered |= status_of(response) in _ANSWERING_REDIRECTS
 
 
@@ -88,15 +114,46 @@ def _add_urllib3_history(route: Route, retries: object) -> None:
         route.answered |= hop.status in _ANSWERING_REDIRECTS
 
 
-def _method_of(response: object) -> object:
+def _add_hop(route: Route, response: object) -> bool:
     return (
-        attribute(response, "request", "method")  # requests, httpx
-        or attribute(response, "request_info", "method")  # aiohttp
-        or attribute(response, "_original_response", "_method")  # urllib3
-        or attribute(response, "_method")  # http.client
+        _add_request(route, attribute(response, "request"))  # requests, httpx
+        or _add_request(route, attribute(response, "request_info"))  # aiohttp
+        or _add_method(route, attribute(response, "_original_response", "_method"))  # urllib3
+        or _add_method(route, attribute(response, "_method"))  # http.client
     )
 
 
-def _add_method(route: Route, method: object) -> None:
+def _add_request(route: Route, request: object) -> bool:
+    if not _add_method(route, attribute(request, "method")):
+        return False
+    if (url := attribute(request, "url")) is not None:
+        route.host = route.host or host_of(url)
+    if headers := lower_headers(attribute(request, "headers")):
+        if "transfer-encoding" in headers or headers.get("content-length", "0") != "0":
+            route.bodies.append(True)
+        elif "content-length" in headers or route.methods[-1] not in ("POST", "PUT", "PATCH"):
+            route.bodies.append(False)
+    return True
+
+
+def _add_method(route: Route, method: object) -> bool:
     if isinstance(method, str):
-        route.methods.add(method.upper())
+        route.methods.append(method.upper())
+    return isinstance(method, str)
+
+
+def _host_in(thing: object) -> str | None:
+    """The host that a response or an error names."""
+    keywords = attribute(thing, "kwargs")  # botocore
+    return (
+        host_of(attribute(thing, "request", "url"))
+        or host_of(attribute(thing, "request_info", "url"))
+        or host_of(attribute(thing, "url"))
+        or host_of(keywords.get("endpoint_url") if isinstance(keywords, dict) else None)
+        or _host_of_pool(attribute(thing, "pool") or attribute(thing, "_pool"))
+    )
+
+
+def _host_of_pool(pool: object) -> str | None:
+    scheme, host, port = (attribute(pool, name) for name in ("scheme", "host", "port"))
+    return host_of(f"{scheme}://{host}:{port}") if scheme and host else None

@@ -127,3 +127,8 @@ class Client:
 
 def status(response: Any) -> int:
     return int(getattr(response, "status_code", None) or response.status)
+
+
+def send_with(name: str, method: str, url: str) -> None:
+    """For another process, which finds the client by its name."""
+    Client.named(name).send(method, url, PATIENCE)

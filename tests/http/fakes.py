@@ -9,7 +9,8 @@ class Response:
     status_code: int
     headers: dict[str, str] = field(default_factory=dict)
     method: str = "GET"
+    _content: bytes = b""
 
     @property
     def request(self) -> object:
-        return SimpleNamespace(method=self.method)
+        return SimpleNamespace(method=self.method, url="https://user:SECRET@api.example/SECRET?key=SECRET")

@@ -225,9 +225,8 @@ def test_botocore_replies(code: str, status: int, throttled: bool, retried: tupl
 def test_botocore_errors_with_parts_missing() -> None:
     errors = pytest.importorskip("botocore.exceptions")
     assert is_throttled(errors.ClientError({"Error": {"Code": "Throttling"}}, "PutItem"))
-    assert (
-        retry_after(errors.ClientError({"ResponseMetadata": {"HTTPHeaders": {"retry-after": "2"}}}, "")) == 2
-    )
+    metadata = {"HTTPStatusCode": 503, "HTTPHeaders": {"x-amz-retry-after": "2500"}}
+    assert retry_after(errors.ClientError({"ResponseMetadata": metadata}, "")) == 2.5
     assert verdict(errors.ClientError({}, "PutItem")) == NEVER
     assert verdict(errors.EndpointConnectionError(endpoint_url="")) == ALWAYS
     assert verdict(errors.ConnectTimeoutError(endpoint_url="")) == ALWAYS

@@ -1,0 +1,174 @@
+"""Which replies are refusals or faults, and how long they ask us to wait."""
+
+import json
+import re
+from collections.abc import Container
+from typing import NamedTuple
+
+from .._outcome import Kind, Quota
+from ._connection import BROKEN, FINAL, TIMED_OUT, Meaning
+from ._quotas import lone_reset
+from ._reply import Reply
+from ._times import number, plausible, seconds_until
+
+REFUSED = Meaning(Kind.REFUSED, may_be_done=False)
+SERVER_ERROR = Meaning(Kind.SERVER_ERROR)
+_EXHAUSTED = Meaning(Kind.EXHAUSTED, may_pass=False, may_be_done=False)
+
+_BY_STATUS = {
+    429: REFUSED,
+    529: REFUSED,
+    # nginx refuses with a bare 503, but a gateway also sends one when the server behind it dies halfway.
+    503: Meaning(Kind.REFUSED),
+    500: SERVER_ERROR,
+    **dict.fromkeys((408, 504, 522, 524), TIMED_OUT),
+    **dict.fromkeys((502, 520, 521, 523), BROKEN),
+}
+_REFUSED_WITH_A_WAIT = (403, 413, 503)
+_ABOUT_THE_REQUEST = (501, 505)  # Answers like a 404, and no fault of the server's.
+
+
+class _Sign(NamedTuple):
+    """Something in a body that says more than the status does."""
+
+    meaning: Meaning
+    statuses: Container[int]
+    codes: str = ""  # Error codes, in any case.
+    phrase: str = ""  # A pattern, in lower case.
+    wait: float | None = None  # If the reply names none.
+
+
+_EVENT = 0  # Stands for the status of an error inside a stream.
+_ERRORS = range(400, 600)
+_DAILY = r"quota_?id\W+\w{0,80}perday|limit '[^']{0,80} per day|daily (?:quota|limit) (?:exceeded|reached)"
+
+# The first that fits decides.
+_SIGNS = (
+    # OpenAI, Anthropic
+    _Sign(
+        _EXHAUSTED,
+        (400, 402, 403, 429, _EVENT),
+        "insufficient_quota credit_balance_exhausted billing_hard_limit_reached "
+        "organization_spend_limit_exceeded project_spend_limit_exceeded organization_usage_limit_exceeded "
+        "enforced_spend_limit_reached contract_spend_limit_reached",
+        "credit balance is too low",
+    ),
+    # Google
+    _Sign(_EXHAUSTED, (403, 429), "dailyLimitExceeded", _DAILY),
+    # One request is larger than the whole limit: OpenAI, Groq, gRPC.
+    _Sign(FINAL, (413, 429, _EVENT), "request_too_large", "request too large|message larger than max"),
+    # GitHub, which may ban those who go on within a minute.
+    _Sign(REFUSED, (403, 429), phrase="secondary rate limit", wait=60.0),
+    # Google
+    _Sign(REFUSED, (403,), "rateLimitExceeded userRateLimitExceeded RATE_LIMIT_EXCEEDED RESOURCE_EXHAUSTED"),
+    # AWS
+    _Sign(
+        REFUSED,
+        _ERRORS,
+        "BandwidthLimitExceeded EC2ThrottledException LimitExceededException PriorRequestNotComplete "
+        "ProvisionedThroughputExceededException RequestLimitExceeded RequestThrottled "
+        "RequestThrottledException SlowDown ThrottledException Throttling ThrottlingException "
+        "TooManyRequestsException TransactionInProgressException",
+    ),
+    # OpenAI, Anthropic
+    _Sign(
+        REFUSED,
+        (_EVENT,),
+        "rate_limit_error rate_limit_exceeded slow_down too_many_requests service_unavailable_error",
+        "overloaded",
+    ),
+    _Sign(SERVER_ERROR, (_EVENT,), "api_error server_error timeout_error"),
+)
+# A code is a whole value in JSON or XML, so an error that merely quotes the user's text has none.
+_CODE = re.compile(
+    r'(?:(?:code|type|reason|status|error)"\s{0,9}:\s{0,9}"|<code>)(?:[\w.]{1,80}#)?(\w{1,60})["<]'
+)
+_GRAPHQL_REFUSALS = ("RATE_LIMITED", "THROTTLED")  # GitHub, Shopify
+GRAPHQL_TELLTALE = b'"errors"'
+
+_MILLISECOND_HEADERS = ("retry-after-ms", "x-ms-retry-after-ms", "x-amz-retry-after")
+_WAIT_IN_BODY = re.compile(r"retry_?delay\W{1,20}(?:seconds: )?([0-9]{1,9}(?:\.[0-9]{1,9})?)", re.IGNORECASE)
+_ROUNDING = 2.0  # Of a reset and of the `Date` that it is measured from.
+
+
+def judge(reply: Reply, quotas: tuple[Quota, ...]) -> tuple[Meaning | None, float | None]:
+    """What the reply means, or None if it is an ordinary answer; and the seconds that it asks us to wait."""
+    if reply.status < 400 and not reply.is_event:
+        return (REFUSED, refusal_wait(reply, quotas)) if _is_graphql_refusal(reply.body) else (None, None)
+    sign = _sign_in(reply)
+    meaning = sign.meaning if sign else _meaning_of_status(reply, quotas)
+    advice = reply.headers.get("x-should-retry", "").lower()
+    if advice == "true" and meaning is None:
+        meaning = SERVER_ERROR
+    if meaning is None or not meaning.may_pass:
+        return meaning, None
+    if advice in ("true", "false"):
+        meaning = meaning._replace(may_pass=advice == "true", may_be_done=False)
+    if meaning.kind is not Kind.REFUSED:
+        return meaning, _named_wait(reply, quotas)
+    wait = refusal_wait(reply, quotas)
+    return meaning, sign.wait if wait is None and sign else wait
+
+
+def refusal_wait(reply: Reply, quotas: tuple[Quota, ...]) -> float | None:
+    """The wait that a refusal names, or else the time until its spent quotas have room."""
+    if (named := _named_wait(reply, quotas)) is not None:
+        return named
+    if match := _WAIT_IN_BODY.search(reply.body):  # Google
+        return plausible(float(match[1]))
+    # A quota with room to spare did not refuse this request, and its reset may be an hour off.
+    waits = [
+        quota.reset / max(1.0, quota.limit or 1.0) if quota.is_bucket else quota.reset
+        for quota in quotas
+        if quota.remaining < 1 and quota.reset is not None
+    ]
+    return max(waits) if waits else lone_reset(reply.headers)
+
+
+def _meaning_of_status(reply: Reply, quotas: tuple[Quota, ...]) -> Meaning | None:
+    if reply.status in _REFUSED_WITH_A_WAIT and _named_wait(reply, quotas) is not None:
+        return REFUSED
+    if reply.status == 403 and any(quota.remaining < 1 for quota in quotas):
+        return REFUSED
+    is_fault = 500 <= reply.status < 600 and reply.status not in _ABOUT_THE_REQUEST
+    return _BY_STATUS.get(reply.status, FINAL if is_fault else None)
+
+
+def _named_wait(reply: Reply, quotas: tuple[Quota, ...]) -> float | None:
+    for name in _MILLISECOND_HEADERS:
+        milliseconds = number(reply.headers.get(name, ""))
+        if milliseconds is not None and (wait := plausible(milliseconds / 1000)) is not None:
+            return wait
+    wait = seconds_until(reply.headers.get("retry-after", ""), reply.headers)
+    if wait is None or reply.status == 429:
+        return wait
+    # Flask-Limiter and slowapi repeat the window's end as `Retry-After` on every reply.
+    resets = (q.reset for q in quotas if q.remaining >= 1 and q.reset is not None and not q.is_bucket)
+    return None if any(abs(reset - wait) <= _ROUNDING for reset in resets) else wait
+
+
+def _sign_in(reply: Reply) -> _Sign | None:
+    text = reply.body.lower()
+    codes = {*_CODE.findall(text), reply.headers.get("x-amzn-errortype", "").partition(":")[0].lower()}
+    if not text and codes == {""}:
+        return None
+    status = _EVENT if reply.is_event else reply.status
+    for sign in _SIGNS:
+        if status in sign.statuses and (
+            not codes.isdisjoint(sign.codes.lower().split()) or (sign.phrase and re.search(sign.phrase, text))
+        ):
+            return sign
+    return None
+
+
+def _is_graphql_refusal(body: str) -> bool:
+    if not any(code in body for code in _GRAPHQL_REFUSALS):
+        return False
+    try:
+        document = json.loads(body)
+        return not document.get("data") and any(
+            (error.get("type") or (error.get("extensions") or {}).get("code")) in _GRAPHQL_REFUSALS
+            for error in document["errors"]
+        )
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):  # Some other document.
+        return False

@@ -1,0 +1,190 @@
+"""What the engine asks about the attempts of an `http_queue`. It always asks outside its lock."""
+
+import math
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from functools import partial
+from numbers import Real
+from typing import Any
+
+from .._errors import TaskFailed, TaskTimeout
+from .._log import logger, name_of
+from .._outcome import Kind, Outcome
+from ._bodies import marks_of, put_back
+from ._classify import read_outcome, result_in
+from ._close import close_response
+from ._foreign import host_of
+from ._quotas import TELLTALE
+from ._reachable import PLAIN_TYPES, Search
+from ._refusals import GRAPHQL_TELLTALE
+from ._reply import MOST_BODY, response_in
+from ._route import route_of
+
+_DATA_TYPES = PLAIN_TYPES | {dict, list, tuple}
+_RAW_TELLTALE = TELLTALE.encode()
+_MOST_REMEMBERED = 1000
+_SUCCEEDED = Kind.SUCCEEDED
+
+
+class HttpRules:
+    """Reads results as HTTP, and guards the bodies of retries."""
+
+    def __init__(
+        self, idempotent: bool | None = None, throttled: Callable[[Any], object] | None = None
+    ) -> None:
+        self.idempotent = idempotent
+        self.own_rule = None if throttled is None else _OwnRule(throttled)
+        # The code of functions whose first call could reach no stream. Later calls are searched only if
+        # they fail, and a stream that is found then must stand at its start.
+        self._streamless: set[object] = set()
+
+    def read(self, value: Any, error: BaseException | None) -> Outcome:
+        """How an attempt ended. It never raises."""
+        if error is None and self.own_rule is None:
+            if type(value) in _DATA_TYPES:
+                return Outcome(_SUCCEEDED, value)
+            try:
+                if outcome := _ordinary_success(value):
+                    return outcome
+            except Exception:  # An unusual response, which the long way reads.
+                pass
+        return read_outcome(value, error, self.idempotent, self.own_rule)
+
+    def describe(self, outcome: Outcome) -> str:
+        """A failure in a few words, with nothing in which a secret could live."""
+        if outcome.status is not None and (outcome.value is not None or outcome.status >= 300):
+            what = f"HTTP {outcome.status}"
+        else:
+            what = type(outcome.value if outcome.error is None else outcome.error).__name__
+        where = " ".join(filter(None, (outcome.method, outcome.host)))
+        return f"{what} from {where}" if outcome.host else f"{what} for a {where}" if where else what
+
+    def before_attempt(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], source: object
+    ) -> object:
+        """What `prepare_retry` will need to know of the time before the attempt."""
+        try:
+            inner = fn.func if type(fn) is partial else fn
+            code = getattr(inner, "__code__", None) or type(inner)
+            if code in self._streamless and not (
+                (args and not PLAIN_TYPES.issuperset(map(type, args)) and _may_hold_file(args, 1))
+                or (kwargs and _may_hold_file(kwargs.values(), 3))
+                or (type(fn) is partial and _may_hold_file((*fn.args, *fn.keywords.values()), 3))
+            ):
+                return (), source
+            marks = marks_of(fn, args, kwargs, source)
+            if not marks:
+                if len(self._streamless) >= _MOST_REMEMBERED:
+                    self._streamless.clear()
+                self._streamless.add(code)
+            return marks, source
+        except Exception:
+            logger.debug("Could not look for the bodies of %s", name_of(fn), exc_info=True)
+            return (), source
+
+    def prepare_retry(
+        self,
+        outcome: Outcome,
+        snapshot: Any,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+    ) -> None:
+        """Put the task's bodies back where they were.
+
+        Raises:
+            TaskFailed: A retry could send a spent body.
+        """
+        marks, source = snapshot
+        spent = put_back(
+            Search(fn, args, kwargs),
+            marks,
+            source,
+            may_have_body=route_of(_result_of(outcome)).may_have_body,
+            may_be_running=isinstance(outcome.error, TaskTimeout),
+        )
+        if spent is not None:
+            was_returned = outcome.value is not None
+            raise TaskFailed(
+                f"{name_of(fn)} got {self.describe(outcome)} and was not retried: it uses a "
+                f"{type(spent).__name__} that can be read only once, so a retry could send an empty or "
+                "partial body. Open the file inside the task, make the generator there, or pass bytes. Or "
+                "give the client to queue.attach(), which repeats the request and not the task.",
+                outcome.value,
+            ) from (None if was_returned else outcome.error)
+
+    def discard(self, outcome: Outcome) -> None:
+        """A retry is certain, so the response's connection can go back to its client."""
+        close_response(_result_of(outcome))
+
+
+def _result_of(outcome: Outcome) -> object:
+    return outcome.value if outcome.value is not None else result_in(None, outcome.error)
+
+
+def _ordinary_success(value: Any) -> Outcome | None:
+    """The short way for most results: no response, or a good one of httpx or requests with no quota."""
+    status = getattr(value, "status_code", None)
+    if status is None:
+        return None if hasattr(value, "status") else Outcome(_SUCCEEDED, value)
+    raw = getattr(value.headers, "raw", None)
+    has_quota = (
+        _RAW_TELLTALE in b"".join(dict(raw)).lower() if raw else TELLTALE in "".join(value.headers).lower()
+    )
+    body = getattr(value, "_content", None) or b""
+    if status >= 400 or has_quota or (len(body) <= MOST_BODY and GRAPHQL_TELLTALE in body):
+        return None
+    request = value.request
+    return Outcome(_SUCCEEDED, value, host=host_of(request.url), method=request.method, status=status)
+
+
+def _may_hold_file(values: Any, depth: int) -> bool:
+    """A quick look at arguments, which differ from call to call."""
+    for value in values:
+        kind = type(value)
+        if kind in PLAIN_TYPES:
+            continue
+        if kind not in _DATA_TYPES:
+            if hasattr(kind, "__next__") or (hasattr(kind, "__enter__") and hasattr(value, "seek")):
+                return True
+        elif depth and len(value) <= _MOST_REMEMBERED:
+            inside = value.values() if kind is dict else value
+            if not PLAIN_TYPES.issuperset(map(type, inside)) and _may_hold_file(inside, depth - 1):
+                return True
+    return False
+
+
+class _OwnRule:
+    """The user's `throttled`, made safe to call."""
+
+    def __init__(self, throttled: Callable[[Any], object]) -> None:
+        self._throttled = throttled
+        self._mistakes: set[type] = set()
+
+    def __call__(self, result: object) -> tuple[bool, float | None]:
+        if isinstance(result, BaseException) and not isinstance(result, Exception):
+            return False, None
+        # A rule that is written for responses also works behind `raise_for_status`.
+        response = response_in(result)
+        mistake = None
+        for candidate in (result,) if response is result else (result, response):
+            try:
+                answer = self._throttled(candidate)
+                if isinstance(answer, timedelta):
+                    answer = answer.total_seconds()
+                if isinstance(answer, Real) and not isinstance(answer, bool):
+                    return True, None if math.isnan(answer) else max(0.0, float(answer))
+                if answer:
+                    return True, None
+                mistake = None
+            except Exception as error:
+                mistake = error
+        if mistake is not None and type(result) not in self._mistakes:
+            self._mistakes.add(type(result))
+            logger.error(
+                "`throttled` raised for a %s, which is taken for no refusal. It is given every result and "
+                "every error.",
+                type(result).__name__,
+                exc_info=mistake,
+            )
+        return False, None
