@@ -79,7 +79,7 @@ class MockLlm:
             return 200, json.dumps(api.reply(call["model"], text)).encode(), headers
         events = api.events(call["model"], text)
         events = [events[0], api.OVERLOAD] if is_overloaded else events
-        lines = (f"event: {e['type']}\n" * ("type" in e) + f"data: {json.dumps(e)}\n\n" for e in events)
+        lines = (f"event: {e.get('type')}\n" * ("type" in e) + f"data: {json.dumps(e)}\n\n" for e in events)
         return 200, "".join(lines).encode(), headers | {"Content-Type": "text/event-stream"}
 
 
