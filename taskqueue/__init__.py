@@ -1,10 +1,11 @@
 """One queue for threads and asyncio that caps concurrency, paces starts, finds limits and retries."""
 
 from ._current import current
-from ._errors import DeadlockError, QueueClosed, QueueFull, TaskFailed, TaskTimeout
+from ._errors import DeadlockError, GaveUp, QueueClosed, QueueFull, TaskFailed, TaskTimeout
+from ._events import Event
 from ._failure import Failure
 from ._limits.adaptive import AdaptiveRate
-from ._limits.automatic import AutoRate
+from ._limits.automatic import AutoConcurrency, AutoRate
 from ._limits.fixed import Rate
 from ._limits.keys import KeyLimits
 from ._limits.strategies import Decision, Observation, aimd, linear
@@ -13,15 +14,19 @@ from ._retry import Backoff, Retry
 from ._stats import State, Stats
 from ._submit import QueueView
 from ._task import Task
-from .http import http_queue
+from .http import HttpQueue, http_queue
 
 __all__ = [
     "AdaptiveRate",
+    "AutoConcurrency",
     "AutoRate",
     "Backoff",
     "DeadlockError",
     "Decision",
+    "Event",
     "Failure",
+    "GaveUp",
+    "HttpQueue",
     "KeyLimits",
     "Observation",
     "QueueClosed",
@@ -41,6 +46,6 @@ __all__ = [
     "linear",
 ]
 
-# So that tracebacks and pickles show the public name, not the layer that it lives in.
-for _error in (DeadlockError, QueueClosed, QueueFull, TaskFailed, TaskTimeout):
+# So that tracebacks and pickles show the public name, not the module that it lives in.
+for _error in (DeadlockError, GaveUp, QueueClosed, QueueFull, TaskFailed, TaskTimeout):
     _error.__module__ = __name__

@@ -1,103 +1,164 @@
-"""Asks the user's classifiers about an attempt. Always outside the lock."""
+"""Turns what a callable returned or raised into an `Outcome`. It asks user code, so never under the lock."""
 
 import asyncio
 import concurrent.futures
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from . import _checks as checks
 from ._checks import Duration
-from ._conventions import Conventions
-from ._errors import TaskFailed
+from ._errors import TaskFailed, TaskTimeout
 from ._failure import Failure, On, ask
+from ._limits.interface import Limiter
 from ._log import logger, name_of
+from ._outcome import Kind, Outcome
+from ._reporter import describe
 from ._safety.interrupts import came_from_signal
-from ._scheduling.job import SUCCESS, Attempt, Verdict
+from ._scheduling.job import Attempt
 
 _NEVER_RETRIED = (KeyboardInterrupt, SystemExit, asyncio.CancelledError, concurrent.futures.CancelledError)
+_TIMEOUTS = (TimeoutError, asyncio.TimeoutError)
+
+
+class Rules(Protocol):
+    """What a queue knows of a protocol, as `http_queue` does of HTTP."""
+
+    def read(self, value: object, error: BaseException | None) -> Outcome:
+        """What the server said. A returned failure has a failing kind, and no error yet."""
+
+    def before_attempt(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], source: object
+    ) -> object:
+        """Note the state of the request bodies that the call may use up."""
+
+    def prepare_retry(
+        self,
+        outcome: Outcome,
+        snapshot: Any,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+    ) -> None:
+        """Put those bodies back, or raise to fail the task instead."""
+
+    def discard(self, outcome: Outcome) -> None:
+        """Free what a failure holds, now that a retry will replace it."""
 
 
 @dataclass(frozen=True)
-class Judge:
+class Classifier:
     is_failure: Callable[[Any], object] | None
     cooldown_from: Callable[[Failure], Duration | None] | None
     max_cooldown: float | None
-    conventions: Conventions
+    rules: Rules | None
 
-    def verdict(
-        self, attempt: Attempt, value: object, error: BaseException | None, may_retry: bool
-    ) -> Verdict:
-        """Three separate decisions: to cool down, to lower a rate, and to retry."""
-        failure = self._failure(attempt, value, error)
-        if failure is None:
-            return SUCCESS
-        job, error = attempt.job, failure.error
-        if error is None:
-            error = TaskFailed(
-                f"{name_of(job.fn)} returned {_brief(value)}, a failure, on attempt {attempt.number}", value
-            )
-        cooldown = self._cooldown(failure)
-        meters = (permit.meter for permit in attempt.permits)
-        refused_by = [meter for meter in meters if meter.on is None or _is_rate_error(meter.on, failure)]
-        retry = job.terms.retry
-        if not (may_retry and attempt.number <= retry.times and _is_retryable(retry.on, failure)):
-            return Verdict(error, None, cooldown, refused_by)
-        try:
-            self.conventions.before_retry(failure, job.fn, job.args, job.kwargs)
-        except Exception as objection:
-            return Verdict(objection, None, cooldown, refused_by)
-        return Verdict(
-            error, retry.backoff.delay(attempt.number) if retry.backoff else 0, cooldown, refused_by
-        )
+    def before_attempt(self, attempt: Attempt) -> None:
+        job, rules = attempt.job, self.rules
+        assert rules is not None
+        if attempt.bodies is not None:  # The last attempt timed out, and was still using them at the time.
+            timeout = Outcome(Kind.TIMED_OUT, error=TaskTimeout(f"{name_of(job.fn)} timed out"))
+            rules.prepare_retry(timeout, attempt.bodies, job.fn, job.args, job.kwargs)
+        group = job.options.group
+        attempt.bodies = rules.before_attempt(job.fn, job.args, job.kwargs, group and group.source)
+
+    def classify(
+        self,
+        attempt: Attempt,
+        value: object,
+        error: BaseException | None,
+        may_retry: bool,
+        has_ended: bool = True,
+    ) -> Outcome:
+        job = attempt.job
+        if self.rules is not None:
+            outcome = self.rules.read(value, error)
+        elif error is None:
+            outcome = Outcome(Kind.SUCCEEDED, value)
+        else:
+            outcome = Outcome(Kind.TIMED_OUT if isinstance(error, _TIMEOUTS) else Kind.FAILED, None, error)
+        if outcome.kind is Kind.SUCCEEDED:
+            if job.options.is_fired and value is False:
+                outcome.kind = Kind.FAILED
+            elif self.is_failure is None or not self._is_users_failure(outcome, value):
+                return outcome
+        outcome.value, outcome.error = value, outcome.error or error
+        self.complete(attempt, outcome, may_retry)
+        if self.rules is not None and outcome.retry_in is not None and has_ended:
+            try:
+                self.rules.prepare_retry(outcome, attempt.bodies, job.fn, job.args, job.kwargs)
+            except Exception as objection:
+                outcome.error, outcome.retry_in = objection, None
+            attempt.bodies = None
+        return outcome
+
+    def complete(self, attempt: Attempt, outcome: Outcome, may_retry: bool) -> Outcome:
+        """Make three separate decisions about a failure: to cool down, to lower a rate, and to retry."""
+        if outcome.kind is Kind.SUCCEEDED:
+            return outcome
+        job, value = attempt.job, outcome.value if outcome.error is None else None
+        failure = outcome.failure = Failure(outcome.error, value, attempt.number)
+        if outcome.error is None:
+            what = describe(outcome) if outcome.status else _brief(value)  # A response's repr has its URL.
+            message = f"{name_of(job.fn)} returned {what}, a failure, on attempt {attempt.number}"
+            outcome.error = TaskFailed(message, value)
+        if (asked := self._users_cooldown(failure)) is not None:
+            outcome.wait = max(asked, outcome.wait or 0)
+        listening = (permit.limiter for permit in attempt.permits if permit.limiter.hears_refusals)
+        outcome.refused_by = [limiter for limiter in listening if self._is_refusal(limiter, outcome, failure)]
+        retry, spent = job.options.retry, attempt.history.spent if attempt.history else 0
+        may_retry = may_retry and (spent < retry.times or job.options.has_default_retry)
+        if may_retry and self._is_retryable(retry.on, outcome, failure):
+            outcome.retry_in = retry.backoff.delay(spent + 1) if retry.backoff else 0
+        return outcome
 
     def capped_cooldown(self, name: str, seconds: object) -> float:
         asked = checks.seconds(name, seconds, zero=True)
         return asked if self.max_cooldown is None else min(asked, self.max_cooldown)
 
-    def _failure(self, attempt: Attempt, value: object, error: BaseException | None) -> Failure | None:
-        if error is not None:
-            return Failure(error, None, attempt.number)
+    def _is_users_failure(self, outcome: Outcome, value: object) -> bool:
         try:
-            failed = (attempt.job.terms.fired and value is False) or bool(
-                self.is_failure and self.is_failure(value)
-            )
+            if self.is_failure is None or not self.is_failure(value):
+                return False
         except BaseException as mistake:
             if came_from_signal(mistake):
                 raise
-            return Failure(mistake, None, attempt.number)  # A value that cannot be judged is no result.
-        return Failure(None, value, attempt.number) if failed else None
+            outcome.error = mistake  # A value that cannot be judged is no result.
+        outcome.kind = Kind.FAILED
+        return True
 
-    def _cooldown(self, failure: Failure) -> float | None:
+    def _users_cooldown(self, failure: Failure) -> float | None:
         if self.cooldown_from is None:
             return None
         try:
             seconds = self.cooldown_from(failure)
             return None if seconds is None else self.capped_cooldown("what cooldown_from returns", seconds)
         except BaseException as mistake:
-            _log(mistake, "cooldown_from failed, so there is no cooldown")
+            _log(mistake, "cooldown_from failed, so it adds no cooldown")
             return None
 
+    def _is_refusal(self, limiter: Limiter, outcome: Outcome, failure: Failure) -> bool:
+        if limiter.on is None:
+            return self.rules is None or outcome.kind is Kind.REFUSED
+        try:
+            return bool(ask(limiter.on, failure))
+        except BaseException as mistake:
+            _log(mistake, "the rate's `on` raised, so the failure counts as a rate error")
+            return True
 
-def _is_rate_error(on: On, failure: Failure) -> bool:
-    try:
-        return bool(ask(on, failure))
-    except BaseException as mistake:
-        _log(mistake, "the rate's `on` raised, so the failure counts as a rate error")
-        return True
-
-
-def _is_retryable(on: On | None, failure: Failure) -> bool:
-    if isinstance(failure.error, _NEVER_RETRIED):
-        return False
-    try:
-        answer = ask(on, failure)
-        if answer is not True and answer:
-            logger.error("Retry's `on` returned %s; only True itself retries", _brief(answer))
-    except BaseException as mistake:
-        _log(mistake, "Retry's `on` raised, so the task is retried")
-        return True
-    return answer is True
+    def _is_retryable(self, on: On | None, outcome: Outcome, failure: Failure) -> bool:
+        if isinstance(failure.error, _NEVER_RETRIED):
+            return False
+        if on is None:
+            return self.rules is None or outcome.is_repeatable
+        try:
+            answer = ask(on, failure)
+            if answer is not True and answer:
+                logger.error("Retry's `on` returned %s; only True itself retries", _brief(answer))
+        except BaseException as mistake:
+            _log(mistake, "Retry's `on` raised, so the task is retried")
+            return True
+        return answer is True
 
 
 def _log(mistake: BaseException, consequence: str) -> None:

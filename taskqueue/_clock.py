@@ -1,4 +1,4 @@
-"""What a queue asks of time. The real clock is in the runtime, the virtual one in `taskqueue.testing`."""
+"""What a queue asks of time. The real clock is in `_timer.py`, the virtual one in `taskqueue.testing`."""
 
 import math
 import threading
@@ -22,8 +22,8 @@ class Sleeper(Protocol):
     def ring(self, *, inline: bool) -> None:
         """Do what is due. The user code that results runs on this thread only if `inline`."""
 
-    def activity(self) -> list[tuple[Hashable, int | None]]:
-        """Everything now under way, each with the id of the thread that runs it, if known."""
+    def activity(self, skipped_loop: object) -> list[tuple[Hashable, int | None]]:
+        """All that is under way other than on that loop, each with the id of its thread, if known."""
 
 
 class Alarm(Protocol):

@@ -1,23 +1,70 @@
-"""Starting threads under a queue's lock.
+"""Every use of CPython's private names. Each has been tested on 3.10 to 3.14.
 
-A collection can run a finaliser on any thread, at any point, and that may wait for the queue's
-lock. So its holder must wait neither for a new thread's first steps nor for a lock of `threading`'s.
+A Python that lacks one of them fails at import, rather than hang later.
 """
 
 import _thread
+import asyncio
+import concurrent.futures.thread  # noqa: F401 (its exit hook must be older than ours, so as to run after it)
 import contextvars
+import sys
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
+from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from functools import cache
+from typing import Any, Protocol, TypeVar
 
-# How long a thread with nothing to do waits for more before it ends.
-LINGER = 1.0
+T = TypeVar("T")
+
+try:
+    running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
+    # Unlike `atexit`, this runs before threads are joined, and in `multiprocessing` children.
+    register_exit_hook: Callable[[Callable[[], None]], None] = threading._register_atexit  # type: ignore[attr-defined]
+    _ = threading.RLock()._is_owned, threading._active_limbo_lock, threading.Thread()._started  # type: ignore[attr-defined]
+    _ = Future()._condition, Future()._state, Future()._waiters
+except AttributeError as missing:
+    raise ImportError(f"taskqueue does not work on Python {sys.version.split()[0]}: {missing}") from missing
+
+
+def never_report_as_pending(task: "asyncio.Task[Any]") -> None:
+    """Its loop may be closed under it, which we handle."""
+    task._log_destroy_pending = False  # type: ignore[attr-defined]
+
+
+# Locks
+
+
+def ownership_test(lock: Any) -> Callable[[], bool]:
+    """Gives a function that says whether the calling thread holds this `RLock`."""
+    return lock._is_owned  # type: ignore[no-any-return]
+
+
+def holding(lock: Any, action: Callable[..., T], *args: object) -> T:
+    """Call it with an `RLock` held. On Python 3.14, Ctrl-C can leave a plain `with` holding its lock."""
+    if lock._is_owned():
+        return action(*args)
+    try:
+        with lock:
+            return action(*args)
+    except BaseException:
+        if lock._is_owned():
+            lock.release()
+        raise
+
+
+# Starting threads under a queue's lock.
+#
+# A collection can run a finaliser on any thread, at any point, and that may wait for the queue's lock.
+# So the lock's holder must wait neither for a new thread's first steps nor for a lock of `threading`'s.
+
+LINGER = 1.0  # How long a thread with nothing to do waits for more before it ends.
 _REGISTRY_PATIENCE = 0.05
 _RLOCK = _thread.RLock
 
 
-class _Unawaited(threading.Event):
+class _UnawaitedEvent(threading.Event):
     def wait(self, timeout: float | None = None) -> bool:
         return True
 
@@ -32,7 +79,7 @@ class Thread(threading.Thread):
 
     def __init__(self, name: str, target: Callable[[], None], daemon: bool) -> None:
         super().__init__(target=target, name=name, daemon=daemon)
-        self._started = _Unawaited()
+        self._started = _UnawaitedEvent()
 
     def start_patiently(self, target: Callable[[], None]) -> None:
         """On a bare thread, which can afford to wait. Nobody is left to hear of a refusal."""
@@ -60,14 +107,14 @@ class Thread(threading.Thread):
 
 
 @cache
-def _built_on(base: object) -> type[Thread]:
+def _thread_class_on(base: object) -> type[Thread]:
     """gevent may swap the standard class for its own after we are imported, or a test for a mock."""
     return type("Thread", (Thread, base), {}) if isinstance(base, type) else Thread
 
 
 def start_thread(name: str, target: Callable[[], None], *, daemon: bool) -> Thread:
     """Raises `RuntimeError` if the system refuses."""
-    thread = _built_on(threading.Thread)(name, target, daemon)
+    thread = _thread_class_on(threading.Thread)(name, target, daemon)
     registry = threading._active_limbo_lock  # type: ignore[attr-defined]
     if type(registry) is not _RLOCK:
         registry = _RLOCK()  # gevent's cannot be taken twice, and is never held across a switch.
@@ -82,3 +129,105 @@ def start_thread(name: str, target: Callable[[], None], *, daemon: bool) -> Thre
         except RuntimeError:
             pass
     return thread
+
+
+# The private side of `concurrent.futures.Future`.
+#
+# `wait` and `as_completed` lock a future's `_condition`, read its `_state` and join its `_waiters`.
+# Building those for every task is most of what the standard executor costs, so a `Task` builds them
+# on first use, as a mirror that is brought up to date under its own lock.
+
+
+class WaitListener(Protocol):
+    def wait_began(self, waiter: object) -> None: ...
+
+    def wait_ended(self, waiter: object) -> None: ...
+
+    def note_ctrl_c(self) -> None: ...
+
+
+class _Waiters(list[Any]):
+    """Joining and leaving this list is the only sign that `wait` gives of blocking a thread."""
+
+    __slots__ = ("_listener",)
+
+    def __init__(self, listener: WaitListener) -> None:
+        self._listener = listener
+
+    def append(self, waiter: Any) -> None:
+        super().append(waiter)
+        self._listener.wait_began(waiter)
+
+    def remove(self, waiter: Any) -> None:
+        super().remove(waiter)
+        self._listener.wait_ended(waiter)
+        _, error, trace = sys.exc_info()
+        if isinstance(error, KeyboardInterrupt) and trace and trace.tb_frame is sys._getframe(1):
+            self._listener.note_ctrl_c()  # It is passing through `as_completed`.
+
+
+class _Mirror:
+    __slots__ = ("lock", "state", "waiters")
+
+    def __init__(self, listener: WaitListener) -> None:
+        self.lock = threading.RLock()
+        self.state = PENDING
+        self.waiters = _Waiters(listener)
+
+
+class LeanFuture(Future[T]):
+    """A future without the standard one's fields, which the standard library can use all the same."""
+
+    def _wait_listener(self) -> WaitListener:
+        raise NotImplementedError
+
+    def _has_failed(self) -> bool:
+        raise NotImplementedError
+
+    def _call_first(self, callback: Any) -> None:
+        raise NotImplementedError
+
+    def _get_snapshot(self) -> tuple[bool, bool, Any, BaseException | None]:
+        """How asyncio reads a future after Python 3.14: done, cancelled, result and exception."""
+        if not self.done() or self.cancelled():
+            return self.done(), self.cancelled(), None, None
+        error = self.exception()
+        return True, False, self.result() if error is None else None, error
+
+    @property
+    def _condition(self) -> threading.RLock:  # type: ignore[override]
+        if self.done():
+            self._update_mirror()  # Its callback may be waiting behind a slow one.
+        return self._mirror().lock
+
+    @property
+    def _state(self) -> str:  # type: ignore[override]
+        return self._mirror().state
+
+    @property
+    def _waiters(self) -> list[Any]:  # type: ignore[override]
+        return self._mirror().waiters
+
+    def _mirror(self) -> _Mirror:
+        fields = self.__dict__
+        mirror: _Mirror | None = fields.get("_mirrored")
+        if mirror is None:
+            mirror = fields.setdefault("_mirrored", _Mirror(self._wait_listener()))
+            self._call_first(LeanFuture._update_mirror)
+        return mirror
+
+    def _update_mirror(self) -> None:
+        mirror = self._mirror()
+        holding(mirror.lock, self._tell_waiters, mirror)
+
+    def _tell_waiters(self, mirror: _Mirror) -> None:
+        if mirror.state != PENDING:
+            return
+        mirror.state = CANCELLED_AND_NOTIFIED if self.cancelled() else FINISHED
+        for waiter in mirror.waiters:
+            if self.cancelled():
+                waiter.add_cancelled(self)
+            elif self._has_failed():
+                waiter.add_exception(self)
+            else:
+                waiter.add_result(self)

@@ -2,21 +2,35 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 from . import _checks as checks
 from ._checks import Duration
 from ._scheduling.job import Attempt
-from ._task import Latch, Owner
+from ._scheduling.loans import holds_slot
+from ._task import Latch
 
 
-class Supervisor(Owner, Protocol):
+class Supervisor(Protocol):
+    """The queue, as a running attempt sees it."""
+
     def signal_of(self, attempt: Attempt) -> Latch: ...
 
     def set_cost(self, attempt: Attempt, cost: dict[str | None, float]) -> None: ...
 
 
-RUNNING: ContextVar[tuple[Supervisor, Attempt] | None] = ContextVar("taskqueue.current", default=None)
+# An attempt, with its queue and the thread that runs it. Code on other threads may inherit it.
+Running: TypeAlias = tuple[Supervisor, Attempt, int | None]
+
+RUNNING: ContextVar[Running | None] = ContextVar("taskqueue.current", default=None)
+
+
+def enclosing() -> tuple[Running, ...]:
+    """The tasks and blocks that this code is nested in and that still hold a slot, innermost first."""
+    running = RUNNING.get()
+    if running is None:
+        return ()
+    return tuple(it for it in (running, *running[1].job.options.enclosing) if holds_slot(it[1]))
 
 
 class Signal:
@@ -36,7 +50,7 @@ class Signal:
     @property
     def reason(self) -> Any:
         """What was given to `abort`, or the `TaskTimeout`."""
-        return self._attempt.reason
+        return self._attempt.stop_reason and self._attempt.stop_reason[0]
 
     def add_callback(self, fn: Callable[[], object]) -> None:
         """Call `fn()` when the signal is set, or now if it is: to close a socket, say."""
@@ -82,5 +96,7 @@ def current() -> Current:
     """
     running = RUNNING.get()
     if running is None:
-        raise RuntimeError("current() works only inside a task, in the process that owns its queue")
-    return Current(*running)
+        raise RuntimeError(
+            "current() works only inside a task or a slot(), in the process that owns its queue"
+        )
+    return Current(running[0], running[1])

@@ -1,41 +1,41 @@
-"""The path of a task, from `add` to its result. Read it from the top.
+"""Connects the scheduler, which only decides, to the lock, the clock and the runners.
 
-The engine tells the core what happened, and hands what the core starts to a thread or a loop.
+    add -> the scheduler starts an attempt on a runner -> the runner makes the `call` -> report
+
 Threads, loops and tasks refer to the engine, never to the `TaskQueue`, so that one can be dropped.
-A method that calls `act` or `read`, or runs a task, is called without the lock; the rest, with it.
+A method whose first argument is `now` runs under the lock. The others are called without it.
 """
 
 import threading
-from collections import OrderedDict
-from collections.abc import Coroutine, Hashable
+from collections.abc import Callable, Coroutine, Hashable
 from contextvars import Context
 from functools import lru_cache, partial
 from typing import Any
 
-from . import _cancelling as cancelling
-from . import _time_limits as time_limits
+from ._clock import NEVER
 from ._current import RUNNING
-from ._errors import QueueClosed, QueueFull
+from ._errors import TaskTimeout
+from ._events import Event
 from ._limits.interface import Cost
-from ._lock import Monitor
-from ._log import logger, name_of
-from ._meter_desk import MeterDesk
-from ._runners import executor as foreign
-from ._runners.hosts import Hosts
-from ._runners.loops import LoopHost
+from ._limits.keys import KeyLimits
+from ._lock import QueueLock
+from ._outcome import Outcome
+from ._reporter import Reporter
+from ._runners import executor
+from ._runners.caller import CallingThreads
+from ._runners.loops import LoopRunner, Loops, OnLoop
 from ._runners.threads import Pool
-from ._safety import awaiting, recovery
-from ._safety.blocking import Blocking
-from ._safety.interrupts import ctrl_c
-from ._scheduling.job import SUCCESS, Attempt, Job, Verdict
-from ._scheduling.lifecycle import FINAL
-from ._scheduling.scheduler import Scheduler
+from ._safety.blocking import BlockingWaits
+from ._scheduling import controls, snapshot, states
+from ._scheduling.job import NO_CONTEXT, Attempt, Job
+from ._scheduling.lifecycle import ENDED
+from ._scheduling.repair import repair_after_interrupt
+from ._scheduling.scheduler import PLAIN_SUCCESS, Scheduler
 from ._settings import Settings
 from ._stats import State, Stats
-from ._task import CANCELLED, RAISED, RETURNED, Latch, Raised, Task
+from ._task import Latch, Task
 
-_LONG_COOLDOWN = 10.0  # A hold this long looks like a hang unless it is explained.
-_RUNNING = State.RUNNING
+_OPEN = State.RUNNING
 
 
 @lru_cache(maxsize=256)
@@ -44,372 +44,347 @@ def _is_coroutine_type(kind: type) -> bool:
     return issubclass(kind, Coroutine)
 
 
-def _nothing() -> None:
-    pass
-
-
-class Engine(Monitor):
+class Engine:
     def __init__(self, settings: Settings) -> None:
-        super().__init__()
         self.settings = settings
-        self.name = settings.name
-        self.now = settings.clock.now()
-        self.desk = MeterDesk(self)
-        self.core = Scheduler(settings.concurrency, settings.limits, self.desk)
-        self.pool = Pool(self.name, self.lock, self.serve)
-        self.hosts = Hosts(self, self.core.runners)
-        self.alarm = settings.clock.alarm(self)
-        self.blocking = Blocking(self)
-        # Jobs whose `put` waits for room, each with what it waits on and whether it may be a follow-up.
-        self.lobby: OrderedDict[Job, tuple[Latch, bool]] = OrderedDict()
-        self.idle_waiters: dict[Latch, None] = {}
-        self.failure: Raised | None = None
-        self.closed_because = "it was shut down"
-        self.allows_follow_ups = True
-        self.allows_retries = True
-        self.has_seen_costs = False
+        self.name = name = settings.name
+        self.classifier = settings.classifier
+        self.reporter = Reporter(name, settings.clock.now, settings.on_event)
+        self.lock = QueueLock(
+            name, settings.clock.now, self.reporter.after_unlock, self._follow_up, self._repair
+        )
+        self.read: Callable[..., Any] = self.lock.read
+        self.scheduler = Scheduler(
+            self.reporter, settings.max_size, settings.patience, self._classify_timeout, self.lock.run
+        )
+        self.pool = Pool(name, self.lock, self._serve)
+        self.loops = Loops(self)
+        self.calling_threads = CallingThreads()
+        self.waits = BlockingWaits(self.lock, self.scheduler, self.pool, self.loops)
         self.last_threads: list[threading.Thread] | None = None  # Known once the queue is wound up.
-        self.was_interrupted = False  # Unlike `ctrl_c`, this outlasts an add to another queue.
-        self.is_inherited = False
-        self._clock_now = settings.clock.now
+        self._alarm = settings.clock.alarm(self)
+        self._alarm_at = NEVER
+        self._being_kept: set[Attempt] = set()  # Successes that a stream's journal is still writing.
+        self._reads_successes = self.classifier.rules is not None or self.classifier.is_failure is not None
+        controls.configure(0.0, self.scheduler, settings.limits, self.pool)
 
     # Adding
 
-    def add(self, job: Job, on_loop: bool, may_follow_up: bool, room: Latch | None = None) -> Task[Any]:
-        """Raises what refuses the job. With `room`, a full queue keeps it in the lobby instead."""
+    def add(
+        self, job: Job, on_loop: bool, may_follow_up: bool = True, room: Latch | None = None
+    ) -> Task[Any]:
+        """Raises what refuses the job. With `room`, a full queue keeps it blocked instead."""
         task: Task[Any] = Task(self, job)
-        job.future = task
+        running = RUNNING.get()
+        if running is None:
+            adder = None
+            self.waits.was_interrupted = False  # The program has carried on.
+        else:
+            adder = running[1]
         try:
-            refused = self.act(self._accept, job, on_loop, may_follow_up, room)
+            if on_loop:
+                is_refused = self.lock.run(self._add_on_loop, job, task, adder, may_follow_up, room)
+            else:
+                is_refused = self.lock.run(
+                    self.scheduler.add, job, task, self.pool, adder, may_follow_up, room
+                )
         except BaseException:
-            if job.place is None:
-                task.abort()
+            task.abort()
             raise
-        if refused:
+        if is_refused:
             task.result()
         return task
 
-    def _accept(self, job: Job, on_loop: bool, may_follow_up: bool, room: Latch | None) -> bool:
-        core = self.core
-        if core.state is not _RUNNING:
-            if error := self.refusal(job, may_follow_up):
-                self.settle(job, RAISED, Raised(error, (self.name, name_of(job.fn))))
-                return True
-            if room is not None or not self._is_full():
-                core.apply("add", self.now)
-        if (self.was_interrupted or ctrl_c.is_fresh) and job.context.get(RUNNING) is None:
-            self.was_interrupted = ctrl_c.is_fresh = False  # The program has carried on.
-        job.runner = self.hosts.bind(job).gate if on_loop else core.threads
-        if self.settings.max_size is None or not self._is_full():
-            core.accept(job, self.now)
-        elif room is not None:
-            self.lobby[job] = room, may_follow_up
-            core.book_deadline(job, self.now)
-            if job.expiry is not None:
-                room._awaits = [None]  # That will end the wait, so it is no deadlock.
-            return False
-        else:
-            error = QueueFull(
-                f"{self.name!r} holds its max_size of {self.settings.max_size} tasks; put() waits"
-            )
-            self.settle(job, RAISED, Raised(error, (self.name, name_of(job.fn))))
-            return True
-        if room is not None:
-            self.settle_latch(room)
-        return False
+    def _add_on_loop(
+        self,
+        now: float,
+        job: Job,
+        task: Task[Any],
+        adder: Attempt | None,
+        may_follow_up: bool,
+        room: Latch | None,
+    ) -> bool:
+        runner = self.loops.runner(LoopRunner, job.loop)
+        return self.scheduler.add(now, job, task, runner, adder, may_follow_up, room)
 
-    def refusal(self, job: Job, may_follow_up: bool) -> BaseException | None:
-        state = self.core.state
-        if self.failure is not None:
-            return self.failure.read()
-        if state is State.ABORTED:
-            return QueueClosed(f"{self.name!r} takes no more tasks: it was aborted")
-        if state is State.CLOSED:
-            parent = job.context.get(RUNNING)
-            is_follow_up = parent is not None and parent[0] is self and not parent[1].ended
-            if not (is_follow_up and may_follow_up and self.allows_follow_ups):
-                return QueueClosed(f"{self.name!r} takes no more tasks: {self.closed_because}")
-        return None
+    # After every command
 
-    def _is_full(self) -> bool:
-        max_size = self.settings.max_size
-        return max_size is not None and self.core.waiting + len(self.core.running) >= max_size
-
-    # Starting: whatever an action changed, this follows it
-
-    def before(self) -> None:
-        self.now = self._clock_now()
-        if self.core.uses_time:
-            self.desk.tick()
-
-    def after(self, worker: int | None = None) -> Attempt | None:
-        core = self.core
-        self._admit()
-        claimed = None if worker is None else self._claim(worker)
-        if self.pool.ready:
-            self._staff_pool()
-        if core.uses_time:
-            self._set_alarm()
-        if not core.waiting and not core.running and (self.idle_waiters or core.state is not _RUNNING):
-            self._rest()
-        return claimed
-
-    def mend(self) -> None:
-        recovery.mend(self)
-
-    def _admit(self) -> None:
-        core = self.core
-        while self.lobby and not self._is_full():
-            job, (room, _) = self.lobby.popitem(last=False)
-            core.accept(job, self.now)
-            self.settle_latch(room)
-        if core.uses_time:
-            self.desk.tick()
-        while attempt := core.next_start(self.now):
-            if attempt.runner is core.threads:
-                self.pool.ready.append(attempt)
-            else:
-                attempt.job.host.launch(attempt)
-
-    def _staff_pool(self) -> None:
-        try:
-            # Work may wait for a worker that is in a callback, but not while its timeout runs.
-            self.pool.staff(self.core.threads.slots * (1 if self.pool.ready[-1].expiry is None else 2))
-        except RuntimeError as refusal:
-            while self.pool.ready:
-                self.end(self.pool.ready.popleft(), None, Verdict(refusal))
-                self._admit()
-
-    def _set_alarm(self) -> None:
-        try:
-            self.alarm.set(self.core.wake_at())
-        except RuntimeError as refusal:  # With no timer thread, what waits might wait for ever.
-            for job in self.core.waiting_jobs():
-                self.drop(job, RAISED, Raised(refusal, (self.name, name_of(job.fn))))
-
-    def _rest(self) -> None:
-        waiters, self.idle_waiters = self.idle_waiters, {}
-        for waiter in waiters:
-            self.settle_latch(waiter)
-        if self.last_threads is None and (self.core.state is State.CLOSED or self.core.state in FINAL):
-            parts = self.pool, self.alarm, self.core.throttle, self.hosts.own
-            self.last_threads = [thread for part in parts if part for thread in part.close()]
-
-    # Running on a thread (`LoopHost` is the same for coroutines)
-
-    def serve(self) -> None:
-        """The life of a worker."""
-        worker = threading.get_ident()
-        while True:
-            with self.lock:
-                is_wanted = self.pool.await_work(worker)
-                # Without a rate, taking an attempt is no news to the core.
-                attempt = None if self.core.uses_time else self.pool.claim(worker)
-            if self.deferred:
-                self.run_deferred()
-            if not is_wanted:
-                return
-            attempt = attempt or self.act(_nothing, worker=worker)
-            while attempt is not None:
-                attempt = self.run(attempt, worker)
-            if self.is_inherited:
-                return
-
-    def _claim(self, worker: int) -> Attempt | None:
-        if self.errands:
-            self.pool.busy[worker] = None
-            return None  # Callbacks may be slow, so leave what is ready to another worker.
-        attempt = self.pool.claim(worker)
-        if attempt is not None and attempt.permits:
-            self.core.enter(attempt, self.now)
-            if len(self.core.running) < self.core.slots:
-                self._admit()
+    def _follow_up(self, now: float, worker: int | None) -> Attempt | None:
+        """Start what can start. A worker gets its next attempt at once, without sleeping."""
+        scheduler, pool, attempt = self.scheduler, self.pool, None
+        scheduler.dispatch(now)
+        if worker is not None:
+            # Callbacks may be slow, so a worker that has some to run leaves what is ready to another.
+            if pool.ready and not scheduler.after_unlock:
+                attempt = pool.ready.popleft()
+                if attempt.job.state is states.STARTING:
+                    scheduler.enter(now, attempt)
+                    scheduler.dispatch(now)
+            pool.busy[worker] = attempt
+        if pool.ready:
+            self._staff_pool(now)
+        if scheduler.wake_at != self._alarm_at:
+            self._set_alarm(now, scheduler.wake_at)
+        if scheduler.state is not _OPEN and self.last_threads is None:
+            self._wind_up_if_idle()
         return attempt
 
-    def run(self, attempt: Attempt, worker: int) -> Attempt | None:
-        """Returns the worker's next attempt, if there is one at once."""
-        context = attempt.job.context.copy()
-        value, error = context.run(self.call, attempt)
-        if self.is_inherited:
-            return None  # The task forked, and this is the child.
-        if _is_coroutine_type(type(value)):  # type: ignore[arg-type]
-            self.act(self._hand_over, attempt, value, context)
-            return None
+    def _staff_pool(self, now: float) -> None:
+        scheduler, pool = self.scheduler, self.pool
+        timeout = pool.ready[-1].job.options.timeout
+        if timeout is not None and pool.workers and self._alarm_at == NEVER:
+            self._set_alarm(now, now + timeout)  # The timer gets its thread before the workers take them all.
         try:
-            return self.report(attempt, value, error, worker)
-        finally:
-            del error  # Its traceback leads to this frame.
+            pool.staff()
+        except RuntimeError as refusal:
+            while pool.ready:
+                attempt = pool.ready.popleft()
+                scheduler.fail(now, attempt.job, refusal)
+                scheduler.finish(now, attempt, None, None)
+                scheduler.dispatch(now)
 
-    def call(self, attempt: Attempt) -> tuple[object, BaseException | None]:
-        if attempt.abandoned:
-            return None, None
-        job, executor = attempt.job, self.settings.executor
-        RUNNING.set((self, attempt))
+    def _set_alarm(self, now: float, when: float) -> None:
         try:
-            if executor is None:
+            self._alarm.set(when)
+            self._alarm_at = when
+        except RuntimeError as refusal:  # There is no thread for the timer. The next command tries again.
+            self._alarm_at = NEVER
+            if self.pool.workers:
+                self.pool.wake_all()  # Those with nothing to do keep the time.
+                return
+            for job in self.scheduler.waiting_jobs():
+                self.scheduler.fail(now, job, refusal)
+            self.scheduler.dispatch(now)
+
+    def _wind_up_if_idle(self) -> None:
+        scheduler = self.scheduler
+        if scheduler.state in ENDED and not scheduler.waiting and not scheduler.running:
+            for own_loop in self.loops.own_loops:
+                own_loop.stop_if_unused()
+            parts = self.pool, self._alarm, scheduler.tasks, scheduler.requests
+            self.last_threads = [thread for part in parts for thread in part.close()]
+
+    def _repair(self, now: float) -> None:
+        repair_after_interrupt(now, self.scheduler, [self.pool, *self.loops.runners], self._being_kept)
+        self._follow_up(now, None)
+
+    # Running
+
+    def _serve(self) -> None:
+        """The life of a worker. `LoopRunner._run` is the same for a coroutine."""
+        worker, lock, scheduler = threading.get_ident(), self.lock, self.scheduler
+        while not lock.is_inherited:  # Or a task has forked, and this is the child.
+            with lock.mutex:
+                is_timer = scheduler.wake_at < self._alarm_at
+                due_in = scheduler.wake_at - self.settings.clock.now() if is_timer else NEVER
+                is_wanted = self.pool.await_work(worker, due_in)
+            if not is_wanted:
+                return lock.run_deferred()
+            attempt = lock.run(scheduler.expire if is_timer else id, worker=worker)
+            while attempt is not None:
+                context = attempt.job.context.copy()
+                value, error = context.run(self._call_on_thread, attempt, worker)
+                if lock.is_inherited:
+                    return
+                if value is not None and _is_coroutine_type(type(value)):  # type: ignore[arg-type]
+                    attempt = lock.run(self._hand_over, attempt, value, context, worker=worker)
+                else:
+                    attempt = self.report(attempt, value, error, worker)
+                del context, value, error  # An idle worker must keep nothing of the user's.
+
+    def _call_on_thread(self, attempt: Attempt, worker: int) -> tuple[object, BaseException | None]:
+        job = attempt.job
+        if job.state is not states.RUNNING:
+            return None, None
+        RUNNING.set((self, attempt, worker))
+        try:
+            if self.classifier.rules is not None:
+                self.classifier.before_attempt(attempt)
+            if self.settings.executor is None:
                 return job.fn(*job.args, **job.kwargs), None
-            return foreign.run_on(executor, job.fn, job.args, job.kwargs), None
+            return executor.run_on(self.settings.executor, job.fn, job.args, job.kwargs), None
         except BaseException as error:
             return None, error
 
-    def _hand_over(self, attempt: Attempt, coroutine: Coroutine[Any, Any, Any], context: Context) -> None:
-        job, verdict = attempt.job, None
-        try:
-            if not attempt.abandoned:
-                host: LoopHost = job.host or self.hosts.bind(job)
-                attempt.thread = None
-                self.core.leave_thread(attempt, host.gate)
-                host.take_over(attempt, coroutine, context)
+    def call(self, attempt: Attempt) -> Any:
+        """On a loop."""
+        job = attempt.job
+        if self.classifier.rules is not None:
+            self.classifier.before_attempt(attempt)
+        return job.fn(*job.args, **job.kwargs)
+
+    def _hand_over(
+        self, now: float, attempt: Attempt, coroutine: Coroutine[Any, Any, Any], context: Context
+    ) -> None:
+        scheduler = self.scheduler
+        if attempt.job.state is states.RUNNING:
+            try:
+                runner = self.loops.runner(LoopRunner, attempt.job.loop)
+            except (RuntimeError, OSError) as refusal:  # No thread or no sockets for the library's own loop.
+                scheduler.fail(now, attempt.job, refusal)
+            else:
+                scheduler.hand_over(now, attempt, runner)
+                runner.take_over(attempt, coroutine, context)
                 return
-        except (RuntimeError, OSError) as refusal:  # No thread or no sockets for the queue's own loop.
-            verdict = Verdict(refusal)
-        self.later(coroutine.close)
-        self.end(attempt, None, verdict)
+        scheduler.after_unlock.append(coroutine.close)
+        scheduler.finish(now, attempt, None, None)
 
     def enter(self, attempt: Attempt) -> None:
-        self.act(lambda: self.core.enter(attempt, self.now))
+        self.lock.run(self.scheduler.enter, attempt)
 
     # Ending
 
     def report(
         self, attempt: Attempt, value: object, error: BaseException | None, worker: int | None = None
     ) -> Attempt | None:
-        """The callable is over."""
-        job, judge = attempt.job, self.settings.judge
-        if attempt.abandoned or (error is None and judge.is_failure is None and not job.terms.fired):
-            verdict = SUCCESS
-        else:
-            verdict = judge.verdict(attempt, value, error, self.allows_retries)
-        if verdict is SUCCESS and job.terms.timeout is None:
-            job.release()  # A slow finaliser must not come between the next start and its callable.
-        following: Attempt | None = self.act(self.end, attempt, value, verdict, worker=worker)
-        if job.future is None and not attempt.judging:
-            job.release()
+        """The callable is over. Returns the worker's next attempt, if there is one at once."""
+        job, scheduler, outcome = attempt.job, self.scheduler, PLAIN_SUCCESS
+        options = job.options
+        if job.state is states.RUNNING:
+            if error is not None or self._reads_successes or options.is_fired:
+                outcome = self.classifier.classify(attempt, value, error, scheduler.allows_retries)
+            if outcome.error is not None:
+                self._discard_if_retried(attempt, outcome)
+            elif (
+                options.group is not None
+                and options.group.keep
+                and self._finish_once_kept(attempt, outcome, value)
+            ):
+                return None
+            elif options.timeout is None and not self.reporter.listeners:
+                job.drop_arguments()  # A slow finaliser must not come between the next start and its call.
+        following: Attempt | None = self.lock.run(scheduler.finish, attempt, outcome, value, worker=worker)
+        if job.state is states.DONE and job.context is not NO_CONTEXT:
+            job.drop_arguments()
         return following
+
+    def _discard_if_retried(self, attempt: Attempt, outcome: Outcome) -> None:
+        """The slot is kept meanwhile, as the retry may need the connection that the failure holds."""
+        rules = self.classifier.rules
+        if (
+            rules
+            and outcome.retry_in is not None
+            and self.lock.run(self.scheduler.record_outcome, attempt, outcome)
+        ):
+            rules.discard(outcome)
+
+    def _finish_once_kept(self, attempt: Attempt, outcome: Outcome, value: object) -> bool:
+        job = attempt.job
+        kept = job.options.group.keep(job.args, value)  # type: ignore[union-attr, misc]
+        if kept is None:
+            return False
+
+        def finish(_: object) -> None:
+            self.lock.run(self.scheduler.finish, attempt, outcome, value)
+            self._being_kept.discard(attempt)
+            job.drop_arguments()
+
+        self._being_kept.add(attempt)
+        kept.add_done_callback(finish)
+        return True
 
     def report_cancelled(self, attempt: Attempt, reason: object) -> None:
         """The coroutine ended by cancellation, whether ours or not."""
-        self.act(cancelling.end_cancelled, self, attempt, reason)
+        self.lock.run(self.scheduler.finish, attempt, None, reason)
+        if attempt.job.state is states.DONE:
+            attempt.job.drop_arguments()
 
-    def end(self, attempt: Attempt, value: object, verdict: Verdict | None) -> None:
-        if attempt.ended:
-            return
-        attempt.ended = True
-        if not attempt.concluded and not attempt.judging:
-            self.conclude(attempt, value, None if attempt.abandoned else verdict)
-        if attempt.concluded:
-            self.vacate(attempt)
+    def _classify_timeout(self, attempt: Attempt, error: TaskTimeout) -> None:
+        outcome = self.classifier.classify(
+            attempt, None, error, self.scheduler.allows_retries, has_ended=False
+        )
+        self.lock.run(self.scheduler.record_timeout, attempt, outcome)
 
-    def conclude(self, attempt: Attempt, value: object, verdict: Verdict | None) -> None:
-        if verdict is not None and verdict.error is not None:
-            self._conclude_failure(attempt, verdict, verdict.error)
-            return
-        self.core.conclude(attempt, verdict, self.now)
-        if verdict is not None:
-            self.settle(attempt.job, RETURNED, value)
-
-    def _conclude_failure(self, attempt: Attempt, verdict: Verdict, error: BaseException) -> None:
-        counters, job = self.core.counters, attempt.job
-        if not self.allows_retries:
-            verdict = verdict._replace(retry_in=None)
-        cooled = counters.cooldown_total
-        self.core.conclude(attempt, verdict, self.now)
-        if counters.cooldown_total - cooled >= _LONG_COOLDOWN:
-            held = "every task" if job.terms.key is None else "the tasks of its key"
-            self.later(logger.warning, "%r: a failure holds %s for %.0f s", self.name, held, verdict.cooldown)
-        if verdict.retry_in is None:
-            self.fail(job, error)
-
-    def vacate(self, attempt: Attempt) -> None:
-        self.core.vacate(attempt, self.now)
-        if attempt.job.host is not None and attempt.job.future is None:
-            self.hosts.unbind(attempt.job)
-
-    # Settling
-
-    def settle(self, job: Job, status: int, value: object) -> None:
-        """Give the task its outcome. This happens once, whatever races for it."""
-        task = job.future
-        if task is None:
-            return
-        # An unread failure is logged when its task is freed, so the errand keeps that past the lock.
-        if task._settle(status, value) or status == RAISED:
-            self.errands.append(task._run_callbacks)
-        self.core.withdraw(job, self.now)
-        if job.place is None:
-            if job in self.lobby:
-                self.settle_latch(self.lobby.pop(job)[0])
-            if job.host is not None:
-                self.hosts.unbind(job)
-            self.errands.append(job.release)
-
-    def fail(self, job: Job, error: BaseException) -> None:
-        names = self.name, name_of(job.fn)
-        if job.terms.fired:
-            self.later(partial(logger.error, "%r: fired task %s failed", *names, exc_info=error))
-        self.drop(job, RAISED, Raised(error, None if job.terms.fired else names), reason=error)
-
-    def drop(
-        self, job: Job, status: int, value: object, *, reason: object = None, interrupt: bool = True
-    ) -> None:
-        """Settle the task from outside, and tell its callable to stop if that is running."""
-        if isinstance(job.place, Attempt) and not job.place.ended:
-            self.abandon(job.place, value if status == CANCELLED else reason, interrupt)
-        self.settle(job, status, value)
-
-    def abandon(self, attempt: Attempt, reason: object, interrupt: bool) -> None:
-        attempt.abandoned = True
-        if attempt.signalled:
-            return
-        attempt.signalled, attempt.reason = True, reason
-        if interrupt and attempt.runner is not self.core.threads:
-            attempt.job.host.interrupt(attempt)
-        if attempt.signal is not None:
-            self.settle_latch(attempt.signal)
-
-    def settle_latch(self, latch: Latch, status: int = RETURNED, value: object = None) -> None:
-        if not latch.done() and latch._settle(status, value):
-            self.errands.append(latch._run_callbacks)
-
-    # Called, without the lock, by tasks, loops and clocks
+    # What tasks, loops and clocks call
 
     def cancel(self, task: Task[Any], reason: object, *, force: bool) -> None:
-        if not self.is_inherited:
-            self.act(cancelling.cancel, self, task, reason, force)
+        if not self.lock.is_inherited:
+            self.lock.run(self._cancel, task, reason, force)
 
-    def loop_ended(self, host: LoopHost) -> None:
-        if not self.is_inherited:
-            self.act(lambda: cancelling.evict(self, host, for_good=host.loop.is_closed()))
+    def _cancel(self, now: float, task: Task[Any], reason: object, force: bool) -> None:
+        job = task._job
+        if job is None:
+            self.scheduler.settle_latch(task, states.CANCELLED, reason)
+        elif force or not (job.attempt in self.scheduler.running and job.attempt.runner is self.pool):
+            self.scheduler.cancel(now, job, reason)
 
-    def look_for_deadlock(self, host: LoopHost) -> bool:
-        return not self.is_inherited and awaiting.look(self, host)
+    def loop_ended(self, runner: OnLoop) -> None:
+        if not self.lock.is_inherited:
+            self.lock.run(self.evict, runner, runner.loop.is_closed(), "its event loop ended")
+
+    def evict(self, now: float, runner: OnLoop, is_for_good: bool, why: str | None) -> int:
+        """Cancel the jobs of a loop that has ended. Returns how many there were."""
+        scheduler, jobs = self.scheduler, []
+        if self.loops.seal(runner):
+            jobs = controls.jobs_of(scheduler, runner)
+            # `asyncio.run` has cancelled them itself, and a second cancel would cut their clean-up short.
+            controls.drop_all(now, scheduler, jobs, "its event loop ended", why, interrupt=False)
+        if is_for_good and not runner.is_discarded:
+            runner.is_discarded = True
+            doomed = [attempt for attempt in scheduler.running if attempt.runner is runner]
+            scheduler.after_unlock += [partial(runner.discard, attempt) for attempt in doomed]
+        return len(jobs)
 
     def ring(self, *, inline: bool) -> None:
-        self.act(time_limits.expire, self, inline)
+        self.lock.run(self._ring, inline)
+
+    def _ring(self, now: float, inline: bool) -> None:
+        self.lock.is_hurried = not inline  # A slow callback must not hold up the next timeout.
+        self.scheduler.expire(now)
 
     def signal_of(self, attempt: Attempt) -> Latch:
-        def make() -> Latch:
-            attempt.signal = attempt.signal or Latch(self, "signal")
-            if attempt.signalled and not attempt.signal.done():
-                attempt.signal._settle(RETURNED, None)
-            return attempt.signal  # type: ignore[no-any-return]
-
-        return self.read(make)
+        return self.read(self.scheduler.signal_of, attempt, attempt.signal or Latch(self, [None]))  # type: ignore[no-any-return]
 
     def set_cost(self, attempt: Attempt, cost: Cost) -> None:
-        self.settings.check_units(cost, attempt.job.terms.key_limits)
-        self.act(lambda: self.core.correct_cost(attempt, cost, self.now))
+        self.settings.check_units(cost, attempt.job.options.key_limits)
+        self.lock.run(self.scheduler.correct_cost, attempt, cost)
 
-    def stats(self) -> Stats:
-        return self.read(lambda: self.core.stats(self._clock_now()))
+    # Looking on
+
+    def key_limits(self, key: Hashable, *, is_request: bool = False) -> KeyLimits:
+        """May run user code, but only for a key that is new or has been forgotten."""
+        gate = (self.scheduler.requests if is_request else self.scheduler.tasks).keys.get(key)
+        return self.settings.limits_of(key, is_request=is_request) if gate is None else gate.key_limits
+
+    def stats(self, key: Hashable = None) -> Stats:
+        def look() -> Stats:
+            now, scheduler = self.settings.clock.now(), self.scheduler
+            return (
+                snapshot.queue_stats(now, scheduler)
+                if key is None
+                else snapshot.key_stats(now, scheduler, key)
+            )
+
+        return self.lock.read(look)
+
+    def listen(self, listener: Callable[[Event], object]) -> None:
+        """Add a hook beside `on_event`."""
+        self.lock.read(lambda: setattr(self.reporter, "listeners", (*self.reporter.listeners, listener)))
 
     def finishing_threads(self) -> list[threading.Thread]:
-        return self.read(lambda: [*(self.last_threads or ()), *self.couriers])
+        return self.lock.read(lambda: [*(self.last_threads or ()), *self.lock.callback_threads])
 
-    def activity(self) -> list[tuple[Hashable, int | None]]:
-        def thread_of(attempt: Attempt) -> int | None:
-            return attempt.thread if attempt.runner is self.core.threads else attempt.job.host.thread
+    def has_callbacks_on_own_loop(self) -> bool:
+        """Other than on this thread. The loop is shared, so its thread cannot be joined."""
+        threads = {own.thread.ident for own in self.loops.own_loops.copy() if own.thread} - {
+            threading.get_ident()
+        }
+        return any(thread in threads for _, thread in self.lock.batches.copy().values())
 
-        return self.read(
-            lambda: [*((a, thread_of(a)) for a in self.core.running), *self.rounds.copy().items()]
-        )
+    def activity(self, skipped_loop: object) -> list[tuple[Hashable, int | None]]:
+        def look() -> list[tuple[Hashable, int | None]]:
+            scheduler = self.scheduler
+            runners = (it for it in scheduler.runners if it.loop is None or it.loop is not skipped_loop)
+            found: list[tuple[Hashable, int | None]] = [
+                pair for runner in runners for pair in runner.activity()
+            ]
+            # What waits on this queue is not at work, though it holds a slot.
+            idle = {attempt for wait in self.waits.watched if not wait.is_over() for attempt in wait.attempts}
+            if skipped_loop is None and (scheduler.loans.applicants or scheduler.requests.jobs):
+                jobs = (*scheduler.waiting_jobs(), *(attempt.job for attempt in scheduler.running))
+                idle.update(job.options.parent for job in jobs if job.options.parent and job.task)
+            found = [pair for pair in found if pair[0] in scheduler.running and pair[0] not in idle]
+            batches = [(number, thread) for number, (_, thread) in self.lock.batches.copy().items()]
+            return [*found, *batches, *((attempt, None) for attempt in self._being_kept.copy())]
+
+        return self.lock.read(look)

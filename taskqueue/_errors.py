@@ -24,3 +24,10 @@ class TaskFailed(Exception):
     def __init__(self, message: str, value: Any = None) -> None:
         super().__init__(message)
         self.value = value
+
+
+class GaveUp(TaskFailed):
+    """The server has been in trouble for too long, or waiting cannot help, so this was not sent.
+
+    The server's last failure is its `__cause__`, or its `value` if that was a returned response.
+    """

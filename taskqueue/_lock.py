@@ -1,7 +1,7 @@
 """The queue's one lock, and the rules for holding it.
 
-1. Every change happens inside `act`.
-2. No user code runs under the lock. It is left as an errand, and runs once the lock is let go.
+1. Every change happens inside `run`.
+2. No user code runs under the lock. It is left in `after_unlock`, and runs once the lock is let go.
 3. A signal handler or a finaliser can call in while its own thread holds the lock. Such a call is
    deferred until the lock is let go, so it never sees a half-changed queue.
 """
@@ -9,120 +9,115 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
-from ._compat import Thread, start_thread
-from ._safety.interrupts import call_each
+from ._compat import Thread, ownership_test, start_thread
+from ._safety.interrupts import call_each, log_unless_signal
 
 T = TypeVar("T")
 
-_POLITE_TRIES = range(20)
+# What one command left to do after unlocking, last first.
+Batch: TypeAlias = list[Callable[[], object]]
+
+_YIELDS = range(20)
 
 
-class _Round:
-    """The errands of one action. A second thread may join in."""
-
-    def __init__(self, errands: list[Callable[[], object]]) -> None:
-        self.left = deque(errands)
-
-    def __iter__(self) -> Iterator[Callable[[], object]]:
-        with suppress(IndexError):
-            while self.left:
-                yield self.left.popleft()
-
-
-class Monitor:
-    name: str
-
-    def __init__(self) -> None:
-        self.new_lock()
-        self.errands: list[Callable[[], object]] = []
-        self.rounds: dict[_Round, int] = {}  # Those under way, and on which thread.
-        self._draining: set[int] = set()
-        self.couriers: list[Thread] = []
+class QueueLock:
+    def __init__(
+        self,
+        name: str,
+        now: Callable[[], float],
+        after_unlock: list[Callable[[], object]],
+        after_command: Callable[[float, int | None], Any],
+        repair: Callable[[float], None],
+    ) -> None:
+        """`after_command` follows every command. `repair` follows one that was stopped halfway."""
+        self.is_inherited = False  # It was copied by a fork, and belongs to the parent process.
+        self.is_hurried = False  # A command sets this if its thread has no time for user code.
+        self.after_unlock = after_unlock
         self.deferred: deque[Callable[[], object]] = deque()
+        self.batches: dict[int, tuple[Batch, int | None]] = {}  # Those under way, and on which thread.
+        self.callback_threads: list[Thread] = []
+        self._name = name
+        self._now = now
+        self._after_command = after_command
+        self._repair = repair
+        self._draining: set[int] = set()
+        self.renew()
 
-    def new_lock(self) -> None:
-        # Re-entrant only so that it knows its owner, and so that a signal handler may read the counts.
-        self.lock = threading.RLock()
-        self.is_held_here: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
+    def renew(self) -> None:
+        # It is re-entrant only so that it knows its owner, and so that a signal handler may read the counts.
+        self.mutex = threading.RLock()
+        self.is_held_here = ownership_test(self.mutex)
 
-    def before(self) -> None:
-        """Under the lock, ahead of each action."""
+    def run(self, command: Callable[..., object], *args: Any, worker: int | None = None) -> Any:
+        """Call `command(now, *args)` under the lock, and then what it left to do.
 
-    def after(self, worker: int | None = None) -> Any:
-        """Under the lock, behind each action. Gives a worker its next piece of work."""
-
-    def mend(self) -> None:
-        """Under the lock, when an action was stopped halfway."""
-
-    def act(self, action: Callable[..., object], *args: Any, worker: int | None = None) -> Any:
-        """Run `action(*args)` under the lock, and then its errands.
-
-        Returns the action's result, or to a `worker` its next work; or `None`, if it had to be deferred.
+        Returns the command's result, or to a `worker` its next attempt. If it had to be deferred, `None`.
         """
         if self.is_held_here():
-            self.deferred.append(partial(self.act, action, *args))
+            self.deferred.append(partial(self.run, command, *args))
             return None
-        if worker is not None:
-            self.wait_politely()
-        errands = None
+        mutex, batch = self.mutex, None
         try:
-            with self.lock:
-                try:
-                    self.before()
-                    result = action(*args)
-                    following = self.after(worker)
-                except BaseException:
-                    self.mend()
-                    raise
-                finally:
-                    if self.errands:
-                        errands, self.errands = _Round(self.errands), []
-                        self.rounds[errands] = threading.get_ident()
-        except BaseException:
-            self.release_if_leaked()
-            raise
+            if worker is None:
+                mutex.acquire()
+            elif not mutex.acquire(False):
+                self._acquire_without_convoy()
+            now = self._now()
+            try:
+                result = command(now, *args)
+                following = self._after_command(now, worker)
+            except BaseException:
+                self._repair(now)
+                raise
+            finally:
+                if self.is_hurried:
+                    self._leave_callbacks_to_another_thread()
+                if self.after_unlock:
+                    batch = self.after_unlock[::-1]
+                    del self.after_unlock[:]
+                    self.batches[id(batch)] = batch, threading.get_ident()
         finally:
-            if errands is not None:
-                self._run(errands)
+            try:  # noqa: SIM105 (Ctrl-C could land in `suppress`, and leave the lock held)
+                mutex.release()
+            except RuntimeError:
+                pass  # Ctrl-C came before it was taken.
+            if batch is not None:
+                self._run_batch(batch)
             if self.deferred:
                 self.run_deferred()
         return result if worker is None else following
 
     def read(self, look: Callable[..., T], *args: Any) -> T:
-        """For what the core need not hear of. Never deferred."""
+        """For what the scheduler need not hear of. It is never deferred."""
         if self.is_held_here():
             return look(*args)
+        mutex = self.mutex
         try:
-            with self.lock:
-                return look(*args)
-        except BaseException:
-            self.release_if_leaked()
-            raise
+            mutex.acquire()
+            return look(*args)
         finally:
+            try:  # noqa: SIM105 (as in `run`)
+                mutex.release()
+            except RuntimeError:
+                pass
             if self.deferred:
                 self.run_deferred()
 
-    def release_if_leaked(self) -> None:
-        """As `holding` does, for paths that cannot afford its call."""
-        if self.is_held_here():
-            self.lock.release()
-
-    def wait_politely(self) -> None:
-        """Let a thread that lost the GIL while it held the lock finish. For workers, which get no signals.
+    def _acquire_without_convoy(self) -> None:
+        """Let a thread that lost the GIL while it held the lock finish first.
 
         A worker that blocked instead would wake with the lock but not the GIL, the next thread would
         block on it in turn, and from then on every task would cost two context switches.
         """
-        for _ in _POLITE_TRIES:
-            if self.lock.acquire(False):
-                self.lock.release()
-                return
+        for _ in _YIELDS:
             time.sleep(0)
+            if self.mutex.acquire(False):
+                return
+        self.mutex.acquire()
 
     def run_deferred(self) -> None:
         here = threading.get_ident()
@@ -136,34 +131,47 @@ class Monitor:
             finally:
                 self._draining.discard(here)
 
-    # Errands
+    def _leave_callbacks_to_another_thread(self) -> None:
+        self.is_hurried = False
+        if self.after_unlock and self._start_callback_thread(self.after_unlock[::-1]):
+            del self.after_unlock[:]
 
-    def later(self, errand: Callable[..., object], *args: Any) -> None:
-        self.errands.append(partial(errand, *args) if args else errand)
-
-    def send_errands_away(self) -> None:
-        """Under the lock: this thread has no time for user code."""
-        if self.errands and self._send_courier(_Round(self.errands)):
-            self.errands = []
-
-    def share_my_errands(self) -> None:
-        """One errand is about to block, perhaps on what the rest would bring about."""
+    def share_my_callbacks(self) -> None:
+        """One callback is about to block, perhaps on what the rest of its batch would bring about."""
         here = threading.get_ident()
-        for errands, thread in self.rounds.copy().items():
-            if thread == here and errands.left:
-                self.read(self._send_courier, errands)
+        for batch, thread in self.batches.copy().values():
+            if thread == here and batch:
+                self.read(self._move_to_callback_thread, batch)
 
-    def _send_courier(self, errands: _Round) -> bool:
+    def _move_to_callback_thread(self, batch: Batch) -> None:
+        if self._start_callback_thread(batch.copy()):
+            del batch[:]
+
+    def _start_callback_thread(self, batch: Batch) -> bool:
+        def serve() -> None:
+            self.batches[id(batch)] = batch, threading.get_ident()
+            self._run_batch(batch)
+
+        self.batches[id(batch)] = batch, None
         try:
-            courier = start_thread(f"{self.name}-callbacks", partial(self._run, errands), daemon=False)
+            thread = start_thread(f"{self._name}-callbacks", serve, daemon=False)
         except RuntimeError:
+            del self.batches[id(batch)]
             return False
-        self.couriers = [*(other for other in self.couriers if not other.is_over), courier]
+        self.callback_threads = [*(other for other in self.callback_threads if not other.is_over), thread]
         return True
 
-    def _run(self, errands: _Round) -> None:
-        self.rounds[errands] = threading.get_ident()
+    def _run_batch(self, batch: Batch) -> None:
+        interrupt = None
         try:
-            call_each(errands)
+            while batch:
+                call = batch.pop()
+                try:
+                    call()
+                except BaseException as error:
+                    interrupt = log_unless_signal(error, call) or interrupt
+                del call  # It may be all that keeps a task, whose unread failure is logged when it is freed.
         finally:
-            self.rounds.pop(errands, None)
+            del self.batches[id(batch)]
+        if interrupt is not None:
+            raise interrupt

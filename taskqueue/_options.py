@@ -1,4 +1,4 @@
-"""The terms that tasks are added on, some of which may be functions of a task's arguments."""
+"""The options that tasks are added with, some of which may be functions of a task's arguments."""
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
@@ -8,9 +8,8 @@ from . import _checks as checks
 from ._engine import Engine
 from ._limits.cost import parse_cost
 from ._limits.interface import ONE_START
-from ._limits.keys import KeyLimits
 from ._retry import Retry
-from ._scheduling.job import Terms
+from ._scheduling.job import JobOptions
 from ._settings import Settings
 
 
@@ -36,22 +35,22 @@ _CHECKS: dict[str, Callable[[object], Any]] = {
 
 @dataclass(frozen=True)
 class Options:
-    terms: Terms
+    fixed: JobOptions
     computed: Mapping[str, Callable[..., object]] = field(default_factory=dict)
 
     @property
-    def are_plain(self) -> bool:
-        """Whether `terms` serves for every task as it is."""
-        return not self.computed and self.terms.key is None and self.terms.cost is ONE_START
+    def are_the_same_for_all(self) -> bool:
+        """Whether `fixed` serves for every task as it is."""
+        return not self.computed and self.fixed.key is None and self.fixed.cost is ONE_START
 
     def changed(self, settings: Settings, given: dict[str, Any]) -> "Options":
-        fixed: dict[str, Any] = {}
+        fixed: dict[str, Any] = {"has_default_retry": False} if "retry" in given else {}
         computed = {name: fn for name, fn in self.computed.items() if name not in given}
         for name, value in given.items():
             if name == "retry" and isinstance(value, Retry):
                 fixed[name] = settings.checked_retry(value)
             elif name == "retry":
-                fixed[name] = replace(self.terms.retry, times=checks.count(name, value, least=0))
+                fixed[name] = replace(self.fixed.retry, times=checks.count(name, value, least=0))
             elif name in ("timeout", "deadline"):
                 fixed[name] = checks.optional_seconds(name, value)
             elif callable(value):
@@ -59,21 +58,22 @@ class Options:
                 computed[name] = value
             else:
                 fixed[name] = _CHECKS[name](value)
-        return Options(replace(self.terms, **fixed), computed)
+        return self.with_fixed(fixed, computed)
 
-    def terms_for(self, engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Terms:
+    def with_fixed(
+        self, values: Mapping[str, object], computed: Mapping[str, Callable[..., object]] | None = None
+    ) -> "Options":
+        fixed = self.fixed.copy()
+        for name, value in values.items():
+            setattr(fixed, name, value)
+        return Options(fixed, self.computed if computed is None else computed)
+
+    def for_task(self, engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any]) -> JobOptions:
         """Runs user code, and raises if the task could never start."""
-        terms, settings = self.terms, engine.settings
-        own = {name: _CHECKS[name](fn(*args, **kwargs)) for name, fn in self.computed.items()}
-        cost, key = own.get("cost", terms.cost), own.get("key", terms.key)
-        limits = key_limits(engine, key) if key is not None or settings.per_key is not None else None
-        settings.check_cost(cost, limits)
-        if cost is not ONE_START:
-            engine.has_seen_costs = True
-        priority = own.get("priority", terms.priority)
-        return Terms(priority, cost, key, limits, terms.retry, terms.timeout, terms.deadline)
-
-
-def key_limits(engine: Engine, key: Hashable) -> KeyLimits:
-    gate = engine.core.keys.gates.get(key)
-    return engine.settings.limits_of(key) if gate is None else gate.limits
+        options, settings = self.fixed.copy(), engine.settings
+        for name, fn in self.computed.items():
+            setattr(options, name, _CHECKS[name](fn(*args, **kwargs)))
+        if options.key is not None or settings.per_key is not None:
+            options.key_limits = engine.key_limits(options.key)
+        settings.check_cost(options.cost, options.key_limits)
+        return options

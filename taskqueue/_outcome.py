@@ -4,6 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from enum import IntEnum, auto
 
+from ._failure import Failure
+
 
 class Kind(IntEnum):
     """What an attempt's end says about the server."""
@@ -59,6 +61,7 @@ class Outcome:
         is_repeatable: Another try may succeed, and is safe.
         retry_in: Seconds before another try, or `None` if there must be none.
         refused_by: The limiters that take this failure for "too fast".
+        failure: The failure as the user's rules and hooks see it.
     """
 
     kind: Kind
@@ -73,3 +76,4 @@ class Outcome:
     is_repeatable: bool = False
     retry_in: float | None = None
     refused_by: Collection[object] = ()
+    failure: Failure | None = None

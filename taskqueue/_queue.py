@@ -1,8 +1,9 @@
-"""`TaskQueue`: its arguments, its controls and its end. The ways to add work are in `adding.py`."""
+"""`TaskQueue`: its arguments, its controls and its end. The ways to add work are in `_submit.py`."""
 
 import asyncio
 import sys
 import threading
+import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import Executor
 from itertools import count
@@ -12,37 +13,36 @@ from typing import Any
 from typing_extensions import Self
 
 from . import _checks as checks
-from . import _controls as controls
 from ._checks import Duration
-from ._classifier import Judge
-from ._clock import Clock
-from ._conventions import Conventions
+from ._classifier import Classifier
+from ._clock import NEVER, Clock
 from ._engine import Engine
-from ._express import ExpressEngine
+from ._events import Event
 from ._failure import Failure
 from ._limits.interface import Limit
-from ._limits.parse import RateLike
+from ._limits.parse import ConcurrencyLike, RateLike
 from ._log import logger
-from ._options import Options, check_key, key_limits
+from ._options import Options, check_key
 from ._retry import Retry
 from ._safety import process
-from ._scheduling.job import Terms
-from ._settings import PerKey, Settings
+from ._scheduling import controls
+from ._scheduling.job import JobOptions
+from ._settings import PerKey, ServerDefaults, Settings
 from ._stats import Stats
-from ._submit import Adder
+from ._submit import Submitter
 from ._task import Latch, Task
 from ._timer import RealClock
 
 _serials = count(1)
 
 
-class TaskQueue(Adder, Executor):
+class TaskQueue(Submitter, Executor):
     """Runs functions and coroutines within limits. Every call is safe from any thread.
 
     Durations are seconds, or a `timedelta`.
 
     Args:
-        concurrency: The most tasks that run at once. With `None`, only threads are limited, to 256.
+        concurrency: The most tasks that run at once, or "auto". `None` limits only threads, to 256.
         max_size: The most tasks that the queue holds, running ones included.
         name: Shown in logs, thread names and metrics.
         rate: How often tasks may start: "100/min", "auto", a rate object, or a list of them.
@@ -55,12 +55,14 @@ class TaskQueue(Adder, Executor):
         deadline: Bounds each task from when it is added, waiting and retries included.
         per_key: Limits for each key, or a function from key to them.
         executor: Runs thread tasks there instead, such as on a process pool. Needs `concurrency`.
-        conventions: For add-ons such as `http_queue`; not a stable interface.
+        on_event: Called with an `Event` for each step of each task, and for each change of a limit.
     """
+
+    _server: ServerDefaults | None = None
 
     def __init__(
         self,
-        concurrency: int | None = None,
+        concurrency: ConcurrencyLike | None = None,
         *,
         max_size: int | None = None,
         name: str | None = None,
@@ -74,30 +76,33 @@ class TaskQueue(Adder, Executor):
         deadline: Duration | None = None,
         per_key: PerKey | None = None,
         executor: Executor | None = None,
-        conventions: Conventions | None = None,
+        on_event: Callable[[Event], object] | None = None,
     ) -> None:
         checks.hook("is_failure", is_failure)
         checks.hook("cooldown_from", cooldown_from)
-        conventions = conventions or Conventions()
-        longest = None if max_cooldown is None else checks.seconds("max_cooldown", max_cooldown)
+        checks.hook("on_event", on_event)
+        server, longest = self._server, checks.optional_seconds("max_cooldown", max_cooldown)
         settings = Settings(
             name=f"queue-{next(_serials)}" if name is None else checks.text("name", name),
-            concurrency=concurrency,
             max_size=checks.optional_count("max_size", max_size),
             clock=RealClock() if clock is None else clock,
             executor=executor,
-            judge=Judge(is_failure, cooldown_from, longest, conventions),
-            conventions=conventions,
+            classifier=Classifier(is_failure, cooldown_from, longest, server.rules if server else None),
+            on_event=on_event,
             per_key=per_key,
+            server=server,
         )
-        settings.use_limits(settings.checked_limits(rate))
-        terms = Terms(
+        settings.use_limits(settings.checked_rates(rate), settings.checked_cap(concurrency))
+        has_shared_key = (server or per_key) and not callable(per_key)
+        options = JobOptions(
+            key_limits=settings.limits_of(None) if has_shared_key else None,
             retry=settings.checked_retry(retry),
+            has_default_retry=server is not None and server.has_default_retry,
             timeout=checks.optional_seconds("timeout", timeout),
             deadline=checks.optional_seconds("deadline", deadline),
         )
-        self._use(Options(terms))
-        self._adopt(ExpressEngine(settings))
+        self._use(Options(options))
+        self._adopt(Engine(settings))
 
     def _adopt(self, engine: Engine) -> None:
         self._engine = engine
@@ -112,35 +117,37 @@ class TaskQueue(Adder, Executor):
     @property
     def size(self) -> int:
         """Tasks that are waiting, for a first attempt or for a retry."""
-        return self._engine.read(lambda: self._engine.core.waiting)
+        return self._engine.lock.read(lambda: self._engine.scheduler.waiting)
 
     @property
     def pending(self) -> int:
-        """Tasks that hold a slot."""
-        return self._engine.read(lambda: len(self._engine.core.running))
+        """The slots in use."""
+        scheduler = self._engine.scheduler
+        return self._engine.lock.read(lambda: scheduler.tasks.running + scheduler.requests.running)
 
-    def stats(self) -> Stats:
-        """A consistent snapshot of the state and the counters."""
-        return self._engine.stats()
+    def stats(self, *, key: Hashable = None) -> Stats:
+        """A consistent snapshot of the state and the counters, of the whole queue or of one key."""
+        return self._engine.stats(check_key(key))
 
     def on_idle(self) -> Task[None]:
         """A future, to block on or await, that is done once `size` and `pending` are both 0."""
-        return self._when_idle(heeds_failure=True)
+        return self._when_idle(hears_failure=True)
 
     def __repr__(self) -> str:
         stats = self.stats()
-        return f"<TaskQueue {self.name!r} {stats.state}: {stats.running} running, {stats.waiting} waiting>"
+        counts = f"{stats.running} running, {stats.waiting} waiting"
+        return f"<{type(self).__name__} {self.name!r} {stats.state}: {counts}>"
 
     # Controls
 
     @property
     def concurrency(self) -> int | None:
-        """The cap. A new one holds from the next start, and stops nothing."""
-        return self._engine.settings.concurrency
+        """The cap now in force. A new one holds from the next start, and stops nothing."""
+        return self.stats().concurrency
 
     @concurrency.setter
-    def concurrency(self, concurrency: int | None) -> None:
-        self._control(controls.resize, self._engine.settings.checked_concurrency(concurrency))
+    def concurrency(self, concurrency: ConcurrencyLike | None) -> None:
+        self._engine.lock.run(self._set_cap, self._engine.settings.checked_cap(concurrency))
 
     @property
     def rate(self) -> Limit | tuple[Limit, ...] | None:
@@ -149,75 +156,123 @@ class TaskQueue(Adder, Executor):
         Raises:
             ValueError: A task in the queue could never start under the new rate.
         """
-        limits = self._engine.settings.limits
+        limits = self._engine.settings.limits.rates
         return limits[0] if len(limits) == 1 else limits or None
 
     @rate.setter
     def rate(self, rate: RateLike | None) -> None:
-        if objection := self._control(controls.retune, self._engine.settings.checked_limits(rate)):
+        if objection := self._engine.lock.run(self._set_rates, self._engine.settings.checked_rates(rate)):
             raise objection
+
+    def _set_cap(self, now: float, cap: int | Limit | None) -> None:
+        self._set_limits(now, self._engine.settings.limits.rates, cap)
+
+    def _set_rates(self, now: float, rates: tuple[Limit, ...]) -> ValueError | None:
+        try:
+            controls.check_that_costs_fit(self._engine.scheduler, rates)
+        except ValueError as misfit:
+            return ValueError(
+                f"rate must suit the tasks that are already in the queue, but for one, {misfit}"
+            )
+        self._set_limits(now, rates, self._engine.settings.limits.cap)
+        return None
+
+    def _set_limits(self, now: float, rates: tuple[Limit, ...], cap: int | Limit | None) -> None:
+        engine = self._engine
+        engine.settings.use_limits(rates, cap)
+        if engine.last_threads is None:
+            controls.configure(now, engine.scheduler, engine.settings.limits, engine.pool)
 
     def cooldown_for(self, seconds: Duration, *, key: Hashable = None) -> None:
         """Start nothing, or nothing of this key, for `seconds`. Of overlapping calls the latest end wins."""
-        length = self._engine.settings.judge.capped_cooldown("seconds", seconds)
-        limits = None if key is None else key_limits(self._engine, check_key(key))
+        length = self._engine.classifier.capped_cooldown("seconds", seconds)
+        limits = None if key is None else self._engine.key_limits(check_key(key))
         self._control(controls.cool_down, length, key, limits)
 
     def pause(self) -> None:
         """Start nothing until `resume()`. Running tasks finish, and retry delays are frozen."""
-        self._control(controls.apply, "pause")
+        self._engine.lock.run(self._engine.scheduler.apply, "pause")
 
     def resume(self) -> None:
         """End a pause."""
-        self._control(controls.apply, "resume")
+        self._engine.lock.run(self._engine.scheduler.apply, "resume")
 
     def stop(self) -> None:
         """As `pause()`, but until the next task is added."""
-        self._control(controls.apply, "stop")
+        self._engine.lock.run(self._engine.scheduler.apply, "stop")
 
     def abort(self, reason: object = None) -> None:
         """Abort every task and refuse new ones. Does not wait; `on_idle()` tells when all have ended."""
         self._control(controls.abort, reason)
 
     def _control(self, control: Callable[..., Any], *args: object) -> Any:
-        return self._engine.act(control, self._engine, *args)
+        return self._engine.lock.run(control, self._engine.scheduler, *args)
 
     # Ending
 
-    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+    def shutdown(
+        self, wait: bool = True, *, cancel_futures: bool = False, timeout: Duration | None = None
+    ) -> None:
         """Refuse new tasks and finish the accepted ones, lifting any pause. Tasks may still `add` follow-ups.
 
         Args:
             wait: Block until all is finished.
             cancel_futures: Cancel what is waiting, and allow no retries or follow-ups.
+            timeout: After this long, abort what is left and log how much that was. The wait then ends even
+                if a thread's callable has yet to return.
 
         Raises:
             DeadlockError: The wait could never end, as inside one of the queue's own tasks.
         """
         engine = self._engine
-        self._control(controls.shut_down, cancel_futures)
-        if not wait or engine.is_held_here():
+        idle = self._begin_shutdown(cancel_futures, timeout)
+        if not wait or engine.lock.is_held_here():
             return
-        idle = self._when_idle(heeds_failure=False)
         if not engine.settings.clock.runs_itself and not idle._wait(process.EXPLAIN_AFTER):
             logger.warning("%r: shutdown may be waiting for its VirtualClock to be advanced", self.name)
         elif self.stats().state == "aborted" and not idle._wait(process.EXPLAIN_AFTER):
             logger.warning("%r: aborted, but waits for %d running call(s) to return", self.name, self.pending)
-        idle.result()
-        for thread in self._threads_to_join():
-            thread.join()
+        if idle.result() is not False:
+            for thread in self._threads_to_join():
+                thread.join()
+            while engine.has_callbacks_on_own_loop():
+                time.sleep(0.001)
 
-    async def aclose(self, *, cancel_futures: bool = False) -> None:
+    async def aclose(self, *, cancel_futures: bool = False, timeout: Duration | None = None) -> None:
         """`shutdown`, without blocking the loop."""
-        self._control(controls.shut_down, cancel_futures)
-        await self._when_idle(heeds_failure=False)
-        while any(thread.is_alive() for thread in self._threads_to_join()):
-            await asyncio.sleep(0.001)
+        if await self._begin_shutdown(cancel_futures, timeout) is not False:
+            engine = self._engine
+            while (
+                any(thread.is_alive() for thread in self._threads_to_join())
+                or engine.has_callbacks_on_own_loop()
+            ):
+                await asyncio.sleep(0.001)
 
-    def _when_idle(self, *, heeds_failure: bool) -> Latch:
-        waiter = Latch(self._engine, "idle", heeds_failure=heeds_failure)
-        self._control(controls.watch_for_idle, waiter)
+    def _begin_shutdown(self, cancel_futures: bool, timeout: Duration | None) -> Latch:
+        """The latch gives `False` if the wait ends with callables still running."""
+        seconds = None if timeout is None else checks.seconds("timeout", timeout, zero=True)
+        self._control(controls.shut_down, cancel_futures)
+        idle = self._when_idle(hears_failure=False, is_bounded=seconds is not None)
+        if seconds is not None:
+            self._control(controls.abort_unless_idle_within, seconds, idle)
+        return idle
+
+    def _when_idle(self, *, hears_failure: bool, is_bounded: bool = False) -> Latch:
+        waiter = Latch(self._engine, [None] if is_bounded else "idle")
+        self._control(controls.watch_for_idle, waiter, hears_failure)
         return waiter
+
+    def _leave_block(self, error: BaseException | None) -> None:
+        """Most errors leave the work to finish. These do not."""
+        engine = self._engine
+        if error is None:
+            return
+        if isinstance(error, KeyboardInterrupt) or isinstance(error.__context__, KeyboardInterrupt):
+            self._control(controls.abort_for_ctrl_c)
+        elif isinstance(error, asyncio.CancelledError):
+            self.abort()
+        elif not engine.settings.clock.runs_itself and engine.scheduler.wake_at < NEVER:
+            self.abort("the test ended with an error")  # Nobody is left to advance the clock.
 
     def _threads_to_join(self) -> list[threading.Thread]:
         """They are only finishing callbacks. One of them must not wait for another, which may wait for it."""
@@ -230,12 +285,12 @@ class TaskQueue(Adder, Executor):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._control(controls.leave_block, error)
+        self._leave_block(error)
         try:
             self.shutdown()
         except KeyboardInterrupt:
             if self.stats().state != "aborted":  # A second Ctrl-C breaks the wait.
-                self._control(controls.interrupt)
+                self._control(controls.abort_for_ctrl_c)
                 self.shutdown()
             raise
 
@@ -245,7 +300,7 @@ class TaskQueue(Adder, Executor):
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._control(controls.leave_block, error)
+        self._leave_block(error)
         try:
             await self.aclose()
         except asyncio.CancelledError:

@@ -1,37 +1,64 @@
-"""A queue's checked arguments, and the checks that a task's terms must pass against them."""
+"""A queue's checked arguments, and the checks that a task's options must pass against them."""
 
 from collections.abc import Callable, Hashable
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from . import _checks as checks
-from ._classifier import Judge
-from ._clock import Clock
-from ._conventions import Conventions
+from ._classifier import Classifier, Rules
+from ._clock import NEVER, Clock
+from ._events import Event
+from ._limits.automatic import AutoConcurrency, AutoRate
 from ._limits.cost import check_fit, check_units
+from ._limits.fixed import Rate
 from ._limits.interface import Cost, Limit
 from ._limits.keys import KeyLimits
-from ._limits.parse import parse_limits
+from ._limits.outage import Patience
+from ._limits.parse import parse_concurrency, parse_limits
+from ._limits.stated import StatedQuotas
 from ._retry import Retry
+from ._scheduling.controls import QueueLimits
 
 PerKey: TypeAlias = KeyLimits | Callable[..., KeyLimits]
 
+MOST_THREADS = 256  # Unless the user gives a number for `concurrency`.
 _NO_LIMITS = KeyLimits()
+
+
+@dataclass(frozen=True)
+class ServerDefaults:
+    """What a queue does unasked when its tasks call servers, as those of `http_queue` do.
+
+    Attributes:
+        retry: Fills in what a given `retry=` leaves out.
+        has_default_retry: The user gave the queue no `retry=`.
+        finds_rates: Whether keys that `per_key` does not cover may be paced. `rate=None` turns that off.
+        finds_caps: The same, for `concurrency=None`.
+    """
+
+    rules: Rules
+    retry: Retry
+    has_default_retry: bool
+    patience: float
+    finds_rates: bool
+    finds_caps: bool
 
 
 @dataclass
 class Settings:
     name: str
-    concurrency: int | None
     max_size: int | None
     clock: Clock
     executor: Executor | None
-    judge: Judge
-    conventions: Conventions
-    limits: tuple[Limit, ...] = ()
-    per_key: PerKey | None = None
-    checks_every_task: bool = False  # Even one added with no options.
+    classifier: Classifier
+    on_event: Callable[[Event], object] | None
+    per_key: PerKey | None
+    server: ServerDefaults | None
+    limits: QueueLimits = field(init=False)
+    patience: Patience | None = field(init=False)
+    checks_every_task: bool = field(init=False)  # Even one added with no options.
+    _completed: dict[tuple[bool, bool], KeyLimits] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
         if not isinstance(self.clock, Clock):
@@ -43,56 +70,89 @@ class Settings:
                 f"executor must be a concurrent.futures.Executor, such as a process pool or "
                 f"Dask's client.get_executor(), not {self.executor!r}"
             )
-        if isinstance(self.per_key, KeyLimits):
-            self.per_key = self._complete(self.per_key)
-        elif self.per_key is not None and (not callable(self.per_key) or isinstance(self.per_key, type)):
-            raise TypeError(
-                f"per_key must be a KeyLimits or a function from key to one, not {self.per_key!r}"
-            )
-        self.concurrency = self.checked_concurrency(self.concurrency)
+        per_key = self.per_key
+        if not isinstance(per_key, KeyLimits | None) and (not callable(per_key) or isinstance(per_key, type)):
+            raise TypeError(f"per_key must be a KeyLimits or a function from key to one, not {per_key!r}")
+        longest_wait = self.classifier.max_cooldown or NEVER
+        self.patience = Patience(self.server.patience, longest_wait) if self.server else None
 
-    def checked_concurrency(self, concurrency: object) -> int | None:
+    # The queue's own limits
+
+    def checked_cap(self, concurrency: object) -> int | Limit | None:
         if concurrency is None and self.executor is not None:
             raise ValueError("concurrency must be a whole number when there is an executor, not None")
-        return checks.optional_count("concurrency", concurrency)
+        cap = parse_concurrency(concurrency)
+        if isinstance(cap, Limit):
+            self._check_clock("concurrency", cap)
+        return cap
 
-    def checked_limits(self, rate: object) -> tuple[Limit, ...]:
-        limits = tuple(map(self.conventions.limit, parse_limits(rate)))
-        for limit in limits:
-            limit.check_among(limits)
-            if limit.remote and not self.clock.runs_itself:
-                raise ValueError(
-                    f"rate must be local on a virtual clock, as a server keeps real time: {limit!r}"
-                )
-        return limits
+    def checked_rates(self, rate: object) -> tuple[Limit, ...]:
+        rates = parse_limits(rate)
+        for limit in rates:
+            limit.check_among(rates)
+            self._check_clock("rate", limit)
+        return rates
+
+    def _check_clock(self, name: str, limit: Limit) -> None:
+        if limit.is_remote and not self.clock.runs_itself:
+            raise ValueError(
+                f"{name} must be local on a virtual clock, as a server keeps real time: {limit!r}"
+            )
+
+    def use_limits(self, rates: tuple[Limit, ...], cap: int | Limit | None) -> None:
+        # Attached requests find their own limits for each host, under the ceilings that the user gave.
+        ceilings = [rate.max for rate in rates if isinstance(rate, AutoRate) and rate.max is not None]
+        request_rates = tuple(Rate(1, 1 / ceiling) for ceiling in ceilings if self.server)
+        request_cap = cap.max if isinstance(cap, AutoConcurrency) else cap
+        if isinstance(request_cap, Limit):
+            is_unchanged = hasattr(self, "limits") and self.limits.cap is cap
+            request_cap = self.limits.request_cap if is_unchanged else request_cap.for_requests()
+        threads = cap if isinstance(cap, int) else MOST_THREADS
+        self.limits = QueueLimits(rates, cap, threads, request_rates, request_cap)
+        key_rates = self.per_key.rate if isinstance(self.per_key, KeyLimits) else ()
+        self.checks_every_task = callable(self.per_key) or any(limit.unit for limit in (*rates, *key_rates))
 
     def checked_retry(self, retry: object) -> Retry:
         if not isinstance(retry, Retry):
             checks.number("retry", retry, "a whole number or a taskqueue.Retry")
-            retry = checks.count("retry", retry, least=0)
-        return self.conventions.retry(retry)
+            retry = Retry(checks.count("retry", retry, least=0))
+        return replace(retry, backoff=retry.backoff or self.server.retry.backoff) if self.server else retry
 
-    def use_limits(self, limits: tuple[Limit, ...]) -> None:
-        self.limits = limits
-        self.checks_every_task = self.per_key is not None or any(limit.unit for limit in limits)
+    # Keys
 
-    def limits_of(self, key: Hashable) -> KeyLimits:
+    def limits_of(self, key: Hashable, *, is_request: bool = False) -> KeyLimits:
         """May run user code."""
-        if not callable(self.per_key):
-            return self.per_key or _NO_LIMITS
-        limits = self.per_key(key)
-        if not isinstance(limits, KeyLimits):
-            raise TypeError(f"per_key must return a KeyLimits, not {limits!r} (for the key {key!r})")
-        return self._complete(limits)
+        given = self.per_key(key) if callable(self.per_key) else self.per_key
+        if callable(self.per_key) and not isinstance(given, KeyLimits):
+            raise TypeError(f"per_key must return a KeyLimits, not {given!r} (for the key {key!r})")
+        if self.server is None:
+            return given or _NO_LIMITS
+        if callable(self.per_key):
+            return self._with_defaults(given, False, False)
+        case = is_request, key is not None
+        if case not in self._completed:
+            self._completed[case] = self._with_defaults(given, is_request, key is not None)
+        return self._completed[case]
+
+    def _with_defaults(self, given: KeyLimits | None, is_request: bool, is_named: bool) -> KeyLimits:
+        assert self.server is not None and self.patience is not None
+        stated, server = StatedQuotas(self.patience.named_wait), self.server
+        if given is None:  # The queue's own automatic rate serves its tasks, and its cap those with no key.
+            rates: list[Limit] = [AutoRate(), stated] if is_request else [stated]
+            has_cap = server.finds_caps and (is_request or is_named)
+            return KeyLimits("auto" if has_cap else None, rate=rates if server.finds_rates else None)
+        rates = [AutoRate()] if "rate" in given.left_out else list(given.rate)
+        cap = "auto" if "concurrency" in given.left_out else given.concurrency
+        return KeyLimits(cap, rate=[*rates, stated] if rates else None)
+
+    # Costs
 
     def check_cost(self, cost: Cost, key_limits: KeyLimits | None) -> None:
         self.check_units(cost, key_limits)
-        check_fit(cost, self.limits + key_limits.rate if key_limits else self.limits)
+        check_fit(cost, self.limits.rates + key_limits.rate if key_limits else self.limits.rates)
 
     def check_units(self, cost: Cost, key_limits: KeyLimits | None) -> None:
-        if not callable(self.per_key):  # Otherwise a unit that this key lacks may be another's.
-            check_units(cost, self.limits + key_limits.rate if key_limits else self.limits)
-
-    def _complete(self, limits: KeyLimits) -> KeyLimits:
-        completed = tuple(map(self.conventions.limit, limits.rate))
-        return limits if completed == limits.rate else KeyLimits(limits.concurrency, rate=completed)
+        rates = self.limits.rates + key_limits.rate if key_limits else self.limits.rates
+        # A unit that no limit here counts may be another key's, or one that the server will state.
+        if not (callable(self.per_key) or (self.server and not any(limit.unit for limit in rates))):
+            check_units(cost, rates)

@@ -1,5 +1,8 @@
 from dataclasses import dataclass
 from enum import Enum
+from typing import Literal, TypeAlias
+
+Reason: TypeAlias = Literal["concurrency", "rate", "cooldown", "outage", "backoff", "key", "paused"]
 
 
 class State(str, Enum):
@@ -23,12 +26,15 @@ class Stats:
     Attributes:
         state: Where the queue is in its life.
         rate: Starts per interval that the first limit allows now, or `None`.
+        concurrency: The cap now in force, or `None`.
+        limited_by: What holds the waiting tasks back, or `None` if none waits.
         waiting: The same as `queue.size`.
         running: The same as `queue.pending`.
         cooldown_remaining: Seconds until the queue's cooldown ends, or 0.
         started: Attempts begun.
         succeeded: Attempts that succeeded.
         failed: Attempts that failed, whether or not a retry followed.
+        throttled: Failed attempts that meant "too fast".
         retried: Failed attempts that were given another try.
         cancelled: Tasks cancelled one by one, as opposed to dropped with their queue.
         rate_increases: Times an adaptive rate went up.
@@ -39,12 +45,15 @@ class Stats:
 
     state: State
     rate: float | None
+    concurrency: int | None
+    limited_by: Reason | None
     waiting: int
     running: int
     cooldown_remaining: float
     started: int
     succeeded: int
     failed: int
+    throttled: int
     retried: int
     cancelled: int
     rate_increases: int

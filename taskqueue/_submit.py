@@ -1,7 +1,6 @@
 """Every way to add work. A queue and its `options` views share them."""
 
 import asyncio
-import dataclasses
 import functools
 import inspect
 from collections.abc import (
@@ -20,17 +19,20 @@ from typing import Any, TypedDict, TypeVar, cast, overload
 from typing_extensions import ParamSpec, Unpack
 
 from . import _checks as checks
-from ._asyncio_adapter import to_asyncio
+from ._calls import Slot, nested
 from ._checks import Duration, is_async
+from ._compat import running_loop
+from ._current import RUNNING
 from ._engine import Engine
 from ._options import Options
 from ._retry import Retry
-from ._scheduling.job import Attempt, Job
+from ._runners.loops import LoopRunner
+from ._scheduling.job import NO_RETRY, Group, Job, JobOptions
 from ._streams.async_stream import AsyncStream, entered
 from ._streams.buffer import Batch
 from ._streams.mapping import map_in_order
 from ._streams.stream import Stream
-from ._task import Latch, Task
+from ._task import Latch, Task, to_asyncio
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -47,22 +49,24 @@ class TaskOptions(TypedDict, total=False):
     deadline: Duration | None
 
 
-class Adder:
+class Submitter:
     _engine: Engine
+    _slot_options: JobOptions | None = None
 
     def _use(self, options: Options) -> None:
         self._options = options
-        self._plain_terms = options.terms if options.are_plain else None
+        self._shared_options = options.fixed if options.are_the_same_for_all else None
 
     def _job(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], loop: object) -> Job:
         if not callable(fn):
             checks.task_function(fn)
-        terms = self._plain_terms
-        if terms is None or self._engine.settings.checks_every_task:
-            terms = self._options.terms_for(self._engine, args, kwargs)
-        job = Job(fn, args, kwargs, copy_context(), terms)
-        job.loop = loop
-        return job
+        options = self._shared_options
+        if options is None or self._engine.settings.checks_every_task:
+            options = self._options.for_task(self._engine, args, kwargs)
+        return Job(fn, args, kwargs, copy_context(), options, loop)
+
+    def _with(self, **values: object) -> "QueueView":
+        return QueueView(self, self._options.with_fixed(values))
 
     def _put(
         self, job: Job, on_loop: bool, may_follow_up: bool = True, timeout: float | None = None
@@ -70,7 +74,7 @@ class Adder:
         engine = self._engine
         if engine.settings.max_size is None:
             return engine.add(job, on_loop, may_follow_up)
-        room = Latch(engine, "room")
+        room = Latch(engine, [job])
         task = engine.add(job, on_loop, may_follow_up, room)
         try:
             if room.result(timeout) is False:
@@ -83,8 +87,8 @@ class Adder:
     async def _put_async(self, job: Job) -> Task[Any]:
         engine = self._engine
         if engine.settings.max_size is None:
-            return engine.add(job, True, True)
-        room = Latch(engine, "room")
+            return engine.add(job, True)
+        room = Latch(engine, [job])
         task = engine.add(job, True, True, room)
         await entered(task, room)
         return task
@@ -109,7 +113,7 @@ class Adder:
             QueueFull: The queue holds `max_size` tasks.
             QueueClosed: It was shut down or aborted.
         """
-        return self._engine.add(self._job(fn, args, kwargs, asyncio._get_running_loop()), is_async(fn), True)
+        return self._engine.add(self._job(fn, args, kwargs, running_loop()), is_async(fn))
 
     @overload
     def add_async(
@@ -123,8 +127,8 @@ class Adder:
         The task joins the line now, not at the `await`. Cancelling the future cancels the task.
         Raises as `add` does.
         """
-        loop = _running_loop("add_async", "add")
-        return to_asyncio(self._engine.add(self._job(fn, args, kwargs, loop), True, True), loop)
+        loop = _needed_loop("add_async", "add")
+        return to_asyncio(self._engine.add(self._job(fn, args, kwargs, loop), True), loop)
 
     @overload
     def put(
@@ -139,7 +143,7 @@ class Adder:
             DeadlockError: There could never be room.
             QueueClosed: The queue was shut down or aborted, before or during the wait.
         """
-        return self._put(self._job(fn, args, kwargs, asyncio._get_running_loop()), is_async(fn))
+        return self._put(self._job(fn, args, kwargs, running_loop()), is_async(fn))
 
     @overload
     async def put_async(
@@ -156,13 +160,14 @@ class Adder:
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Task[T]:
         """`add`, under its standard name. After `shutdown` it is refused even inside a task."""
-        return self._engine.add(self._job(fn, args, kwargs, asyncio._get_running_loop()), is_async(fn), False)
+        return self._engine.add(self._job(fn, args, kwargs, running_loop()), is_async(fn), False)
 
     def fire(self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
         """`add` with no handle. Returning `False` counts as a failure, and a final failure is logged."""
-        job = self._job(fn, args, kwargs, asyncio._get_running_loop())
-        job.terms = dataclasses.replace(job.terms, fired=True)
-        self._engine.add(job, is_async(fn), True)
+        job = self._job(fn, args, kwargs, running_loop())
+        job.options = job.options.copy()
+        job.options.is_fired = True
+        self._engine.add(job, is_async(fn))
 
     @overload
     def map(
@@ -239,7 +244,9 @@ class Adder:
         if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
             raise TypeError(f"items must be an iterable (stream_async takes async ones too), not {items!r}")
         batch: Batch[Item, Any] = Batch(self._engine, items, ordered, progress, buffersize)
-        return Stream(batch, iter(items), lambda item: self._put_blocking(fn, (item,), {}))
+        source = iter(items)
+        view = self._with(group=Group(source))
+        return Stream(batch, source, lambda item: view._put_blocking(fn, (item,), {}))
 
     @overload
     def stream_async(
@@ -275,34 +282,68 @@ class Adder:
         if not isinstance(items, Iterable | AsyncIterable) and not hasattr(items, "__getitem__"):
             raise TypeError(f"items must be an iterable or an async iterable, not {items!r}")
 
-        def add(item: Item, room: Latch | None) -> Task[Any]:
-            return self._engine.add(self._job(fn, (item,), {}, asyncio.get_running_loop()), True, True, room)
+        view = self._with(group=Group(items))
 
-        return AsyncStream(Batch(self._engine, items, ordered, progress, buffersize), items, add)
+        def make_job(item: Item) -> Job:
+            return view._job(fn, (item,), {}, asyncio.get_running_loop())
+
+        return AsyncStream(Batch(self._engine, items, ordered, progress, buffersize), items, make_job)
 
     def wrap(self, fn: Function) -> Function:
         """A decorator that sends every call of `fn` through the queue, waiting for room if need be.
 
-        A plain function blocks for its result. A coroutine function stays one.
+        A plain function blocks for its result. A coroutine function stays one. Called inside a task or
+        block of the same queue, it may run in that one's slot, so wrapped functions can call each other.
         """
         checks.task_function(fn)
 
         @functools.wraps(fn)
         def blocking(*args: Any, **kwargs: Any) -> Any:
-            return self._put_blocking(fn, args, kwargs).result()
+            job = self._job(fn, args, kwargs, None)
+            job.options = nested(self._engine, job.options)
+            return self._put(job, is_async(fn)).result()
 
         @functools.wraps(fn)
         async def awaiting(*args: Any, **kwargs: Any) -> Any:
             job = self._job(fn, args, kwargs, asyncio.get_running_loop())
+            job.options = nested(self._engine, job.options)
             try:
                 return await (await self._put_async(job))
             except asyncio.CancelledError:
                 # As with the bare coroutine, its clean-up is over before its caller hears of the cancel.
-                if isinstance(job.place, Attempt) and job.place.handle is not None:
-                    await asyncio.wait([job.place.handle])  # A bare await would pass on anyio's repeats.
+                attempt = job.attempt
+                if (
+                    attempt
+                    and isinstance(attempt.runner, LoopRunner)
+                    and (task := attempt.runner.tasks.get(attempt))
+                ):
+                    await asyncio.wait([task])  # A bare await would pass on anyio's repeats.
                 raise
 
         return cast(Function, awaiting if _wraps_coroutine_function(fn) else blocking)
+
+    def slot(self) -> Slot:
+        """Wait in the line for a slot and a start, then run the block of a `with` or `async with` right here.
+
+        An error that leaves the block counts as a failed attempt, and is never retried. Inside a task or
+        block of the same queue, it may run in that one's slot.
+
+        Raises:
+            TaskTimeout: The `deadline` passed, or the block outlived its `timeout`.
+            QueueClosed: The queue was shut down or aborted.
+        """
+        engine = self._engine
+        options = self._slot_options
+        if options is None or engine.settings.checks_every_task:
+            if self._options.computed:
+                names = " and ".join(self._options.computed)
+                raise TypeError(
+                    f"a slot() has no arguments to compute its {names} from: give options() a value"
+                )
+            options = self._options.for_task(engine, (), {})
+            options.is_call, options.retry, options.has_default_retry = True, NO_RETRY, False
+            self._slot_options = options if self._shared_options else None
+        return Slot(engine, options if RUNNING.get() is None else nested(engine, options))
 
     def options(self, **options: Unpack[TaskOptions]) -> "QueueView":
         """A view of the queue whose tasks have these options. It has all the ways to add work.
@@ -322,11 +363,11 @@ class Adder:
         return QueueView(self, self._options.changed(self._engine.settings, dict(options)))
 
 
-class QueueView(Adder):
-    """What `queue.options(...)` returns: the same queue, adding tasks on other terms."""
+class QueueView(Submitter):
+    """What `queue.options(...)` returns: the same queue, adding tasks with other options."""
 
-    def __init__(self, source: Adder, options: Options) -> None:
-        self._queue: Adder = source._queue if isinstance(source, QueueView) else source
+    def __init__(self, source: Submitter, options: Options) -> None:
+        self._queue: Submitter = source._queue if isinstance(source, QueueView) else source
         self._use(options)
 
     @property
@@ -334,8 +375,8 @@ class QueueView(Adder):
         return self._queue._engine
 
 
-def _running_loop(name: str, instead: str) -> asyncio.AbstractEventLoop:
-    loop = asyncio._get_running_loop()
+def _needed_loop(name: str, instead: str) -> asyncio.AbstractEventLoop:
+    loop = running_loop()
     if loop is None:
         raise RuntimeError(f"{name} needs a running event loop; from plain code, use {instead}")
     return loop

@@ -5,50 +5,51 @@ import builtins
 import sys
 import threading
 from collections.abc import Callable, Generator
-from concurrent.futures import CancelledError, InvalidStateError, TimeoutError
+from concurrent.futures import CancelledError, Future, InvalidStateError, TimeoutError
 from contextlib import suppress
+from functools import partial
 from types import FunctionType
-from typing import Any, Final, NoReturn, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
-from ._log import logger
+from ._compat import LeanFuture, WaitListener, running_loop
+from ._log import logger, name_of
 from ._safety.deadlock import Goal
 from ._safety.interrupts import call_each
-from ._scheduling.job import Attempt, Job
-from ._waiters import Waitable, Waited
+from ._scheduling.job import Job
+from ._scheduling.states import CANCELLED, HOLDING_A_SLOT, RAISED, RETURNED, UNSETTLED
 
 T = TypeVar("T")
 
-UNSETTLED: Final = 0
-RETURNED: Final = 1
-RAISED: Final = 2
-CANCELLED: Final = 3
 
-
-class Blocker(Waited, Protocol):
+class Waits(WaitListener, Protocol):
     def wait_for(self, task: "Task[Any]", timeout: float | None) -> None: ...
 
-    def check_await(self, goal: Goal) -> None: ...
+    def note_await_of_idle(self) -> None: ...
 
 
 class Owner(Protocol):
     """The queue, as a task sees it. Its lock guards the task, which has none of its own."""
 
+    name: str
+    read: Callable[..., Any]
+
     @property
-    def blocking(self) -> Blocker: ...
+    def waits(self) -> Waits: ...
 
     def cancel(self, task: "Task[Any]", reason: object, *, force: bool) -> None: ...
 
-    def read(self, look: Callable[..., T], *args: Any) -> T: ...
 
-
-class Task(Waitable[T]):
+class Task(LeanFuture[T]):
     """A `concurrent.futures.Future` that can also be awaited, and cancelled with a reason."""
+
+    __slots__ = ("_attempts", "_callbacks", "_job", "_owner", "_sleepers", "_status", "_value")
+    _value: Any  # The result, the `Raised`, or the reason for cancelling.
+    _attempts: int
 
     def __init__(self, owner: Owner, job: Job | None = None) -> None:
         self._owner = owner
         self._job = job
         self._status: int = UNSETTLED
-        self._value: Any = None  # The result, the `Raised`, or the reason for cancelling.
         self._callbacks: list[Callable[[Any], object]] | None = None
         self._sleepers: tuple[threading.Lock, ...] = ()
 
@@ -73,14 +74,7 @@ class Task(Waitable[T]):
         """Wait for the task, and return its exception or `None`. Raises as `result` does."""
         if self._status != RETURNED:
             self._wait_for_outcome(timeout)
-        if self._status == RETURNED:
-            return None
-        error: BaseException = self._value.read()
-        if isinstance(error, StopIteration) and sys._getframe(1).f_globals["__name__"] == "asyncio.futures":
-            # `wrap_future` is asking, and would hang on 3.10 and 3.11: no asyncio future can hold this.
-            error, cause = RuntimeError("the task raised StopIteration"), error
-            error.__cause__ = cause
-        return error
+        return None if self._status == RETURNED else self._value.read()
 
     def cancel(self, reason: object = None) -> bool:
         """Remove a waiting task, or cancel a running coroutine. Returns whether the task is cancelled.
@@ -106,6 +100,13 @@ class Task(Waitable[T]):
         """The reason that the task was cancelled with, or `None`."""
         return self._value if self._status == CANCELLED else None
 
+    @property
+    def attempts(self) -> int:
+        """How often the task has been started so far."""
+        job = self._job
+        attempt = job and job.attempt
+        return attempt.number if attempt else getattr(self, "_attempts", 0)
+
     def cancelled(self) -> bool:
         return self._status == CANCELLED
 
@@ -114,24 +115,27 @@ class Task(Waitable[T]):
 
     def running(self) -> bool:
         job = self._job
-        return job is not None and type(job.place) is Attempt
+        return job is not None and job.state in HOLDING_A_SLOT
 
     def add_done_callback(self, fn: Callable[["Task[T]"], object]) -> None:
         """Call `fn(task)` when the task is done, or now if it is. What it raises is logged."""
-        if type(fn) is FunctionType and fn.__module__ == "asyncio.tasks":
-            fn = _OnLoop(fn)
-        if not self._owner.read(self._enlist, fn, sys.maxsize):
+        if type(fn) is FunctionType:
+            if fn.__module__ == "asyncio.futures":
+                fn = partial(_call_with_standard_future, fn)
+            elif fn.__module__ == "asyncio.tasks":
+                fn = _CalledOnLoop(fn)
+        if not self._owner.read(self._add_callback, fn, sys.maxsize):
             call_each([fn], self)
 
     def remove_done_callback(self, fn: Callable[["Task[T]"], object]) -> int:
         """Take back a callback of a task that is not done. Returns how often it had been added."""
         callbacks = list(self._callbacks or ())  # Comparing them may run the user's code.
-        return self._owner.read(self._discharge, [callback for callback in callbacks if callback == fn])
+        removed: int = self._owner.read(self._remove_callbacks, [it for it in callbacks if it == fn])
+        return removed
 
     def __await__(self) -> Generator[Any, None, T]:
         if self._status == RETURNED:
             return self._value  # type: ignore[no-any-return]
-        self._owner.blocking.check_await(self._goal())
         try:
             return (yield from asyncio.wrap_future(self))
         except asyncio.CancelledError as cancelled:
@@ -140,7 +144,7 @@ class Task(Waitable[T]):
             self.abort(*cancelled.args[:1])
             raise
         except builtins.TimeoutError:
-            if not self._is_copied_by_asyncio():
+            if not self._has_plain_timeout_error():
                 raise
         return self.result()
 
@@ -155,24 +159,31 @@ class Task(Waitable[T]):
 
     # The queue's side
 
-    def _settle(self, status: int, value: object) -> bool:
-        """Under the lock. Returns whether `_run_callbacks` has work to do once it is let go."""
-        self._value = value
-        self._status = status
-        self._job = None
+    def _settle(self, status: int, value: Any, is_logged: bool = False) -> Callable[[], object] | None:
+        if self._status == UNSETTLED:
+            job = self._job
+            if job is not None and job.attempt is not None:
+                self._attempts = job.attempt.number
+            if status == RAISED:
+                value = Raised(
+                    value, None if is_logged or job is None else (self._owner.name, name_of(job.fn))
+                )
+            self._value, self._status, self._job = value, status, None
         for sleeper in self._sleepers:
-            sleeper.release()
-        return self._callbacks is not None
+            if sleeper.locked():
+                sleeper.release()
+        # An unread failure is logged when its task is freed, which must not happen under the lock.
+        return self._run_callbacks if self._callbacks is not None or status == RAISED else None
 
     def _run_callbacks(self) -> None:
         callbacks, self._callbacks = self._callbacks, None
         call_each(callbacks or (), self)
 
     def _call_first(self, callback: Any) -> None:
-        if not self._owner.read(self._enlist, callback, 0):
+        if not self._owner.read(self._add_callback, callback, 0):
             callback(self)
 
-    def _enlist(self, callback: Callable[[Any], object], position: int) -> bool:
+    def _add_callback(self, callback: Callable[[Any], object], position: int) -> bool:
         if self._status != UNSETTLED:
             return False
         if self._callbacks is None:
@@ -181,19 +192,19 @@ class Task(Waitable[T]):
             self._callbacks.insert(position, callback)
         return True
 
-    def _discharge(self, callbacks: list[Callable[[Any], object]]) -> int:
+    def _remove_callbacks(self, callbacks: list[Callable[[Any], object]]) -> int:
         if self._status != UNSETTLED or not self._callbacks:
             return 0
         before, unwanted = self._callbacks, set(map(id, callbacks))
         self._callbacks = [callback for callback in before if id(callback) not in unwanted]
         return len(before) - len(self._callbacks)
 
-    def _is_copied_by_asyncio(self) -> bool:
+    def _has_plain_timeout_error(self) -> bool:
         """On Python 3.11 and 3.12, `wrap_future` swaps this error for one with no traceback or cause."""
         return self._status == RAISED and self._value.kind is builtins.TimeoutError
 
-    def _waited(self) -> Waited:
-        return self._owner.blocking
+    def _wait_listener(self) -> WaitListener:
+        return self._owner.waits
 
     def _has_failed(self) -> bool:
         return self._status == RAISED
@@ -203,18 +214,101 @@ class Task(Waitable[T]):
 
     def _wait_for_outcome(self, timeout: float | None) -> None:
         if self._status == UNSETTLED:
-            self._owner.blocking.wait_for(self, timeout)
+            self._owner.waits.wait_for(self, timeout)
         if self._status == UNSETTLED:
             raise TimeoutError
         if self._status == CANCELLED:
             raise CancelledError() if self._value is None else CancelledError(self._value)
 
     def _wait(self, timeout: float | None) -> bool:
-        self._owner.blocking.wait_for(self, timeout)
+        self._owner.waits.wait_for(self, timeout)
         return self._status != UNSETTLED
 
 
-class _OnLoop:
+class Latch(Task[Any]):
+    """A future with no job behind it: the queue becoming idle, room for a blocked job, or a signal."""
+
+    def __init__(self, owner: Owner, goal: Goal) -> None:
+        super().__init__(owner)
+        self._awaited = goal
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        if self._awaited == "idle" and not self.done():
+            self._owner.waits.note_await_of_idle()
+        return super().__await__()
+
+    def _goal(self) -> Goal:
+        return self._awaited
+
+
+class Raised:
+    """A task's exception. Only the task refers to this, so it can report a failure that nobody read."""
+
+    __slots__ = ("_error", "_traceback", "_unread")
+
+    def __init__(self, error: BaseException, unread: tuple[str, str] | None) -> None:
+        self._unread = unread  # The names of the queue and the function.
+        self._error = error
+        self._traceback = error.__traceback__
+
+    @property
+    def kind(self) -> type[BaseException]:
+        return type(self._error)
+
+    def read(self) -> BaseException:
+        self._unread = None
+        return self._error.with_traceback(self._traceback)  # Or it would grow with each raise.
+
+    def __del__(self) -> None:
+        if unread := getattr(self, "_unread", None):
+            logger.error("%r: task %s failed, and nobody read its result", *unread, exc_info=self._error)
+
+
+# From a `Task` to asyncio
+
+
+def to_asyncio(task: Task[T], loop: asyncio.AbstractEventLoop) -> asyncio.Future[T]:
+    """For a task that nobody else has seen yet."""
+    future = asyncio.wrap_future(task, loop=loop)
+    if callbacks := task._callbacks:
+        callbacks[0] = partial(_deliver, future, callbacks[0])
+    return future
+
+
+def _deliver(future: asyncio.Future[Any], general: Callable[[Any], object], task: Task[Any]) -> None:
+    # Before 3.13, `wrap_future` writes to the loop's wake-up socket even from the loop's own thread.
+    if task._status == RETURNED and running_loop() is future.get_loop() and not future.done():
+        future.set_result(task._value)
+    elif task._has_plain_timeout_error():
+        with suppress(RuntimeError):  # The loop has closed.
+            future.get_loop().call_soon_threadsafe(_fail, future, task)
+    else:
+        general(task)
+
+
+def _fail(future: asyncio.Future[Any], task: Task[Any]) -> None:
+    if not future.done():
+        future.set_exception(task._value.read())
+
+
+def _call_with_standard_future(callback: Callable[[Any], object], task: Task[Any]) -> None:
+    """`wrap_future` reads a future differently in each Python, and hangs if that fails. So it gets a copy."""
+    copy: Future[Any] = Future()
+    if task.cancelled():
+        copy.cancel()
+    elif (error := task.exception()) is None:
+        copy.set_result(task.result())
+    elif isinstance(error, StopIteration):  # No asyncio future can hold this.
+        replacement = RuntimeError("the task raised StopIteration")
+        replacement.__cause__ = error
+        copy.set_exception(replacement)
+    else:
+        copy.set_exception(error)
+    with suppress(RuntimeError):  # It looks whether the loop is closed, but that can happen just after.
+        callback(copy)
+
+
+class _CalledOnLoop:
     """A callback of `asyncio.wait`, which takes any awaitable for a future of its own loop."""
 
     def __init__(self, callback: Callable[[Any], object]) -> None:
@@ -227,43 +321,3 @@ class _OnLoop:
 
     def __eq__(self, other: object) -> bool:
         return other is self._callback
-
-
-class Latch(Task[Any]):
-    """A future with no job behind it: the queue becoming idle, room in it, or a signal.
-
-    The latch for room gives `False` if its task was turned away.
-    """
-
-    def __init__(self, owner: Owner, awaits: Goal, *, heeds_failure: bool = False) -> None:
-        super().__init__(owner)
-        self.heeds_failure = heeds_failure
-        self._awaits = awaits
-
-    def _goal(self) -> Goal:
-        return self._awaits
-
-
-class Raised:
-    """A task's exception. Only the task refers to this, so it can report a failure that nobody read."""
-
-    __slots__ = ("_error", "_traceback", "_unread")
-
-    def __init__(self, error: BaseException, unread: tuple[str, str] | None = None) -> None:
-        self._error = error
-        self._traceback = error.__traceback__
-        self._unread = unread  # The names of the queue and the function.
-
-    @property
-    def kind(self) -> type[BaseException]:
-        return type(self._error)
-
-    def read(self) -> BaseException:
-        self._unread = None
-        return self._error.with_traceback(self._traceback)  # Or it would grow with each raise.
-
-    def __del__(self) -> None:
-        if self._unread is not None:
-            logger.error(
-                "%r: task %s failed, and nobody read its result", *self._unread, exc_info=self._error
-            )

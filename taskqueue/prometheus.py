@@ -19,6 +19,7 @@ __all__ = ["QueueCollector"]
 _GAUGES = [
     ("waiting", "waiting", "Tasks waiting, for a first attempt or a retry."),
     ("running", "running", "Tasks that hold a slot."),
+    ("concurrency", "concurrency", "The cap now in force."),
     ("rate", "rate", "Starts per interval that the first limit allows now."),
     ("cooldown_remaining", "cooldown_remaining_seconds", "Time until the cooldown ends."),
 ]
@@ -26,6 +27,7 @@ _COUNTERS = [
     ("started", "started", "Attempts begun."),
     ("succeeded", "succeeded", "Attempts that succeeded."),
     ("failed", "failed", "Attempts that failed."),
+    ("throttled", "throttled", "Failed attempts that meant too fast."),
     ("retried", "retried", "Failed attempts that were given another try."),
     ("cancelled", "cancelled", "Tasks cancelled one by one."),
     ("rate_increases", "rate_increases", "Times an adaptive rate went up."),

@@ -35,7 +35,7 @@ def test_every_figure_is_exported_under_its_queues_name(timeline):
         "cooldowns_total": 1,
         "cooldown_seconds_total": 7,
     }
-    assert len(figures) + 1 == len(dataclasses.fields(t.stats))
+    assert len(figures) + len({"state", "limited_by", "concurrency"}) == len(dataclasses.fields(t.stats))
     states = {s.labels["queue"]: s.labels["state"] for s in samples if "state" in s.labels and s.value}
     assert states == {name: "paused", "plain": "running"}
 

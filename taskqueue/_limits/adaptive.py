@@ -1,6 +1,6 @@
 """A rate that a strategy moves between two bounds, one decision per interval."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,7 +8,8 @@ from .. import _checks as checks
 from .._checks import Duration
 from .._clock import NEVER
 from .._failure import On, check_on
-from .interface import Cost, Limit, Meter, MeterOwner, Outcome, Permit
+from .._outcome import Outcome
+from .interface import Demand, Limit, Limiter, Owner, Permit
 from .pacer import Pacer
 from .strategies import Decision, Observation, Strategy, aimd, linear
 
@@ -86,16 +87,16 @@ class AdaptiveRate(Limit):
     def largest_cost(self) -> float:
         return self.max
 
-    def meter(self, owner: MeterOwner, together: tuple[Limit, ...]) -> Meter:
+    def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter:
         return (_SettledPacer if self.timing == "settled" else _IntervalPacer)(self, owner)
 
 
 class _AdaptivePacer(Pacer):
     """What both timings share: applying a decision, and the interval that it may skip."""
 
-    decides = True
+    hears_refusals = True
 
-    def __init__(self, limit: AdaptiveRate, owner: MeterOwner) -> None:
+    def __init__(self, limit: AdaptiveRate, owner: Owner) -> None:
         super().__init__(limit.max, limit.per, 0, None)
         self.on = limit.on
         self._limit = limit
@@ -106,15 +107,15 @@ class _AdaptivePacer(Pacer):
         self._skip_until = -NEVER
         self._wary_until = -NEVER  # An interval that begins before this is a skipped one, or the next.
 
-    def ready_at(self, cost: Cost, now: float) -> float:
-        return self._skip_until if self._skip_until > now else super().ready_at(cost, now)
+    def ready_at(self, demand: Demand, now: float) -> float:
+        return self._skip_until if self._skip_until > now else super().ready_at(demand, now)
 
     def cool(self, until: float, now: float) -> None:
         if self._skip_until > now:
             self._skip_until = self._ends_at = -NEVER
             self._wary_until = until + self.per / 2
 
-    def interrupt(self) -> None:
+    def pause(self) -> None:
         self._errors = 0
         self._ends_at = self._skip_until = self._wary_until = -NEVER
         self.next_decision = NEVER
@@ -135,14 +136,14 @@ class _AdaptivePacer(Pacer):
         try:
             decision = _checked(limit.strategy(seen))
         except BaseException as error:
-            self._owner.meter_failed(error)
+            self._owner.limiter_failed(error)
             return
         self._set_rate(max(limit.min, min(limit.max, decision.next_rate)))
         if decision.back_off and limit.back_off:
             self._skip_until = at + self.per
             self._wary_until = at + 1.5 * self.per
         if self.rate != old:
-            self._owner.rate_changed(limit.on_change, old, self.rate)
+            self._owner.limit_changed("rate", old, self.rate, limit.on_change)
 
 
 def _checked(decision: object) -> Decision:
@@ -154,13 +155,13 @@ def _checked(decision: object) -> Decision:
 class _IntervalPacer(_AdaptivePacer):
     """Intervals follow each other without a break while things happen. Only those get a decision."""
 
-    def grant(self, cost: Cost, runner: Hashable, now: float) -> Permit:
+    def acquire(self, demand: Demand, now: float) -> Permit:
         self._note_activity(now)
-        return super().grant(cost, runner, now)
+        return super().acquire(demand, now)
 
-    def ended(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
+    def record(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
         if outcome is not None:
-            self._errors += outcome.refused
+            self._errors += self in outcome.refused_by
             self._note_activity(now)
 
     def decide(self, now: float, has_work: bool) -> None:
@@ -179,28 +180,29 @@ class _IntervalPacer(_AdaptivePacer):
 class _SettledPacer(_AdaptivePacer):
     """Collects the attempts that begin in one interval, and decides when the last has ended."""
 
-    def __init__(self, limit: AdaptiveRate, owner: MeterOwner) -> None:
+    def __init__(self, limit: AdaptiveRate, owner: Owner) -> None:
         super().__init__(limit, owner)
         self._unsettled: set[Permit] | None = None  # `None` between two collections.
 
-    def ready_at(self, cost: Cost, now: float) -> float:
-        if self._unsettled is not None and self._ends_at <= now:
+    def ready_at(self, demand: Demand, now: float) -> float:
+        # A nested call is let in, as the attempt that it is nested in cannot end without it.
+        if self._unsettled is not None and self._ends_at <= now and demand.parent is None:
             return NEVER
-        return super().ready_at(cost, now)
+        return super().ready_at(demand, now)
 
-    def grant(self, cost: Cost, runner: Hashable, now: float) -> Permit:
+    def acquire(self, demand: Demand, now: float) -> Permit:
         if self._unsettled is None:
             self._unsettled = set()
             self._ends_at = now + self.per
         self.next_decision = NEVER
-        permit = super().grant(cost, runner, now)
+        permit = super().acquire(demand, now)
         self._unsettled.add(permit)
         return permit
 
-    def ended(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
+    def record(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
         if self._unsettled is not None and permit in self._unsettled:
             self._unsettled.remove(permit)
-            self._errors += outcome is not None and outcome.refused
+            self._errors += outcome is not None and self in outcome.refused_by
             if not self._unsettled:
                 self.next_decision = self._ends_at
 
@@ -208,10 +210,10 @@ class _SettledPacer(_AdaptivePacer):
         self._unsettled = None
         self._apply_strategy(now, has_work)
 
-    def interrupt(self) -> None:
-        super().interrupt()
+    def pause(self) -> None:
+        super().pause()
         self._unsettled = None
 
-    def recount(self, unentered: list[Permit]) -> None:
-        super().recount(unentered)
-        self.interrupt()
+    def recount(self, held: list[Permit], unentered: list[Permit]) -> None:
+        super().recount(held, unentered)
+        self.pause()

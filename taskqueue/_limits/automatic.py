@@ -1,14 +1,15 @@
 """A rate that finds the server's limit. The search itself is in `finder.py`."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
 from .. import _checks as checks
 from .._failure import On, check_on
+from .._outcome import Outcome
 from .adaptive import REMEMBER_FOR
 from .finder import RateFinder
-from .interface import Cost, Limit, Meter, MeterOwner, Outcome, Permit
+from .interface import Demand, Limit, Limiter, Owner, Permit
 from .pacer import Pacer
 
 
@@ -22,6 +23,8 @@ class AutoRate(Limit):
         on_change: Called with the new rate, per second, after each change.
     """
 
+    is_automatic = True
+
     max: float | None = None
     _: KW_ONLY
     on: On | None = None
@@ -33,14 +36,48 @@ class AutoRate(Limit):
         check_on(self.on)
         checks.hook("on_change", self.on_change)
 
-    def meter(self, owner: MeterOwner, together: tuple[Limit, ...]) -> Meter:
+    def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter:
         return _AutoPacer(self, owner)
+
+
+@dataclass(frozen=True)
+class AutoConcurrency(Limit):
+    """Find how many calls should be in flight. `concurrency="auto"` is short for this.
+
+    Args:
+        max: The most calls in flight ever to allow.
+    """
+
+    is_automatic = is_cap = True
+
+    max: int = 512
+
+    def __post_init__(self) -> None:
+        vars(self)["max"] = checks.count("max", self.max)
+
+    def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter:
+        return _FirstCap(min(32, self.max))
+
+
+class _FirstCap(Limiter):
+    is_automatic = True
+
+    def __init__(self, slots: int) -> None:
+        self.slots = slots
+
+    def ready_at(self, demand: Demand, now: float) -> float:
+        return now
+
+    def acquire(self, demand: Demand, now: float) -> None:
+        return None
 
 
 class _AutoPacer(Pacer):
     """The finder sets the gap. The window only holds `max`."""
 
-    def __init__(self, limit: AutoRate, owner: MeterOwner) -> None:
+    is_automatic = hears_refusals = True
+
+    def __init__(self, limit: AutoRate, owner: Owner) -> None:
         if limit.max is None:
             super().__init__(2**53, 1, 0, None)
         else:
@@ -54,26 +91,27 @@ class _AutoPacer(Pacer):
         self.rate = self._finder.rate
         self.gap = 1 / self.rate
 
-    def ready_at(self, cost: Cost, now: float) -> float:
+    def ready_at(self, demand: Demand, now: float) -> float:
         hold_until = self._finder.hold_until
-        return hold_until if hold_until > now else super().ready_at(cost, now)
+        return hold_until if hold_until > now else super().ready_at(demand, now)
 
-    def grant(self, cost: Cost, runner: Hashable, now: float) -> Permit:
+    def acquire(self, demand: Demand, now: float) -> Permit:
         paced = self.is_on_schedule(now)
-        permit = super().grant(cost, runner, now)
+        permit = super().acquire(demand, now)
         permit.mark = self._finder.started(now, paced)
         self._follow()
         return permit
 
-    def ended(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
+    def record(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
         if outcome is None:
             return
         # Any other failure got past the limit, but is no reason to go faster: the server may be sick.
-        mark = permit.mark._replace(paced=False) if outcome.failed and not outcome.refused else permit.mark
-        self._finder.ended(mark, now, outcome.refused, outcome.cooldown)
+        refused = self in outcome.refused_by
+        mark = permit.mark._replace(paced=False) if outcome.error is not None and not refused else permit.mark
+        self._finder.ended(mark, now, refused, outcome.wait)
         self._follow()
 
-    def interrupt(self) -> None:
+    def pause(self) -> None:
         self._finder.interrupt()
 
     def quiet_at(self) -> float:
@@ -83,4 +121,4 @@ class _AutoPacer(Pacer):
         old, new = self.rate, self._finder.rate
         if new != old:
             self.rate, self.gap = new, 1 / new
-            self._owner.rate_changed(self._on_change, old, new)
+            self._owner.limit_changed("rate", old, new, self._on_change)

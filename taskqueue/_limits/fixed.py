@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from .. import _checks as checks
 from .._checks import Duration
-from .interface import Limit, Meter, MeterOwner
+from .interface import Limit, Limiter, Owner
 from .pacer import Pacer
 
 
@@ -37,5 +37,5 @@ class Rate(Limit):
     def largest_cost(self) -> float:
         return self.count
 
-    def meter(self, owner: MeterOwner, together: tuple[Limit, ...]) -> Meter:
+    def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter:
         return Pacer(self.count, self.per, self.per / self.count if self.evenly_spaced else 0, self.unit)

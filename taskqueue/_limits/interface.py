@@ -1,12 +1,27 @@
-"""The interface between the scheduler and every kind of rate."""
+"""What the scheduler asks of every kind of limit: a rate, a moving cap, a hold, a quota or a lease.
+
+A `Limit` is a frozen setting. Its `Limiter` keeps the count for one queue or one key.
+
+To add a kind of limit, subclass both. For each start, the scheduler calls a limiter in this order:
+
+1. `ready_at` answers "now" or "later". After "later", `rejection` may turn that into "no".
+2. `acquire` takes the start's share, and gives a `Permit`.
+3. `enter` says that the callable is running, or `forgo` that it never will.
+4. `record` tells the outcome.
+5. `release` says that the callable has really ended.
+
+All of it happens under the queue's lock, so a limiter never blocks.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from threading import Thread
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from .._clock import NEVER
 from .._failure import On
+from .._outcome import Outcome
+from .._stats import Reason
 
 # What one start is charged, by unit. `None` is the unit of limits that have none.
 Cost: TypeAlias = Mapping[str | None, float]
@@ -17,49 +32,61 @@ ONE_START: Cost = {None: 1}
 CATCH_UP = 0.008
 
 
+class Demand(Protocol):
+    """What a limiter may know about the job that wants to start."""
+
+    cost: Cost
+    priority: float
+    is_call: bool  # A `slot()` or an attached request, which goes to the server the moment that it starts.
+
+    @property
+    def parent(self) -> object:
+        """The attempt that it is nested in, or `None`."""
+
+
 class Permit:
-    """One start's claim on one meter. It is granted, then entered or forgone, then ended."""
+    """One start's claim on one limiter."""
 
-    __slots__ = ("amount", "at", "mark", "meter", "runner")
+    __slots__ = ("amount", "at", "limiter", "mark", "spacing")
 
-    def __init__(self, meter: "Meter", amount: float, at: float, runner: Hashable = None) -> None:
-        self.meter = meter
+    def __init__(self, limiter: "Limiter", amount: float, at: float, spacing: float = 0.0) -> None:
+        self.limiter = limiter
         self.amount = amount
         self.at = at
-        self.runner = runner
-        self.mark: Any = None
+        # The seconds of an even schedule that it took. A runner that sits on such permits gets no more.
+        self.spacing = spacing
+        self.mark: Any = None  # For the limiter's own use.
 
 
-class Outcome(NamedTuple):
-    failed: bool
-    refused: bool  # It failed with what this meter takes for a rate error.
-    cooldown: float | None
+class Owner(Protocol):
+    """The queue, as a limiter sees it."""
 
+    def limit_changed(
+        self,
+        limit: Literal["rate", "concurrency"],
+        old: float,
+        new: float,
+        hook: Callable[[Any], object] | None = None,
+    ) -> None:
+        """Count and report the change, and have `hook` told. Call it once `rate` or `slots` is set."""
 
-SUCCEEDED = Outcome(False, False, None)
-
-
-class MeterOwner(Protocol):
-    """The queue, as a meter sees it."""
-
-    def rate_changed(self, hook: Callable[[Any], object] | None, old: float, new: float) -> None:
-        """Count the change, and have `hook` told of it."""
-
-    def meter_failed(self, error: BaseException) -> None:
-        """The meter cannot go on, so the queue fails."""
+    def limiter_failed(self, error: BaseException) -> None:
+        """The limiter cannot go on, so the queue fails."""
 
     def startable(self) -> int:
-        """How many tasks could start now, were it not for the rate."""
+        """How many jobs wait that have a free slot in this process."""
 
     def update(self, action: Callable[[float], None]) -> None:
-        """From a thread of the meter's own: call `action(now)` as the queue calls the meter."""
+        """From a thread of the limiter's own: call `action(now)` under the lock, and start what then can."""
 
 
 class Limit(ABC):
-    """A rate, as a frozen setting that any number of queues may use."""
+    """A frozen setting, which any number of queues may use."""
 
     unit: str | None = None
-    remote = False
+    is_remote = False  # It is kept on a server.
+    is_automatic = False  # It is found, not given. Attached requests find their own, for each host.
+    is_cap = False  # It is given as `concurrency`, not as `rate`.
 
     @property
     def largest_cost(self) -> float:
@@ -68,85 +95,85 @@ class Limit(ABC):
     def check_among(self, together: tuple["Limit", ...]) -> None:
         """Raise if this limit cannot be used with those."""
 
+    def for_requests(self) -> "Limit":
+        """Of a cap: the one that attached requests are counted against, apart from tasks."""
+        return self
+
     @abstractmethod
-    def meter(self, owner: MeterOwner, together: tuple["Limit", ...]) -> "Meter | None":
-        """Start a count. `None` means that the meter of another limit in `together` keeps it."""
+    def limiter(self, owner: Owner, together: tuple["Limit", ...]) -> "Limiter | None":
+        """Start a count. `together` holds all rates of the queue or key, then its cap if that is a `Limit`.
+
+        `None` means that the limiter of another of them keeps this count too.
+        """
 
 
-class Meter(ABC):
-    """One queue's count against a limit: how long until this cost fits, and take it."""
+class Limiter(ABC):
+    """One queue's or one key's count against a limit."""
 
+    reason: Reason = "rate"  # What `limited_by` says when `ready_at` has answered "later".
     unit: str | None = None
-    rate: float  # Starts per `period`, now.
-    period: float
-    on: On | None = None  # Which failures are rate errors, for meters that care.
-    decides = False  # Whether it ever has a `next_decision`.
-    next_decision = NEVER
-    remote = False
-    unreachable = False
+    rate: float | None = None  # Starts per `period`, now.
+    period = 1.0
+    slots = NEVER  # How many it allows in flight, now. The scheduler does that counting.
+    on: On | None = None  # The user's rule for which failures mean "too fast".
+    hears_refusals = False  # Whether to work out `outcome.refused_by` for it.
+    is_automatic = False
+    # Its permit stands for a slot, so a nested call that borrows the slot shares the permit.
+    is_lease = False
+    next_decision = NEVER  # When to call `decide`. It is read again after `acquire`, `record` and `decide`.
+    is_remote = False
+    is_unreachable = False
     remote_cooldown = -NEVER
 
-    def __init__(self) -> None:
-        self._unentered: dict[Hashable, int] = {}
+    @abstractmethod
+    def ready_at(self, demand: Demand, now: float) -> float:
+        """When the job may start. `NEVER` means that time alone will not do it."""
+
+    def rejection(self, demand: Demand, now: float) -> BaseException | None:
+        """The error to fail the job with, unsent, if it is not worth waiting. A new one for each call."""
+        return None
 
     @abstractmethod
-    def ready_at(self, cost: Cost, now: float) -> float:
-        """When `cost` fits. `NEVER` means that time alone will not do it."""
+    def acquire(self, demand: Demand, now: float) -> Permit | None:
+        """The job starts. With no permit, the limiter hears no more of it."""
 
-    @abstractmethod
-    def grant(self, cost: Cost, runner: Hashable, now: float) -> Permit:
-        """Spend `cost`, which fits. Subclasses count the permit with `_expect`."""
+    def enter(self, permit: Permit, now: float) -> None:
+        """The callable is being entered."""
 
-    @abstractmethod
+    def forgo(self, permit: Permit, now: float) -> None:
+        """The callable will never be entered."""
+
     def correct(self, permit: Permit, cost: Cost, now: float) -> None:
-        """The start really cost this much."""
+        """The start really cost this much, in the units that are named."""
 
-    @property
-    @abstractmethod
-    def gap_after_last(self) -> float:
-        """The seconds of schedule that the latest start took up."""
+    def refund(self, permit: Permit, now: float) -> None:
+        """The attempt leaves the calling to nested calls, which are charged instead of it."""
 
-    def is_stalled(self, runner: Hashable) -> bool:
-        """Whether `runner` sits on so many permits that more would come out as a burst."""
-        unentered = self._unentered.get(runner)
-        return unentered is not None and unentered * self.gap_after_last >= CATCH_UP
+    def record(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
+        """The outcome is known. It is `None` if it says nothing about the server, as for a cancel."""
 
-    def _expect(self, permit: Permit) -> None:
-        self._unentered[permit.runner] = self._unentered.get(permit.runner, 0) + 1
-
-    def enter(self, permit: Permit, now: float, *, forgone: bool) -> None:
-        """The callable is being entered, or (`forgone`) never will be."""
-        left = self._unentered.pop(permit.runner, 1) - 1
-        if left:
-            self._unentered[permit.runner] = left
-        permit.runner = None
-
-    def recount(self, unentered: list[Permit]) -> None:
-        """After an interruption: these are all the permits not yet entered."""
-        self._unentered.clear()
-        for permit in unentered:
-            if permit.meter is self:
-                self._expect(permit)
-
-    def quiet_at(self) -> float:
-        """When a new meter would do as well as this one, if nothing more starts."""
-        return -NEVER
-
-    def ended(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
-        """The attempt is over. `outcome` is `None` if it says nothing about the rate."""
+    def release(self, permit: Permit, now: float) -> None:
+        """The callable is over, and its slot is given back."""
 
     def decide(self, now: float, has_work: bool) -> None:
-        """Called once `next_decision` has come."""
+        """Called once `next_decision` has come, and any cooldown is over."""
 
     def cool(self, until: float, now: float) -> None:
         """A cooldown began or grew."""
 
-    def interrupt(self) -> None:
+    def pause(self) -> None:
         """The queue was paused or stopped."""
 
-    def inherit(self, old: "Meter", *, sole_heir: bool) -> None:
-        """This meter replaces `old`, whose recent starts still count."""
+    def inherit(self, old: "Limiter", *, sole_heir: bool) -> None:
+        """This limiter replaces `old`, whose recent starts still count."""
+
+    def recount(self, held: list[Permit], unentered: list[Permit]) -> None:
+        """Ctrl-C cut a step short. These are all of its permits not yet released, and not yet entered."""
+
+    def quiet_at(self) -> float:
+        """When a new limiter would do as well as this one, if nothing more starts."""
+        return -NEVER
 
     def close(self) -> list[Thread]:
-        """The meter will be asked for nothing more. Returns its threads, which are on their way out."""
+        """No more starts will be asked of it. Returns its threads, which are on their way out."""
         return []

@@ -1,4 +1,4 @@
-"""Everything that `rate=` accepts, turned into limits."""
+"""Everything that `rate=` and `concurrency=` accept, turned into limits."""
 
 import re
 import unicodedata
@@ -7,11 +7,13 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import TypeAlias
 
-from .automatic import AutoRate
+from .. import _checks as checks
+from .automatic import AutoConcurrency, AutoRate
 from .fixed import Rate
 from .interface import Limit
 
 RateLike: TypeAlias = str | Limit | Sequence[str | Limit]
+ConcurrencyLike: TypeAlias = int | str | Limit
 
 _SECONDS = {
     word: Fraction(seconds)
@@ -28,15 +30,30 @@ _SECONDS = {
 # A separator only counts before three digits: "1,5/s" could mean two things, so it is refused.
 _NUMBER = r"(?:[1-9]\d{0,2}(?:[,_ ]\d{3})+|\d+)(?:\.\d+)?|\.\d+"
 _RATE = re.compile(
-    rf"""(?P<count>{_NUMBER}) (?P<thousands>k\b)? \s*
-    (?: (?:[rq]p) (?P<initial>[smhd])
+    rf"""(?P<count>{_NUMBER}) (?P<thousands>\ ?k\b)? \s*
+    (?: (?P<acronym>[a-z]p (?P<initial>[smhd]))
       | (?P<noun>[a-z]+(?:\ [a-z]+)??)?? \s* (?: / | \b(?:per|every|each|in|an?)\b ) \s*
         (?P<periods>{_NUMBER})? \s* (?P<period>[a-z]+) \.?
     )""",
     re.VERBOSE,
 )
-# Words that would change the meaning if they were skipped as "requests" is.
-_NOT_STARTS = re.compile(r"\b(tokens?|[kmg]i?b|bytes?|m|hundred|thousand|million|billion)\b")
+# Words for what is started. Any other might change the meaning, as "tokens" or "million" would.
+_STARTS = re.compile(
+    r"[rq]p[smhd]|api|http|web|queries|retries|(search|fetch|batch)(es)?|(req|request|call|query|task|job|start"
+    r"|time|hit|op|operation|item|page|url|message|msg|email|mail|event|transaction|read|write|get|post|upload"
+    r"|download|file|image|record|row|attempt|lookup|completion|prompt|connection|action|run)s?"
+)
+_LONGEST_STRETCH = 1000  # A fraction's window is made at most this many times longer, to hold whole starts.
+
+
+def parse_concurrency(concurrency: object) -> int | Limit | None:
+    if isinstance(concurrency, str) and concurrency.strip().lower() == "auto":
+        return AutoConcurrency()
+    if isinstance(concurrency, Limit) and concurrency.is_cap:
+        return concurrency
+    if concurrency is not None:
+        checks.number("concurrency", concurrency, 'a whole number, 1 or more, or "auto"')
+    return checks.optional_count("concurrency", concurrency)
 
 
 def parse_limits(rate: object) -> tuple[Limit, ...]:
@@ -46,7 +63,7 @@ def parse_limits(rate: object) -> tuple[Limit, ...]:
 
 
 def parse_limit(rate: object) -> Limit:
-    if isinstance(rate, Limit):
+    if isinstance(rate, Limit) and not rate.is_cap:
         return rate
     if isinstance(rate, str):
         return _parse_text(rate)
@@ -63,18 +80,20 @@ def _parse_text(typed: str) -> Limit:
     period = match and _SECONDS.get(match["period"] or match["initial"])
     if not match or not period:
         raise ValueError(f'rate must be a count and a period, as in "100/min" or "10 per 5s", not {typed!r}')
-    if _NOT_STARTS.search(match["noun"] or ""):
-        raise ValueError(
-            f"rate must count starts when it is a string, not {typed!r}: "
-            'for another unit, write Rate(90_000, per=60, unit="tokens")'
-        )
+    for word in (match["noun"] or match["acronym"] or "").split():
+        if not _STARTS.fullmatch(word):
+            raise ValueError(
+                f"rate must count starts when it is a string, and {word!r} in {typed!r} may mean something "
+                'else: leave it out, or for another unit write Rate(90_000, per=60, unit="tokens")'
+            )
     count = _exact(match["count"]) * (1000 if match["thousands"] else 1)
     per = _exact(match["periods"] or "1") * period
     if not count or not per:
         raise ValueError(f"rate must have a count and a period above 0, not {typed!r}")
     if count < 1:
         return Rate(1, float(per / count))
-    return Rate(count.numerator, float(per * count.denominator))
+    starts = count.limit_denominator(_LONGEST_STRETCH).numerator
+    return Rate(starts, float(f"{float(per * starts / count):.15g}"))
 
 
 def _exact(digits: str) -> Fraction:

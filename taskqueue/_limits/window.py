@@ -47,5 +47,5 @@ class Window:
     def copy(self) -> "Window":
         twin = Window()
         for permit in self.log:
-            twin.record(Permit(permit.meter, permit.amount, permit.at))
+            twin.record(Permit(permit.limiter, permit.amount, permit.at))
         return twin

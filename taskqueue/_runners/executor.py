@@ -53,8 +53,8 @@ class _InContext:
         self._context = copy_context()
 
     def __call__(self) -> Any:
-        if running := self._context.get(RUNNING):
-            running[1].thread = threading.get_ident()  # So that a deadlock on this thread is seen.
+        if running := self._context.get(RUNNING):  # So that a deadlock on this thread is seen.
+            self._context.run(RUNNING.set, (running[0], running[1], threading.get_ident()))
         return self._context.run(self._call)
 
     def __reduce__(self) -> tuple[Any, ...]:

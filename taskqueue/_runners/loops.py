@@ -1,8 +1,12 @@
-"""Running coroutine tasks on an event loop, and noticing when that loop ends."""
+"""Running coroutine tasks on an event loop, and noticing when that loop ends.
+
+A loop ends in two ways. `asyncio.run` first cancels every task, which a sentinel task of ours feels, so
+that no backlog starts on a dying loop. A bare `close()` tells nobody, but it drops the loop's timers,
+and with them a `CloseDetector`.
+"""
 
 import asyncio
 import threading
-import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Coroutine
@@ -12,103 +16,67 @@ from functools import partial
 from inspect import isawaitable
 from sys import is_finalizing
 from types import CoroutineType
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar, cast
 
+from .._compat import never_report_as_pending, running_loop
 from .._current import RUNNING, Supervisor
-from .._safety.deadlock import Wait
 from .._safety.interrupts import came_from_signal
-from .._scheduling.gates import RunnerGate
-from .._scheduling.job import Attempt, Job
-from .._task import Task
+from .._scheduling import states
+from .._scheduling.gates import Runner
+from .._scheduling.job import Attempt
+from .own_loop import OwnLoop, own_loop_for, own_loop_of
 
-_FIRST_LOOK, _LAST_LOOK = 0.05, 1.0
-_REST_PER_LOOK = 100  # Times as long as the look took, so that looking never costs the loop over 1%.
+_A_DAY = 86400.0  # Some loops cannot set a timer much further off.
 
 
 class Reports(Supervisor, Protocol):
-    """Where a host sends its news. Called without the lock."""
+    """Where a runner sends its news. These take the lock themselves."""
 
     name: str
+    read: Callable[..., Any]
 
     def enter(self, attempt: Attempt) -> None: ...
+
+    def call(self, attempt: Attempt) -> Any: ...
 
     def report(self, attempt: Attempt, value: object, error: BaseException | None) -> object: ...
 
     def report_cancelled(self, attempt: Attempt, reason: object) -> None: ...
 
-    def loop_ended(self, host: "LoopHost") -> None: ...
-
-    def look_for_deadlock(self, host: "LoopHost") -> bool: ...
+    def loop_ended(self, runner: "OnLoop") -> None: ...
 
 
-class LoopHost:
-    """One queue's presence on one loop. It lasts only while the queue has jobs for that loop.
+class OnLoop(Runner):
+    """A runner whose attempts need one event loop. It lasts only while the queue has jobs for it."""
 
-    A loop ends in two ways. `asyncio.run` first cancels every task, which a *sentinel* task feels,
-    so that no backlog starts on a dying loop. A bare `close()` tells nobody, but it drops the
-    loop's timers, and with them a `_Canary`.
+    loop: asyncio.AbstractEventLoop
 
-    Each asyncio task is let go as it ends, on the loop. Free-threaded 3.14 can corrupt its memory
-    if one is freed on another thread (python/cpython#153809), as a host or an attempt may be.
-    """
-
-    def __init__(self, loop: asyncio.AbstractEventLoop, reports: Reports) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, reports: Reports, loops: "Loops") -> None:
+        super().__init__()
         self.loop = loop
-        self.gate = RunnerGate(float("inf"))
-        self.jobs: set[Job] = set()
+        self.own_loop = own_loop_of(loop)  # `None` if the loop is the user's.
         self.thread: int | None = None
+        self.reports = reports
         self.is_discarded = False
-        # What its attempts awaited at the last look, and those waits that have lasted.
-        self.awaited: dict[Attempt, set[Task[Any]]] = {}
-        self.waits: list[Wait] = []
-        self._reports = reports
+        self._loops = loops
+        self._is_retired = False
         self._inbox: deque[Callable[[], object]] = deque()
-        self._sentinel: asyncio.Task[None] | None = None
-        self._dismissal: asyncio.Future[None] | None = None
-        self._canary_timer: Callable[[], asyncio.TimerHandle | None] = lambda: None
-        self._dismissed = False
-        self._no_context = Context()
-        self._unreported: dict[asyncio.Task[None], Attempt] = {}
-        self._handed_over: dict[Attempt, Coroutine[Any, Any, Any]] = {}
-
-    # Under the lock, from any thread
+        self._close_timer: Callable[[], asyncio.TimerHandle | None] = lambda: None
 
     def open(self) -> None:
-        self._on_loop(self._keep_watch)
+        self._on_loop(self._watch)
 
-    def launch(self, attempt: Attempt) -> None:
-        if self._inbox or asyncio._get_running_loop() is not self.loop:
-            self._post(partial(self._create_task, attempt, attempt.job.context))
-        else:
-            self._create_task(attempt, attempt.job.context)
-
-    def take_over(self, attempt: Attempt, coroutine: Coroutine[Any, Any, Any], context: Context) -> None:
-        """Await the coroutine that a thread task returned."""
-        self._handed_over[attempt] = coroutine
-        self._post(partial(self._create_task, attempt, context))
-
-    def relaunch(self, attempts: list[Attempt]) -> None:
-        """After Ctrl-C, which may have stopped any of the calls here halfway."""
-        self._inbox.extend(partial(self._create_task, a, a.job.context) for a in attempts)
-        self._wake_loop()
-
-    def interrupt(self, attempt: Attempt) -> None:
-        self._on_loop(partial(self._cancel, attempt))
-
-    def dismiss(self) -> None:
-        self._dismissed = True
+    def retire(self) -> None:
+        self._is_retired = True
+        self._loops.forget(self)
         self._on_loop(self._stop_watching)
 
-    def is_ending(self) -> bool:
-        sentinel, dismissal = self._sentinel, self._dismissal
-        if (dismissal is not None and dismissal.cancelled()) or (
-            sentinel is not None and sentinel.cancelled()
-        ):
-            return True
-        return self.loop.is_closed()
+    def discard(self, attempt: Attempt) -> None:
+        """Without the lock: the loop will never run again, so end the attempt."""
+        self.reports.report_cancelled(attempt, None)
 
     def _on_loop(self, action: Callable[[], object]) -> None:
-        if asyncio._get_running_loop() is self.loop and not self._inbox:
+        if running_loop() is self.loop and not self._inbox:
             action()
         else:
             self._post(action)
@@ -120,119 +88,187 @@ class LoopHost:
 
     def _wake_loop(self) -> None:
         with suppress(RuntimeError):
-            self.loop.call_soon_threadsafe(self._read_inbox, _Canary(self), context=Context())
+            self.loop.call_soon_threadsafe(self._read_inbox, CloseDetector(self), context=Context())
         if self.loop.is_closed():
-            self._reports.loop_ended(self)
+            self.reports.loop_ended(self)
 
-    # Without the lock
-
-    def discard(self, attempt: Attempt) -> None:
-        """The loop will never run again: close the coroutine, so that it has ended when its slot is freed."""
-        self._inbox.clear()
-        task, attempt.handle = attempt.handle, None
-        if self._unreported.pop(task, None):
-            task._log_destroy_pending = False
-            with suppress(RuntimeError):  # It tried to await in its clean-up.
-                task.get_coro().close()
-        self._give_up(attempt)
-
-    # On the loop
-
-    def attempts(self) -> list[Attempt]:
-        return list(self._unreported.values())
-
-    def _read_inbox(self, canary: "_Canary") -> None:
-        for action in self._reports.read(self._take_inbox):
+    def _read_inbox(self, detector: "CloseDetector") -> None:
+        for action in self.reports.read(self._take_inbox):
             action()
 
     def _take_inbox(self) -> deque[Callable[[], object]]:
         actions, self._inbox = self._inbox, deque()
         return actions
 
-    def _keep_watch(self) -> None:
+    def _watch(self) -> None:
         self.thread = threading.get_ident()
+        self._set_close_timer()
+
+    def _set_close_timer(self) -> None:
+        if not self._is_retired:
+            self._close_timer = weakref.ref(
+                self.loop.call_later(_A_DAY, CloseDetector(self), context=Context())
+            )
+
+    def _stop_watching(self) -> None:
+        if timer := self._close_timer():
+            timer.cancel()
+
+    def _loop_was_closed(self) -> None:
+        self.reports.loop_ended(self)
+
+
+class CloseDetector:
+    """Held only by a loop, which lets go of it when it is closed."""
+
+    def __init__(self, runner: OnLoop) -> None:
+        self._runner = runner
+
+    def __call__(self) -> None:
+        self._runner._set_close_timer()
+
+    def __del__(self) -> None:
+        if not is_finalizing() and hasattr(self, "_runner") and self._runner.loop.is_closed():
+            self._runner._loop_was_closed()
+
+
+class LoopRunner(OnLoop):
+    """Runs each attempt as an asyncio task.
+
+    Each of those is let go as it ends, on the loop. Free-threaded 3.14 can corrupt its memory if one is
+    freed on another thread (python/cpython#153809).
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, reports: Reports, loops: "Loops") -> None:
+        super().__init__(loop, reports, loops)
+        self.tasks: dict[Attempt, asyncio.Task[None] | None] = {}  # `None` until the task is made.
+        self._attempts: dict[asyncio.Task[None], Attempt] = {}
+        self._handed_over: dict[Attempt, Coroutine[Any, Any, Any]] = {}
+        self._sentinel: asyncio.Task[None] | None = None
+        self._dismissal: asyncio.Future[None] | None = None
+        self._no_context = Context()
+
+    # Under the lock, from any thread
+
+    def start(self, attempt: Attempt) -> None:
+        self.tasks[attempt] = None
+        if self._inbox or running_loop() is not self.loop:
+            self._post(partial(self._create_task, attempt, attempt.job.context))
+        else:
+            self._create_task(attempt, attempt.job.context)
+
+    def take_over(self, attempt: Attempt, coroutine: Coroutine[Any, Any, Any], context: Context) -> None:
+        """Await the coroutine that a thread task returned."""
+        self.tasks[attempt], self._handed_over[attempt] = None, coroutine
+        self._post(partial(self._create_task, attempt, context))
+
+    def interrupt(self, attempt: Attempt) -> None:
+        self._on_loop(partial(self._cancel, attempt))
+
+    def restart(self, attempts: list[Attempt]) -> None:
+        for attempt in attempts:
+            self.tasks.setdefault(attempt, None)
+            self._inbox.append(partial(self._create_task, attempt, attempt.job.context))
+        self._wake_loop()
+
+    def activity(self) -> list[tuple[Attempt, int | None]]:
+        return [(attempt, self.thread) for attempt in self.tasks.copy()]
+
+    # Without the lock
+
+    def discard(self, attempt: Attempt) -> None:
+        """Closes the coroutine, so that it has ended when its slot is freed."""
+        self._inbox.clear()
+        task = self.tasks.pop(attempt, None)
+        if task is not None and self._attempts.pop(task, None) is not None:
+            never_report_as_pending(task)
+            with suppress(RuntimeError):  # It tried to await in its clean-up.
+                cast(Any, task.get_coro()).close()
+        self._give_up(attempt)
+
+    def _loop_was_closed(self) -> None:
+        sentinel, self._sentinel = self._sentinel, None
+        _close_if_unstarted(sentinel and sentinel.get_coro())
+        super()._loop_was_closed()
+
+    # On the loop
+
+    def _is_ending(self) -> bool:
+        sentinel, dismissal = self._sentinel, self._dismissal
+        if (dismissal is not None and dismissal.cancelled()) or (
+            sentinel is not None and sentinel.cancelled()
+        ):
+            return True
+        return self.loop.is_closed()
+
+    def _watch(self) -> None:
         self._dismissal = self.loop.create_future()
-        name = f"{self._reports.name}-sentinel"
+        name = f"{self.reports.name}-sentinel"
         self._sentinel = Context().run(asyncio.Task, _wait_for(self._dismissal), loop=self.loop, name=name)
-        self._sentinel._log_destroy_pending = False  # type: ignore[attr-defined]
+        never_report_as_pending(self._sentinel)
         self._sentinel.add_done_callback(self._sentinel_ended, context=Context())
-        self._perch(_Canary(self), _FIRST_LOOK)
-
-    def _perch(self, canary: "_Canary", pause: float) -> None:
-        timer = self.loop.call_later(pause, self._look_around, canary, pause, context=Context())
-        self._canary_timer = weakref.ref(timer)
-
-    def _look_around(self, canary: "_Canary", pause: float) -> None:
-        began, pause = time.thread_time(), min(2 * pause, _LAST_LOOK)
-        try:
-            if self._reports.look_for_deadlock(self):
-                pause = _FIRST_LOOK
-        finally:
-            if not self._dismissed:
-                self._perch(canary, max(pause, _REST_PER_LOOK * (time.thread_time() - began)))
+        super()._watch()
 
     def _stop_watching(self) -> None:
         if self._dismissal is not None and not self._dismissal.done():
             self._dismissal.set_result(None)
-        if timer := self._canary_timer():
-            timer.cancel()
+        super()._stop_watching()
 
     def _sentinel_ended(self, sentinel: "asyncio.Task[None]") -> None:
         if self._dismissal is not None:
             self._dismissal.cancel()  # It may have been cancelled before it could await this.
         self._sentinel = None
-        if not self._dismissed:
-            self._reports.loop_ended(self)
+        if not self._is_retired:
+            self.reports.loop_ended(self)
 
     def _create_task(self, attempt: Attempt, context: Context) -> None:
-        if attempt.handle is not None or attempt.ended:
-            return
-        if self.is_ending():
+        if self.tasks.get(attempt, True) is not None:
+            return  # `restart` asked for it again.
+        if self._is_ending():
             # A task made now would be missed by `asyncio.run`, which has already listed its tasks.
             self.loop.call_soon(self._give_up, attempt, context=Context())
             return
         # Not `create_task`: an eager task factory would run the user's code here, under the lock.
-        attempt.handle = task = context.run(asyncio.Task, self._run(attempt), loop=self.loop)
-        self._unreported[task] = attempt
+        self.tasks[attempt] = task = context.run(asyncio.Task, self._run(attempt), loop=self.loop)
+        self._attempts[task] = attempt
         task.add_done_callback(self._task_cut_short, context=self._no_context)
 
     def _cancel(self, attempt: Attempt) -> None:
         # `asyncio.run` cancels every task itself, and a second cancel would cut its clean-up short.
-        if attempt.handle is not None and not self.is_ending():
-            attempt.handle.cancel(attempt.reason)
+        if (task := self.tasks.get(attempt)) and attempt.stop_reason and not self._is_ending():
+            task.cancel(attempt.stop_reason[0])
 
     def _task_cut_short(self, task: "asyncio.Task[None]") -> None:
         """A task that is cancelled before its first step runs none of `_run`."""
         if not task.cancelled():
             task.exception()  # A signal's, which has already been raised from the loop.
-        if attempt := self._unreported.pop(task, None):
+        if attempt := self._attempts.pop(task, None):
             self._give_up(attempt)
-            attempt.handle = None
 
     def _give_up(self, attempt: Attempt) -> None:
         _close_if_unstarted(self._handed_over.pop(attempt, None))
-        if not attempt.abandoned and self.is_ending():
-            self._reports.loop_ended(self)
-        self._reports.report_cancelled(attempt, None)
+        if self._is_ending():
+            self.reports.loop_ended(self)
+        self.reports.report_cancelled(attempt, None)
+        self.tasks.pop(attempt, None)
 
     async def _run(self, attempt: Attempt) -> None:
-        reports, job = self._reports, attempt.job
-        if attempt.permits and not attempt.entered:
+        reports, job = self.reports, attempt.job
+        if job.state is states.STARTING:
             reports.enter(attempt)
-        if attempt.abandoned:
+        if job.state is not states.RUNNING:
             return
-        attempt.thread = self.thread
-        RUNNING.set((reports, attempt))
+        RUNNING.set((reports, attempt, self.thread))
         try:
-            value = self._handed_over.pop(attempt, None) or job.fn(*job.args, **job.kwargs)
+            value = self._handed_over.pop(attempt, None) or reports.call(attempt)
             if type(value) is CoroutineType or isawaitable(value):
                 value = await value
         except asyncio.CancelledError as cancelled:
-            if self.is_ending():
+            if self._is_ending():
                 Context().run(reports.loop_ended, self)
             Context().run(reports.report_cancelled, attempt, cancelled.args[0] if cancelled.args else None)
         except BaseException as error:
-            if asyncio._get_running_loop() is not self.loop:
+            if running_loop() is not self.loop:
                 return  # `discard` is closing it.
             # In an empty context, so that callbacks and classifiers see none of the task's changes.
             Context().run(reports.report, attempt, None, error)
@@ -241,23 +277,9 @@ class LoopHost:
         else:
             Context().run(reports.report, attempt, value, None)
         # All is reported, so spare the loop a callback. Ctrl-C in the lines above leaves it in place.
-        attempt.handle.remove_done_callback(self._task_cut_short)
-        del self._unreported[attempt.handle]
-        attempt.handle = None
-
-
-class _Canary:
-    """Held only by the loop, which lets go of it when it is closed."""
-
-    def __init__(self, host: LoopHost) -> None:
-        self._host = host
-
-    def __del__(self) -> None:
-        host = self._host
-        if not is_finalizing() and host.loop.is_closed():
-            sentinel, host._sentinel = host._sentinel, None
-            _close_if_unstarted(sentinel and sentinel.get_coro())
-            host._reports.loop_ended(host)
+        if task := self.tasks.pop(attempt):
+            task.remove_done_callback(self._task_cut_short)
+            del self._attempts[task]
 
 
 async def _wait_for(future: "asyncio.Future[None]") -> None:
@@ -268,3 +290,51 @@ def _close_if_unstarted(coroutine: Any) -> None:
     """Spares the user a "never awaited" warning. Closing one that has started would run its code."""
     if getattr(coroutine, "cr_await", True) is None and not coroutine.cr_running:
         coroutine.close()
+
+
+Kind = TypeVar("Kind", bound=OnLoop)
+
+
+class Loops:
+    """One queue's runners on event loops. Call it under the lock."""
+
+    def __init__(self, reports: Reports) -> None:
+        self.runners: dict[OnLoop, None] = {}
+        self.own_loops: set[OwnLoop] = set()  # Those that the queue has used.
+        self._open: dict[tuple[type, object], Any] = {}
+        self._reports = reports
+
+    def runner(self, kind: type[Kind], loop: asyncio.AbstractEventLoop | None) -> Kind:
+        """With no loop, the library's own. Raises if the system refuses a thread or a socket for that."""
+        loop = loop or own_loop_for(running_loop()).loop
+        runner: Kind | None = self._open.get((kind, loop))
+        if runner is None:
+            runner = kind(loop, self._reports, self)
+            if runner.own_loop is not None:
+                runner.own_loop.keep_running(runner)
+                self.own_loops.add(runner.own_loop)
+            self.runners[runner] = None
+            runner.open()
+            self._open[kind, loop] = runner
+        return runner
+
+    def seal(self, runner: OnLoop) -> bool:
+        """Later jobs for its loop, such as clean-up work on a dying one, get a new runner."""
+        is_open = self._open.get((type(runner), runner.loop)) is runner
+        if is_open:
+            del self._open[type(runner), runner.loop]
+        return is_open
+
+    def forget(self, runner: OnLoop) -> None:
+        self.seal(runner)
+        if runner.own_loop is not None:
+            runner.own_loop.release(runner)
+        self.runners.pop(runner, None)
+
+    def on_users_loops(self) -> list[OnLoop]:
+        return [runner for runner in self.runners if runner.own_loop is None]
+
+    def stopped_here(self) -> list[asyncio.AbstractEventLoop]:
+        """Loops that this thread ran last, and that nobody runs now."""
+        here = threading.get_ident()
+        return [it.loop for it in self.on_users_loops() if it.thread == here and not it.loop.is_running()]

@@ -1,73 +1,42 @@
-"""The event loop on which a queue runs coroutines that were added from outside any loop."""
+"""The event loop for coroutines that were added from outside any loop.
+
+All queues share it, and it stays open until exit, because clients and locks are tied to the loop that
+they were first used on. Its thread comes and goes with the work.
+"""
 
 import asyncio
 import contextlib
 import threading
-from typing import ClassVar
-from weakref import WeakValueDictionary
 
-from .._compat import LINGER, start_thread
-from .._safety.interrupts import holding
+from .._compat import LINGER, holding, start_thread
 
 
 class OwnLoop:
-    """The thread comes and goes with the work. The loop stays, as clients and locks are tied to it.
+    """Several queues call it, so it has a lock of its own."""
 
-    A coroutine here may add to another queue, which then holds this loop too. Hence a lock of its own.
-    """
-
-    _all: ClassVar["WeakValueDictionary[asyncio.AbstractEventLoop, OwnLoop]"] = WeakValueDictionary()
-
-    def __init__(self, name: str) -> None:
+    def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
-        self._all[self.loop] = self
-        self._name = f"{name}-loop"
+        self.thread: threading.Thread | None = None
         self._lock = threading.RLock()
-        self._thread: threading.Thread | None = None
         self._stopper: asyncio.TimerHandle | None = None
-        self._holders: set[object] = set()
-        self._is_closing = False
+        self._users: set[object] = set()
 
-    @classmethod
-    def of(cls, loop: asyncio.AbstractEventLoop) -> "OwnLoop | None":
-        return cls._all.get(loop)
-
-    @property
-    def is_closed(self) -> bool:
-        return self._is_closing and not self._holders
-
-    def hold(self, holder: object) -> None:
+    def keep_running(self, user: object) -> None:
         """Raises `RuntimeError` if the system refuses a thread."""
-        holding(self._lock, self._hold, holder)
+        holding(self._lock, self._keep_running, user)
 
-    def release(self, holder: object) -> None:
-        holding(self._lock, self._release, holder)
-
-    def close(self) -> list[threading.Thread]:
-        """Once no other queue holds it."""
-        return holding(self._lock, self._close)
-
-    def disown(self) -> None:
-        """In a forked child, where closing the loop would unhook the parent's from their shared selector."""
-        self.loop.close = lambda: None  # type: ignore[method-assign]
-
-    def _hold(self, holder: object) -> None:
-        self._thread = self._thread or start_thread(self._name, self._serve, daemon=True)
-        self._holders.add(holder)
-
-    def _release(self, holder: object) -> None:
-        self._holders.discard(holder)
+    def release(self, user: object) -> None:
+        self._users.discard(user)
         with contextlib.suppress(RuntimeError):
-            self.loop.call_soon_threadsafe(self.loop.stop if self.is_closed else self._stop_later)
+            self.loop.call_soon_threadsafe(self._stop_later)
 
-    def _close(self) -> list[threading.Thread]:
-        try:
-            self._hold(self)
-        except RuntimeError:
-            self.loop.close()
-        self._is_closing = True
-        self._release(self)
-        return [self._thread] if self._thread and self.is_closed else []
+    def stop_if_unused(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            self.loop.call_soon_threadsafe(lambda: self._users or self.loop.stop())
+
+    def _keep_running(self, user: object) -> None:
+        self.thread = self.thread or start_thread("taskqueue-loop", self._serve, daemon=True)
+        self._users.add(user)
 
     def _stop_later(self) -> None:
         if self._stopper is not None:
@@ -76,27 +45,30 @@ class OwnLoop:
 
     def _serve(self) -> None:
         with self._lock:
-            if self._thread is not threading.current_thread():
-                return  # Ctrl-C cut `hold` short.
+            if self.thread is not threading.current_thread():
+                return  # Ctrl-C cut `keep_running` short.
         while True:
             # asyncio lets these two out of any task, such as one that the user's coroutine made.
             with contextlib.suppress(SystemExit, KeyboardInterrupt):
                 self.loop.run_forever()
             with self._lock:
-                if self.is_closed:
-                    break
-                if not self._holders:
-                    self._thread = None
+                if not self._users:
+                    self.thread = None
                     return
-        with contextlib.closing(self.loop):
-            self._finish()
 
-    def _finish(self) -> None:
+    def _close(self, patience: float) -> None:
         """End as `asyncio.run` does."""
-        last_rites = self.loop.create_task(_cancel_the_rest(self.loop))
-        last_rites.add_done_callback(lambda _: self.loop.stop())
-        while not last_rites.done():  # An earlier `stop` may still be on its way.
-            self.loop.run_forever()
+        with contextlib.suppress(RuntimeError):
+            self.keep_running(self)
+            thread, finished = self.thread, threading.Event()
+            ending = asyncio.run_coroutine_threadsafe(_cancel_the_rest(self.loop), self.loop)
+            ending.add_done_callback(lambda _: finished.set())
+            finished.wait(patience)
+            self._users.clear()
+            self.stop_if_unused()
+            if thread is not None:
+                thread.join(patience)
+            self.loop.close()
 
 
 async def _cancel_the_rest(loop: asyncio.AbstractEventLoop) -> None:
@@ -105,3 +77,35 @@ async def _cancel_the_rest(loop: asyncio.AbstractEventLoop) -> None:
         task.cancel()
     await asyncio.gather(*leftovers, return_exceptions=True)
     await loop.shutdown_asyncgens()
+
+
+# A coroutine on one of them may block until other coroutines are done. Those then go to the next one.
+_by_depth: dict[int, OwnLoop] = {}
+
+
+def own_loop_for(blocked: asyncio.AbstractEventLoop | None) -> OwnLoop:
+    """The loop to use for a caller that may block the loop `blocked`."""
+    depth = next((depth + 1 for depth, own in _by_depth.copy().items() if own.loop is blocked), 0)
+    if depth not in _by_depth:
+        made = OwnLoop()
+        if _by_depth.setdefault(depth, made) is not made:
+            made.loop.close()
+    return _by_depth[depth]
+
+
+def own_loop_of(loop: asyncio.AbstractEventLoop) -> OwnLoop | None:
+    return next((own for own in _by_depth.copy().values() if own.loop is loop), None)
+
+
+def close_own_loops(patience: float) -> None:
+    while _by_depth:
+        _by_depth.popitem()[1]._close(patience)
+
+
+def forget_own_loops() -> list[OwnLoop]:
+    """In a forked child, where closing a loop would unhook the parent's from their shared selector."""
+    inherited = list(_by_depth.values())
+    _by_depth.clear()
+    for own in inherited:
+        own.loop.close = lambda: None  # type: ignore[method-assign]
+    return inherited

@@ -6,107 +6,116 @@ from collections.abc import Callable
 from itertools import count
 from typing import cast
 
+from .._clock import NEVER
 from .._compat import LINGER, Thread, start_thread
+from .._lock import QueueLock
+from .._scheduling.gates import Runner
 from .._scheduling.job import Attempt
 
 
-class _Role(threading.local):
-    """The pool that this thread works for."""
-
-    pool: "Pool | None" = None
+class _ThisThread(threading.local):
+    pool: "Pool | None" = None  # The one that it works for.
 
 
-role = _Role()
+this_thread = _ThisThread()
 
 
-def _this_worker() -> Thread:
-    return cast(Thread, threading.current_thread())
-
-
-class Pool:
+class Pool(Runner):
     """Call everything with the queue's lock held."""
 
-    def __init__(self, name: str, lock: threading.RLock, serve: Callable[[], None]) -> None:
+    def __init__(self, name: str, lock: QueueLock, serve: Callable[[], None]) -> None:
+        super().__init__()
         self.ready: deque[Attempt] = deque()
+        self.start = self.ready.append  # type: ignore[method-assign, assignment]
         # Workers with an attempt, or with callbacks. The rest will look at `ready` next.
         self.busy: dict[int, Attempt | None] = {}
-        # The waits of workers that are blocked in a callback, and so may be replaced.
-        self.lent: Counter[object] = Counter()
+        self.workers: set[Thread] = set()
         self._name = name
+        self._lock = lock
         self._serve = serve
-        self._work_arrived = threading.Condition(lock)
-        self.sleeping = 0
+        self._work_arrived = threading.Condition(lock.mutex)
+        self._blocked: Counter[object] = Counter()  # The waits of workers that are blocked on this queue.
+        self._sleeping = 0
         self._woken = 0
-        self._workers: set[Thread] = set()
         self._leaving: list[Thread] = []
         self._numbers = count(1)
-        self._closed = False
+        self._is_closed = False
 
-    def staff(self, most: float) -> None:
+    def staff(self) -> None:
         """See that a worker is on its way to each ready attempt.
 
         Raises:
-            RuntimeError: There is no worker, and the system refused to start one.
+            RuntimeError: No worker can ever come, as the system refused to start one.
         """
-        while len(self.ready) > len(self._workers) - len(self.busy) - self.sleeping:
-            if self.sleeping:
-                self.wake_one()
-            elif len(self._workers) - len(self.lent) >= most or not self._hire():
+        while len(self.ready) > len(self.workers) - len(self.busy) - self._sleeping:
+            if self._sleeping:
+                self._work_arrived.notify()
+                self._sleeping, self._woken = self._sleeping - 1, self._woken + 1
+                continue
+            # Work may wait for a worker that is in a callback, unless it has a time limit to keep.
+            most = max(self.slots, self.running) * (1 if self.ready[-1].job.options.timeout is None else 2)
+            if len(self.workers) - len(self._blocked) >= most or not self._hire():
                 return
-
-    def wake_one(self) -> None:
-        self._work_arrived.notify()
-        self.sleeping, self._woken = self.sleeping - 1, self._woken + 1
 
     def wake_all(self) -> None:
         self._work_arrived.notify_all()
-        self.sleeping, self._woken = 0, self._woken + self.sleeping
+        self._sleeping, self._woken = 0, self._woken + self._sleeping
 
-    def claim(self, worker: int) -> Attempt | None:
-        if not self.ready:
-            self.busy.pop(worker, None)
-            return None
-        attempt = self.busy[worker] = self.ready.popleft()
-        attempt.thread = worker
-        return attempt
+    def replace_blocked_worker(self, now: float, waiter: object) -> None:
+        self._blocked[waiter] += 1
+        self._lock.is_hurried = True  # `concurrent.futures.wait` has its futures locked.
+
+    def note_unblocked(self, waiter: object) -> None:
+        """Needs no lock. `as_completed` begins once for each task, and ends likewise, one by one."""
+        if self._blocked[waiter] > 1:
+            self._blocked[waiter] -= 1
+        else:
+            self._blocked.pop(waiter, None)
+
+    def restart(self, attempts: list[Attempt]) -> None:
+        started = {*self.ready, *self.busy.values()}
+        self.ready.extend(attempt for attempt in attempts if attempt not in started)
+        self.wake_all()  # A `notify` that was cut short would swallow the next one.
+
+    def activity(self) -> list[tuple[Attempt, int | None]]:
+        at_work = [(attempt, worker) for worker, attempt in self.busy.items() if attempt is not None]
+        return [*at_work, *((attempt, None) for attempt in self.ready)]
 
     def _hire(self) -> bool:
         try:
             worker = start_thread(f"{self._name}-worker-{next(self._numbers)}", self._work, daemon=False)
         except RuntimeError:
-            if len(self._workers) > len(self.lent):
+            if len(self.workers) > len(self._blocked):
                 return False
             raise
-        self._workers.add(worker)
+        self.workers.add(worker)
         return True
 
     def _work(self) -> None:
-        role.pool = self
+        this_thread.pool = self
         with self._work_arrived:
-            self._workers.add(_this_worker())  # In case Ctrl-C stopped `_hire` short.
+            self.workers.add(cast(Thread, threading.current_thread()))  # In case Ctrl-C cut `_hire` short.
         self._serve()
 
-    def await_work(self, worker: int) -> bool:
-        """Sleep until an attempt is ready. If none comes, this worker is let go."""
+    def await_work(self, worker: int, due_in: float) -> bool:
+        """Sleep until an attempt is ready, or for `due_in` seconds. Returns false if the worker is let go."""
         self.busy.pop(worker, None)
-        while not self.ready:
-            self.sleeping += 1
-            notified = not self._closed and self._work_arrived.wait(LINGER)
-            if self._woken:
-                self._woken -= 1
-            else:
-                self.sleeping -= 1
-            if not notified and not self.ready:
-                self._let_go()
-                return False
-        return True
-
-    def _let_go(self) -> None:
-        worker = _this_worker()
-        self._workers.discard(worker)
-        self._leaving = [*(thread for thread in self._leaving if not thread.is_over), worker]
+        if self.ready:
+            return True
+        self._sleeping += 1
+        is_notified = not self._is_closed and self._work_arrived.wait(min(max(0, due_in), LINGER))
+        if self._woken:
+            self._woken -= 1
+        else:
+            self._sleeping -= 1
+        if is_notified or self.ready or (due_in < NEVER and not self._is_closed):
+            return True
+        thread = cast(Thread, threading.current_thread())
+        self.workers.discard(thread)
+        self._leaving = [*(other for other in self._leaving if not other.is_over), thread]
+        return False
 
     def close(self) -> list[threading.Thread]:
-        self._closed = True
+        self._is_closed = True
         self.wake_all()
-        return [*self._workers, *self._leaving]
+        return [*self.workers, *self._leaving]

@@ -1,62 +1,62 @@
 """Every blocking wait on a queue comes through here, to be refused if it could never end."""
 
-import asyncio
 import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .._current import RUNNING
+from .._compat import running_loop
+from .._current import RUNNING, enclosing
 from .._errors import DeadlockError
-from .._runners.threads import role
+from .._lock import QueueLock
+from .._log import logger, name_of
+from .._runners.loops import Loops
+from .._runners.threads import Pool, this_thread
 from .._scheduling.job import Attempt
-from .._task import UNSETTLED, Task
-from .deadlock import Goal, Wait, deadlocked
-from .interrupts import ctrl_c
-
-if TYPE_CHECKING:
-    from .._engine import Engine
+from .._scheduling.scheduler import Scheduler
+from .._scheduling.states import UNSETTLED
+from .._task import Task
+from .deadlock import Goal, Wait, is_deadlocked
 
 # A deadlock can close after its waits began, so a wait that holds something looks again now and then.
 _FIRST_LOOK, _LAST_LOOK = 0.05, 2.0
+_LOOP_MAY_MOVE = 0.5  # Seconds in which a loop that this thread has just stopped may start on another.
+
+INTERRUPTED = "a signal handler or finaliser cannot wait on the queue that it interrupted"
+_FORKED = "this task was added before a fork, and runs only in the parent process"
+_LOOP = (
+    "this blocks the thread of an event loop that the awaited work needs: use `await` instead "
+    "(`await task`, `await queue.put_async(...)`, `async with queue`)"
+)
+_IDLE = "{} cannot wait for its own queue to be idle or shut down, as it keeps the queue busy"
+_SLOTS = (
+    "{} would wait for ever, as every slot that could end its wait is held by a task that itself waits on "
+    "this queue: call the work through queue.wrap, which borrows the caller's slot, or give it a second queue"
+)
 
 
-class Blocking:
-    def __init__(self, engine: "Engine") -> None:
-        self._engine = engine
-        self._waits: dict[object, Wait] = {}
+class BlockingWaits:
+    def __init__(self, lock: QueueLock, scheduler: Scheduler, pool: Pool, loops: Loops) -> None:
+        self.was_interrupted = False  # Ctrl-C has cut a wait short, with nothing added since.
+        self.watched: set[Wait] = set()  # The waits of threads that hold a slot or a loop.
+        self._lock = lock
+        self._scheduler = scheduler
+        self._pool = pool
+        self._loops = loops
 
     def wait_for(self, task: Task[Any], timeout: float | None) -> None:
-        """Every microsecond before the sleep counts: a worker that wakes sooner must wait for the GIL."""
-        engine, sleeper = self._engine, threading.Lock()
-        if engine.is_held_here():
-            raise DeadlockError(_WHY["interrupted"])
+        sleeper = threading.Lock()
         sleeper.acquire()
         try:
-            with engine.lock:
-                if task._status != UNSETTLED:
-                    return
-                task._sleepers += (sleeper,)
-            is_plain = not (engine.deferred or engine.rounds or engine.hosts.all or engine.is_inherited)
-            if (
-                is_plain
-                and timeout is None
-                and not (role.pool or RUNNING.get() or asyncio._get_running_loop())
-            ):
-                sleeper.acquire()  # This thread holds nothing that the task could need.
-            else:
+            if self._lock.read(_add_sleeper, task, sleeper):
                 self.block(task._goal, partial(sleeper.acquire, True), task.done, timeout)
-        except BaseException as error:
-            engine.release_if_leaked()
-            if isinstance(error, KeyboardInterrupt):
-                engine.was_interrupted = ctrl_c.is_fresh = True
+        except KeyboardInterrupt:
+            self.note_ctrl_c()
             raise
         finally:
             if task._status == UNSETTLED:
-                engine.read(_forget_sleeper, task, sleeper)
-            elif engine.deferred:
-                engine.run_deferred()
+                self._lock.read(_remove_sleeper, task, sleeper)
 
     def block(
         self,
@@ -66,109 +66,100 @@ class Blocking:
         timeout: float | None,
     ) -> None:
         """Wait with `sleep(seconds)`, which returns whether the goal was reached. -1 is no limit."""
-        engine = self._engine
-        if engine.is_held_here():
-            raise DeadlockError(_WHY["interrupted"])
-        if engine.is_inherited:
-            raise DeadlockError("this task was added before a fork, and runs only in the parent process")
-        if engine.deferred:
-            engine.run_deferred()
-        attempt = self.own_attempt() if role.pool is engine.pool or RUNNING.get() else None
+        lock = self._lock
+        if lock.is_held_here() or lock.is_inherited:
+            raise DeadlockError(_FORKED if lock.is_inherited else INTERRUPTED)
+        if lock.deferred:
+            lock.run_deferred()
+        is_worker = this_thread.pool is self._pool
+        attempts = self._attempts_here() if is_worker or RUNNING.get() else []
         try:
-            self.wait_began(sleep)
+            if is_worker or lock.batches:
+                self.wait_began(sleep)
             if timeout is not None:
                 sleep(max(0, min(timeout, threading.TIMEOUT_MAX)))
-            elif attempt or engine.hosts.all or asyncio._get_running_loop():
-                self._block_watchfully(Wait(goal, attempt, (), is_over), sleep)
+            elif attempts or self._loops.runners or running_loop():
+                self._block_and_watch(Wait(goal, is_over, attempts, ()), sleep)
             else:
-                sleep(-1)
+                sleep(-1)  # This thread holds nothing that the goal could need.
         except KeyboardInterrupt:
-            engine.was_interrupted = ctrl_c.is_fresh = True
+            self.note_ctrl_c()
             raise
         finally:
-            self.wait_ended(sleep)
+            if is_worker:
+                self.wait_ended(sleep)
+
+    def note_ctrl_c(self) -> None:
+        self.was_interrupted = True
+
+    def note_await_of_idle(self) -> None:
+        """A timeout may yet end it, so it is not refused."""
+        if attempts := self._attempts_here():
+            logger.error("%r: %s", self._scheduler.reporter.name, _IDLE.format(_who(attempts)))
 
     def wait_began(self, waiter: object) -> None:
-        """If this thread is in a callback, others take over the queue's work that it would have done next."""
-        engine = self._engine
-        if engine.is_inherited or engine.is_held_here():
+        """Other threads take over the queue's work that this one would have done next."""
+        lock = self._lock
+        if lock.is_inherited or lock.is_held_here():
             return
-        if engine.rounds:
-            engine.share_my_errands()
-        if role.pool is engine.pool and self.own_attempt() is None:
-            engine.act(self._lend_worker, waiter)
+        if lock.batches:
+            lock.share_my_callbacks()
+        if this_thread.pool is self._pool:
+            lock.run(self._pool.replace_blocked_worker, waiter)
 
     def wait_ended(self, waiter: object) -> None:
-        """`as_completed` begins once for each task, and ends likewise, one by one."""
-        lent = self._engine.pool.lent
-        if lent[waiter] > 1:
-            lent[waiter] -= 1
-        else:
-            lent.pop(waiter, None)
+        self._pool.note_unblocked(waiter)
 
-    def own_attempt(self) -> Attempt | None:
-        """The attempt of this queue that is running on this very thread."""
-        here, running = threading.get_ident(), RUNNING.get()
+    def _attempts_here(self) -> list[Attempt]:
+        """The attempts of this queue that are running on this very thread."""
+        here = threading.get_ident()
         # A worker is asked by name, as classifiers and finalisers run outside the task's context.
-        attempt = running[1] if running and running[0] is self._engine else self._engine.pool.busy.get(here)
-        return attempt if attempt and attempt.thread == here and not attempt.ended else None
+        found = [attempt for _, attempt, thread in enclosing() if thread == here] + [
+            self._pool.busy.get(here)
+        ]
+        return [attempt for attempt in found if attempt is not None and attempt in self._scheduler.running]
 
-    def check_await(self, goal: Goal) -> None:
-        attempt = self.own_attempt() if goal == "idle" else None
-        if attempt is not None and attempt.handle is asyncio.current_task():
-            raise DeadlockError(_WHY["idle"])
-
-    def _lend_worker(self, waiter: object) -> None:
-        engine = self._engine
-        engine.pool.lent[waiter] += 1
-        engine.after()
-        engine.send_errands_away()  # `concurrent.futures.wait` has its futures locked.
-
-    def _block_watchfully(self, wait: Wait, sleep: Callable[[float], bool]) -> None:
-        engine, token, pause = self._engine, object(), _FIRST_LOOK
-        loop = asyncio._get_running_loop()
-        if loop is not None:
-            wait = wait._replace(loops=[loop])
-        began = time.monotonic()
+    def _block_and_watch(self, wait: Wait, sleep: Callable[[float], bool]) -> None:
+        pause, began = _FIRST_LOOK, time.monotonic()
         try:
             while True:
-                # A loop that this thread has just stopped may be about to run on another.
-                engine.read(lambda: self._look(token, wait, count_stopped=time.monotonic() - began > 0.5))
+                self._lock.read(self._look, wait, time.monotonic() - began > _LOOP_MAY_MOVE)
                 if sleep(pause):
                     return
                 pause = min(2 * pause, _LAST_LOOK)
         finally:
-            engine.read(lambda: self._waits.pop(token, None))
+            self._lock.read(self.watched.discard, wait)
 
-    def _look(self, token: object, wait: Wait, *, count_stopped: bool) -> None:
-        if count_stopped:
-            wait = wait._replace(loops=[*wait.loops, *self._engine.hosts.stopped_here()])
-        self._waits[token] = wait
-        # A deadlock among the tasks is theirs to break, and no fault of somebody who waits outside.
-        suspects = [wait] if wait.attempt or wait.loops else []
-        waits = self.all_waits() if wait.attempt else self._waits.values()
-        if deadlocked(self._engine.core, suspects, waits):
-            del self._waits[token]
-            raise DeadlockError(why_deadlocked(wait.goal()) if wait.attempt else _WHY["loop"])
+    def _look(self, wait: Wait, counts_stopped_loops: bool) -> None:
+        stopped = self._loops.stopped_here() if counts_stopped_loops else []
+        wait.loops = [loop for loop in (running_loop(), *stopped) if loop is not None]
+        self.watched.add(wait)
+        here = threading.get_ident()
+        # The callbacks of a signal that has just been set may be about to cancel what is waited for.
+        may_be_rescued = any(thread != here for _, thread in self._lock.batches.copy().values()) and any(
+            attempt.stop_reason and attempt.signal for other in self.watched for attempt in other.attempts
+        )
+        if (
+            (wait.attempts or wait.loops)
+            and not may_be_rescued
+            and is_deadlocked(self._scheduler, wait, self.watched)
+        ):
+            self.watched.discard(wait)
+            if not wait.attempts:
+                raise DeadlockError(_LOOP)
+            raise DeadlockError((_IDLE if wait.goal() == "idle" else _SLOTS).format(_who(wait.attempts)))
 
-    def all_waits(self) -> list[Wait]:
-        """Under the lock."""
-        return [*self._waits.values(), *(wait for host in self._engine.hosts.all for wait in host.waits)]
+
+def _who(attempts: Any) -> str:
+    job = attempts[0].job
+    return "a slot() block" if job.options.is_call else f"the task {name_of(job.fn)}"
 
 
-def why_deadlocked(goal: Goal) -> str:
-    return _WHY["idle" if goal == "idle" else "slots"]
+def _add_sleeper(task: Task[Any], sleeper: threading.Lock) -> bool:
+    if task._status == UNSETTLED:
+        task._sleepers += (sleeper,)
+    return task._status == UNSETTLED
 
 
-def _forget_sleeper(task: Task[Any], sleeper: object) -> None:
+def _remove_sleeper(task: Task[Any], sleeper: object) -> None:
     task._sleepers = tuple(other for other in task._sleepers if other is not sleeper)
-
-
-_WHY = {
-    "interrupted": "a signal handler or finaliser cannot wait on the queue that it interrupted",
-    "loop": "this blocks the thread of an event loop that the awaited work needs: use `await` instead "
-    "(`await task`, `await queue.put_async(...)`, `async with queue`)",
-    "idle": "a task cannot wait for its own queue to be idle or shut down, as it keeps the queue busy",
-    "slots": "every slot that could end this wait is held by a task that itself waits on this queue: "
-    "add follow-up work without waiting for it, or give it a second queue",
-}

@@ -1,99 +1,119 @@
-"""Which waits can never end.
+"""Whether a blocking wait could never end.
 
-Suppose that none of them ends. Strike out each wait whose goal could be reached anyway, since that
-frees what it holds, and repeat. Whatever is left is deadlocked. In doubt a wait is struck out:
-a false alarm would break a program that works.
+A wait can end if any one of the things that it needs can move. So follow those from wait to wait: it is
+deadlocked if every path leads to another wait, and one leads back to itself. In doubt a thing can move,
+because a false alarm would break a program that works.
 """
 
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable
-from functools import cached_property
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 from .._clock import NEVER
 from .._scheduling.job import Attempt, Job
 from .._scheduling.scheduler import Scheduler
+from .._scheduling.states import BLOCKED, HOLDING_A_SLOT, TIMED_OUT, TIMED_OUT_AND_ENDED
 
-# An idle queue, room in it, a signal; or any one of several goals and jobs (`None` is one that is reached).
-Goal: TypeAlias = "Literal['idle', 'room', 'signal'] | list[Goal | Job | None]"
+# An idle queue, or any one of several jobs. `None` stands for something that comes by itself.
+Goal: TypeAlias = Literal["idle"] | list[Job | None]
 
 
-class Wait(NamedTuple):
+@dataclass(eq=False)
+class Wait:
     goal: Callable[[], Goal]
-    attempt: Attempt | None  # The attempt that waits, and so keeps its slot.
-    loops: Collection[object]  # The event loops that cannot run meanwhile.
     is_over: Callable[[], bool]
+    attempts: Collection[Attempt]  # Those of the waiting thread, which keep their slots.
+    loops: Collection[object]  # The event loops that cannot run meanwhile.
 
 
-def deadlocked(core: Scheduler, suspects: list[Wait], waits: Iterable[Wait]) -> list[Wait]:
-    """Those of the suspects that are deadlocked. They are among the waits."""
-    stuck = [wait for wait in waits if not wait.is_over()]
-    while suspects:
-        jam = _Jam(core, stuck)
-        suspects = [wait for wait in suspects if jam.blocks(wait.goal()) and not wait.is_over()]
-        still = [wait for wait in stuck if suspects and jam.blocks(wait.goal())]
-        if len(still) == len(stuck):
-            break
-        stuck = still
-    return suspects
+def is_deadlocked(scheduler: Scheduler, suspect: Wait, waits: Iterable[Wait]) -> bool:
+    if suspect.is_over():
+        return False
+    if suspect.goal() == "idle":
+        needs_loop = any(runner.jobs and runner.loop in suspect.loops for runner in scheduler.runners)
+        return bool(suspect.attempts) or needs_loop
+    graph = _WaitGraph(scheduler, [wait for wait in waits if not wait.is_over()])
+    reached: set[Wait] = set()
+    to_follow = [suspect]
+    while to_follow:
+        for needed in graph.needs(to_follow.pop()):
+            if needed is None:
+                return False
+            if needed not in reached:
+                reached.add(needed)
+                to_follow.append(needed)
+    return suspect in reached
 
 
-class _Jam:
-    """What stands still if these waits never end."""
+class _WaitGraph:
+    """Each method yields the waits of which one must end first, and `None` for a way out."""
 
-    def __init__(self, core: Scheduler, waits: list[Wait]) -> None:
-        self._core = core
-        self._loops = {loop for wait in waits for loop in wait.loops}
-        self._attempts = {wait.attempt for wait in waits if wait.attempt and wait.attempt in core.running}
-        if self._loops:
-            self._attempts.update(a for a in core.running if self._needs_blocked_loop(a.job, a.runner))
-        self._holds_all = len(self._attempts) == len(core.running)
-        self._held_at = Counter(gate for a in self._attempts for gate in (a.runner, a.job.key))
+    def __init__(self, scheduler: Scheduler, waits: list[Wait]) -> None:
+        self._scheduler = scheduler
+        self._by_attempt = {attempt: wait for wait in waits for attempt in wait.attempts}
+        self._by_loop = {loop: wait for wait in waits for loop in wait.loops}
 
-    def blocks(self, goal: "Goal | Job | None") -> bool:
-        if goal is None or goal == "signal" or not (self._attempts or self._loops):
-            return False
-        if isinstance(goal, Job):
-            return self._is_stuck(goal)
-        if goal == "idle":
-            return bool(self._attempts) or any(map(self._is_stuck, self._core.waiting_jobs()))
-        if goal == "room":
-            return self._blocks_room
-        return all(map(self.blocks, goal))
+    def needs(self, wait: Wait) -> Iterator[Wait | None]:
+        goal = wait.goal()
+        if goal == "idle" or not goal:
+            yield None
+            return
+        for job in goal:
+            yield from self._to_settle(job)
 
-    @cached_property
-    def _blocks_room(self) -> bool:
-        head = self._core.line.head()  # Nearly always enough to tell, and the rest may be a million.
-        if not self._holds_all or (head is not None and not self._is_stuck(head)):
-            return False
-        return all(map(self._is_stuck, self._core.waiting_jobs()))
+    def _to_settle(self, job: Job | None) -> Iterator[Wait | None]:
+        if job is None or job.task is None or job.deadline_timer is not None:
+            yield None
+        elif job.state in HOLDING_A_SLOT:
+            yield self._to_end(job.attempt) if job.attempt else None
+        elif job.state is BLOCKED:
+            yield from self._to_make_room()
+        elif job.runner.loop in self._by_loop:
+            yield self._by_loop[job.runner.loop]
+        else:
+            yield from self._to_start(job)
 
-    def _needs_blocked_loop(self, job: Job, runner: object) -> bool:
-        return runner is not self._core.threads and job.loop in self._loops
+    def _to_end(self, attempt: Attempt) -> Wait | None:
+        job = attempt.job
+        # When its time is up its task is settled, and its signal may cancel what it waits for.
+        if attempt.timer or job.deadline_timer or job.state in (TIMED_OUT, TIMED_OUT_AND_ENDED):
+            return None
+        return self._by_attempt.get(attempt) or self._by_loop.get(attempt.runner.loop)
 
-    def _is_stuck(self, job: Job) -> bool:
-        if job.future is None or job.expiry is not None:
-            return False
-        if isinstance(job.place, Attempt):
-            attempt = job.place
-            about_to_conclude = attempt.expiry is not None or attempt.judging
-            return attempt in self._attempts and not about_to_conclude
-        return self._needs_blocked_loop(job, job.runner) or self._cannot_start(job)
+    def _to_make_room(self) -> Iterator[Wait | None]:
+        yield from map(self._to_end, self._scheduler.running)
+        for job in self._scheduler.waiting_jobs():
+            yield from self._to_settle(job)
 
-    def _cannot_start(self, job: Job) -> bool:
-        core = self._core
-        if len(self._attempts) >= core.slots:
-            return True
-        if any(gate is not None and self._held_at[gate] >= gate.slots for gate in (job.runner, job.key)):
-            return True
-        return self._stands_still
+    def _to_start(self, job: Job) -> Iterator[Wait | None]:
+        scheduler, key_gate = self._scheduler, job.key_gate
+        lane, running = scheduler.lane_of(job), scheduler.running
+        has_loan = job in scheduler.loans.shared
+        is_key_full = key_gate is not None and key_gate.running >= key_gate.slots
+        if job.options.lender is not None and not (
+            has_loan and is_key_full and not scheduler.loans.key_lender(job)
+        ):
+            holders = []  # Its turn in its parent's slot will come.
+        elif is_key_full:
+            holders = [attempt for attempt in running if attempt.job.key_gate is key_gate]
+        elif job.runner.running >= job.runner.slots:
+            holders = [attempt for attempt in running if attempt.runner is job.runner]
+        elif lane.running >= lane.slots:
+            holders = [attempt for attempt in running if scheduler.lane_of(attempt.job) is lane]
+        else:
+            holders = list(running) if self._stands_still() else []
+        if not holders or any(not self._has_holder(other) for other in scheduler.loans.shared):
+            yield None
+        yield from map(self._to_end, holders)
 
-    @cached_property
+    def _has_holder(self, job: Job) -> bool:
+        """False for a nested call that waits in a slot whose owner has gone."""
+        slots = self._scheduler.loans.shared[job].values()
+        return all(any(holder.state in HOLDING_A_SLOT for holder in slot.holders) for slot in slots)
+
     def _stands_still(self) -> bool:
-        """Nothing else runs and nothing is due, as when a settled window waits for the waiter."""
-        core = self._core
-        if not self._holds_all or not core.is_starting or any(meter.remote for meter in core.throttle.meters):
-            return False
-        # A running task's time limit may close that window. A waiting task's lets nothing start.
-        is_timed = any(a.expiry is not None or a.job.expiry is not None or a.judging for a in core.running)
-        return not is_timed and core.wake_at(ignoring=core.expiries) == NEVER
+        """Nothing is due, as when a rate with `timing="settled"` waits for the waiter."""
+        scheduler = self._scheduler
+        due_at = min(scheduler.head_ready_at, scheduler.reviews.earliest, scheduler.backoffs.earliest)
+        is_remote = any(limiter.is_remote for limiter in scheduler.tasks.limiters)
+        return scheduler.is_starting and due_at == NEVER and not is_remote

@@ -1,21 +1,18 @@
 """What becomes of queues when the process exits or forks."""
 
-import concurrent.futures.thread  # noqa: F401 (its exit hook must be older than ours, so as to run after it)
 import os
 import sys
-import threading
 import time
 import weakref
 from typing import Protocol
 
-from .. import _cancelling as cancelling
-from .. import _controls as controls
+from .._compat import register_exit_hook
 from .._engine import Engine
 from .._log import logger
+from .._runners.own_loop import close_own_loops, forget_own_loops
+from .._scheduling import controls
 from .._scheduling.lifecycle import TRANSITIONS
 from .._stats import State
-from .._task import CANCELLED
-from .interrupts import ctrl_c
 
 _EXITING = "the interpreter is exiting"
 EXPLAIN_AFTER = 2.0
@@ -28,7 +25,7 @@ class _Queue(Protocol):
 
 _engines: dict["weakref.ref[Engine]", "weakref.ref[_Queue]"] = {}
 _hooked_after: set[type] = set()
-_inherited: list[Engine] = []
+_inherited: list[object] = []
 _is_exiting = False
 
 
@@ -38,8 +35,7 @@ def register(engine: Engine, queue: _Queue) -> None:
     kind = type(engine.settings.executor)
     try:
         if kind not in _hooked_after:
-            # Unlike `atexit`, this runs before threads are joined, and in `multiprocessing` children.
-            threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
+            register_exit_hook(_finish_at_exit)
             _hooked_after.add(kind)
     except RuntimeError:
         _close_for_exit(engine, interrupted=False)
@@ -67,26 +63,26 @@ def _finish_at_exit() -> None:
     engines = _live_engines()
     try:
         for engine in engines:
-            _close_for_exit(engine, interrupted or engine.was_interrupted or ctrl_c.is_fresh)
+            _close_for_exit(engine, interrupted or engine.waits.was_interrupted)
         _wait_at_exit(engines)
+        close_own_loops(EXPLAIN_AFTER)
     except KeyboardInterrupt:
         for engine in engines:
             _close_for_exit(engine, interrupted=True)
 
 
 def _close_for_exit(engine: Engine, interrupted: bool) -> None:
-    engine.allows_follow_ups = False
     if interrupted:
-        engine.act(controls.interrupt, engine)
+        engine.lock.run(controls.abort_for_ctrl_c, engine.scheduler)
     else:
-        engine.act(controls.let_go, engine, _EXITING)
+        engine.lock.run(controls.let_go, engine.scheduler, _EXITING, False)
 
 
 def _wait_at_exit(engines: list[Engine]) -> None:
     explain_at = time.monotonic() + EXPLAIN_AFTER
     pause = 0.001
     # All at once: a task of one queue may be waiting for work that another is about to drop.
-    while busy := [engine for engine in engines if engine.act(_has_work_worth_waiting_for, engine)]:
+    while busy := [engine for engine in engines if engine.lock.run(_has_work_worth_waiting_for, engine)]:
         if time.monotonic() > explain_at:
             explain_at = float("inf")
             for engine in busy:
@@ -94,7 +90,7 @@ def _wait_at_exit(engines: list[Engine]) -> None:
         time.sleep(pause)
         pause = min(2 * pause, _LOOK_EVERY)
     for engine in engines:
-        # Python would wait neither for daemons, such as one that closes a loop, nor for one just starting.
+        # Python would wait neither for daemons nor for one just starting.
         for thread in engine.finishing_threads():
             thread.join(EXPLAIN_AFTER)
 
@@ -108,47 +104,43 @@ def _explain_wait(engine: Engine) -> None:
     )
 
 
-def _has_work_worth_waiting_for(engine: Engine) -> bool:
+def _has_work_worth_waiting_for(now: float, engine: Engine) -> bool:
     """Drops what could never finish: jobs of loops that nobody runs, and those that nothing will start."""
-    core, dropped = engine.core, 0
-    for host in engine.hosts.borrowed():
-        if not host.loop.is_running():
-            dropped += sum(job.future is not None for job in host.jobs)
-            cancelling.evict(engine, host, for_good=True)
-    is_stranded = (
-        any(meter.unreachable for meter in core.throttle.meters) or not engine.settings.clock.runs_itself
+    scheduler, runs_itself = engine.scheduler, engine.settings.clock.runs_itself
+    stopped = [runner for runner in engine.loops.on_users_loops() if not runner.loop.is_running()]
+    dropped = sum(engine.evict(now, runner, True, None) for runner in stopped)
+    is_unreachable = any(
+        it.is_unreachable for it in (*scheduler.tasks.limiters, *scheduler.requests.limiters)
     )
-    if is_stranded and core.waiting and (not core.running or engine.settings.clock.runs_itself):
-        for job in core.waiting_jobs():
-            dropped += 1
-            engine.drop(job, CANCELLED, _EXITING)
-    controls.log_dropped(engine, dropped, f"{_EXITING} and their loop, clock or server stands still")
-    # A loop that still runs belongs to another thread, which decides for itself whether exit waits.
-    elsewhere = sum(len(host.jobs) for host in engine.hosts.borrowed())
-    return core.waiting + len(core.running) > elsewhere
+    if scheduler.waiting and (is_unreachable or (not runs_itself and not scheduler.running)):
+        stranded = scheduler.waiting_jobs()
+        controls.drop_all(now, scheduler, stranded, _EXITING, None)
+        dropped += len(stranded)
+    scheduler.reporter.dropped(dropped, f"{_EXITING} and their loop, clock or server stands still")
+    # Blocks, and loops that still run, belong to other threads, which decide for themselves if exit waits.
+    elsewhere = {engine.calling_threads, *engine.loops.on_users_loops()}
+    return any(runner.jobs for runner in scheduler.runners - elsewhere)
 
 
 def _renew_in_child() -> None:
     """Each queue gets a new engine. The old one may be in mid-change, and its threads are gone."""
     global _is_exiting
-    _is_exiting = ctrl_c.is_fresh = False
+    _is_exiting = False
     queues = _engines.copy()
     _engines.clear()
+    _inherited.append(forget_own_loops())
     for ref, queue_ref in queues.items():
         old, queue = ref(), queue_ref()
         if old is None:
             continue
-        old.is_inherited = True
-        old.new_lock()
-        if old.hosts.own is not None:
-            old.hosts.own.disown()
+        old.lock.is_inherited = True
+        old.lock.renew()
         _inherited.append(old)  # Freeing the parent's arguments here would run their finalisers twice.
         if queue is not None:
-            new = type(old)(old.settings)
-            new.failure = old.failure
+            new = Engine(old.settings)
             for call, state in TRANSITIONS[State.RUNNING].items():
-                if state is old.core.state:
-                    new.core.apply(call, new.now)
+                if state is old.scheduler.state:
+                    controls.begin_as(new.settings.clock.now(), new.scheduler, call, old.scheduler.failure)
             queue._adopt(new)
 
 

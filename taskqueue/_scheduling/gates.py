@@ -1,120 +1,239 @@
 """Gates hold back some jobs without holding up the rest.
 
-A job that reaches the head of the line but finds its own gate shut is *parked* there. Whenever
-the gate may have opened, its best parked job goes back to the line with its old ticket. So order
-is kept, and a shut gate costs nothing however many jobs wait behind it.
+A job that reaches the head of its line but finds its key's or its runner's gate shut is *parked*
+there. Whenever the gate may have opened, its best parked job goes back to the line with its old
+ticket. So order is kept, and a shut gate costs nothing however many jobs wait behind it.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from threading import Thread
+from typing import Any, Literal, Protocol
 
 from .._clock import NEVER
-from .._limits.interface import MeterOwner
+from .._limits.interface import Limit, Limiter
 from .._limits.keys import KeyLimits
-from .job import Job
-from .line import Line, outranks
-from .throttle import Throttle
-from .timers import Booking, Timetable
+from .._limits.outage import Outage
+from .._stats import Reason
+from .job import Attempt, Job
+from .line import Line
+from .timers import Timer
+
+_REMEMBERED_KEYS = 1000  # The counters of this many forgotten keys are kept, for `stats(key=...)`.
+
+
+@dataclass(slots=True)
+class Counters:
+    started: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    throttled: int = 0
+    retried: int = 0
+    cancelled: int = 0
+    rate_increases: int = 0
+    rate_decreases: int = 0
+    cooldowns: int = 0
+    cooldown_total: float = 0.0
 
 
 class Gate:
-    __slots__ = ("parked", "running", "slots")
+    """Counts the slots in use behind it, and the jobs that have yet to get through it for the last time."""
 
-    def __init__(self, slots: float) -> None:
+    def __init__(self, slots: float = NEVER) -> None:
         self.slots = slots
         self.running = 0
-        self.parked: Line[Job] | None = None  # Most gates never need one.
-
-    def park(self, job: Job) -> None:
-        if self.parked is None:
-            self.parked = Line()
-        self.parked.push(job)
-
-    def send_back(self, line: Line[Job]) -> None:
-        if self.parked is None:
-            return
-        job = self.parked.head()
-        if job is None:
-            self.parked = None
-        else:
-            line.push(job)
-            self.parked.remove(job)
-
-    def members(self) -> list[Job]:
-        return self.parked.members() if self.parked else []
-
-
-class RunnerGate(Gate):
-    """In front of the thread pool, or of one event loop."""
-
-    __slots__ = ()
-
-
-class KeyGate(Gate):
-    """In front of one key. `jobs` counts the key's jobs, wherever they are."""
-
-    __slots__ = ("booking", "jobs", "limits", "name", "throttle")
-
-    def __init__(self, name: Hashable, limits: KeyLimits, owner: MeterOwner) -> None:
-        super().__init__(limits.concurrency or NEVER)
-        self.name = name
-        self.limits = limits
-        self.throttle = Throttle(limits.rate, owner)
         self.jobs = 0
-        self.booking: Booking | None = None
-
-    def ready_at(self, job: Job, now: float) -> float:
-        if self.running >= self.slots or self.throttle.is_stalled(job.runner):
-            return NEVER
-        first = self.parked.head() if self.parked else None
-        if first is not None and outranks(first, job):
-            return NEVER  # A cheap job must not slip past a costly one.
-        return self.throttle.ready_at(job.terms.cost, now)
+        self.parked: dict[Line[Job], Line[Job]] = {}  # By the line that they came from.
 
 
-class Keys:
-    """The gates of the keys in use. A key is forgotten once a new gate would do as well."""
+class Runner(Gate):
+    """A place where attempts run. The scheduler calls it under the lock, so it must not block."""
 
-    def __init__(self, owner: MeterOwner) -> None:
-        self.gates: dict[Hashable, KeyGate] = {}
-        self.reviews: Timetable[KeyGate] = Timetable()
-        self._owner = owner
-        self._forgotten = 0
+    loop: Any = None  # The event loop that its attempts need.
+    unentered = 0.0  # The seconds of an even schedule that were given to attempts which it has yet to enter.
 
-    def gate(self, name: Hashable, limits: KeyLimits) -> KeyGate:
-        gate = self.gates.get(name)
-        if gate is None:
-            gate = self.gates[name] = KeyGate(name, limits, self._owner)
-        return gate
+    def start(self, attempt: Attempt) -> bool | None:
+        """Have the attempt run, and report its end. Returns true if its callable is entered right now."""
+        raise NotImplementedError
 
-    def review(self, gate: KeyGate, line: Line[Job], now: float, quiet_until: float) -> None:
-        """Something changed for this key. No rate is decided before `quiet_until`."""
-        decision = max(gate.throttle.next_decision(), quiet_until)
-        if decision <= now:
-            gate.throttle.decide(now, has_work=gate.jobs > gate.running)
-            decision = NEVER
-        gate.send_back(line)
-        if gate.jobs or decision < NEVER:
-            self.review_by(gate, decision)
-        elif (quiet := gate.throttle.quiet_at()) > now:
-            self.review_by(gate, quiet)
-        else:
-            self._forget(gate)
+    def interrupt(self, attempt: Attempt) -> None:
+        """Make the callable stop, if that can be done."""
 
-    def review_by(self, gate: KeyGate, when: float) -> None:
-        if when == NEVER or (gate.booking is not None and gate.booking[0] <= when):
+    def restart(self, attempts: list[Attempt]) -> None:
+        """Ctrl-C cut a step short. Start those of these attempts that were not started."""
+
+    def retire(self) -> None:
+        """It has no jobs left."""
+
+    def activity(self) -> list[tuple[Attempt, int | None]]:
+        """Its attempts, each with the thread that runs it, if known. For the virtual clock."""
+        raise NotImplementedError
+
+
+class LimitListener(Protocol):
+    """The scheduler, as a gate with limits sees it."""
+
+    def limit_changed(
+        self,
+        gate: "LimitedGate",
+        limit: Literal["rate", "concurrency"],
+        old: float,
+        new: float,
+        hook: Callable[[Any], object] | None,
+    ) -> None: ...
+
+    def limiter_failed(self, error: BaseException) -> None: ...
+
+    def startable(self, gate: "LimitedGate") -> int: ...
+
+    def update(self, action: Callable[[float], None]) -> None: ...
+
+
+class LimitedGate(Gate):
+    """A gate with limiters and a cooldown. It is their `Owner`."""
+
+    key: Hashable = None
+    host: str | None = None  # Of its latest success. The log names this, as a key may be a secret.
+    cooldown_until = -NEVER
+    reason: Reason | None = None  # Why it last held a job back.
+    timer: Timer | None = None
+
+    def __init__(self, listener: LimitListener, counters: Counters) -> None:
+        super().__init__()
+        self.counters = counters
+        self.limiters: list[Limiter] = []  # In the order of their limits.
+        self.asked: list[Limiter] = []  # Those that each start must pass, in the order of asking.
+        self.cap = NEVER  # What the user and the limiters allow. A lane may add to it in `slots`.
+        self._limits: tuple[Limit, ...] = ()
+        self._given_cap = NEVER
+        self._listener = listener
+
+    def configure(self, rates: tuple[Limit, ...], cap: int | Limit | None) -> None:
+        limits = (*rates, cap) if isinstance(cap, Limit) else rates
+        self._given_cap = cap if isinstance(cap, int) else NEVER
+        if limits != self._limits:
+            self._replace_limiters(limits)
+        self.asked = in_asking_order(self.limiters)
+        self._update_cap()
+
+    def _replace_limiters(self, limits: tuple[Limit, ...]) -> None:
+        # Leases are held by running calls, so a change of rate must leave their limiter alone.
+        keeps_cap = bool(limits) and limits[-1:] == self._limits[-1:]
+        kept = [old for old in self.limiters if old.is_lease and keeps_cap]
+        replaced = [old for old in self.limiters if old not in kept]
+        made = [new for limit in (limits[:-1] if kept else limits) if (new := limit.limiter(self, limits))]
+        inherited: list[Limiter] = []
+        for heir in made:
+            # The limiter that stays busy longest is the one that remembers most.
+            if kin := [old for old in replaced if old.unit == heir.unit and old.is_lease == heir.is_lease]:
+                old = max(kin, key=lambda limiter: limiter.quiet_at())
+                heir.inherit(old, sole_heir=old not in inherited)
+                inherited.append(old)
+        for old in replaced:
+            if old.is_remote:
+                old.close()
+        self.limiters, self._limits = made + kept, limits
+
+    def _update_cap(self) -> None:
+        self.slots = self.cap = min([self._given_cap, *[limiter.slots for limiter in self.limiters]])
+
+    def cool(self, until: float, now: float) -> float:
+        """Start nothing before `until`. Returns the seconds that this added."""
+        added = until - max(self.cooldown_until, now)
+        if added <= 0:
+            return 0
+        self.cooldown_until = until
+        for limiter in self.limiters:
+            limiter.cool(until, now)
+        return added
+
+    def decide(self, now: float, quiet_until: float, has_work: bool) -> float:
+        """Make the decisions that are due, none before `quiet_until`. Returns when the next one is."""
+        soonest = NEVER
+        for limiter in self.limiters:
+            if limiter.next_decision <= now and quiet_until <= now:
+                limiter.next_decision = max(limiter.next_decision, quiet_until)
+                limiter.decide(now, has_work)
+            if limiter.next_decision < soonest:
+                soonest = limiter.next_decision
+        return soonest if soonest > quiet_until else quiet_until
+
+    def close(self) -> list[Thread]:
+        return [thread for limiter in self.limiters for thread in limiter.close()]
+
+    def limit_changed(
+        self,
+        limit: Literal["rate", "concurrency"],
+        old: float,
+        new: float,
+        hook: Callable[[Any], object] | None = None,
+    ) -> None:
+        if limit == "concurrency":
+            self._update_cap()
+        self._listener.limit_changed(self, limit, old, new, hook)
+
+    def limiter_failed(self, error: BaseException) -> None:
+        self._listener.limiter_failed(error)
+
+    def startable(self) -> int:
+        return self._listener.startable(self)
+
+    def update(self, action: Callable[[float], None]) -> None:
+        self._listener.update(action)
+
+
+def in_asking_order(limiters: list[Limiter]) -> list[Limiter]:
+    """What a server grants expires if it is not used, so it is asked last. A rate expires soonest."""
+    return sorted(
+        limiters, key=lambda limiter: (limiter.is_remote, limiter.is_remote and not limiter.is_lease)
+    )
+
+
+class KeyGate(LimitedGate):
+    """In front of one key of one lane."""
+
+    def __init__(
+        self, listener: LimitListener, lane: "Lane", key: Hashable, limits: KeyLimits, outage: Outage | None
+    ) -> None:
+        super().__init__(listener, lane.forgotten.pop(key, Counters()))
+        self.key = key
+        self.lane = lane
+        self.key_limits = limits
+        self.outage = outage
+        self.configure(limits.rate, limits.concurrency)
+        if outage is not None:
+            self.asked.insert(0, outage)
+
+    def quiet_at(self) -> float:
+        """When a new gate would do as well as this one, if nothing more starts."""
+        return max([self.cooldown_until, *[limiter.quiet_at() for limiter in self.asked]])
+
+
+class Lane(LimitedGate):
+    """Jobs that share one set of slots. Tasks have a lane, and attached requests have another."""
+
+    def __init__(self, listener: LimitListener, counters: Counters) -> None:
+        super().__init__(listener, counters)
+        self.line: Line[Job] = Line()
+        self.borrowers: Line[Job] = Line()  # Nested calls that have a borrowed slot, and wait for a start.
+        self.waiting = 0
+        self.keys: dict[Hashable, KeyGate] = {}
+        self.forgotten: dict[Hashable, Counters] = {}
+        self.last_shut_key: KeyGate | None = None
+        self._removals = 0
+
+    def forget(self, gate: KeyGate) -> None:
+        gate.close()
+        gate.limiters, gate.asked = [], []  # They refer back to the gate, and a cycle would outlive the key.
+        if self.keys.get(gate.key) is not gate:
             return
-        self._unbook(gate)
-        gate.booking = self.reviews.book(when, gate)
-
-    def _unbook(self, gate: KeyGate) -> None:
-        if gate.booking is not None:
-            self.reviews.cancel(gate.booking)
-            gate.booking = None
-
-    def _forget(self, gate: KeyGate) -> None:
-        self._unbook(gate)
-        gate.throttle.close()
-        self.gates.pop(gate.name, None)
-        self._forgotten += 1
-        if self._forgotten > 4 * len(self.gates):
-            self.gates, self._forgotten = dict(self.gates), 0  # A dict never shrinks by itself.
+        del self.keys[gate.key]
+        if self.last_shut_key is gate:
+            self.last_shut_key = None
+        if type(gate.key) in (str, bytes, int, tuple):  # Any other object may be large, and is let go.
+            self.forgotten[gate.key] = gate.counters
+        if len(self.forgotten) > 2 * _REMEMBERED_KEYS:
+            self.forgotten = dict(list(self.forgotten.items())[-_REMEMBERED_KEYS:])
+        self._removals += 1
+        if self._removals > 4 * len(self.keys):
+            self.keys, self._removals = dict(self.keys), 0  # A dict never shrinks by itself.

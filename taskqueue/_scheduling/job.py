@@ -1,51 +1,104 @@
 """The records that the scheduler moves about."""
 
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
 from contextvars import Context
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Protocol
 
-from .._limits.interface import ONE_START, Cost, Meter, Permit
+from .._limits.interface import ONE_START, Cost, Permit
 from .._limits.keys import KeyLimits
+from .._limits.outage import History
 from .._retry import Retry
-from .timers import Booking
+from .line import Line
+from .states import NEW
+from .timers import Timer
 
-if TYPE_CHECKING:
-    from .gates import KeyGate, RunnerGate
+NO_RETRY = Retry(0)
 
-_NO_RETRY = Retry(0)
+
+class Promise(Protocol):
+    """Whoever waits for a job: a `Task`, or a caller that runs the job itself."""
+
+    def done(self) -> bool: ...
+
+    def _settle(self, status: int, value: Any, is_logged: bool = False) -> Callable[[], object] | None:
+        """Take the outcome, unless there is one. Returns what to call once the lock is let go."""
+
+
+@dataclass(eq=False)
+class Group:
+    """The jobs of one stream. Their retries go ahead of the items that have yet to start.
+
+    Attributes:
+        source: The stream's own input, which is no task's request body.
+        keep: Called with a job's arguments and result, outside the lock, when it has succeeded. The job
+            keeps its slot, and its task stays unsettled, until any future that this returns is done.
+        held_back: How many of the jobs their keys hold back. The scheduler keeps this count.
+        task_keys: The keys that the jobs have used, up to a limit. Likewise the scheduler's.
+        request_keys: The same for their attached requests.
+    """
+
+    source: object = None
+    keep: Callable[[tuple[Any, ...], object], "Future[Any] | None"] | None = None
+    held_back: int = 0
+    task_keys: set[Hashable] = field(default_factory=set)
+    request_keys: set[Hashable] = field(default_factory=set)
 
 
 @dataclass(slots=True)
-class Terms:
-    """How a job is to be run. Jobs added the same way share one, so it is never changed."""
+class JobOptions:
+    """How a job is to be run. Jobs added the same way share one, so it is never changed once in use."""
 
     priority: float = 0
     cost: Cost = field(default_factory=lambda: ONE_START)
     key: Hashable = None
-    key_limits: KeyLimits | None = None
-    retry: Retry = _NO_RETRY
+    key_limits: KeyLimits | None = None  # `None` if the job passes no key's gate.
+    retry: Retry = NO_RETRY
+    has_default_retry: bool = False  # Then failures that are the server's fault do not count against it.
     timeout: float | None = None
     deadline: float | None = None
-    fired: bool = False
-    is_plain: bool = field(init=False)  # Nothing but its place in the line matters, unless it fails.
+    patience: float | None = None  # How long it sits out an unexplained hold, if less than its key would.
+    is_fired: bool = False
+    is_call: bool = False  # Its caller runs it: a `slot()` or an attached request.
+    is_request: bool = False
+    group: Group | None = None
+    parent: "Attempt | None" = None  # The task or block of this queue that it is nested in.
+    lender: "Attempt | None" = None  # The attempt whose slot it may borrow.
+    enclosing: tuple[Any, ...] = ()  # Everything that it is nested in, of any queue, innermost first.
 
-    def __post_init__(self) -> None:
-        self.is_plain = not (self.key_limits or self.timeout or self.deadline or self.fired)
+    def copy(self) -> "JobOptions":
+        """Takes a fifth of the time of `dataclasses.replace`."""
+        return JobOptions(
+            self.priority,
+            self.cost,
+            self.key,
+            self.key_limits,
+            self.retry,
+            self.has_default_retry,
+            self.timeout,
+            self.deadline,
+            self.patience,
+            self.is_fired,
+            self.is_call,
+            self.is_request,
+            self.group,
+            self.parent,
+            self.lender,
+            self.enclosing,
+        )
 
 
 class Job:
-    """The queue's side of a task. A million may wait at once, so it is kept small.
-
-    Its `place` is a `Line`, a `Booking` while it waits to retry, its `Attempt` while it holds a
-    slot, or `None`. Its `future` is `None` once the outcome is known.
-    """
+    """The queue's side of a task. A million may wait at once, so it is kept small."""
 
     __slots__ = (
-        *("args", "context", "fn", "kwargs"),
-        *("future", "host", "loop"),
-        *("expiry", "key", "place", "priority", "runner", "terms", "ticket", "tries"),
+        *("args", "context", "fn", "kwargs", "loop", "options"),
+        *("attempt", "deadline_timer", "key_gate", "line", "queued_at", "runner", "state", "task", "ticket"),
     )
+    ticket: int  # Its place among jobs of the same priority.
+    queued_at: float  # When it last joined a line. It is only kept for `on_event`.
+    runner: Any  # The `Runner` that its attempts start on.
 
     def __init__(
         self,
@@ -53,71 +106,52 @@ class Job:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         context: Context,
-        terms: Terms,
+        options: JobOptions,
+        loop: Any,
     ) -> None:
         self.fn = fn
         self.args = args
-        self.kwargs = kwargs or _NO_KEYWORDS
+        self.kwargs = kwargs or NO_KEYWORDS
         self.context = context
-        self.terms = terms
-        self.priority = terms.priority
-        self.ticket = self.tries = 0
-        self.place: object = None
-        self.runner: RunnerGate
-        self.key: KeyGate | None = None
-        self.expiry: Booking | None = None
-        # The runtime's own; the core only carries them.
-        self.future: Any = None
-        self.loop: Any = None
-        self.host: Any = None
+        self.options = options
+        self.loop = loop  # Where a coroutine of this job runs. `None` is the library's own loop.
+        self.state = NEW
+        self.task: Promise | None = None  # Until it is accepted, and again once it is settled.
+        self.line: Line[Job] | None = None
+        self.attempt: Attempt | None = None  # The latest.
+        self.key_gate: Any = None  # A `KeyGate`.
+        self.deadline_timer: Timer | None = None
 
-    def release(self) -> None:
+    def drop_arguments(self) -> None:
         """Let go of the user's objects. Finalisers may run, so not under the lock."""
-        self.fn, self.args, self.kwargs, self.context = _released, (), _NO_KEYWORDS, _NO_CONTEXT
+        self.fn, self.args, self.kwargs, self.context = _dropped, (), NO_KEYWORDS, NO_CONTEXT
 
 
 class Attempt:
-    """One run of a job, from taking a slot to giving it back.
+    """One run of a job, from taking a slot to giving it back."""
 
-    It *concludes* when its outcome is known, and *ends* when its callable is over. The two
-    differ when it is cancelled or times out; the slot is held until both have happened.
-    """
-
-    entered = False
-    ended = False
-    concluded = False
-    abandoned = False  # Cancelled or timed out: what the callable returns is dropped.
-    judging = False  # It timed out, and the user's classifiers have yet to say what follows.
-    retry_in = 0.0
+    number = 1
     permits: Sequence[Permit] = ()
-    expiry: Booking | None = None
-    # The runtime's own.
-    thread: int | None = None
-    handle: Any = None
-    signal: Any = None
-    signalled = False
-    reason: object = None
+    unrecorded: Sequence[Permit] = ()  # Those whose limiters have yet to hear the outcome.
+    spacing = 0.0  # The most that any of its permits took from an even schedule.
+    timer: Timer | None = None  # Its timeout, and later the delay before its retry.
+    retry_in = 0.0
+    history: History | None = None  # The job's failures so far.
+    last_added: Job | None = None  # The latest job that its callable added to the queue.
+    stop_reason: tuple[object] | None = None  # Set once its callable has been asked to stop.
+    bodies: object = None  # The classifier's note of its request bodies. The scheduler only passes it on.
+    signal: Promise | None = None  # Settled at the same moment, if the callable has asked for it.
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, serial: int, now: float) -> None:
         self.job = job
-        self.number = job.tries
-        self.runner = job.runner
+        self.serial = serial  # Tells which of two attempts started first.
+        self.entered_at = now
+        self.runner = job.runner  # It changes if a thread hands a coroutine over to a loop.
 
 
-class Verdict(NamedTuple):
-    """What the user's classifiers made of an attempt."""
-
-    error: BaseException | None = None
-    retry_in: float | None = None
-    cooldown: float | None = None
-    refused_by: Sequence[Meter] = ()
+NO_KEYWORDS: dict[str, Any] = {}
+NO_CONTEXT = Context()
 
 
-SUCCESS = Verdict()
-
-_NO_KEYWORDS: dict[str, Any] = {}
-_NO_CONTEXT = Context()
-
-
-def _released() -> None:
+def _dropped() -> None:
     raise RuntimeError("this job is over")

@@ -24,3 +24,4 @@ TRANSITIONS: dict[State, dict[Call, State]] = {
 
 HALTED = (State.PAUSED, State.STOPPED)
 FINAL = (State.ABORTED, State.FAILED)
+ENDED = (State.CLOSED, *FINAL)

@@ -9,54 +9,54 @@ from .._clock import NEVER
 
 T = TypeVar("T")
 
-# [when, serial, item]. A list, so that the heap compares it in C and cancelling can blank the item.
-Booking: TypeAlias = list[Any]
+# [when, serial, item]. It is a list so that the heap compares it in C, and cancelling can blank the item.
+Timer: TypeAlias = list[Any]
 
 
-class Timetable(Generic[T]):
+class Timers(Generic[T]):
     def __init__(self) -> None:
-        self.bookings: list[Booking] = []
+        self.earliest = NEVER
+        self._heap: list[Timer] = []
         self._serials = count()
         self._blanks = 0
 
-    def book(self, when: float, item: T) -> Booking:
-        booking = [when, next(self._serials), item]
-        heappush(self.bookings, booking)
-        return booking
+    def set(self, when: float, item: T) -> Timer:
+        timer = [when, next(self._serials), item]
+        if when < self.earliest:
+            self.earliest = when
+        heappush(self._heap, timer)
+        return timer
 
-    def cancel(self, booking: Booking) -> None:
-        if booking[2] is None:
-            return
-        booking[2] = None
-        self._blanks += 1
-        if 2 * self._blanks > len(self.bookings):
-            self._rebuild(0.0)
+    def cancel(self, timer: Timer) -> None:
+        if timer[2] is not None:
+            timer[2] = None
+            self._blanks += 1
+            if 2 * self._blanks > len(self._heap):
+                self.postpone(0.0)
+            else:
+                self._drop_leading_blanks()
 
-    def earliest(self) -> float:
-        heap = self.bookings
+    def due(self, now: float) -> Iterator[T]:
+        """Each timer is cancelled after it is handled, so Ctrl-C loses none."""
+        self._drop_leading_blanks()
+        while self.earliest <= now:
+            timer = self._heap[0]
+            yield timer[2]
+            self.cancel(timer)
+
+    def postpone(self, seconds: float) -> None:
+        heap = [timer for timer in self._heap if timer[2] is not None]
+        for timer in heap if seconds else ():
+            timer[0] += seconds
+        heapify(heap)
+        self._heap, self._blanks, self.earliest = heap, 0, heap[0][0] if heap else NEVER
+
+    def before(self, when: float) -> list[T]:
+        return [timer[2] for timer in self._heap if timer[2] is not None and timer[0] <= when]
+
+    def _drop_leading_blanks(self) -> None:
+        heap = self._heap
         while heap and heap[0][2] is None:
             heappop(heap)
             self._blanks -= 1
-        return heap[0][0] if heap else NEVER
-
-    def due(self, now: float) -> Iterator[T]:
-        """Each booking is cancelled after it is handled, so an interruption loses none."""
-        while self.earliest() <= now:
-            booking = self.bookings[0]
-            yield booking[2]
-            self.cancel(booking)
-
-    def postpone(self, seconds: float) -> None:
-        self._rebuild(seconds)
-
-    def members(self) -> list[T]:
-        return [booking[2] for booking in self.bookings if booking[2] is not None]
-
-    def _rebuild(self, shift: float) -> None:
-        heap = [booking for booking in self.bookings if booking[2] is not None]
-        if shift:
-            for booking in heap:
-                booking[0] += shift
-        heapify(heap)
-        self.bookings = heap
-        self._blanks = 0
+        self.earliest = heap[0][0] if heap else NEVER

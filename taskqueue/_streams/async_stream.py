@@ -8,6 +8,8 @@ from typing import Any, Generic, TypeVar
 
 from typing_extensions import Self
 
+from .._compat import running_loop
+from .._scheduling.job import Job
 from .._task import Latch, Task
 from .buffer import END, Batch, Closing, never_silent
 
@@ -22,10 +24,10 @@ class AsyncStream(Closing[Item, T]):
         self,
         batch: Batch[Item, T],
         items: Iterable[Item] | AsyncIterable[Item],
-        add: Callable[[Item, Latch | None], Task[T]],
+        make_job: Callable[[Item], Job],
     ) -> None:
         self._batch = batch
-        self._feeder = _Feeder(batch, items, add)
+        self._feeder = _Feeder(batch, items, make_job)
 
     def __aiter__(self) -> Self:
         return self
@@ -38,7 +40,7 @@ class AsyncStream(Closing[Item, T]):
                 batch.finish()
                 raise StopAsyncIteration
             try:
-                await feeder.news.wait(batch.has_result, feeder.sources_of_news)
+                await feeder.news.wait(batch.has_result)
             except BaseException:
                 del self  # Or the traceback would keep the stream open after its loop has been left.
                 raise
@@ -68,13 +70,13 @@ class _Feeder(Generic[Item, T]):
         self,
         batch: Batch[Item, T],
         items: Iterable[Item] | AsyncIterable[Item],
-        add: Callable[[Item, Latch | None], Task[T]],
+        make_job: Callable[[Item], Job],
     ) -> None:
         self.news = _Bell()
         self._demand = _Bell()
         self._batch = batch
         self._items = items
-        self._add = add
+        self._make_job = make_job
         self._task: asyncio.Task[None] | None = None
         batch.wake = self.news.ring
 
@@ -93,22 +95,20 @@ class _Feeder(Generic[Item, T]):
                 task.get_loop().call_soon_threadsafe(task.cancel)
         self.news.ring()
 
-    def sources_of_news(self) -> list[Any]:
-        return [*self._batch.awaited_tasks(), *filter(None, [self._task])]
-
     async def _feed(self) -> None:
         batch, items = self._batch, self._items
         source = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
         is_async, is_bounded = isinstance(items, AsyncIterable), batch.engine.settings.max_size is not None
         while batch.is_reading:
             if not batch.wants_item():
-                await self._demand.wait(batch.wants_item, list)  # Only the consumer rings.
+                await self._demand.wait(batch.wants_item)  # Only the consumer rings.
                 continue
             item: Any = await anext(source, END) if is_async else next(source, END)  # type: ignore[arg-type]
             if item is END or not batch.is_reading:
                 return
-            room = Latch(batch.engine, "room") if is_bounded else None
-            task = self._add(item, room)
+            job = self._make_job(item)
+            room = Latch(batch.engine, [job]) if is_bounded else None
+            task = batch.engine.add(job, True, True, room)
             if room is not None:
                 await entered(task, room)
                 if not batch.is_reading:  # The stream was closed meanwhile.
@@ -120,7 +120,7 @@ class _Feeder(Generic[Item, T]):
         if self._batch.is_reading:
             error = asyncio.CancelledError() if task.cancelled() else task.exception()
             self._batch.stop_reading(error and never_silent(error))
-        # The task here, on its loop (see `LoopHost`); the source, as it may be a stream that this closes.
+        # The task here, on its loop (see `LoopRunner`); the source, as it may be a stream that this closes.
         self._task, self._items = None, ()
         self.news.ring()
 
@@ -131,12 +131,10 @@ class _Bell:
     def __init__(self) -> None:
         self.waiter: asyncio.Future[None] | None = None
 
-    async def wait(self, is_needless: Callable[[], bool], woken_by: Callable[[], list[Any]]) -> None:
-        """`woken_by` lists the futures that could bring a ring about, for the deadlock check."""
+    async def wait(self, is_needless: Callable[[], bool]) -> None:
         if self.waiter is not None and not self.waiter.done():
             raise RuntimeError("a stream can have only one consumer at a time")
         self.waiter = waiter = asyncio.get_running_loop().create_future()
-        waiter.woken_by = woken_by  # type: ignore[attr-defined]
         if is_needless():  # Another thread got in first.
             waiter.cancel()
         else:
@@ -146,7 +144,7 @@ class _Bell:
         waiter = self.waiter
         if waiter is None:
             return
-        if asyncio._get_running_loop() is waiter.get_loop():
+        if running_loop() is waiter.get_loop():
             self.waiter = None
             if not waiter.done():
                 waiter.set_result(None)
@@ -156,7 +154,7 @@ class _Bell:
 
 
 async def entered(task: Task[Any], room: Latch) -> None:
-    """Wait until a task that may be in the lobby is in the queue. Raises what turned it away."""
+    """Wait until a task that may be blocked is in the queue. Raises what turned it away."""
     try:
         if await room is False:
             await task

@@ -1,6 +1,5 @@
 """What `stream` and `stream_async` share."""
 
-import opcode
 import sys
 from collections import deque
 from collections.abc import Callable
@@ -9,7 +8,8 @@ from typing import Any, Generic, TypeVar
 from .. import _checks as checks
 from .._engine import Engine
 from .._log import logger
-from .._task import CANCELLED, Task
+from .._scheduling import controls
+from .._task import Task
 from .progress import Progress
 
 Item = TypeVar("Item")
@@ -68,8 +68,9 @@ class Batch(Generic[Item, T]):
         progress, self._progress = self._progress, None
         if progress is not None:
             progress.close()
-        if tasks and not self.engine.is_inherited:
-            self.engine.act(self._abort, tasks)
+        if tasks and not self.engine.lock.is_inherited:
+            jobs = [job for task in tasks if (job := task._job) is not None]
+            self.engine.lock.run(controls.cancel_all, self.engine.scheduler, jobs, "its stream was closed")
             self._in_turn.clear()
             if not quietly:
                 logger.warning("%r: a stream was cut short; %d item(s) dropped", self.engine.name, len(tasks))
@@ -79,13 +80,6 @@ class Batch(Generic[Item, T]):
         error, self.error = self.error, None
         if error is not None:
             raise error
-
-    def _abort(self, tasks: list[Task[T]]) -> None:
-        """All in one step, so that no freed slot starts another of them."""
-        for task in tasks:
-            if task._job is not None:
-                self.engine.core.counters.cancelled += 1
-                self.engine.drop(task._job, CANCELLED, "its stream was closed")
 
     def _task_done(self, task: Task[T]) -> None:
         if progress := self._progress:
@@ -103,12 +97,9 @@ class Closing(Generic[Item, T]):
         self._batch.close(quietly=quietly)
 
     def __del__(self) -> None:
-        """Leaving a `for` loop drops the iterator, and says nothing of why: but `break` has its opcode."""
-        if sys.is_finalizing() or not hasattr(self, "_batch"):
-            return
-        frame = sys._getframe().f_back
-        last = "" if frame is None else opcode.opname[frame.f_code.co_code[frame.f_lasti]]
-        self._close(quietly=self.is_excused or last in ("POP_TOP", "POP_ITER"))
+        """Leaving a `for` loop drops the iterator."""
+        if not sys.is_finalizing() and hasattr(self, "_batch"):
+            self._close(quietly=self.is_excused)
 
 
 class End:

@@ -4,9 +4,9 @@ import threading
 from collections.abc import Sized
 from typing import Any
 
-from .._compat import start_thread
+from .._compat import holding, start_thread
 from .._engine import Engine
-from .._safety.interrupts import holding
+from .._scheduling.snapshot import first_rate
 from .._task import Task
 
 _REDRAW_EVERY = 0.1
@@ -43,7 +43,7 @@ class Progress:
 
     def close(self) -> None:
         self._closing.set()
-        if threading.current_thread() is not self._painter and not self._engine.is_held_here():
+        if threading.current_thread() is not self._painter and not self._engine.lock.is_held_here():
             self._painter.join()
 
     def _paint(self) -> None:
@@ -55,7 +55,7 @@ class Progress:
     def _draw(self) -> None:
         stats = self._engine.stats()
         notes = [f"{stats.retried - self._retried_before} retried", f"{self._failed} failed"]
-        if meter := self._engine.core.throttle.first:
+        if (meter := first_rate(self._engine.scheduler.tasks)) and meter.rate:
             period = {1: "s", 60: "min", 3600: "h"}.get(meter.period, f"{meter.period:g}s")  # type: ignore[call-overload]
             notes.insert(
                 0, f"limit {meter.rate:,.{0 if meter.rate >= 10 or meter.rate % 1 == 0 else 2}f}/{period}"

@@ -37,7 +37,7 @@ class Stream(Closing[Item, T]):
                 if batch.wants_item():
                     self._read()
                 else:
-                    batch.engine.blocking.block(batch.awaited, self._wakeup.wait, batch.has_result, None)
+                    batch.engine.waits.block(batch.awaited, self._wakeup.wait, batch.has_result, None)
         except BaseException:
             batch.close(quietly=False)
             raise

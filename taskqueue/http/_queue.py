@@ -1,59 +1,58 @@
 """`http_queue`: a `TaskQueue` with the HTTP rules in place."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable
+from types import EllipsisType
 from typing import Any
 
 from .. import _checks as checks
 from .._checks import Duration
-from .._conventions import Conventions
-from .._failure import Failure
-from .._limits.adaptive import AdaptiveRate
-from .._limits.automatic import AutoRate
-from .._limits.interface import Limit
-from .._log import logger
-from .._outcome import Kind
+from .._clock import NEVER
+from .._limits.parse import ConcurrencyLike
 from .._queue import TaskQueue
 from .._retry import Backoff, Retry
-from ._classify import is_throttled, is_transient, retry_after
+from .._settings import ServerDefaults
 from ._rules import HttpRules
 
-_RETRIES = 8
-_BACKOFF = Backoff.exponential(0.25, max_delay=30, jitter=0.5)
+_RETRY = Retry(8, backoff=Backoff.exponential(0.25, max_delay=30, jitter=0.5))
 _MAX_COOLDOWN = 3600
-_RULES = HttpRules()
+_PATIENCE = 15 * 60
+
+
+class HttpQueue(TaskQueue):
+    """The `TaskQueue` that `http_queue` makes."""
+
+    def __init__(self, server: ServerDefaults, concurrency: ConcurrencyLike | None, **options: Any) -> None:
+        self._server = server
+        super().__init__(concurrency, **options)
 
 
 def http_queue(
-    concurrency: int | None = 32,
+    concurrency: ConcurrencyLike | None = "auto",
     *,
     idempotent: bool | None = None,
-    retry: int | Retry = _RETRIES,
+    throttled: Callable[[Any], object] | None = None,
+    retry: int | Retry | EllipsisType = ...,
+    patience: Duration | EllipsisType | None = ...,
     max_cooldown: Duration | None = _MAX_COOLDOWN,
-    is_failure: Callable[[Any], bool] | None = None,
-    cooldown_from: Callable[[Failure], Duration | None] | None = None,
     **options: Any,
-) -> TaskQueue:
-    """A `TaskQueue` that finds a server's limit, obeys `Retry-After`, and retries what is safe to repeat.
+) -> HttpQueue:
+    """A `TaskQueue` that finds a server's limits, outlasts its troubles, and retries what is safe to repeat.
 
-    Tasks may return their client's response or raise its error. A returned throttle or server fault is a
+    Tasks may return their client's response or raise its error. A returned refusal or server fault is a
     failure: when no retry follows, the future raises `TaskFailed`, whose `.value` is the response.
-
-    A retry repeats the whole task, so give each task one request, and open a file to upload inside the task.
-    Turn an SDK's own retries off (`max_retries=0`): they hide refusals and bypass the rate.
 
     Args:
         concurrency: The most tasks that run at once.
         idempotent: Whether a request that may have been carried out can be repeated. None goes by the
             method, so a POST is not. True and False hold for every method.
-        retry: A count, or a `Retry`. What that leaves out stays as it is by default: `is_transient`
-            chooses the failures, and the backoff is exponential with jitter.
-        max_cooldown: The longest that a server can hold the queue.
-        is_failure: Marks more returned values as failures. It cannot make a refusal a result.
-        cooldown_from: Asks for more cooldowns. Where the server names a delay too, the longer one holds.
+        throttled: Knows one more kind of refusal. Given a response or an error, it returns `True`, or
+            the seconds to wait.
+        retry: A count, or a `Retry`, which is a hard bound on a task's runs. By default there are eight
+            retries, and failures that are the server's fault spend none of them.
+        patience: How long one unbroken hold may last before what waits fails with `GaveUp`. It is 15
+            minutes by default, and None is for ever.
+        max_cooldown: The longest wait that a server may name. Beyond it, the queue gives up.
         **options: Any other argument of `TaskQueue`. `rate` is "auto" by default, or None with `per_key`.
-            An adaptive rate without `on` is lowered by `is_throttled` failures only.
 
     Raises:
         TypeError: An argument has the wrong type.
@@ -61,58 +60,16 @@ def http_queue(
     """
     if idempotent is not None and not isinstance(idempotent, bool):
         raise TypeError(f"idempotent must be True, False or None, not {idempotent!r}")
-    checks.hook("is_failure", is_failure)
-    checks.hook("cooldown_from", cooldown_from)
+    checks.hook("throttled", throttled)
     if options.get("per_key") is None:
         options.setdefault("rate", "auto")
-    return TaskQueue(
-        concurrency,
-        retry=retry,
-        max_cooldown=max_cooldown,
-        is_failure=is_failed_response if is_failure is None else partial(_either_failure, is_failure),
-        cooldown_from=retry_after if cooldown_from is None else partial(_longer_cooldown, cooldown_from),
-        conventions=_HttpConventions(retry, idempotent),
-        **options,
+    server = ServerDefaults(
+        rules=HttpRules(idempotent, throttled),
+        retry=_RETRY,
+        has_default_retry=retry is ...,
+        patience=_PATIENCE if patience is ... else checks.optional_seconds("patience", patience) or NEVER,
+        finds_rates=options.get("rate") is not None,
+        finds_caps=concurrency is not None,
     )
-
-
-class _HttpConventions(Conventions):
-    def __init__(self, retry: int | Retry, idempotent: bool | None) -> None:
-        self._is_transient = partial(is_transient, idempotent=idempotent)
-        self._queue_retry = retry if isinstance(retry, Retry) else Retry(_RETRIES)
-
-    def retry(self, given: int | Retry) -> Retry:
-        retry = given if isinstance(given, Retry) else replace(self._queue_retry, times=given)
-        on = self._is_transient if retry.on is None else retry.on
-        return replace(retry, on=on, backoff=retry.backoff or _BACKOFF)
-
-    def limit(self, given: Limit) -> Limit:
-        if isinstance(given, (AdaptiveRate, AutoRate)) and given.on is None:
-            return replace(given, on=is_throttled)
-        return given
-
-    def before_retry(
-        self, failure: Failure, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
-    ) -> None:
-        outcome = _RULES.read(failure.value, failure.error)
-        _RULES.prepare_retry(outcome, ((), None), fn, args, kwargs)
-        _RULES.discard(outcome)
-
-
-def is_failed_response(value: object) -> bool:
-    return _RULES.read(value, None).kind is not Kind.SUCCEEDED
-
-
-def _either_failure(own: Callable[[Any], bool], value: object) -> bool:
-    return is_failed_response(value) or own(value)
-
-
-def _longer_cooldown(own: Callable[[Failure], Duration | None], failure: Failure) -> float | None:
-    stated = retry_after(failure)
-    try:
-        wanted = own(failure)
-        if wanted is not None:
-            return max(checks.seconds("cooldown_from's result", wanted, zero=True), stated or 0)
-    except Exception:
-        logger.exception("cooldown_from failed; only the server's own delay applies")
-    return stated
+    retry = _RETRY if retry is ... else retry
+    return HttpQueue(server, concurrency, retry=retry, max_cooldown=max_cooldown, **options)

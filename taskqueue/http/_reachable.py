@@ -106,7 +106,9 @@ class Search:
             self.streams.append((thing, origin))
         else:
             self._holders.append((thing, origin, depth))
-            self._add_attributes(thing, origin, depth)
+            # A client's own request or form keeps more of a body's state than we could put back.
+            is_clients = package_of(type(thing).__module__) in CLIENTS
+            self._add_attributes(thing, Origin.ELSEWHERE if is_clients else origin, depth)
 
     def _add_call(
         self, fn: object, args: tuple[object, ...], kwargs: Mapping[str, object], origin: Origin, depth: int

@@ -7,7 +7,7 @@ from functools import partial
 from threading import Thread
 
 from .._compat import start_thread
-from .._limits.interface import MeterOwner
+from .._limits.interface import Owner
 from .._log import logger
 from .._wakeup import Wakeup
 from ._ledger import Booking, Ledger, Reply, Request, refunds
@@ -21,9 +21,7 @@ _RETRY_EVERY = 0.25
 
 
 class Feeder:
-    def __init__(
-        self, ledger: Ledger, owner: MeterOwner, receive: Callable[[Reply, bool, float], None]
-    ) -> None:
+    def __init__(self, ledger: Ledger, owner: Owner, receive: Callable[[Reply, bool, float], None]) -> None:
         self.round_trip = 0.0
         self._ledger = ledger
         self._owner = owner
@@ -49,7 +47,7 @@ class Feeder:
         try:
             self._thread = self._thread or start_thread("taskqueue-redis", self._feed, daemon=True)
         except RuntimeError as refusal:
-            self._owner.meter_failed(refusal)
+            self._owner.limiter_failed(refusal)
 
     def note_missed_pass(self) -> None:
         self._grace = min(1.5 * self._grace, _MOST_GRACE)
@@ -69,7 +67,7 @@ class Feeder:
                 pause = self._exchange()
         except Exception as error:
             failure = error
-            self._owner.update(lambda _: self._owner.meter_failed(failure))
+            self._owner.update(lambda _: self._owner.limiter_failed(failure))
         finally:
             self._ledger.close()
 

@@ -3,12 +3,11 @@
 import math
 import time
 from collections import deque
-from collections.abc import Hashable
 from threading import Thread
 from typing import NamedTuple
 
 from .._clock import NEVER
-from .._limits.interface import CATCH_UP, Cost, Meter, MeterOwner, Permit
+from .._limits.interface import CATCH_UP, Cost, Demand, Limiter, Owner, Permit
 from ._feeder import Feeder
 from ._ledger import Booking, Correction, Ledger, Reply, Request, refunds
 
@@ -23,31 +22,25 @@ class _Pass(NamedTuple):
     expires: float
 
 
-class SharedMeter(Meter):
+class SharedLimiter(Limiter):
     """Says "not yet" and asks the feeder, which comes back with passes that expire."""
 
-    remote = True
+    is_remote = True
 
-    def __init__(self, ledger: Ledger, owner: MeterOwner) -> None:
-        super().__init__()
+    def __init__(self, ledger: Ledger, owner: Owner) -> None:
         self._rates = ledger.rates
         self.rate, self.period = self._rates[0].count, self._rates[0].per
         self._owner = owner
         self._feeder = Feeder(ledger, owner, self._receive)
         self._passes: deque[_Pass] = deque()
         self._is_asking = False
-        self._gap = 0.0
 
     @property
-    def unreachable(self) -> bool:  # type: ignore[override]
+    def is_unreachable(self) -> bool:  # type: ignore[override]
         return self._feeder.is_cut_off
 
-    @property
-    def gap_after_last(self) -> float:
-        return max(self._gap, CATCH_UP / _MOST_UNENTERED)
-
-    def ready_at(self, cost: Cost, now: float) -> float:
-        amounts, passes = tuple(cost.get(rate.unit, 0) for rate in self._rates), self._passes
+    def ready_at(self, demand: Demand, now: float) -> float:
+        amounts, passes = tuple(demand.cost.get(rate.unit, 0) for rate in self._rates), self._passes
         if passes and passes[0].expires < now:
             self._feeder.note_missed_pass()
         while passes and (passes[0].expires < now or not _covers(passes[0].booking, amounts)):
@@ -58,17 +51,18 @@ class SharedMeter(Meter):
             self._feeder.post(Request(amounts, stock - len(passes)))
         return passes[0].opens if passes else NEVER
 
-    def grant(self, cost: Cost, runner: Hashable, now: float) -> Permit:
+    def acquire(self, demand: Demand, now: float) -> Permit:
         spent = self._passes.popleft()
-        permit = Permit(self, 1, spent.expires, runner)
+        spacing = max(self._span(spent.booking.amounts), CATCH_UP / _MOST_UNENTERED)
+        permit = Permit(self, 1, spent.expires, spacing)
         permit.mark = spent.booking, list(spent.booking.amounts)
-        self._gap = self._span(spent.booking.amounts)
-        self._expect(permit)
         return permit
 
-    def enter(self, permit: Permit, now: float, *, forgone: bool) -> None:
-        super().enter(permit, now, forgone=forgone)
-        if not forgone and now > permit.at + CATCH_UP:  # Its loop or process stood still: count it again.
+    def refund(self, permit: Permit, now: float) -> None:
+        self.correct(permit, {None: 0}, now)
+
+    def enter(self, permit: Permit, now: float) -> None:
+        if now > permit.at + CATCH_UP:  # Its loop or process stood still: count it again.
             booking, amounts = permit.mark
             debts = [Correction(booking, index, 0, amount) for index, amount in enumerate(amounts)]
             self._feeder.post(Request(corrections=debts))
@@ -87,7 +81,7 @@ class SharedMeter(Meter):
         self._give_back(len(self._passes))
         self._feeder.post(Request(cooldown_until=time.monotonic() + until - now))
 
-    def interrupt(self) -> None:
+    def pause(self) -> None:
         self._give_back(len(self._passes))
 
     def close(self) -> list[Thread]:

@@ -2,10 +2,10 @@ from redis import Redis
 
 from .. import _checks as checks
 from .._limits.fixed import Rate
-from .._limits.interface import Limit, Meter, MeterOwner
+from .._limits.interface import Limit, Limiter, Owner
 from .._limits.parse import parse_limit
 from ._ledger import Ledger
-from ._meter import SharedMeter
+from ._meter import SharedLimiter
 from ._server import Server
 
 
@@ -21,7 +21,7 @@ class SharedRate(Limit):
         name: What is being limited, such as an account.
     """
 
-    remote = True
+    is_remote = True
 
     def __init__(self, rate: str | Rate, *, redis: str | Redis, name: str) -> None:
         fixed = parse_limit(rate)
@@ -45,11 +45,11 @@ class SharedRate(Limit):
         if sum(other._name == self._name for other in others) > 1:
             raise ValueError(f"rate must give each shared limit a name of its own, not {self._name!r} twice")
 
-    def meter(self, owner: MeterOwner, together: tuple[Limit, ...]) -> Meter | None:
+    def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter | None:
         shared = [limit for limit in together if isinstance(limit, SharedRate)]
         if shared[0] is not self:
             return None
-        return SharedMeter(Ledger(self._server, {limit._name: limit._rate for limit in shared}), owner)
+        return SharedLimiter(Ledger(self._server, {limit._name: limit._rate for limit in shared}), owner)
 
     def __repr__(self) -> str:
         return f"SharedRate({self._rate!r}, redis={self._server.address!r}, name={self._name!r})"

@@ -4,19 +4,17 @@ python -m tests.benchmarks.simulation [--first-seed N] [--servers N] [--verbose]
 """
 
 import argparse
-import heapq
+import asyncio
 import itertools
 import math
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from statistics import median
-from typing import Any
+from types import SimpleNamespace
 
-from taskqueue import AutoRate
-from taskqueue._scheduling.job import SUCCESS, Attempt, Job, Terms, Verdict
-from taskqueue._scheduling.scheduler import Scheduler
-from taskqueue.http._queue import _BACKOFF, _RETRIES
+from taskqueue import AutoRate, http_queue
+from taskqueue.testing import VirtualClock
 from tests.benchmarks.limiters import (
     FixedWindow,
     LeakyBucket,
@@ -26,8 +24,6 @@ from tests.benchmarks.limiters import (
     SlidingWindow,
     TokenBucket,
 )
-
-READ_AHEAD = 1000  # as `stream` does
 
 # The real world.
 SEND_JITTER = 0.003  # a request reaches the limiter up to this late
@@ -70,76 +66,38 @@ class Result:
         return sum(begins <= at < ends for at in self.successes) / (self.limit * (ends - begins))
 
 
-class Simulation:
-    """The queue's own scheduler and pacer, with events in place of threads, clients and a clock."""
-
-    def __init__(self, scenario: Scenario, seed: int) -> None:
-        self._scenario = scenario
-        self._random = random.Random(seed)
-        self._backoff = replace(_BACKOFF, random=self._random.random)
-        self._core = Scheduler(scenario.slots, (AutoRate(scenario.ceiling),), self)
-        self._result = Result(scenario.limit, rates=[(0.0, self._core.throttle.first.rate)])
-        self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
-        self._order = itertools.count()
-        self._terms = Terms()
-        self._unread = scenario.tasks
-        self._now = 0.0
-
-    def run(self) -> Result:
-        core, events = self._core, self._events
-        for _ in range(READ_AHEAD + self._scenario.slots):
-            self._read_another()
-        while (core.waiting or core.running) and self._now < self._scenario.seconds:
-            core.tick(self._now)
-            while attempt := core.next_start(self._now):
-                core.enter(attempt, self._now)
-                self._after(SEND_JITTER * self._random.random(), self._arrive, attempt)
-            wake_at = core.wake_at()
-            if events and events[0][0] <= wake_at:
-                self._now, _, handle, args = heapq.heappop(events)
-                handle(*args)
-            else:
-                self._now = wake_at
-        self._result.seconds = min(self._now, self._scenario.seconds)
-        return self._result
-
-    def rate_changed(self, hook: None, old: float, new: float) -> None:
-        self._result.rates.append((self._now, new))
-
-    def _after(self, delay: float, handle: Callable[..., None], *args: Any) -> None:
-        heapq.heappush(self._events, (self._now + delay, next(self._order), handle, args))
-
-    def _arrive(self, attempt: Attempt) -> None:
-        refused, retry_after = self._scenario.server.answer(self._now)
-        latency = (refused and self._scenario.refusal_latency) or self._scenario.latency
-        jitter = 1 + LATENCY_JITTER * (2 * self._random.random() - 1)
-        self._after(latency * jitter, self._end, attempt, refused, retry_after)
-
-    def _end(self, attempt: Attempt, refused: bool, retry_after: int | None) -> None:
-        verdict, is_final = SUCCESS, not refused or attempt.number > _RETRIES
-        if refused:
-            retry_in = None if is_final else self._backoff.delay(attempt.number)
-            verdict = Verdict(ConnectionError(), retry_in, retry_after, self._core.throttle.meters)
-            self._result.refusals += 1
-            self._result.lost += is_final
-        else:
-            self._result.successes.append(self._now)
-        self._core.conclude(attempt, verdict, self._now)
-        if is_final:
-            self._core.withdraw(attempt.job, self._now)
-            self._read_another()
-        self._core.vacate(attempt, self._now)
-
-    def _read_another(self) -> None:
-        if self._unread:
-            self._unread -= 1
-            job = Job(int, (), {}, None, self._terms)
-            job.future, job.runner = "unsettled", self._core.threads
-            self._core.accept(job, self._now)
-
-
 def simulate(scenario: Scenario, seed: int = 0) -> Result:
-    return Simulation(scenario, seed).run()
+    clock, draw, result = VirtualClock(), random.Random(seed), Result(scenario.limit)
+    random.seed(seed)
+
+    async def call(_: int) -> SimpleNamespace:
+        await asyncio.sleep(SEND_JITTER * draw.random())
+        refused, retry_after = scenario.server.answer(clock.now())
+        latency = (refused and scenario.refusal_latency) or scenario.latency
+        await asyncio.sleep(latency * (1 + LATENCY_JITTER * (2 * draw.random() - 1)))
+        result.refusals += refused
+        headers = {"Retry-After": str(retry_after)} if retry_after else {}
+        return SimpleNamespace(status_code=429 if refused else 200, headers=headers)
+
+    async def job() -> None:
+        rate = AutoRate(scenario.ceiling, on_change=lambda rate: result.rates.append((clock.now(), rate)))
+        items = itertools.count() if scenario.tasks == math.inf else range(int(scenario.tasks))
+        async with (
+            http_queue(scenario.slots, rate=rate, clock=clock) as queue,
+            queue.stream_async(call, items) as results,
+        ):
+            result.rates.append((0.0, queue.stats().rate))
+            async for _, task in results:
+                if clock.now() >= scenario.seconds:
+                    break
+                if task.exception():
+                    result.lost += 1
+                else:
+                    result.successes.append(clock.now())
+
+    clock.run(job())
+    result.seconds = min(clock.now(), scenario.seconds)
+    return result
 
 
 def fixed_window(count: int, length: float, seed: int) -> FixedWindow:

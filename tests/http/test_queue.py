@@ -12,6 +12,7 @@ import pytest
 from taskqueue import (
     AdaptiveRate,
     Backoff,
+    GaveUp,
     KeyLimits,
     Retry,
     TaskFailed,
@@ -193,12 +194,15 @@ def test_retry_after_holds_the_whole_queue(make: Make, clock: VirtualClock) -> N
     assert other.result(PATIENCE) == start + 30
 
 
-def test_a_hold_is_an_hour_at_most_and_logged(make: Make, caplog: pytest.LogCaptureFixture) -> None:
+def test_a_wait_of_over_an_hour_is_never_cut_short(make: Make, clock: VirtualClock, logged: Any) -> None:
     queue = make(retry=0)
-    queue.add(Response, 429, {"Retry-After": "86400"}).exception()
-    assert queue.stats().cooldown_remaining == 3600
+    queue.add(Response, 429, {"Retry-After": "7200"}).exception()
+    clock.advance(7199)
+    assert isinstance(queue.add(int).exception(), GaveUp)
+    clock.advance(1)
+    assert queue.add(int).result() == 0
     queue.shutdown()
-    assert any(record.name == "taskqueue" for record in caplog.records)
+    assert ["7200 s" in logged()[0], "is back" in logged()[1]] == [True, True]
 
 
 def test_a_keyed_tasks_retry_after_holds_its_key(make: Make) -> None:

@@ -74,7 +74,7 @@ def test_climbs_back_from_a_very_low_limit() -> None:
 def test_a_doomed_batch_ends() -> None:
     result = simulate(Scenario(Server(Outage(TokenBucket(1, 1), 0, math.inf)), 1, tasks=100))
     assert result.lost == 100
-    assert result.seconds < 360
+    assert result.seconds < 16 * 60
 
 
 @pytest.mark.parametrize("ceiling", [0.01, 3, 50])

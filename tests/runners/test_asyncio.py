@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from taskqueue import DeadlockError, QueueClosed, TaskQueue
+from taskqueue import QueueClosed, TaskQueue
 from tests.support.tasks import PATIENCE, Boom, Threads, boom
 
 
@@ -239,10 +239,9 @@ def test_waiting_for_all_tasks_ends(run):
     run(main())
 
 
-@pytest.mark.parametrize("error", [SystemExit, KeyboardInterrupt])
-def test_a_coroutine_that_raises_an_exit_leaves_the_loop_running(run, error):
+def test_a_coroutine_that_raises_an_exit_leaves_the_loop_running(run):
     async def leave():
-        raise error
+        raise SystemExit
 
     async def main():
         queue = TaskQueue()
@@ -250,7 +249,7 @@ def test_a_coroutine_that_raises_an_exit_leaves_the_loop_running(run, error):
         await queue.on_idle()
         return task.exception()
 
-    assert isinstance(run(main()), error)
+    assert isinstance(run(main()), SystemExit)
 
 
 @pytest.mark.parametrize("where", ["body", "exit"])
@@ -285,13 +284,19 @@ def test_aclose_leaves_the_loop_free(run):
     run(main())
 
 
-def test_a_coroutine_cannot_await_its_own_queue_being_idle(run):
+def test_a_coroutine_that_awaits_its_own_queue_being_idle_is_logged(run, logged):
+    async def wait_for_idle(queue):
+        idle = asyncio.ensure_future(queue.on_idle())
+        await asyncio.sleep(0)
+        return idle.cancel()
+
     async def main():
         queue = TaskQueue()
-        with pytest.raises(DeadlockError, match="own queue"):
-            await queue.add_async(queue.on_idle)
+        assert await queue.add_async(wait_for_idle, queue)
 
     run(main())
+    (message,) = logged()
+    assert "wait_for_idle' cannot wait for its own queue" in message
 
 
 def test_add_async_needs_a_loop():

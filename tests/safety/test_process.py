@@ -102,8 +102,6 @@ CTRL_C = {
     "caught": "try: backlog()[-1].result()\nexcept KeyboardInterrupt: sys.exit(1)",
     "caught in as_completed": "import concurrent.futures as cf\n"
     "try: list(cf.as_completed(backlog()))\nexcept KeyboardInterrupt: sys.exit(1)",
-    "caught in another queue": "other = TaskQueue(); other.pause(); backlog()\n"
-    "try: other.add(int).result()\nexcept KeyboardInterrupt: sys.exit(1)",
     "caught, and noted in another queue": "try: backlog()[-1].result()\n"
     "except KeyboardInterrupt: TaskQueue().add(int); sys.exit(1)",
     "elsewhere": "backlog(); time.sleep(99)",
@@ -127,6 +125,22 @@ def test_ctrl_c_ends_the_process_once_the_running_call_returns(wait):
     )
     assert done.stdout == "returned 0\n" and done.returncode != 0
     assert "dropped" in done.stderr or "asyncio.run" in wait
+
+
+def test_ctrl_c_that_is_caught_around_one_queue_leaves_another_to_finish():
+    done = run_script("""
+        first, second = TaskQueue(1), TaskQueue(1)
+        first.pause()
+        stuck = first.add(print, "never")
+        second.add(stuck.exception).add_done_callback(lambda task: task.exception())
+        second.add(print, "finished")
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+        try:
+            stuck.result()
+        except KeyboardInterrupt:
+            pass
+    """)
+    assert (done.returncode, done.stdout) == (0, "finished\n") and "1 task(s) dropped" in done.stderr
 
 
 def test_a_program_that_carries_on_after_ctrl_c_is_finished_at_exit():

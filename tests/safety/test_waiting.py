@@ -102,7 +102,6 @@ WAITS = {
     "idle": lambda queue: queue.on_idle().result(),
     "map": lambda queue: list(queue.map(int, [1])),
     "stream": lambda queue: list(queue.stream(int, [1, 2])),
-    "wrap": lambda queue: queue.wrap(int)(),
 }
 
 

@@ -69,7 +69,7 @@ def test_a_failure_cools_down_before_its_slot_is_handed_on(timeline, logged):
     t = timeline(1, cooldown_from=lambda failure: failure.error.args[0], max_cooldown=20, name="api")
     tasks = [t.add(Boom(seconds)) for seconds in (3, None, 999, 0)]
     assert t.advance(99).starts() == [0, 3, 3, 23] and t.stats.retried == 0
-    assert logged() == ["'api': a failure holds every task for 20 s"] and all(
+    assert logged() == ["'api': a failure holds every task for 20 s (Boom)"] and all(
         task.exception() for task in tasks
     )
 

@@ -115,7 +115,7 @@ def test_the_own_loop_outlives_its_thread(make_queue):
     thread.join(PATIENCE)
     assert queue.add(where).result()[0] is loop
     queue.shutdown()
-    assert loop.is_closed()
+    assert make_queue().add(where).result()[0] is loop  # A client that is tied to it serves the next queue.
 
 
 async def double(number):

@@ -19,7 +19,6 @@ import threading
 from taskqueue import (
     AdaptiveRate,
     Backoff,
-    DeadlockError,
     KeyLimits,
     QueueClosed,
     QueueFull,
@@ -92,8 +91,8 @@ class Round:
         return self.leave(token, failures)
 
     async def parent(self, token, failures):
-        with contextlib.suppress(DeadlockError, QueueFull, QueueClosed):
-            await self.queue.add(self.on_loop, object(), 0)
+        with contextlib.suppress(QueueClosed):
+            await self.queue.wrap(self.on_loop)(object(), 0)
         return await self.on_loop(token, failures)
 
     def act(self, draw, mine, has_loop):

@@ -1,0 +1,305 @@
+"""Jobs that their own caller runs: the block of a `slot()`, and a request of an attached client.
+
+wait -> (the caller works) -> record -> release, and if `record` said so, wait again for the retry
+"""
+
+import asyncio
+import concurrent.futures
+import threading
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from contextvars import Context
+from types import TracebackType
+from typing import Any
+
+from ._compat import running_loop
+from ._current import RUNNING, Running, enclosing
+from ._engine import Engine
+from ._errors import DeadlockError, QueueClosed, TaskTimeout
+from ._limits.interface import ONE_START
+from ._outcome import Outcome
+from ._runners.caller import CallingCoroutines
+from ._safety.blocking import INTERRUPTED
+from ._scheduling import states
+from ._scheduling.job import NO_CONTEXT, NO_KEYWORDS, Attempt, Job, JobOptions
+from ._scheduling.scheduler import PLAIN_SUCCESS
+from ._scheduling.states import RAISED, UNSETTLED
+from ._stats import State
+from ._wakeup import Wakeup
+
+_CANCELLATIONS = (asyncio.CancelledError, concurrent.futures.CancelledError, GeneratorExit, KeyboardInterrupt)
+
+
+def slot() -> None:
+    """Stands for a block in messages, where a task's function would."""
+
+
+def request() -> None:
+    """Stands for a request, likewise."""
+
+
+class Call:
+    """One caller's place in the line, and then its slot. Only that caller may wait on it."""
+
+    attempt: Attempt | None = None  # While it holds a slot.
+    thread = 0
+    _status: int = UNSETTLED
+    _value: Any = None
+    _waker: "Wakeup | asyncio.Future[None] | None" = None
+    _asyncio_task: "asyncio.Task[Any] | None" = None
+    _has_cancelled_itself = False
+
+    def __init__(self, engine: Engine, options: JobOptions) -> None:
+        self._engine = engine
+        self.job = Job(request if options.is_request else slot, (), NO_KEYWORDS, NO_CONTEXT, options, None)
+
+    def wait(self) -> None:
+        """Block until there is a slot and a start. Raises what ended the wait instead."""
+        engine = self._engine
+        try:
+            self._join(None)
+            if self.attempt is None and engine.read(self._set_waker, wakeup := Wakeup()):
+                self._sleep(wakeup)
+            self._enter()
+        except BaseException:
+            self.abandon()
+            raise
+
+    async def wait_async(self) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            self._join(loop)
+            if self.attempt is None and self._engine.read(self._set_waker, woken := loop.create_future()):
+                await woken
+            self._enter()
+        except BaseException:
+            self.abandon()
+            raise
+        self._asyncio_task = asyncio.current_task(loop)
+
+    def record(self, outcome: Outcome) -> bool:
+        """Tell how the attempt went, and keep its slot. Returns whether a retry follows the `release`."""
+        engine, attempt = self._engine, self.attempt
+        self._asyncio_task = None
+        if attempt is None or engine.lock.is_inherited:
+            return False
+        outcome = engine.classifier.complete(attempt, outcome, engine.scheduler.allows_retries)
+        return bool(engine.lock.run(engine.scheduler.record_outcome, attempt, outcome))
+
+    def release(self, outcome: Outcome | None = None) -> None:
+        """Give the slot back, from any thread. If no outcome was ever given, the call counts as cancelled."""
+        attempt, self._asyncio_task = self.attempt, None
+        if attempt is not None and not self._engine.lock.is_inherited:
+            self._engine.lock.run(self._finish, attempt, outcome)
+
+    def abandon(self) -> None:
+        """Leave the line or give the slot back, whichever it takes. No retry follows."""
+        self._asyncio_task = None
+        if not self._engine.lock.is_inherited:
+            self._engine.lock.run(self._leave)
+
+    def interruption(self, error: BaseException | None) -> BaseException | None:
+        """If `error` is the cancel by which the queue stopped this call, what to raise in its place."""
+        task, self._asyncio_task = self._asyncio_task, None
+        if not self._has_cancelled_itself or task is None:
+            return None
+        others: int = task.uncancel() if hasattr(task, "uncancel") else 0  # Python 3.10 does not count them.
+        return self.why_ended() if isinstance(error, asyncio.CancelledError) and not others else None
+
+    def why_ended(self) -> BaseException:
+        """The error for a call that the queue has ended, or has asked to stop."""
+        attempt = self.job.attempt
+        reason = attempt.stop_reason[0] if attempt and attempt.stop_reason else self._value
+        if self._status == RAISED or isinstance(reason, TaskTimeout):
+            return reason  # type: ignore[return-value]
+        if self._engine.scheduler.state in (State.ABORTED, State.CLOSED):
+            what = f"{self.job.fn.__name__}()" if self.job.fn is slot else "call"
+            return QueueClosed(
+                f"{self._engine.name!r} was {self._engine.scheduler.state}, which ended this {what}"
+            )
+        return concurrent.futures.CancelledError(reason)
+
+    def _join(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        if self._engine.lock.is_held_here():
+            raise DeadlockError(INTERRUPTED)
+        if self.job.state is states.NEW:
+            self.thread = threading.get_ident()
+            self._engine.lock.run(self._add, loop)
+
+    def _sleep(self, wakeup: Wakeup) -> None:
+        """Nothing can cancel a thread's wait from outside, so the signal of its task has to."""
+        engine, parent = self._engine, self.job.options.parent
+        signal = parent and engine.signal_of(parent)
+        if signal:
+            signal.add_done_callback(self._cancel_with_parent)
+        try:
+            engine.waits.block(lambda: [self.job], wakeup.wait, self._is_woken, None)
+        finally:
+            if signal:
+                signal.remove_done_callback(self._cancel_with_parent)
+
+    def _cancel_with_parent(self, signal: object) -> None:
+        self._engine.lock.run(self._engine.scheduler.cancel, self.job, "its task was stopped")
+
+    def _enter(self) -> None:
+        if self.attempt is not None and self.job.state is states.STARTING:
+            self._engine.enter(self.attempt)
+        if self._status != UNSETTLED:
+            raise self.why_ended()
+
+    # Under the lock
+
+    def _add(self, now: float, loop: asyncio.AbstractEventLoop | None) -> None:
+        engine, job = self._engine, self.job
+        runner = engine.calling_threads if loop is None else engine.loops.runner(CallingCoroutines, loop)
+        engine.scheduler.add(now, job, self, runner, job.options.parent)
+
+    def _finish(self, now: float, attempt: Attempt, outcome: Outcome | None) -> None:
+        self._engine.scheduler.finish(now, attempt, outcome, None)
+        self.job.runner.callers.pop(attempt, None)
+        if self.attempt is attempt:
+            self.attempt = None
+
+    def _leave(self, now: float) -> None:
+        attempt = self.job.attempt
+        self._engine.scheduler.cancel(now, self.job, None, interrupt=False)
+        if attempt is not None:
+            self._finish(now, attempt, None)
+
+    def _is_woken(self) -> bool:
+        return self.attempt is not None or self._status != UNSETTLED
+
+    def _set_waker(self, waker: "Wakeup | asyncio.Future[None]") -> bool:
+        self._waker = None if self._is_woken() else waker
+        return self._waker is not None
+
+    def _grant(self, attempt: Attempt) -> bool:
+        self.attempt = attempt
+        return self._waker is None or self._wake()
+
+    def _wake(self) -> bool:
+        waker = self._waker
+        if isinstance(waker, Wakeup):
+            waker.ring()
+        elif waker is not None and running_loop() is waker.get_loop():
+            _set_unless_cancelled(waker)
+        elif waker is not None:
+            with suppress(RuntimeError):  # The loop has closed, which its runner will notice.
+                waker.get_loop().call_soon_threadsafe(_set_unless_cancelled, waker, context=Context())
+        self._waker = None
+        return False
+
+    def done(self) -> bool:
+        return self._status != UNSETTLED
+
+    def _settle(self, status: int, value: Any, is_logged: bool = False) -> Callable[[], object] | None:
+        if self._status == UNSETTLED:
+            self._status, self._value = status, value
+        if self._waker is not None:
+            self._wake()
+        return None
+
+    # On the loop
+
+    def _cancel_own_task(self, attempt: Attempt) -> None:
+        parent = self.job.options.parent
+        if parent is not None and parent.stop_reason and parent.runner.loop is attempt.runner.loop:
+            return  # Its task is being cancelled already, and a second cancel would cut the clean-up short.
+        if self.attempt is attempt and self._asyncio_task is not None:
+            self._has_cancelled_itself = self._asyncio_task.cancel()
+
+
+def _set_unless_cancelled(future: "asyncio.Future[None]") -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+class Slot(Call):
+    """What `queue.slot()` returns: a context manager, for `with` or `async with`, to be used once."""
+
+    _outer: Running | None = None
+
+    def __enter__(self) -> None:
+        self._check_unused()
+        self.wait()
+        self._become_current()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            attempt, engine = self.attempt, self._engine
+            replacement = self.interruption(error) if self._has_cancelled_itself else None
+            if error is None and attempt is not None and attempt.stop_reason is not None:
+                reason = attempt.stop_reason[0]
+                replacement = reason if isinstance(reason, TaskTimeout) else None
+            RUNNING.set(self._outer)
+            if error is None:
+                self.release(PLAIN_SUCCESS)
+            elif isinstance(error, _CANCELLATIONS) or attempt is None or attempt.stop_reason is not None:
+                self.release()
+            else:
+                self.release(engine.classifier.classify(attempt, None, error, may_retry=False))
+        except BaseException:
+            self.abandon()
+            raise
+        if replacement is not None:
+            raise replacement from error
+
+    async def __aenter__(self) -> None:
+        self._check_unused()
+        await self.wait_async()
+        self._become_current()
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.__exit__(kind, error, traceback)
+
+    def _check_unused(self) -> None:
+        if self.thread:
+            raise RuntimeError("a slot() can be entered only once: call queue.slot() anew for each block")
+
+    def _become_current(self) -> None:
+        assert self.attempt is not None
+        self._outer = RUNNING.get()
+        RUNNING.set((self._engine, self.attempt, self.thread))
+
+
+def nested(engine: Engine, options: JobOptions) -> JobOptions:
+    """The options for a `slot()` or a call through `wrap`, which may borrow its parent's slot."""
+    if around := enclosing():
+        options = options.copy()
+        options.enclosing = around
+        options.parent = options.lender = next((it[1] for it in around if it[0] is engine), None)
+    return options
+
+
+def request_call(
+    engine: Engine, base: JobOptions, key: Hashable, lender: Attempt | None, patience: float | None
+) -> Call:
+    """A request of an attached client. `base` has the queue's own options.
+
+    Args:
+        lender: The attempt of a response that the caller has open, whose slot it may borrow.
+        patience: For how long it sits out an unexplained hold if it is made outside any task.
+    """
+    options = JobOptions(0, ONE_START, key, engine.key_limits(key, is_request=True), base.retry)
+    options.has_default_retry, options.deadline, options.lender = (
+        base.has_default_retry,
+        base.deadline,
+        lender,
+    )
+    options.is_call = options.is_request = True
+    around = [attempt for owner, attempt, _ in enclosing() if owner is engine]
+    if all(attempt.job.options.is_call for attempt in around):
+        options.patience = patience
+    if around:
+        options.parent, inherited = around[0], around[0].job.options
+        options.priority, options.group = inherited.priority, around[-1].job.options.group
+        options.retry, options.has_default_retry = inherited.retry, inherited.has_default_retry
+        if inherited.is_call:  # A block is never retried, but its requests are.
+            options.retry, options.has_default_retry = base.retry, base.has_default_retry
+        ends = [timer[0] for attempt in around if (timer := attempt.job.deadline_timer)]
+        options.deadline = max(0.0, min(ends) - engine.settings.clock.now()) if ends else None
+    return Call(engine, options)

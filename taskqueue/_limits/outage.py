@@ -1,0 +1,267 @@
+"""Whose fault is a failure: the server's, or the task's?
+
+1. A failure that another task's success has overtaken is the task's own, and spends one of its retries.
+2. When a server that has served a call turns everything away, it is in trouble. Its key is held, one
+   probe goes at a time, and failures spend no retries. The next success ends the hold.
+3. One task alone is enough to show that, unless it gets a 500 or a timeout, which it may well have caused.
+4. After `patience`, or when waiting cannot help, the key gives up, and what waits fails unsent.
+5. Tasks with no key may call many hosts. Then only the host that most of them call can hold them all.
+"""
+
+from collections import deque
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from .._clock import NEVER
+from .._errors import GaveUp
+from .._outcome import Kind, Outcome
+from .interface import Demand, Limiter, Permit
+
+FAILURES_TO_HOLD = 3  # In a row. Two happen by chance too often.
+REFUSALS_TO_BLAME = 3  # A busy server refuses innocent tasks too, so one overtaken refusal proves nothing.
+UNAUTHORIZED_TO_GIVE_UP = 50
+# The gap between probes is this share of the time held so far, so little is lost at the hold's end.
+GAP_SHARE, SHORTEST_GAP, LONGEST_GAP = 0.4, 0.25, 10.0
+RECENT_REPLIES = 20
+STALE_AFTER = 60.0  # Seconds without work, after which old failures say nothing about the server.
+REMEMBER_FOR = 300.0  # Seconds for which an idle key remembers that its server has served it.
+
+_TROUBLE = (Kind.REFUSED, Kind.UNREACHABLE, Kind.TIMED_OUT, Kind.SERVER_ERROR)
+_MAY_BE_THE_TASKS = (Kind.TIMED_OUT, Kind.SERVER_ERROR)
+
+
+@dataclass(frozen=True)
+class Patience:
+    """How long one hold may last, and the longest wait that a server may name. Both may be infinite."""
+
+    hold: float
+    named_wait: float
+
+
+@dataclass(slots=True)
+class History:
+    """One task's failures so far."""
+
+    spent: int = 0  # The retries that they have used up.
+    last_serial: int | None = None  # Of the attempt that failed last.
+    overtaken: int = 0
+    own_kind: Kind | None = None  # A kind of failure that has proved to be this task's own.
+
+
+class Blame(Enum):
+    TASK = auto()  # The failure spends a retry.
+    SERVER = auto()  # It spends none.
+    OTHER_HOST = auto()  # It spends one, and must not hold or slow the tasks that call other hosts.
+
+
+class Outage(Limiter):
+    """Holds one key while its server is in trouble. Attempts are told apart by rising serial numbers."""
+
+    reason = "outage"
+
+    def __init__(self, patience: Patience, *, has_many_hosts: bool = False) -> None:
+        self.held_since: float | None = None
+        self.gave_up_because: str | None = None
+        self.last_failure: Outcome | None = None
+        self.repeatable: dict[str, bool] = {}  # By function: whether all its recent failures were.
+        self._patience = patience
+        self._recent_hosts: deque[str | None] | None = (
+            deque(maxlen=RECENT_REPLIES) if has_many_hosts else None
+        )
+        self._served: dict[str | None, None] = {}  # `None` stands for a success that showed no host.
+        self._latest_success = 0
+        self._latest_serial = 0
+        self._gave_up_at_serial = 0
+        self._failures = 0
+        self._witnesses: set[object] = set()
+        self._unauthorized: tuple[str | None, int] = None, 0
+        self._first_wait_ends: float | None = None
+        self._named_until = self._probe_at = self._active_at = -NEVER
+        self._paused_for = 0.0
+        self._probe: Permit | None = None
+        self._idle_since = NEVER
+
+    # As a limit
+
+    def ready_at(self, demand: Demand, now: float) -> float:
+        if self._failures and now > self._idle_since + STALE_AFTER and self.gave_up_because is None:
+            self._recover()
+        self._idle_since = NEVER
+        if self.held_since is None:
+            return now
+        probe_at = self._probe_at if self._probe is None else NEVER
+        if self.gave_up_because is not None:
+            return probe_at
+        give_up_at = (self._first_wait_ends or self.held_since) + self._paused_for + self._patience.hold
+        if now < give_up_at:
+            return min(probe_at, give_up_at)
+        self._give_up(f"it has turned everything away for {now - self.held_since:.0f} s", now)
+        return self._probe_at
+
+    def rejection(self, demand: Demand, now: float) -> BaseException | None:
+        """Work that comes while a probe is out waits to hear how that went."""
+        return self.error(self.gave_up_because) if self.gave_up_because and self._probe is None else None
+
+    def acquire(self, demand: Demand, now: float) -> Permit | None:
+        self._active_at = now
+        if self.held_since is None:
+            return None
+        self._probe = Permit(self, 1, now)
+        self._plan_probe(now)
+        return self._probe
+
+    def record(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
+        if permit is self._probe:
+            self._probe = None
+
+    def recount(self, held: list[Permit], unentered: list[Permit]) -> None:
+        if self._probe not in held:
+            self._probe = None
+
+    def quiet_at(self) -> float:
+        return max(self._active_at + REMEMBER_FOR, self._named_until)
+
+    def error(self, reason: str) -> GaveUp:
+        failure = self.last_failure
+        assert failure is not None
+        error = GaveUp(
+            f"gave up on {failure.host or 'the server'}, and did not send this: {reason}", failure.value
+        )
+        error.__cause__ = failure.error
+        return error
+
+    def is_unexplained(self, now: float) -> bool:
+        """Whether it is held, with no word from the server on how long for."""
+        return self.held_since is not None and now >= self._named_until
+
+    def note_idle(self, now: float) -> None:
+        self._idle_since = max(now, self._named_until)
+
+    def note_pause(self, began: float, now: float) -> None:
+        if self.held_since is not None:
+            self._paused_for += max(0.0, now - max(began, self._first_wait_ends or self.held_since))
+
+    # The evidence
+
+    def note_success(self, outcome: Outcome, serial: int) -> bool:
+        """Returns whether the reply speaks for all the key's tasks."""
+        host, recent = outcome.host, self._recent_hosts
+        if host not in self._served:
+            self._served[host] = None
+            if len(self._served) > RECENT_REPLIES:
+                del self._served[next(iter(self._served))]
+        if recent is not None:
+            recent.append(host)
+            if host is not None and recent.count(host) < len(recent) and not self._speaks_for_all(host):
+                if self.gave_up_because is None:
+                    self._probe_at = self._named_until  # That probe told nothing of the host in trouble.
+                return False
+        if serial > self._latest_success:
+            self._latest_success = serial
+        # Calls that were under way when the credit ran out do not show that it is back.
+        if self.last_failure is not None and serial > self._gave_up_at_serial:
+            self._recover()
+        return True
+
+    def note_failure(
+        self, outcome: Outcome, serial: int, history: History, task: object, latest_serial: int, now: float
+    ) -> Blame:
+        """`task` is the same for all attempts of one task, and for calls nested in it."""
+        kind, is_first = outcome.kind, history.last_serial is None
+        self._latest_serial = latest_serial
+        is_overtaken = history.last_serial is not None and self._latest_success > history.last_serial
+        history.last_serial = serial
+        if kind is Kind.CLIENT_BUSY or (kind is Kind.FAILED and outcome.status is None):
+            return Blame.TASK
+        if kind is Kind.FAILED:  # A 404, say. The server is doing its job.
+            return Blame.TASK if self.note_success(outcome, serial) else Blame.OTHER_HOST
+        if self._recent_hosts is not None:
+            if is_first:  # Or a dead host's retries would soon be most of the replies.
+                self._recent_hosts.append(outcome.host)
+            if not self._speaks_for_all(outcome.host):
+                return Blame.OTHER_HOST
+        if self._is_hopeless(outcome, now) or kind not in _TROUBLE:
+            return Blame.TASK
+        if is_overtaken:
+            history.overtaken += 1
+            if kind is not Kind.REFUSED or history.overtaken >= REFUSALS_TO_BLAME:
+                history.own_kind = kind
+        if history.own_kind is kind or not self._has_answered(outcome):
+            return Blame.TASK
+        self._add_to_streak(outcome, history, task, now)
+        is_excused = self.held_since is not None or (kind is Kind.REFUSED and not is_overtaken)
+        return Blame.SERVER if is_excused else Blame.TASK
+
+    def _speaks_for_all(self, host: str | None) -> bool:
+        recent = self._recent_hosts or deque()
+        if len({host, *recent} - {None}) < 2:
+            return True
+        return host is not None and 2 * recent.count(host) > len(recent)
+
+    def _has_answered(self, outcome: Outcome) -> bool:
+        """A refusal or a gateway's 502 shows that the address is right. A 500 may be the batch's bug."""
+        if outcome.kind is Kind.REFUSED or (outcome.kind is Kind.UNREACHABLE and outcome.status):
+            return True
+        served = self._served
+        return outcome.host in served or None in served or (outcome.host is None and bool(served))
+
+    def _is_hopeless(self, outcome: Outcome, now: float) -> bool:
+        host, count = self._unauthorized
+        count = 0 if outcome.kind is not Kind.UNAUTHORIZED else count + 1 if host == outcome.host else 1
+        self._unauthorized = outcome.host, count
+        if count:
+            self.last_failure = replace(outcome)
+        if outcome.kind is Kind.EXHAUSTED:
+            reason = "its credit or quota is used up"
+        elif count >= UNAUTHORIZED_TO_GIVE_UP:
+            reason = f"it has turned down the credentials of {count} tasks in a row"
+        elif (outcome.wait or 0) > self._patience.named_wait:
+            reason = f"it asks for a wait of {outcome.wait:.0f} s, which is more than max_cooldown"
+        else:
+            return False
+        self.last_failure = replace(outcome)
+        self._named_until = max(self._named_until, now + (outcome.wait or 0))
+        self._give_up(reason, now)
+        return True
+
+    def _add_to_streak(self, outcome: Outcome, history: History, task: object, now: float) -> None:
+        self.last_failure = replace(outcome)  # A copy, as the scheduler goes on to fill in the original.
+        self._failures += 1
+        if len(self._witnesses) < 2:
+            self._witnesses.add(task)
+        has_waited_in_vain = now - outcome.duration >= (self._first_wait_ends or NEVER)
+        if outcome.wait:
+            self._named_until = max(self._named_until, now + outcome.wait)
+            if self._first_wait_ends is None:
+                self._first_wait_ends, self._paused_for = now + outcome.wait, 0.0
+        if self.held_since is None and (self._failures >= FAILURES_TO_HOLD or has_waited_in_vain):
+            if outcome.kind in _MAY_BE_THE_TASKS and len(self._witnesses) < 2:
+                history.own_kind = outcome.kind
+                self._recover()
+            else:
+                self.held_since = now
+        if self.held_since is not None:
+            self._plan_probe(now)
+
+    def _plan_probe(self, now: float) -> None:
+        assert self.held_since is not None
+        gap = min(max(SHORTEST_GAP, GAP_SHARE * (now - self.held_since)), LONGEST_GAP)
+        if self.gave_up_because is not None:
+            self._probe_at = max(now + LONGEST_GAP, self._named_until)
+        else:
+            self._probe_at = self._named_until if self._named_until > now else now + gap
+
+    def _give_up(self, reason: str, now: float) -> None:
+        if self.held_since is None:
+            self.held_since = now
+        self.gave_up_because = self.gave_up_because or reason
+        self._gave_up_at_serial, self._probe = self._latest_serial, None
+        self._plan_probe(now)
+
+    def _recover(self) -> None:
+        self.held_since = self.gave_up_because = self.last_failure = self._first_wait_ends = self._probe = (
+            None
+        )
+        self._failures, self._paused_for, self._unauthorized = 0, 0.0, (None, 0)
+        self._witnesses.clear()
+        self.repeatable.clear()

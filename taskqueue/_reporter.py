@@ -1,0 +1,229 @@
+"""Tells what the scheduler does, to the log and to `on_event`.
+
+It is called under the lock, and leaves the telling until the lock is let go. Messages name functions,
+methods, hosts and statuses. They never show an argument, a key, a path or a header, where secrets live.
+"""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+from types import MappingProxyType
+from typing import Any, Literal
+
+from ._errors import TaskFailed
+from ._events import Event, EventKind
+from ._failure import Failure
+from ._log import logger, name_of
+from ._outcome import Outcome
+from ._safety.interrupts import call_each
+from ._scheduling.job import Attempt, Job
+from ._scheduling.states import HOLDING_A_SLOT
+
+_LONG_HOLD = 10.0  # A hold this long looks like a hang unless it is explained.
+_NOTABLE_CHANGE = 1.25  # A limit is logged again once it has moved by this factor.
+_BURST, _SECONDS_PER_LINE = 10, 30.0  # Each kind of line that can recur gets a burst, and then a trickle.
+_MOST_KEYS = 10_000
+
+
+@dataclass
+class _Allowance:
+    updated_at: float
+    lines: float = _BURST
+    skipped: int = 0
+
+
+class Reporter:
+    def __init__(
+        self, name: str, now: Callable[[], float], on_event: Callable[[Event], object] | None
+    ) -> None:
+        self.name = name
+        self.after_unlock: list[Callable[[], object]] = []
+        self.listeners: tuple[Callable[[Event], object], ...] = () if on_event is None else (on_event,)
+        self._now = now
+        self._undelivered: deque[tuple[tuple[Callable[[Any], object], ...], object]] = deque()
+        self._delivering = threading.Lock()
+        self._allowances: dict[str, _Allowance] = {}
+        self._logged_limits: dict[tuple[Hashable, str], float] = {}
+        self._troubles: dict[Hashable, Literal["held", "gave up"]] = {}  # Those that the log has told of.
+
+    # Tasks
+
+    def started(self, job: Job, attempt: Attempt, now: float) -> None:
+        self._send_about("started", job, now, waited=now - getattr(job, "queued_at", now))
+
+    def ended(self, kind: EventKind, job: Job, now: float) -> None:
+        self._send_about(kind, job, now)
+
+    def retrying(self, job: Job, attempt: Attempt, outcome: Outcome, now: float) -> None:
+        if self.listeners:
+            self._send_about("retrying", job, now, failure=outcome.failure, delay=attempt.retry_in)
+        who = "a request" if job.options.is_request else name_of(job.fn)
+        when = f"in {attempt.retry_in:.2g} s" if attempt.retry_in else "as soon as it may"
+        what = f"attempt {attempt.number} of {who} failed ({describe(outcome)}), and is retried {when}"
+        self._log_some("retry", logging.INFO, what)
+
+    def failed(
+        self,
+        job: Job,
+        error: BaseException | None,
+        outcome: Outcome | None,
+        now: float,
+        is_logged: bool = False,
+    ) -> None:
+        if self.listeners:
+            failure = outcome and outcome.failure
+            self._send_about("failed", job, now, failure=failure or Failure(error, None, _number(job) or 1))
+        if job.options.is_fired and not is_logged:
+            message = "%r: fired task %s failed"
+            self.after_unlock.append(
+                partial(logger.error, message, self.name, name_of(job.fn), exc_info=error)
+            )
+
+    # Limits and holds
+
+    def limit_changed(
+        self,
+        key: Hashable,
+        host: str | None,
+        limit: Literal["rate", "concurrency"],
+        old: float,
+        new: float,
+        hook: Callable[[Any], object] | None,
+    ) -> None:
+        if hook is not None:
+            self._deliver_later((hook,), new)
+        if self.listeners:
+            self._deliver_later(self.listeners, Event("limit_changed", key=key, limit=limit, value=new))
+        logged = self._logged_limits.get((key, limit))
+        if logged is None or not logged / _NOTABLE_CHANGE < new < logged * _NOTABLE_CHANGE:
+            _remember(self._logged_limits, (key, limit), new)
+            whose = "" if key is None else f" for {_plain(host) if host else 'one key'}"
+            self._log_some(
+                limit, logging.INFO, f"the {limit}{whose} went from {logged or old:.4g} to {new:.4g}"
+            )
+
+    def cooling(self, key: Hashable, seconds: float, added: float, cause: Outcome | None) -> None:
+        if self.listeners:
+            self._deliver_later(
+                self.listeners,
+                Event("held", key=key, failure=cause.failure if cause else None, delay=seconds),
+            )
+        if cause is not None:
+            is_long = added >= _LONG_HOLD
+            what = f"a failure holds {_whom(key)} for {seconds:.{0 if is_long else 1}f} s ({describe(cause)})"
+            self._log_some(f"cooldown {is_long}", logging.WARNING if is_long else logging.INFO, what)
+
+    def holding(self, key: Hashable, outcome: Outcome, seconds: float, *, is_new: bool) -> None:
+        if is_new and self.listeners:
+            self._deliver_later(self.listeners, Event("held", key=key, failure=outcome.failure))
+        if seconds >= _LONG_HOLD and key not in self._troubles:
+            _remember(self._troubles, key, "held")
+            what = f"the server has turned everything away for {seconds:.0f} s ({describe(outcome)})"
+            self._log_some(
+                "hold", logging.WARNING, f"{what}; holding {_whom(key)}, and probing until it is back"
+            )
+
+    def recovered(self, key: Hashable, host: str | None, seconds: float) -> None:
+        if self._troubles.pop(key, None):
+            what = f"{_plain(host) if host else 'the server'} is back after {seconds:.0f} s, and work goes on"
+            self._log_some("recovery", logging.WARNING, what)
+
+    def gave_up(self, key: Hashable, error: BaseException) -> None:
+        if self._troubles.get(key) == "gave up":
+            return
+        _remember(self._troubles, key, "gave up")
+        if self.listeners:
+            failure = Failure(error, error.value if isinstance(error, TaskFailed) else None)
+            self._deliver_later(self.listeners, Event("gave_up", key=key, failure=failure))
+        self._log_some("giving up", logging.ERROR, str(error))
+
+    # The queue
+
+    def dropped(self, count: int, why: str) -> None:
+        if count:
+            self.after_unlock.append(
+                partial(logger.warning, "%r: %d task(s) dropped because %s", self.name, count, why)
+            )
+
+    def stalled(self, holders: list[str], seconds: float) -> None:
+        message = (
+            "%r: nothing has moved for %g s, and every slot is held by a task that has added work which "
+            "cannot start: %s. If they wait for that work, they will wait for ever. Call it through "
+            "queue.wrap or queue.slot(), which borrow the caller's slot, or give it a second queue"
+        )
+        names = ", ".join(list(dict.fromkeys(holders))[:10])
+        self.after_unlock.append(partial(logger.error, message, self.name, seconds, names))
+
+    def queue_failed(self, error: BaseException) -> None:
+        message = "%r has failed, and so do all its tasks"
+        self.after_unlock.append(partial(logger.error, message, self.name, exc_info=error))
+
+    # Delivery
+
+    def _log_some(self, topic: str, level: int, message: str) -> None:
+        now = self._now()
+        allowance = self._allowances.setdefault(topic, _Allowance(now))
+        allowance.lines = min(_BURST, allowance.lines + (now - allowance.updated_at) / _SECONDS_PER_LINE)
+        allowance.updated_at = now
+        if allowance.lines < 1:
+            allowance.skipped += 1
+            return
+        more = f" ({allowance.skipped} more like this were not logged)" if allowance.skipped else ""
+        allowance.lines, allowance.skipped = allowance.lines - 1, 0
+        self.after_unlock.append(partial(logger.log, level, "%r: %s%s", self.name, message, more))
+
+    def _send_about(self, kind: EventKind, job: Job, now: float, **more: Any) -> None:
+        if kind != "started" and job.attempt is not None and job.state in HOLDING_A_SLOT:
+            more["duration"] = now - job.attempt.entered_at
+        if not job.options.is_call:
+            more.update(fn=job.fn, args=job.args, kwargs=MappingProxyType(job.kwargs))
+        self._deliver_later(self.listeners, Event(kind, key=job.options.key, attempt=_number(job), **more))
+
+    def _deliver_later(self, hooks: tuple[Callable[[Any], object], ...], news: object) -> None:
+        self._undelivered.append((hooks, news))
+        self.after_unlock.append(self._deliver)
+
+    def _deliver(self) -> None:
+        """One thread at a time calls the hooks, so they hear of things in order."""
+        while self._undelivered and self._delivering.acquire(blocking=False):
+            try:
+                if self._undelivered:
+                    call_each(*self._undelivered.popleft())
+            finally:
+                self._delivering.release()
+
+
+def describe(outcome: Outcome) -> str:
+    """Such as "429 from GET api.example", or "ConnectionError"."""
+    error = outcome.error if outcome.failure is None else outcome.failure.error
+    what = (
+        str(outcome.status)
+        if outcome.status
+        else "a failed result"
+        if error is None
+        else type(error).__name__
+    )
+    where = " ".join(_plain(part) for part in (outcome.method, outcome.host) if part)
+    return f"{what} from {where}" if where else what
+
+
+def _plain(text: str) -> str:
+    """It came from a user or a server, and must not start a line of its own."""
+    return repr(text[:100])[1:-1]
+
+
+def _whom(key: Hashable) -> str:
+    return "every task" if key is None else "the tasks of its key"
+
+
+def _number(job: Job) -> int | None:
+    return job.attempt.number if job.attempt else None
+
+
+def _remember(table: dict[Any, Any], key: Hashable, value: object) -> None:
+    if len(table) >= _MOST_KEYS:
+        table.clear()
+    table[key] = value

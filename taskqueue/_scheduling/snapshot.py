@@ -1,0 +1,121 @@
+"""What the scheduler's state looks like from outside. Nothing here changes it."""
+
+from collections.abc import Hashable
+from dataclasses import asdict
+from itertools import islice
+
+from .._clock import NEVER
+from .._errors import GaveUp
+from .._limits.interface import ONE_START, Limiter
+from .._stats import Reason, Stats
+from .gates import Counters, KeyGate, Lane, LimitedGate
+from .job import Group, JobOptions
+from .lifecycle import FINAL, HALTED
+from .scheduler import Scheduler
+
+_MOST_HOSTS_SUMMED = 100
+
+
+def queue_stats(now: float, scheduler: Scheduler) -> Stats:
+    tasks, requests = scheduler.tasks, scheduler.requests
+    remote = [limiter.remote_cooldown for limiter in tasks.limiters]
+    first = first_rate(tasks)
+    rate = first.rate if first else None
+    if requests.keys and (first is None or first.is_automatic):  # It is the hosts' rates that pace the work.
+        hosts = [first_rate(gate) for gate in islice(requests.keys.values(), _MOST_HOSTS_SUMMED)]
+        rate = sum(host.rate / host.period for host in hosts if host and host.rate) or rate
+    return Stats(
+        state=scheduler.state,
+        rate=rate,
+        concurrency=_count(tasks.cap),
+        limited_by=_limited_by(scheduler),
+        waiting=scheduler.waiting,
+        running=tasks.running + requests.running,
+        cooldown_remaining=0.0
+        if scheduler.state in FINAL
+        else max([tasks.cooldown_until, now, *remote]) - now,
+        **asdict(scheduler.counters),
+    )
+
+
+def key_stats(now: float, scheduler: Scheduler, key: Hashable) -> Stats:
+    """If tasks and attached requests both use the key, it shows the requests, which meet the server."""
+    lanes = [
+        lane for lane in (scheduler.requests, scheduler.tasks) if key in lane.keys or key in lane.forgotten
+    ]
+    lane = lanes[0] if lanes else scheduler.tasks
+    gate = lane.keys.get(key)
+    if gate is None:
+        counters = asdict(lane.forgotten.get(key) or Counters())
+        return Stats(scheduler.state, None, None, None, 0, 0, 0.0, **counters)
+    first, waiting = first_rate(gate), max(0, gate.jobs - gate.running)
+    reason: Reason | None = None
+    if waiting:
+        reason = (
+            "paused" if scheduler.state in HALTED else _key_reason(gate) or _lane_reason(lane) or "backoff"
+        )
+    return Stats(
+        state=scheduler.state,
+        rate=first.rate if first else None,
+        concurrency=_count(gate.cap),
+        limited_by=reason,
+        waiting=waiting,
+        running=gate.running,
+        cooldown_remaining=max(gate.cooldown_until, scheduler.tasks.cooldown_until, now) - now,
+        **asdict(gate.counters),
+    )
+
+
+def first_rate(gate: LimitedGate) -> Limiter | None:
+    return next((limiter for limiter in gate.limiters if limiter.rate is not None), None)
+
+
+def given_up(now: float, scheduler: Scheduler, group: Group) -> BaseException | None:
+    """The `GaveUp`, if every key that a stream has used has given up. Its requests' keys come first."""
+    lane, keys = (
+        (scheduler.requests, group.request_keys) if group.request_keys else (scheduler.tasks, group.task_keys)
+    )
+    error, demand = None, JobOptions(cost=ONE_START)
+    for key in keys:
+        limiters = lane.keys[key].asked if key in lane.keys else []
+        error = next(filter(None, (limiter.rejection(demand, now) for limiter in limiters)), None)
+        if not isinstance(error, GaveUp):
+            return None
+    return error
+
+
+def _count(slots: float) -> int | None:
+    return None if slots == NEVER else int(slots)
+
+
+def _limited_by(scheduler: Scheduler) -> Reason | None:
+    if not scheduler.waiting:
+        return None
+    if scheduler.state in HALTED:
+        return "paused"
+    # Tasks whose requests wait are only a symptom, so the requests explain more.
+    lane = scheduler.requests if scheduler.requests.waiting else scheduler.tasks
+    if reason := _lane_reason(lane):
+        return reason
+    gate = lane.last_shut_key
+    if gate is not None and gate.parked:
+        is_only_key = gate.jobs == lane.jobs
+        is_own_choice = lane is scheduler.tasks and gate.key is not None
+        if gate.reason and (not is_own_choice or (is_only_key and gate.reason == "outage")):
+            return gate.reason
+        return "key"
+    if any(runner.parked for runner in scheduler.runners):
+        return "rate" if any(runner.unentered for runner in scheduler.runners) else "concurrency"
+    return "backoff" if len(scheduler.backoffs.before(NEVER)) >= lane.waiting else "key"
+
+
+def _lane_reason(lane: Lane) -> Reason | None:
+    if lane.borrowers.head() is not None:
+        return lane.reason
+    if lane.line.head() is None:
+        return None
+    return "concurrency" if lane.running >= lane.slots else lane.reason
+
+
+def _key_reason(gate: KeyGate) -> Reason | None:
+    return gate.reason if gate.parked else None
