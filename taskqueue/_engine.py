@@ -71,10 +71,16 @@ class Engine:
     # Adding
 
     def add(
-        self, job: Job, on_loop: bool, may_follow_up: bool = True, room: Latch | None = None
+        self,
+        job: Job,
+        on_loop: bool,
+        may_follow_up: bool = True,
+        room: Latch | None = None,
+        task: Task[Any] | None = None,
     ) -> Task[Any]:
         """Raises what refuses the job. With `room`, a full queue keeps it blocked instead."""
-        task: Task[Any] = Task(self, job)
+        if task is None:
+            task = Task(self, job)
         running = RUNNING.get()
         if running is None:
             adder = None

@@ -42,6 +42,7 @@ class Reporter:
         self.name = name
         self.after_unlock: list[Callable[[], object]] = []
         self.listeners: tuple[Callable[[Event], object], ...] = () if on_event is None else (on_event,)
+        self.last_retry_cause = ""  # For the progress bar.
         self._now = now
         self._undelivered: deque[tuple[tuple[Callable[[Any], object], ...], object]] = deque()
         self._delivering = threading.Lock()
@@ -62,7 +63,8 @@ class Reporter:
             self._send_about("retrying", job, now, failure=outcome.failure, delay=attempt.retry_in)
         who = "a request" if job.options.is_request else name_of(job.fn)
         when = f"in {attempt.retry_in:.2g} s" if attempt.retry_in else "as soon as it may"
-        what = f"attempt {attempt.number} of {who} failed ({describe(outcome)}), and is retried {when}"
+        self.last_retry_cause = cause = describe(outcome)
+        what = f"attempt {attempt.number} of {who} failed ({cause}), and is retried {when}"
         self._log_some("retry", logging.INFO, what)
 
     def failed(

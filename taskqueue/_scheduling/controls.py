@@ -8,7 +8,7 @@ from .._limits.interface import Limit
 from .._limits.keys import KeyLimits
 from .._stats import State
 from .gates import Runner, in_asking_order
-from .job import Job, Promise
+from .job import Group, Job, Promise
 from .lifecycle import FINAL, HALTED, Call
 from .scheduler import Scheduler
 from .states import BACKING_OFF, RAISED, RETRYING, WAITING
@@ -40,6 +40,8 @@ def configure(now: float, scheduler: Scheduler, limits: QueueLimits, threads: Ru
     for runner in scheduler.runners:
         runner.unentered = 0.0  # That was in seconds of the old rate.
         scheduler.unpark(runner)
+    groups = {attempt.job.options.group for attempt in scheduler.running}
+    scheduler.after_unlock += [group.wake for group in groups if group and group.wake]
 
 
 def check_that_costs_fit(scheduler: Scheduler, rates: tuple[Limit, ...]) -> None:
@@ -70,6 +72,13 @@ def cancel_all(now: float, scheduler: Scheduler, jobs: Iterable[Job], reason: ob
     """All in one command, so that no freed slot starts another of them."""
     for job in jobs:
         scheduler.cancel(now, job, reason)
+
+
+def stop_stream(now: float, scheduler: Scheduler, group: Group, reason: str) -> None:
+    """What is running may finish, but is not retried."""
+    group.stop_reason = group.stop_reason or reason
+    for job in (*scheduler.blocked, *scheduler.waiting_jobs()):
+        scheduler.cancel_if_stream_stopped(now, job)
 
 
 def drop_all(

@@ -34,14 +34,20 @@ class Group:
         source: The stream's own input, which is no task's request body.
         keep: Called with a job's arguments and result, outside the lock, when it has succeeded. The job
             keeps its slot, and its task stays unsettled, until any future that this returns is done.
-        held_back: How many of the jobs their keys hold back. The scheduler keeps this count.
+        wake: Called outside the lock when the stream may want to read further.
+        stop_reason: Set once nothing more of the stream may start.
+        held_back: How many of the jobs are parked at their key, or backing off. The scheduler counts them.
+        held_back_by_key: The same for each key that has any.
         task_keys: The keys that the jobs have used, up to a limit. Likewise the scheduler's.
         request_keys: The same for their attached requests.
     """
 
     source: object = None
     keep: Callable[[tuple[Any, ...], object], "Future[Any] | None"] | None = None
+    wake: Callable[[], object] | None = None
+    stop_reason: str | None = None
     held_back: int = 0
+    held_back_by_key: dict[Hashable, int] = field(default_factory=dict)
     task_keys: set[Hashable] = field(default_factory=set)
     request_keys: set[Hashable] = field(default_factory=set)
 

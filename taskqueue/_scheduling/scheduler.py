@@ -149,6 +149,8 @@ class Scheduler:
             self._accept(now, job)
             if room is not None:
                 self.settle_latch(room)
+        if adder is not None or job.options.group is not None:
+            self.cancel_if_stream_stopped(now, job)
         return False
 
     def refusal(self, job: Job, is_follow_up: bool) -> BaseException | None:
@@ -606,6 +608,7 @@ class Scheduler:
             self._after_lining_up(now, job, lane)
         else:
             self._count_held_back(job, 1)
+        self.cancel_if_stream_stopped(now, job)
 
     def _push_retry(self, job: Job, lane: Lane) -> None:
         if job.options.group is None and not job.options.is_request:
@@ -638,6 +641,16 @@ class Scheduler:
             for counters in self._counters_of(job):
                 counters.cancelled += 1
         self.drop(now, job, reason, interrupt=interrupt)
+
+    def cancel_if_stream_stopped(self, now: float, job: Job) -> None:
+        """For a job that would have to start. A nested call takes its task along, which cannot end well."""
+        task = job
+        while task.options.parent is not None:
+            task = task.options.parent.job
+        group = task.options.group
+        if group is not None and group.stop_reason is not None:
+            self.cancel(now, task, group.stop_reason)
+            self.cancel(now, job, group.stop_reason)
 
     def drop(self, now: float, job: Job, reason: object, *, interrupt: bool = True) -> None:
         if job.task is not None:
@@ -865,9 +878,15 @@ class Scheduler:
                 del gate.parked[line]
 
     def _count_held_back(self, job: Job, change: int) -> None:
-        options = job.options
-        if options.group is not None and options.key is not None and not options.is_request:
-            options.group.held_back += change
+        group, key = job.options.group, job.options.key
+        if group is not None and not job.options.is_request:
+            group.held_back += change
+            if count := group.held_back_by_key.get(key, 0) + change:
+                group.held_back_by_key[key] = count
+            else:
+                del group.held_back_by_key[key]
+            if change > 0 and group.wake is not None:
+                self.after_unlock.append(group.wake)
 
     def _reopen_gates(self, now: float, job: Job) -> None:
         if job.runner.parked:

@@ -19,14 +19,9 @@ _MOST_HOSTS_SUMMED = 100
 def queue_stats(now: float, scheduler: Scheduler) -> Stats:
     tasks, requests = scheduler.tasks, scheduler.requests
     remote = [limiter.remote_cooldown for limiter in tasks.limiters]
-    first = first_rate(tasks)
-    rate = first.rate if first else None
-    if requests.keys and (first is None or first.is_automatic):  # It is the hosts' rates that pace the work.
-        hosts = [first_rate(gate) for gate in islice(requests.keys.values(), _MOST_HOSTS_SUMMED)]
-        rate = sum(host.rate / host.period for host in hosts if host and host.rate) or rate
     return Stats(
         state=scheduler.state,
-        rate=rate,
+        rate=queue_rate(scheduler)[0],
         concurrency=_count(tasks.cap),
         limited_by=_limited_by(scheduler),
         waiting=scheduler.waiting,
@@ -36,6 +31,16 @@ def queue_stats(now: float, scheduler: Scheduler) -> Stats:
         else max([tasks.cooldown_until, now, *remote]) - now,
         **asdict(scheduler.counters),
     )
+
+
+def queue_rate(scheduler: Scheduler) -> tuple[float | None, float]:
+    """The starts that are allowed now, and in how many seconds."""
+    first, requests = first_rate(scheduler.tasks), scheduler.requests
+    if requests.keys and (first is None or first.is_automatic):  # It is the hosts' rates that pace the work.
+        hosts = [first_rate(gate) for gate in islice(requests.keys.values(), _MOST_HOSTS_SUMMED)]
+        if rate := sum(host.rate / host.period for host in hosts if host and host.rate):
+            return rate, 1.0
+    return (first.rate, first.period) if first else (None, 1.0)
 
 
 def key_stats(now: float, scheduler: Scheduler, key: Hashable) -> Stats:
