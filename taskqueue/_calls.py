@@ -276,26 +276,31 @@ def nested(engine: Engine, options: JobOptions) -> JobOptions:
 
 
 def request_call(
-    engine: Engine, base: JobOptions, key: Hashable, lender: Attempt | None, patience: float | None
+    engine: Engine, base: JobOptions, key: Hashable, open_calls: tuple[Call, ...], patience: float | None
 ) -> Call:
     """A request of an attached client. `base` has the queue's own options.
 
     Args:
-        lender: The attempt of a response that the caller has open, whose slot it may borrow.
+        open_calls: The caller's earlier requests. It may borrow the slot of one whose response is open.
         patience: For how long it sits out an unexplained hold if it is made outside any task.
     """
     options = JobOptions(0, ONE_START, key, engine.key_limits(key, is_request=True), base.retry)
-    options.has_default_retry, options.deadline, options.lender = (
-        base.has_default_retry,
-        base.deadline,
-        lender,
-    )
+    options.has_default_retry, options.deadline = base.has_default_retry, base.deadline
+    for call in open_calls:
+        if call._engine is engine:
+            options.lender = call.attempt or options.lender
     options.is_call = options.is_request = True
-    around = [attempt for owner, attempt, _ in enclosing() if owner is engine]
-    if all(attempt.job.options.is_call for attempt in around):
+    around = [attempt for owner, attempt, _ in enclosing() if owner is engine] if RUNNING.get() else []
+    if not around or all(attempt.job.options.is_call for attempt in around):
         options.patience = patience
     if around:
         options.parent, inherited = around[0], around[0].job.options
+        # Nothing else can stop a thread. A coroutine has had its cancel, and may be cleaning up.
+        if around[0].stop_reason is not None and around[0].runner.loop is None:
+            (reason,) = around[0].stop_reason
+            if isinstance(reason, TaskTimeout):
+                raise TaskTimeout(*reason.args)
+            raise concurrent.futures.CancelledError("its task was stopped")
         options.priority, options.group = inherited.priority, around[-1].job.options.group
         options.retry, options.has_default_retry = inherited.retry, inherited.has_default_retry
         if inherited.is_call:  # A block is never retried, but its requests are.

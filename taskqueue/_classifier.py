@@ -108,7 +108,7 @@ class Classifier:
         outcome.refused_by = [limiter for limiter in listening if self._is_refusal(limiter, outcome, failure)]
         retry, spent = job.options.retry, attempt.history.spent if attempt.history else 0
         may_retry = may_retry and (spent < retry.times or job.options.has_default_retry)
-        if may_retry and self._is_retryable(retry.on, outcome, failure):
+        if may_retry and not outcome.is_final and self._is_retryable(retry.on, outcome, failure):
             outcome.retry_in = retry.backoff.delay(spent + 1) if retry.backoff else 0
         return outcome
 

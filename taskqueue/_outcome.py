@@ -59,6 +59,7 @@ class Outcome:
         method: The request's method.
         status: The reply's status, or `None` if there was no reply.
         is_repeatable: Another try may succeed, and is safe.
+        is_final: No retry may follow, whatever the user's own rule says.
         retry_in: Seconds before another try, or `None` if there must be none.
         refused_by: The limiters that take this failure for "too fast".
         failure: The failure as the user's rules and hooks see it.
@@ -74,6 +75,7 @@ class Outcome:
     method: str | None = None
     status: int | None = None
     is_repeatable: bool = False
+    is_final: bool = False
     retry_in: float | None = None
     refused_by: Collection[object] = ()
     failure: Failure | None = None

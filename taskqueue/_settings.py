@@ -58,6 +58,7 @@ class Settings:
     limits: QueueLimits = field(init=False)
     patience: Patience | None = field(init=False)
     checks_every_task: bool = field(init=False)  # Even one added with no options.
+    has_clients: bool = field(init=False, default=False)  # Then `per_key` spares tasks with no key.
     _completed: dict[tuple[bool, bool], KeyLimits] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -122,6 +123,8 @@ class Settings:
 
     def limits_of(self, key: Hashable, *, is_request: bool = False) -> KeyLimits:
         """May run user code."""
+        if self.has_clients and key is None and not is_request:
+            return self._with_defaults(None, False, False)
         given = self.per_key(key) if callable(self.per_key) else self.per_key
         if callable(self.per_key) and not isinstance(given, KeyLimits):
             raise TypeError(f"per_key must return a KeyLimits, not {given!r} (for the key {key!r})")

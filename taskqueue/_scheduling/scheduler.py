@@ -28,7 +28,7 @@ from .._stats import State
 from . import holds, states
 from .gates import Counters, Gate, KeyGate, Lane, LimitedGate, Runner
 from .job import Attempt, Job, Promise
-from .lifecycle import FINAL, TRANSITIONS, Call
+from .lifecycle import ENDED, FINAL, TRANSITIONS, Call
 from .line import Line, outranks
 from .loans import Loans
 from .states import (
@@ -237,9 +237,17 @@ class Scheduler:
             self.wake_at = min(self.head_ready_at, self.reviews.earliest, self.expiries.earliest, retry_at)
             if self._limiter_error:
                 self.dispatch(now)
-        if self.idle_waiters and not self.waiting and not self.running:
+        if self.idle_waiters and not self.waiting and (not self.running or self._only_responses_open(now)):
             for waiter in list(self.idle_waiters):
                 self.settle_latch(waiter)
+
+    def _only_responses_open(self, now: float) -> bool:
+        """Nobody waits for these, as they may be read after the wait. A queue that has ended lets them go."""
+        if self.tasks.running or any(it.job.state is not SETTLED or it.stop_reason for it in self.running):
+            return False
+        for attempt in list(self.running) if self.state in ENDED else ():
+            self.release_slot(now, attempt)
+        return True
 
     def _admit_blocked(self, now: float) -> None:
         while self.blocked and not self._is_full():

@@ -36,9 +36,7 @@ def marks_of(
     return [_mark(stream) for stream, _ in _inputs(Search(fn, args, kwargs), source)]
 
 
-def put_back(
-    search: Search, marks: Sequence[Mark], source: object, *, may_have_body: bool, may_be_running: bool
-) -> object | None:
+def put_back(search: Search, marks: Sequence[Mark], source: object, *, may_have_body: bool) -> object | None:
     """Rewind the bodies that were given as arguments, or return a stream that forbids a retry."""
     # A request with no body spent nothing, but the same task may have uploaded something before it.
     if not may_have_body and not search.names_a_body:
@@ -50,8 +48,6 @@ def put_back(
         then, now = before.get(id(stream)), _mark(stream)
         if not may_have_body and (not is_file(stream) or (then and then.size != now.size)):
             continue
-        if may_be_running:
-            return stream
         if _is_unspent(then, now):
             continue
         # A file that was read only in part may be shared by tasks that each take the next piece.

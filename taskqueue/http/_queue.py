@@ -1,29 +1,69 @@
 """`http_queue`: a `TaskQueue` with the HTTP rules in place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import EllipsisType
-from typing import Any
+from typing import Any, TypeVar
 
 from .. import _checks as checks
+from .._calls import Call, request_call
 from .._checks import Duration
 from .._clock import NEVER
 from .._limits.parse import ConcurrencyLike
+from .._options import check_key
 from .._queue import TaskQueue
 from .._retry import Backoff, Retry
 from .._settings import ServerDefaults
+from ._attach import attach
 from ._rules import HttpRules
 
 _RETRY = Retry(8, backoff=Backoff.exponential(0.25, max_delay=30, jitter=0.5))
 _MAX_COOLDOWN = 3600
 _PATIENCE = 15 * 60
+_PATIENCE_OUTSIDE_TASKS = 120  # The caller may be a web handler.
+
+Client = TypeVar("Client")
 
 
 class HttpQueue(TaskQueue):
     """The `TaskQueue` that `http_queue` makes."""
 
-    def __init__(self, server: ServerDefaults, concurrency: ConcurrencyLike | None, **options: Any) -> None:
-        self._server = server
+    def __init__(
+        self,
+        rules: HttpRules,
+        server: ServerDefaults,
+        patience_outside_tasks: float | None,
+        concurrency: ConcurrencyLike | None,
+        **options: Any,
+    ) -> None:
+        self._rules, self._server, self._patience_outside_tasks = rules, server, patience_outside_tasks
         super().__init__(concurrency, **options)
+
+    def attach(self, client: Client, *, key: Callable[[Any], Hashable] | None = None) -> Client:
+        """Send every request of `client` through this queue, and return the same client.
+
+        Each request is paced and retried by itself, on its caller's thread or asyncio task. The client keeps
+        its settings. Attaching it again does nothing, and attaching it to another queue moves it there.
+
+        Args:
+            client: A client of httpx, httpx2, openai or anthropic, or a session of requests or aiohttp.
+            key: Given the client's own request object, says whose limits it counts against. By default
+                each host has its own, and for those SDKs each model.
+
+        Raises:
+            TypeError: It is no such client.
+            RuntimeError: This version of the client is not built as expected.
+        """
+        checks.hook("key", key)
+        attach(self, client, key)
+        settings = self._engine.settings
+        if settings.per_key is not None and not settings.has_clients:
+            settings.has_clients = True
+            self._use(self._options.with_fixed({"key_limits": settings.limits_of(None)}))
+        return client
+
+    def _request_call(self, key: Hashable, open_calls: tuple[Call, ...]) -> Call:
+        key = key if type(key) is str else check_key(key)
+        return request_call(self._engine, self._options.fixed, key, open_calls, self._patience_outside_tasks)
 
 
 def http_queue(
@@ -63,8 +103,9 @@ def http_queue(
     checks.hook("throttled", throttled)
     if options.get("per_key") is None:
         options.setdefault("rate", "auto")
+    rules = HttpRules(idempotent, throttled)
     server = ServerDefaults(
-        rules=HttpRules(idempotent, throttled),
+        rules=rules,
         retry=_RETRY,
         has_default_retry=retry is ...,
         patience=_PATIENCE if patience is ... else checks.optional_seconds("patience", patience) or NEVER,
@@ -72,4 +113,5 @@ def http_queue(
         finds_caps=concurrency is not None,
     )
     retry = _RETRY if retry is ... else retry
-    return HttpQueue(server, concurrency, retry=retry, max_cooldown=max_cooldown, **options)
+    outside = _PATIENCE_OUTSIDE_TASKS if patience is ... else None
+    return HttpQueue(rules, server, outside, concurrency, retry=retry, max_cooldown=max_cooldown, **options)

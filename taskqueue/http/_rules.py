@@ -7,13 +7,15 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
-from .._errors import TaskFailed, TaskTimeout
+from .._errors import TaskFailed
 from .._log import logger, name_of
 from .._outcome import Kind, Outcome
+from .._reporter import describe
 from ._bodies import marks_of, put_back
 from ._classify import read_outcome, result_in
 from ._close import close_response
 from ._foreign import host_of
+from ._given_up import was_given_up
 from ._quotas import TELLTALE
 from ._reachable import PLAIN_TYPES, Search
 from ._refusals import GRAPHQL_TELLTALE
@@ -48,16 +50,11 @@ class HttpRules:
                     return outcome
             except Exception:  # An unusual response, which the long way reads.
                 pass
-        return read_outcome(value, error, self.idempotent, self.own_rule)
-
-    def describe(self, outcome: Outcome) -> str:
-        """A failure in a few words, with nothing in which a secret could live."""
-        if outcome.status is not None and (outcome.value is not None or outcome.status >= 300):
-            what = f"HTTP {outcome.status}"
-        else:
-            what = type(outcome.value if outcome.error is None else outcome.error).__name__
-        where = " ".join(filter(None, (outcome.method, outcome.host)))
-        return f"{what} from {where}" if outcome.host else f"{what} for a {where}" if where else what
+        outcome = read_outcome(value, error, self.idempotent, self.own_rule)
+        if outcome.kind is not _SUCCEEDED and was_given_up(result_in(value, error)):
+            # The request's own limits have heard of it, and the task's must not hear of it again.
+            outcome.kind, outcome.wait, outcome.quotas, outcome.is_final = Kind.FAILED, None, (), True
+        return outcome
 
     def before_attempt(
         self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], source: object
@@ -101,12 +98,11 @@ class HttpRules:
             marks,
             source,
             may_have_body=route_of(_result_of(outcome)).may_have_body,
-            may_be_running=isinstance(outcome.error, TaskTimeout),
         )
         if spent is not None:
             was_returned = outcome.value is not None
             raise TaskFailed(
-                f"{name_of(fn)} got {self.describe(outcome)} and was not retried: it uses a "
+                f"{name_of(fn)} got {describe(outcome)} and was not retried: it uses a "
                 f"{type(spent).__name__} that can be read only once, so a retry could send an empty or "
                 "partial body. Open the file inside the task, make the generator there, or pass bytes. Or "
                 "give the client to queue.attach(), which repeats the request and not the task.",
@@ -127,15 +123,20 @@ def _ordinary_success(value: Any) -> Outcome | None:
     status = getattr(value, "status_code", None)
     if status is None:
         return None if hasattr(value, "status") else Outcome(_SUCCEEDED, value)
-    raw = getattr(value.headers, "raw", None)
-    has_quota = (
-        _RAW_TELLTALE in b"".join(dict(raw)).lower() if raw else TELLTALE in "".join(value.headers).lower()
-    )
-    body = getattr(value, "_content", None) or b""
-    if status >= 400 or has_quota or (len(body) <= MOST_BODY and GRAPHQL_TELLTALE in body):
+    if status >= 400 or not says_no_more(value):
         return None
     request = value.request
     return Outcome(_SUCCEEDED, value, host=host_of(request.url), method=request.method, status=status)
+
+
+def says_no_more(response: Any) -> bool:
+    """A quick look at a good response: it states no quota, and holds no refusal in its body."""
+    if raw := getattr(response.headers, "raw", None):  # httpx decodes slowly.
+        has_quota = _RAW_TELLTALE in b"".join(dict(raw)).lower()
+    else:
+        has_quota = TELLTALE in "".join(response.headers).lower()
+    body = getattr(response, "_content", None) or b""
+    return not has_quota and (len(body) > MOST_BODY or GRAPHQL_TELLTALE not in body)
 
 
 def _may_hold_file(values: Any, depth: int) -> bool:

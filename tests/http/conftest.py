@@ -1,5 +1,4 @@
 import socket
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,15 +7,13 @@ import pytest
 from taskqueue import Backoff, Retry, TaskQueue, http_queue
 
 from .clients import SENDERS, Client
-from .server import Server
+from .server import Server, serving
 
 
 @pytest.fixture(scope="package")
 def server() -> Iterator[Server]:
-    with Server() as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    with serving() as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture

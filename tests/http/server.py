@@ -1,9 +1,12 @@
 """A loopback server that answers from a script and records what it was sent."""
 
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from ssl import SSLContext
+from urllib.parse import urlsplit
 
 
 @dataclass(frozen=True)
@@ -11,6 +14,7 @@ class Answer:
     status: int
     headers: dict[str, str] = field(default_factory=dict)
     body: bytes = b"{}"
+    rest_after: threading.Event | None = None  # If given, the body's last byte waits for it.
 
 
 DROP = "close the connection without an answer"
@@ -28,6 +32,8 @@ class Endpoint:
     steps: tuple[Step, ...]
     methods: list[str] = field(default_factory=list)
     bodies: list[bytes] = field(default_factory=list)
+    targets: list[str] = field(default_factory=list)  # A proxy is given whole URLs.
+    arrived: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
 
     @property
     def hits(self) -> int:
@@ -37,18 +43,29 @@ class Endpoint:
 class Server(ThreadingHTTPServer):
     request_queue_size = 128
 
-    def __init__(self) -> None:
+    def __init__(self, tls: SSLContext | None = None) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
+        if tls is not None:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.endpoints: list[Endpoint] = []
         self.lock = threading.Lock()
 
     def script(self, *steps: Step) -> Endpoint:
-        endpoint = Endpoint(f"http://127.0.0.1:{self.server_port}/{len(self.endpoints)}", steps)
+        endpoint = Endpoint(f"{self.url}/{len(self.endpoints)}", steps)
         self.endpoints.append(endpoint)
         return endpoint
 
     def redirect(self, status: int, url: str) -> Endpoint:
         return self.script(Answer(status, {"Location": url}))
+
+
+@contextmanager
+def serving(tls: SSLContext | None = None) -> Iterator[Server]:
+    with Server(tls) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        yield server
+        server.shutdown()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -57,19 +74,21 @@ class _Handler(BaseHTTPRequestHandler):
     server: Server
 
     def handle(self) -> None:
-        with suppress(ConnectionError):
+        with suppress(OSError):
             super().handle()
 
     def log_message(self, format: str, *args: object) -> None:
         pass
 
     def do_GET(self) -> None:
-        endpoint = self.server.endpoints[int(self.path.split("/")[1])]
+        endpoint = self.server.endpoints[int(urlsplit(self.path).path.split("/")[1])]
         body = self._read_body()
         with self.server.lock:
             step = endpoint.steps[min(endpoint.hits, len(endpoint.steps) - 1)]
             endpoint.methods.append(self.command)
             endpoint.bodies.append(body)
+            endpoint.targets.append(self.path)
+        endpoint.arrived.release()
         if isinstance(step, str):
             self.close_connection = True
             if step == HANG:
@@ -96,4 +115,9 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in (usual | answer.headers).items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(answer.body)
+        if answer.rest_after is None:
+            self.wfile.write(answer.body)
+        else:
+            self.wfile.write(answer.body[:-1])
+            answer.rest_after.wait(60)
+            self.wfile.write(answer.body[-1:])

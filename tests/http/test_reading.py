@@ -272,9 +272,3 @@ def test_a_rule_that_raises_changes_nothing_and_is_logged_once(logged):
     rules = HttpRules(throttled=lambda _: 1 / 0)
     assert [rules.read(post(status), None).kind for status in (200, 429)] == [Kind.SUCCEEDED, Kind.REFUSED]
     assert len(logged()) == 1
-
-
-def test_a_description_has_no_secret():
-    rules = HttpRules()
-    assert rules.describe(read(post(503))) == "HTTP 503 from POST api.example"
-    assert rules.describe(read(ConnectionResetError("SECRET"))) == "ConnectionResetError"

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-_PACKAGES = {"nginx": "nginx-light", "redis-server": "redis-server", "git": "git"}
+_PACKAGES = {"nginx": "nginx-light", "redis-server": "redis-server", "git": "git", "openssl": "openssl"}
 
 
 def find(program):

@@ -1,0 +1,83 @@
+"""What the life of a request (`../_request.py`) needs from each client."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol
+
+
+class Exchange(ABC):
+    """One request, in a client's own terms.
+
+    The methods are coroutines so that one piece of logic serves all clients. Those of a blocking client
+    never suspend.
+
+    Attributes:
+        request: The client's own object, with a `method`, a `url` and `headers`.
+        is_blocking: Its caller is a thread, and no asyncio task.
+        is_for_sdk: An SDK made it that has retries of its own.
+    """
+
+    request: Any
+    is_blocking = False
+    is_for_sdk = False
+
+    @abstractmethod
+    async def send(self) -> Any:
+        """Send the request once, and give the response as soon as its headers are there."""
+
+    @abstractmethod
+    async def peek(self, response: Any) -> Any:
+        """Give a response that holds the start of the body. The caller can still read all of it."""
+
+    @abstractmethod
+    async def discard(self, response: Any) -> None:
+        """Close a response that nobody will read."""
+
+    @abstractmethod
+    def body(self) -> bytes:
+        """The request's body, if that is held in memory."""
+
+    @abstractmethod
+    def rewind(self) -> bool:
+        """Make the body ready to be sent again, and say whether that could be done."""
+
+    @abstractmethod
+    def hand_over(self, response: Any, release: Callable[[], None]) -> None:
+        """Have `release` called, once or more, when the connection is released or the response dropped."""
+
+
+class Sender(Protocol):
+    """Takes a client's requests through a queue."""
+
+    def send(self, exchange: Exchange) -> Awaitable[Any]: ...
+
+    def send_blocking(self, exchange: Exchange) -> Any: ...
+
+
+def require_fields(thing: object, *names: str) -> None:
+    """Fail loudly if a client's private fields are not as expected."""
+    for name in names:
+        if not hasattr(thing, name):
+            package = type(thing).__module__.partition(".")[0]
+            raise RuntimeError(
+                f"attach() does not know this version of {package}: its {type(thing).__name__} has no "
+                f"`{name}`. Use a version that docs/sdk.md lists, or give the queue whole tasks instead."
+            )
+
+
+def position_of(file: Any) -> int | None:
+    """Where a file stands, if it can be put back there."""
+    try:
+        return int(file.tell()) if file.seekable() else None
+    except (AttributeError, OSError, ValueError):
+        return None
+
+
+def seek_back(file: Any, position: int | None) -> bool:
+    if position is None:
+        return False
+    try:
+        file.seek(position)
+    except (OSError, ValueError):
+        return False
+    return True

@@ -1,0 +1,205 @@
+"""One queue for both the batch and its client, and each client's own traps."""
+
+import asyncio
+import gc
+import threading
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+
+import pytest
+
+from taskqueue import GaveUp, KeyLimits, TaskTimeout, current, http_queue
+from taskqueue.testing import VirtualClock
+
+from .clients import PATIENCE
+from .server import Answer
+
+
+@pytest.fixture
+def httpx():
+    return pytest.importorskip("httpx")
+
+
+@pytest.fixture
+def play(httpx):
+    """Runs `job(queue, client)` in virtual time, and gives its result and the requests with their times."""
+
+    def play(job, answer=lambda now, request: 200, **settings):
+        clock, sent = VirtualClock(), []
+
+        async def handle(request):
+            sent.append((clock.now(), request))
+            await asyncio.sleep(0.01)
+            return httpx.Response(answer(clock.now(), request))
+
+        async def main():
+            client = httpx.AsyncClient(transport=httpx.MockTransport(handle), base_url="https://api.example")
+            async with http_queue(clock=clock, **settings) as queue:
+                return await job(queue, queue.attach(client))
+
+        return clock.run(main()), sent
+
+    return play
+
+
+def times_of(sent):
+    return [at for at, _ in sent]
+
+
+def test_tasks_of_one_request_run_at_the_full_rate(play):
+    _, sent = play(
+        lambda q, client: asyncio.gather(*(q.add_async(client.get, "/") for _ in range(50))), rate="10/s"
+    )
+    assert times_of(sent)[-1] == pytest.approx(4.9, abs=0.25)
+
+
+def test_the_server_never_sees_more_than_the_rate_however_long_tasks_work_first(play):
+    async def job(queue, client):
+        async def work():
+            await asyncio.sleep(60 - asyncio.get_running_loop().time() % 60)
+            await client.get("/")
+
+        await asyncio.gather(*(queue.add_async(work) for _ in range(30)))
+
+    times = times_of(play(job, rate="5/s")[1])
+    assert len(times) == 30 and all(b - a >= 1 - 1e-6 for a, b in zip(times, times[5:], strict=False))
+
+
+def test_a_request_inherits_its_tasks_priority(play):
+    async def job(queue, client):
+        async def pages(name):
+            await asyncio.gather(*(client.get(name) for _ in range(5)))
+
+        slow = queue.add_async(pages, "/slow")
+        await asyncio.sleep(0.5)
+        await asyncio.gather(slow, queue.options(priority=1).add_async(pages, "/urgent"))
+
+    paths = [request.url.path for _, request in play(job, rate="1/s")[1]]
+    assert paths == ["/slow"] + ["/urgent"] * 5 + ["/slow"] * 4
+
+
+def test_per_key_limits_each_host_and_not_the_tasks_together(play):
+    def job(queue, client):
+        return asyncio.gather(*(queue.add_async(client.get, f"https://{n % 10}.example") for n in range(30)))
+
+    _, sent = play(job, per_key=KeyLimits(1, rate="1/s"))
+    assert times_of(sent) == pytest.approx([0] * 10 + [1] * 10 + [2] * 10, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("in_task", "settings", "outlasts"),
+    [(True, {}, True), (False, {}, False), (False, {"patience": 600}, True)],
+)
+def test_outside_a_task_a_request_sits_out_two_minutes(play, in_task, settings, outlasts):
+    async def job(queue, client):
+        await client.get("/")
+        try:
+            return (await (queue.add_async(client.get, "/") if in_task else client.get("/"))).status_code
+        except GaveUp:
+            return "gave up"
+
+    result, sent = play(job, lambda now, _: 503 if 0.015 < now < 300 else 200, **settings)
+    assert result == (200 if outlasts else "gave up")
+    assert outlasts or 100 < times_of(sent)[-1] < 125
+
+
+def test_a_paging_task_outlasts_an_outage_without_starting_again(play):
+    async def job(queue, client):
+        async def pages():
+            return [(await client.get(f"/{page}")).status_code for page in range(100)], current().attempt
+
+        return await queue.add_async(pages)
+
+    result, sent = play(job, lambda now, _: 502 if 0.3 < now < 180 else 200)
+    assert result == ([200] * 100, 1) and len(sent) < 140
+
+
+def test_a_task_may_fan_out_on_threads_of_its_own(server, session, queue):
+    queue.concurrency, refused = 1, server.script(429)
+
+    def fan_out(urls):
+        with ThreadPoolExecutor(4) as pool:
+            return [response.raise_for_status() for response in pool.map(queue.attach(session).get, urls)]
+
+    assert len(queue.add(fan_out, [server.script(200).url] * 8).result(PATIENCE)) == 8
+    assert queue.add(fan_out, [refused.url]).exception(PATIENCE).response.status_code == 429
+    assert refused.hits == 3
+
+
+@pytest.mark.parametrize("by", ["abort", "timeout"])
+def test_a_stopped_thread_sends_no_more(server, session, queue, by):
+    endpoint, entered, errors = server.script(200), threading.Event(), []
+
+    def work():
+        entered.set()
+        current().signal.wait(PATIENCE)
+        try:
+            queue.attach(session).get(endpoint.url)
+        except (CancelledError, TaskTimeout) as error:
+            errors.append(type(error))
+
+    task = queue.options(timeout=0.01 if by == "timeout" else None).add(work)
+    if by == "abort":
+        entered.wait(PATIENCE)
+        task.abort()
+    queue.shutdown()
+    assert (errors, endpoint.hits) == ([CancelledError if by == "abort" else TaskTimeout], 0)
+
+
+@pytest.mark.parametrize("thing", [None, "https://api.example", threading.Lock, object()], ids=type)
+def test_anything_else_is_refused_with_the_list(queue, thing):
+    with pytest.raises(TypeError, match=r"httpx.*requests.*aiohttp.*openai or anthropic"):
+        queue.attach(thing)
+
+
+def test_a_client_that_is_built_otherwise_fails_loudly(queue, httpx, monkeypatch):
+    monkeypatch.delattr(httpx.Client, "_send_single_request")
+    with pytest.raises(RuntimeError, match="does not know this version of httpx"):
+        queue.attach(httpx.Client(verify=False))
+
+
+@pytest.mark.parametrize("package", ["httpx", "httpx2"])
+@pytest.mark.parametrize("status", [200, 404])
+def test_httpx_keeps_its_mounts_hooks_auth_and_timing(queue, server, package, status):
+    httpx, hooked = pytest.importorskip(package), []
+    answers = iter([429, 200])
+    mock = httpx.MockTransport(
+        lambda request: httpx.Response(next(answers), text=request.headers["Authorization"])
+    )
+    settings = {"mounts": {"all://mock.example": mock}, "event_hooks": {"response": [hooked.append]}}
+    with queue.attach(httpx.Client(trust_env=False, verify=False, auth=("a", "b"), **settings)) as client:
+        assert client.get("http://mock.example").text == "Basic YTpi"
+        assert client.get(server.script(status).url).elapsed.total_seconds() > 0
+    assert [response.status_code for response in hooked] == [200, status]
+
+
+def test_requests_keeps_its_adapters_and_cookies(queue, server, session):
+    adapter = pytest.importorskip("requests").adapters.HTTPAdapter()
+    queue.attach(session).mount(server.url, adapter)
+    session.get_adapter(server.url).config = "mine"
+    endpoint = server.script(429, Answer(404, {"Set-Cookie": "a=b"}))
+    assert session.get(endpoint.url).json() == {}
+    assert (adapter.config, session.cookies["a"], endpoint.hits) == ("mine", "b", 2)
+
+
+def test_the_users_own_refusal_is_seen_in_a_json_reply(server, session):
+    endpoint = server.script(Answer(200, body=b'{"ok": false}'), Answer(200, body=b'{"ok": true}'))
+    with http_queue(rate=None, throttled=lambda response: not response.json()["ok"]) as queue:
+        assert queue.attach(session).get(endpoint.url, stream=True).json() == {"ok": True}
+
+
+def test_aiohttp_keeps_a_requests_own_middlewares_and_a_body_outlives_its_response(queue, server):
+    aiohttp, seen, rest = pytest.importorskip("aiohttp"), [], threading.Event()
+    url = server.script(429, Answer(200, body=b"whole", rest_after=rest)).url
+
+    async def middleware(request, handler):
+        seen.append(request.method)
+        return await handler(request)
+
+    async def main():
+        async with queue.attach(aiohttp.ClientSession()) as session:
+            content = (await session.get(url, middlewares=[middleware])).content
+            gc.collect()
+            rest.set()
+            return await content.read(), len(session.connector._acquired)
+
+    assert (asyncio.run(main()), seen, queue.stats().started) == ((b"whole", 0), ["GET"], 2)

@@ -1,0 +1,121 @@
+"""The real openai and anthropic clients, against loopback servers."""
+
+import asyncio
+import os
+
+import pytest
+
+from taskqueue import Backoff, GaveUp, QueueClosed, Retry, http_queue
+from tests.support.llm import MockLlm, ask, ask_async, client_of, create
+
+from .clients import PATIENCE
+from .server import CUT, DROP, Answer
+
+QUICKLY = {"rate": None, "retry": Retry(3, backoff=Backoff.fixed(0))}
+
+
+@pytest.fixture(params=["openai", "anthropic"])
+def sdk(request, monkeypatch):
+    sdk = pytest.importorskip(request.param)
+    monkeypatch.setitem(os.environ, "no_proxy", "127.0.0.1")
+    monkeypatch.setattr(sdk._base_client.BaseClient, "_calculate_retry_timeout", lambda *_, **__: 0.0)
+    return sdk
+
+
+@pytest.fixture(params=[False, True], ids=["sync", "async"])
+def run(request, sdk):
+    """Makes one call as a task, through an attached client, and gives the task and the queue's stats."""
+
+    async def main(url, settings, options):
+        llm = client_of(sdk, url, asynchronous=request.param, **options)
+        async with http_queue(**QUICKLY | settings) as queue:
+            assert queue.attach(llm) is llm
+            task = queue.add(create, llm, "Hello")
+        await llm.close() if request.param else llm.close()
+        return task, queue.stats()
+
+    return lambda url, settings={}, **options: asyncio.run(main(url, settings, options))
+
+
+@pytest.mark.parametrize("status", [429, 500, 529])
+def test_a_post_is_as_repeatable_as_the_sdk_treats_it(run, server, status):
+    endpoint = server.script(status, status, status, Answer(200, body=b'{"id": "reply"}'))
+    assert run(endpoint.url)[0].result().id == "reply"
+    assert endpoint.bodies == [endpoint.bodies[0]] * 4
+
+
+@pytest.mark.parametrize("status", [429, 500])
+def test_retries_do_not_multiply(run, sdk, server, status):
+    endpoint = server.script(status)
+    task, _ = run(endpoint.url)
+    assert isinstance(task.exception(), sdk.APIStatusError) and task.exception().status_code == status
+    assert (endpoint.hits, task.attempts) == (4, 1)
+
+
+def test_nor_do_they_for_a_server_that_is_not_there(run, sdk, refusing_url):
+    task, stats = run(refusing_url)
+    assert isinstance(task.exception(), sdk.APIConnectionError)
+    assert (stats.started, task.attempts) == (1 + 4, 1)
+
+
+@pytest.mark.parametrize(("step", "idempotent"), [(DROP, None), (DROP, True), (CUT, None)])
+@pytest.mark.parametrize("max_retries", [0, 2])
+def test_what_may_be_paid_for_is_resent_as_often_as_the_sdk_allows(
+    run, sdk, server, step, idempotent, max_retries
+):
+    endpoint = server.script(step)
+    task, _ = run(endpoint.url, {"idempotent": idempotent}, max_retries=max_retries)
+    assert isinstance(task.exception(), sdk.APIConnectionError)
+    assert endpoint.hits == 1 + max_retries
+
+
+@pytest.mark.parametrize("step", [500, DROP])
+def test_idempotent_false_holds_for_the_sdk_too(run, server, step):
+    endpoint = server.script(step)
+    assert run(endpoint.url, {"idempotent": False})[0].exception() is not None
+    assert endpoint.hits == 1
+
+
+def test_a_failure_is_not_held_against_the_next_call(sdk, server, refusing_url):
+    endpoint = server.script(DROP, Answer(200, body=b'{"id": "reply"}'))
+    with http_queue(**QUICKLY) as queue, queue.attach(client_of(sdk, endpoint.url)) as llm:
+        with pytest.raises(sdk.APIConnectionError):
+            create(llm.with_options(base_url=refusing_url), "Hello")
+        assert create(llm, "Hello").id == "reply"
+
+
+def test_the_queues_own_errors_reach_the_caller(sdk):
+    with MockLlm(credit=0).serving() as api, client_of(sdk, api.url) as llm:
+        with http_queue() as queue:
+            with pytest.raises(sdk.APIStatusError):
+                ask(queue.attach(llm), "Hello")
+            with pytest.raises(GaveUp, match="credit"):
+                ask(llm, "Hello")
+        with pytest.raises(QueueClosed):
+            ask(llm, "Hello")
+    assert api.counts["calls"] == 1
+
+
+def test_each_model_has_its_own_limits(sdk):
+    with MockLlm({"big": (1, 10_000)}, period=600).serving() as api, client_of(sdk, api.url) as llm:
+        queue = http_queue()
+        assert ask(queue.attach(llm), "Hello", model="big") == "Hello"
+        held = queue.add(ask, llm, "Hello", model="big")
+        assert queue.add(ask, llm, "Hello", model="small").result(PATIENCE) == "Hello"
+        assert queue.stats(key=(api.url.removeprefix("http://"), "small")).succeeded == 1
+        assert not held.done()
+        queue.abort()
+        queue.shutdown()
+
+
+@pytest.mark.parametrize("is_attached", [False, True])
+def test_an_overload_event_inside_a_stream_is_retried(sdk, is_attached):
+    async def main(url):
+        async with client_of(sdk, url, asynchronous=True) as llm, http_queue(**QUICKLY) as queue:
+            return await queue.add_async(
+                ask_async, queue.attach(llm) if is_attached else llm, "Hi", stream=True
+            )
+
+    with MockLlm(overloads=2).serving() as api:
+        assert asyncio.run(main(api.url)) == "Hi"
+    assert api.counts["calls"] == 3
