@@ -90,7 +90,7 @@ class Call:
         """Give the slot back, from any thread. If no outcome was ever given, the call counts as cancelled."""
         attempt, self._asyncio_task = self.attempt, None
         if attempt is not None and not self._engine.lock.is_inherited:
-            self._engine.lock.run(self._finish, attempt, outcome)
+            self._engine.lock.run_pair(self._finish, attempt, outcome)
 
     def abandon(self) -> None:
         """Leave the line or give the slot back, whichever it takes. No retry follows."""
@@ -155,7 +155,7 @@ class Call:
         engine.scheduler.add(now, job, self, runner, job.options.parent)
 
     def _finish(self, now: float, attempt: Attempt, outcome: Outcome | None) -> None:
-        self._engine.scheduler.finish(now, attempt, outcome, None)
+        self._engine.scheduler.finish(now, attempt, None, outcome)
         self.job.runner.callers.pop(attempt, None)
         if self.attempt is attempt:
             self.attempt = None

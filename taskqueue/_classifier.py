@@ -77,12 +77,13 @@ class Classifier:
             outcome = Outcome(Kind.SUCCEEDED, value)
         else:
             outcome = Outcome(Kind.TIMED_OUT if isinstance(error, _TIMEOUTS) else Kind.FAILED, None, error)
+        outcome.value = value
         if outcome.kind is Kind.SUCCEEDED:
             if job.options.is_fired and value is False:
                 outcome.kind = Kind.FAILED
             elif self.is_failure is None or not self._is_users_failure(outcome, value):
                 return outcome
-        outcome.value, outcome.error = value, outcome.error or error
+        outcome.error = error if outcome.error is None else outcome.error
         self.complete(attempt, outcome, may_retry)
         if self.rules is not None and outcome.retry_in is not None and has_ended:
             try:

@@ -27,7 +27,8 @@ from ._runners.loops import LoopRunner, Loops, OnLoop
 from ._runners.threads import Pool
 from ._safety.blocking import BlockingWaits
 from ._scheduling import controls, snapshot, states
-from ._scheduling.job import NO_CONTEXT, Attempt, Job
+from ._scheduling.gates import Runner
+from ._scheduling.job import NO_CONTEXT, Attempt, Job, Promise
 from ._scheduling.lifecycle import ENDED
 from ._scheduling.repair import repair_after_interrupt
 from ._scheduling.scheduler import PLAIN_SUCCESS, Scheduler
@@ -54,10 +55,16 @@ class Engine:
             name, settings.clock.now, self.reporter.after_unlock, self._follow_up, self._repair
         )
         self.read: Callable[..., Any] = self.lock.read
-        self.scheduler = Scheduler(
-            self.reporter, settings.max_size, settings.patience, self._classify_timeout, self.lock.run
-        )
         self.pool = Pool(name, self.lock, self._serve)
+        self.scheduler = Scheduler(
+            self.pool,
+            self.reporter,
+            settings.max_size,
+            settings.patience,
+            self._classify_timeout,
+            self.lock.run,
+        )
+        self._add, self._finish = self.scheduler.add, self.scheduler.finish  # Bound once, not for each task.
         self.loops = Loops(self)
         self.calling_threads = CallingThreads()
         self.waits = BlockingWaits(self.lock, self.scheduler, self.pool, self.loops)
@@ -66,7 +73,7 @@ class Engine:
         self._alarm_at = NEVER
         self._being_kept: set[Attempt] = set()  # Successes that a stream's journal is still writing.
         self._reads_successes = self.classifier.rules is not None or self.classifier.is_failure is not None
-        controls.configure(0.0, self.scheduler, settings.limits, self.pool)
+        controls.configure(0.0, self.scheduler, settings.limits)
 
     # Adding
 
@@ -83,16 +90,14 @@ class Engine:
             task = Task(self, job)
         running = RUNNING.get()
         if running is None:
-            adder = None
             self.waits.was_interrupted = False  # The program has carried on.
-        else:
-            adder = running[1]
+        command = self._add_on_loop if on_loop else self._add
         try:
-            if on_loop:
-                is_refused = self.lock.run(self._add_on_loop, job, task, adder, may_follow_up, room)
+            if running is None and room is None:
+                is_refused = self.lock.run_pair(command, job, task)
             else:
                 is_refused = self.lock.run(
-                    self.scheduler.add, job, task, self.pool, adder, may_follow_up, room
+                    command, job, task, None, running and running[1], may_follow_up, room
                 )
         except BaseException:
             task.abort()
@@ -105,10 +110,11 @@ class Engine:
         self,
         now: float,
         job: Job,
-        task: Task[Any],
-        adder: Attempt | None,
-        may_follow_up: bool,
-        room: Latch | None,
+        task: Promise,
+        runner: Runner | None = None,
+        adder: Attempt | None = None,
+        may_follow_up: bool = True,
+        room: Promise | None = None,
     ) -> bool:
         runner = self.loops.runner(LoopRunner, job.loop)
         return self.scheduler.add(now, job, task, runner, adder, may_follow_up, room)
@@ -127,11 +133,11 @@ class Engine:
                     scheduler.enter(now, attempt)
                     scheduler.dispatch(now)
             pool.busy[worker] = attempt
-        if pool.ready:
+        if pool.ready and len(pool.ready) + len(pool.busy) + pool.sleeping > len(pool.workers):
             self._staff_pool(now)
         if scheduler.wake_at != self._alarm_at:
             self._set_alarm(now, scheduler.wake_at)
-        if scheduler.state is not _OPEN and self.last_threads is None:
+        if scheduler.state is not _OPEN and not scheduler.running and self.last_threads is None:
             self._wind_up_if_idle()
         return attempt
 
@@ -164,7 +170,7 @@ class Engine:
 
     def _wind_up_if_idle(self) -> None:
         scheduler = self.scheduler
-        if scheduler.state in ENDED and not scheduler.waiting and not scheduler.running:
+        if scheduler.state in ENDED and not scheduler.waiting:
             for own_loop in self.loops.own_loops:
                 own_loop.stop_if_unused()
             parts = self.pool, self._alarm, scheduler.tasks, scheduler.requests
@@ -186,17 +192,21 @@ class Engine:
                 is_wanted = self.pool.await_work(worker, due_in)
             if not is_wanted:
                 return lock.run_deferred()
-            attempt = lock.run(scheduler.expire if is_timer else id, worker=worker)
+            attempt = lock.run_pair(self._look_for_work, is_timer, None, worker)
             while attempt is not None:
                 context = attempt.job.context.copy()
                 value, error = context.run(self._call_on_thread, attempt, worker)
                 if lock.is_inherited:
                     return
                 if value is not None and _is_coroutine_type(type(value)):  # type: ignore[arg-type]
-                    attempt = lock.run(self._hand_over, attempt, value, context, worker=worker)
+                    attempt = lock.run_pair(self._hand_over, attempt, (value, context), worker)
                 else:
                     attempt = self.report(attempt, value, error, worker)
                 del context, value, error  # An idle worker must keep nothing of the user's.
+
+    def _look_for_work(self, now: float, is_timer: bool, _: None) -> None:
+        if is_timer:
+            self.scheduler.expire(now)
 
     def _call_on_thread(self, attempt: Attempt, worker: int) -> tuple[object, BaseException | None]:
         job = attempt.job
@@ -220,9 +230,9 @@ class Engine:
         return job.fn(*job.args, **job.kwargs)
 
     def _hand_over(
-        self, now: float, attempt: Attempt, coroutine: Coroutine[Any, Any, Any], context: Context
+        self, now: float, attempt: Attempt, returned: tuple[Coroutine[Any, Any, Any], Context]
     ) -> None:
-        scheduler = self.scheduler
+        scheduler, (coroutine, context) = self.scheduler, returned
         if attempt.job.state is states.RUNNING:
             try:
                 runner = self.loops.runner(LoopRunner, attempt.job.loop)
@@ -259,10 +269,16 @@ class Engine:
                 return None
             elif options.timeout is None and not self.reporter.listeners:
                 job.drop_arguments()  # A slow finaliser must not come between the next start and its call.
-        following: Attempt | None = self.lock.run(scheduler.finish, attempt, outcome, value, worker=worker)
+        if outcome is PLAIN_SUCCESS:
+            following = self.lock.run_pair(self._finish, attempt, value, worker)
+        else:
+            following = self.lock.run_pair(self._finish_as_classified, attempt, outcome, worker)
         if job.state is states.DONE and job.context is not NO_CONTEXT:
             job.drop_arguments()
-        return following
+        return following  # type: ignore[no-any-return]
+
+    def _finish_as_classified(self, now: float, attempt: Attempt, outcome: Outcome) -> None:
+        self.scheduler.finish(now, attempt, outcome.value, outcome)
 
     def _discard_if_retried(self, attempt: Attempt, outcome: Outcome) -> None:
         """The slot is kept meanwhile, as the retry may need the connection that the failure holds."""
@@ -281,7 +297,7 @@ class Engine:
             return False
 
         def finish(_: object) -> None:
-            self.lock.run(self.scheduler.finish, attempt, outcome, value)
+            self.lock.run(self._finish, attempt, value, outcome)
             self._being_kept.discard(attempt)
             job.drop_arguments()
 
@@ -291,7 +307,7 @@ class Engine:
 
     def report_cancelled(self, attempt: Attempt, reason: object) -> None:
         """The coroutine ended by cancellation, whether ours or not."""
-        self.lock.run(self.scheduler.finish, attempt, None, reason)
+        self.lock.run(self._finish, attempt, reason, None)
         if attempt.job.state is states.DONE:
             attempt.job.drop_arguments()
 
@@ -339,11 +355,11 @@ class Engine:
         self.scheduler.expire(now)
 
     def signal_of(self, attempt: Attempt) -> Latch:
-        return self.read(self.scheduler.signal_of, attempt, attempt.signal or Latch(self, [None]))  # type: ignore[no-any-return]
+        return self.read(controls.signal_of, attempt, attempt.signal or Latch(self, [None]))  # type: ignore[no-any-return]
 
     def set_cost(self, attempt: Attempt, cost: Cost) -> None:
         self.settings.check_units(cost, attempt.job.options.key_limits)
-        self.lock.run(self.scheduler.correct_cost, attempt, cost)
+        self.lock.run(controls.correct_cost, self.scheduler, attempt, cost)
 
     # Looking on
 
@@ -380,13 +396,15 @@ class Engine:
     def activity(self, skipped_loop: object) -> list[tuple[Hashable, int | None]]:
         def look() -> list[tuple[Hashable, int | None]]:
             scheduler = self.scheduler
-            runners = (it for it in scheduler.runners if it.loop is None or it.loop is not skipped_loop)
+            runners = (it for it in scheduler.gates.runners if it.loop is None or it.loop is not skipped_loop)
             found: list[tuple[Hashable, int | None]] = [
                 pair for runner in runners for pair in runner.activity()
             ]
             # What waits on this queue is not at work, though it holds a slot.
             idle = {attempt for wait in self.waits.watched if not wait.is_over() for attempt in wait.attempts}
-            if skipped_loop is None and (scheduler.loans.applicants or scheduler.requests.jobs):
+            if skipped_loop is None and (
+                scheduler.loans.applicants or scheduler.requests.running or scheduler.requests.waiting
+            ):
                 jobs = (*scheduler.waiting_jobs(), *(attempt.job for attempt in scheduler.running))
                 idle.update(job.options.parent for job in jobs if job.options.parent and job.task)
             found = [pair for pair in found if pair[0] in scheduler.running and pair[0] not in idle]

@@ -52,13 +52,19 @@ class QueueLock:
         self.mutex = threading.RLock()
         self.is_held_here = ownership_test(self.mutex)
 
-    def run(self, command: Callable[..., object], *args: Any, worker: int | None = None) -> Any:
+    def run(self, command: Callable[..., object], *args: Any) -> Any:
         """Call `command(now, *args)` under the lock, and then what it left to do.
 
-        Returns the command's result, or to a `worker` its next attempt. If it had to be deferred, `None`.
+        Returns the command's result, or `None` if it had to be deferred.
         """
+        return self.run_pair(_spread, command, args)
+
+    def run_pair(
+        self, command: Callable[..., object], first: Any, second: Any, worker: int | None = None
+    ) -> Any:
+        """`run` for two arguments, which Python passes much faster. A `worker` gets its next attempt."""
         if self.is_held_here():
-            self.deferred.append(partial(self.run, command, *args))
+            self.deferred.append(partial(self.run_pair, command, first, second))
             return None
         mutex, batch = self.mutex, None
         try:
@@ -68,7 +74,7 @@ class QueueLock:
                 self._acquire_without_convoy()
             now = self._now()
             try:
-                result = command(now, *args)
+                result = command(now, first, second)
                 following = self._after_command(now, worker)
             except BaseException:
                 self._repair(now)
@@ -175,3 +181,7 @@ class QueueLock:
             del self.batches[id(batch)]
         if interrupt is not None:
             raise interrupt
+
+
+def _spread(now: float, command: Callable[..., object], args: tuple[Any, ...]) -> object:
+    return command(now, *args)

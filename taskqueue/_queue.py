@@ -181,7 +181,7 @@ class TaskQueue(Submitter, Executor):
         engine = self._engine
         engine.settings.use_limits(rates, cap)
         if engine.last_threads is None:
-            controls.configure(now, engine.scheduler, engine.settings.limits, engine.pool)
+            controls.configure(now, engine.scheduler, engine.settings.limits)
 
     def cooldown_for(self, seconds: Duration, *, key: Hashable = None) -> None:
         """Start nothing, or nothing of this key, for `seconds`. Of overlapping calls the latest end wins."""

@@ -35,7 +35,7 @@ class Pool(Runner):
         self._serve = serve
         self._work_arrived = threading.Condition(lock.mutex)
         self._blocked: Counter[object] = Counter()  # The waits of workers that are blocked on this queue.
-        self._sleeping = 0
+        self.sleeping = 0
         self._woken = 0
         self._leaving: list[Thread] = []
         self._numbers = count(1)
@@ -47,10 +47,10 @@ class Pool(Runner):
         Raises:
             RuntimeError: No worker can ever come, as the system refused to start one.
         """
-        while len(self.ready) > len(self.workers) - len(self.busy) - self._sleeping:
-            if self._sleeping:
+        while len(self.ready) > len(self.workers) - len(self.busy) - self.sleeping:
+            if self.sleeping:
                 self._work_arrived.notify()
-                self._sleeping, self._woken = self._sleeping - 1, self._woken + 1
+                self.sleeping, self._woken = self.sleeping - 1, self._woken + 1
                 continue
             # Work may wait for a worker that is in a callback, unless it has a time limit to keep.
             most = max(self.slots, self.running) * (1 if self.ready[-1].job.options.timeout is None else 2)
@@ -59,7 +59,7 @@ class Pool(Runner):
 
     def wake_all(self) -> None:
         self._work_arrived.notify_all()
-        self._sleeping, self._woken = 0, self._woken + self._sleeping
+        self.sleeping, self._woken = 0, self._woken + self.sleeping
 
     def replace_blocked_worker(self, now: float, waiter: object) -> None:
         self._blocked[waiter] += 1
@@ -102,12 +102,12 @@ class Pool(Runner):
         self.busy.pop(worker, None)
         if self.ready:
             return True
-        self._sleeping += 1
+        self.sleeping += 1
         is_notified = not self._is_closed and self._work_arrived.wait(min(max(0, due_in), LINGER))
         if self._woken:
             self._woken -= 1
         else:
-            self._sleeping -= 1
+            self.sleeping -= 1
         if is_notified or self.ready or (due_in < NEVER and not self._is_closed):
             return True
         thread = cast(Thread, threading.current_thread())

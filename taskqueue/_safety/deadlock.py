@@ -30,7 +30,7 @@ def is_deadlocked(scheduler: Scheduler, suspect: Wait, waits: Iterable[Wait]) ->
     if suspect.is_over():
         return False
     if suspect.goal() == "idle":
-        needs_loop = any(runner.jobs and runner.loop in suspect.loops for runner in scheduler.runners)
+        needs_loop = any(runner.jobs and runner.loop in suspect.loops for runner in scheduler.gates.runners)
         return bool(suspect.attempts) or needs_loop
     graph = _WaitGraph(scheduler, [wait for wait in waits if not wait.is_over()])
     reached: set[Wait] = set()
@@ -87,7 +87,7 @@ class _WaitGraph:
 
     def _to_start(self, job: Job) -> Iterator[Wait | None]:
         scheduler, key_gate = self._scheduler, job.key_gate
-        lane, running = scheduler.lane_of(job), scheduler.running
+        lane, running = scheduler.gates.lane_of(job), scheduler.running
         has_loan = job in scheduler.loans.shared
         is_key_full = key_gate is not None and key_gate.running >= key_gate.slots
         if job.options.lender is not None and not (
@@ -99,7 +99,7 @@ class _WaitGraph:
         elif job.runner.running >= job.runner.slots:
             holders = [attempt for attempt in running if attempt.runner is job.runner]
         elif lane.running >= lane.slots:
-            holders = [attempt for attempt in running if scheduler.lane_of(attempt.job) is lane]
+            holders = [attempt for attempt in running if scheduler.gates.lane_of(attempt.job) is lane]
         else:
             holders = list(running) if self._stands_still() else []
         if not holders or any(not self._has_holder(other) for other in scheduler.loans.shared):
@@ -114,6 +114,6 @@ class _WaitGraph:
     def _stands_still(self) -> bool:
         """Nothing is due, as when a rate with `timing="settled"` waits for the waiter."""
         scheduler = self._scheduler
-        due_at = min(scheduler.head_ready_at, scheduler.reviews.earliest, scheduler.backoffs.earliest)
+        due_at = min(scheduler.head_ready_at, scheduler.gates.reviews.earliest, scheduler.backoffs.earliest)
         is_remote = any(limiter.is_remote for limiter in scheduler.tasks.limiters)
         return scheduler.is_starting and due_at == NEVER and not is_remote

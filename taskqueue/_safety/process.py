@@ -119,7 +119,7 @@ def _has_work_worth_waiting_for(now: float, engine: Engine) -> bool:
     scheduler.reporter.dropped(dropped, f"{_EXITING} and their loop, clock or server stands still")
     # Blocks, and loops that still run, belong to other threads, which decide for themselves if exit waits.
     elsewhere = {engine.calling_threads, *engine.loops.on_users_loops()}
-    return any(runner.jobs for runner in scheduler.runners - elsewhere)
+    return any(runner.jobs for runner in scheduler.gates.runners - elsewhere)
 
 
 def _renew_in_child() -> None:

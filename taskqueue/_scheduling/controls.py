@@ -4,14 +4,14 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 from .._limits.cost import check_fit
-from .._limits.interface import Limit
+from .._limits.interface import Cost, Limit
 from .._limits.keys import KeyLimits
 from .._stats import State
 from .gates import Runner, in_asking_order
-from .job import Group, Job, Promise
+from .job import Attempt, Group, Job, Promise
 from .lifecycle import FINAL, HALTED, Call
 from .scheduler import Scheduler
-from .states import BACKING_OFF, RAISED, RETRYING, WAITING
+from .states import BACKING_OFF, RAISED, RETRYING, RETURNED, WAITING
 
 _CLEAN_UP_SECONDS = 0.5  # What callables get to end in, once a shutdown has timed out.
 
@@ -27,19 +27,21 @@ class QueueLimits:
     request_cap: int | Limit | None
 
 
-def configure(now: float, scheduler: Scheduler, limits: QueueLimits, threads: Runner) -> None:
+def configure(now: float, scheduler: Scheduler, limits: QueueLimits) -> None:
     tasks, requests = scheduler.tasks, scheduler.requests
     tasks.configure(limits.rates, limits.cap)
     requests.configure(limits.request_rates, limits.request_cap)
     shared = [limiter for limiter in tasks.limiters if not limiter.is_automatic and not limiter.is_lease]
     requests.asked = in_asking_order([*shared, *requests.limiters])
-    scheduler.most_tasks = requests.cap if isinstance(limits.cap, Limit) and limits.cap.is_automatic else 0
-    scheduler.update_task_slots()
+    scheduler.gates.most_tasks = (
+        requests.cap if isinstance(limits.cap, Limit) and limits.cap.is_automatic else 0
+    )
+    scheduler.gates.update_task_slots()
     scheduler.uses_time |= bool(tasks.limiters)
-    threads.slots = limits.threads
-    for runner in scheduler.runners:
+    scheduler.threads.slots = limits.threads
+    for runner in scheduler.gates.runners:
         runner.unentered = 0.0  # That was in seconds of the old rate.
-        scheduler.unpark(runner)
+        scheduler.gates.unpark(runner)
     groups = {attempt.job.options.group for attempt in scheduler.running}
     scheduler.after_unlock += [group.wake for group in groups if group and group.wake]
 
@@ -56,9 +58,22 @@ def cool_down(
 ) -> None:
     if scheduler.state in FINAL:
         return
-    scheduler.cool(now, scheduler.key_gate(scheduler.tasks, key, limits) if limits else None, seconds)
+    scheduler.cool(now, scheduler.gates.key_gate(scheduler.tasks, key, limits) if limits else None, seconds)
     if limits is not None and key in scheduler.requests.keys:
         scheduler.cool(now, scheduler.requests.keys[key], seconds)
+
+
+def correct_cost(now: float, scheduler: Scheduler, attempt: Attempt, cost: Cost) -> None:
+    for permit in attempt.permits:
+        permit.limiter.correct(permit, cost, now)
+    scheduler.gates.reopen(now, attempt.job)
+
+
+def signal_of(attempt: Attempt, new: Promise) -> Promise:
+    attempt.signal = attempt.signal or new
+    if attempt.stop_reason is not None and not attempt.signal.done():
+        attempt.signal._settle(RETURNED, None)  # It is new, so it has no callbacks.
+    return attempt.signal
 
 
 def watch_for_idle(now: float, scheduler: Scheduler, waiter: Promise, hears_failure: bool) -> None:

@@ -37,10 +37,10 @@ class Counters:
 
 
 class Gate:
-    """Counts the slots in use behind it, and the jobs that have yet to get through it for the last time."""
+    """Counts the slots in use behind it. Runners and keys also count their jobs that are not done."""
 
-    def __init__(self, slots: float = NEVER) -> None:
-        self.slots = slots
+    def __init__(self) -> None:
+        self.slots = NEVER
         self.running = 0
         self.jobs = 0
         self.parked: dict[Line[Job], Line[Job]] = {}  # By the line that they came from.
@@ -50,7 +50,10 @@ class Runner(Gate):
     """A place where attempts run. The scheduler calls it under the lock, so it must not block."""
 
     loop: Any = None  # The event loop that its attempts need.
-    unentered = 0.0  # The seconds of an even schedule that were given to attempts which it has yet to enter.
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.unentered = 0.0  # The seconds of an even schedule given to attempts that it has yet to enter.
 
     def start(self, attempt: Attempt) -> bool | None:
         """Have the attempt run, and report its end. Returns true if its callable is entered right now."""
@@ -71,7 +74,7 @@ class Runner(Gate):
 
 
 class LimitListener(Protocol):
-    """The scheduler, as a gate with limits sees it."""
+    """The gatekeeper, as a gate with limits sees it."""
 
     def limit_changed(
         self,
@@ -94,13 +97,13 @@ class LimitedGate(Gate):
 
     key: Hashable = None
     host: str | None = None  # Of its latest success. The log names this, as a key may be a secret.
-    cooldown_until = -NEVER
-    reason: Reason | None = None  # Why it last held a job back.
     timer: Timer | None = None
 
     def __init__(self, listener: LimitListener, counters: Counters) -> None:
         super().__init__()
         self.counters = counters
+        self.cooldown_until = -NEVER
+        self.reason: Reason | None = None  # Why it last held a job back.
         self.limiters: list[Limiter] = []  # In the order of their limits.
         self.asked: list[Limiter] = []  # Those that each start must pass, in the order of asking.
         self.cap = NEVER  # What the user and the limiters allow. A lane may add to it in `slots`.

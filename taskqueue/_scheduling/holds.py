@@ -1,11 +1,13 @@
-"""Questions about jobs that come up while a server is in trouble. `_limits/outage.py` has the rules."""
+"""Applies the rules for a server in trouble, which are in `_limits/outage.py`, to jobs."""
 
+from functools import partial
 from itertools import islice
 
-from .._limits.outage import Outage
+from .._limits.outage import Blame, Outage
 from .._log import name_of
 from .._outcome import Kind, Outcome
-from .job import Job
+from .._reporter import Reporter
+from .job import Attempt, Job
 from .line import Line
 
 _CANDIDATES = 100  # Of each line.
@@ -26,7 +28,42 @@ def choose_probe(head: Job, outage: Outage, lines: list[Line[Job]]) -> Job:
     return min([head, *(job for job in alike if job.options.lender is None)], key=rank)
 
 
-def outermost(job: Job) -> Job:
+def blame_for(
+    now: float, attempt: Attempt, outcome: Outcome, latest_serial: int, reporter: Reporter
+) -> Blame:
+    """Put a failure before its key's `Outage`, and report what comes of that."""
+    job, gate = attempt.job, attempt.job.key_gate
+    outage: Outage = gate.outage
+    assert attempt.history is not None
+    was_held = outage.held_since is not None
+    reporter.after_unlock.append(partial(id, outage.last_failure))  # So that it is freed outside the lock.
+    blame = outage.note_failure(outcome, attempt.serial, attempt.history, _outermost(job), latest_serial, now)
+    if outage.last_failure is not None:
+        name = name_of(job.fn)
+        outage.repeatable[name] = outage.repeatable.get(name, True) and outcome.retry_in is not None
+    if outage.gave_up_because is not None:
+        reporter.gave_up(gate.key, outage.error(outage.gave_up_because))
+    elif outage.held_since is not None:
+        reporter.holding(gate.key, outcome, now - outage.held_since, is_new=not was_held)
+    return blame
+
+
+def retry_delay(attempt: Attempt, outcome: Outcome, blame: Blame, longest_wait: float) -> float | None:
+    """Seconds until the retry, or `None`. Unless the server is to blame, it spends one of the retries."""
+    job, history = attempt.job, attempt.history
+    assert history is not None
+    if outcome.retry_in is None:
+        return None
+    if blame is Blame.SERVER and job.options.has_default_retry:
+        return outcome.retry_in if job.key_gate.outage.held_since is None else 0.0  # A hold does the waiting.
+    own_wait = (outcome.wait or 0.0) if blame is Blame.OTHER_HOST else 0.0
+    if history.spent >= job.options.retry.times or own_wait > longest_wait:
+        return None
+    history.spent += 1
+    return max(outcome.retry_in, own_wait)
+
+
+def _outermost(job: Job) -> Job:
     """The task that a nested call is part of. An attached request stands for itself."""
     while job.options.parent is not None and not job.options.is_request:
         job = job.options.parent.job

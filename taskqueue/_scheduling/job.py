@@ -136,14 +136,9 @@ class Job:
 class Attempt:
     """One run of a job, from taking a slot to giving it back."""
 
-    number = 1
-    permits: Sequence[Permit] = ()
-    unrecorded: Sequence[Permit] = ()  # Those whose limiters have yet to hear the outcome.
     spacing = 0.0  # The most that any of its permits took from an even schedule.
-    timer: Timer | None = None  # Its timeout, and later the delay before its retry.
     retry_in = 0.0
     history: History | None = None  # The job's failures so far.
-    last_added: Job | None = None  # The latest job that its callable added to the queue.
     stop_reason: tuple[object] | None = None  # Set once its callable has been asked to stop.
     bodies: object = None  # The classifier's note of its request bodies. The scheduler only passes it on.
     signal: Promise | None = None  # Settled at the same moment, if the callable has asked for it.
@@ -151,7 +146,11 @@ class Attempt:
     def __init__(self, job: Job, serial: int, now: float) -> None:
         self.job = job
         self.serial = serial  # Tells which of two attempts started first.
+        self.number = 1
         self.entered_at = now
+        self.permits: Sequence[Permit] = ()
+        self.unrecorded: Sequence[Permit] = ()  # Those whose limiters have yet to hear the outcome.
+        self.timer: Timer | None = None  # Its timeout, and later the delay before its retry.
         self.runner = job.runner  # It changes if a thread hands a coroutine over to a loop.
 
 

@@ -55,6 +55,9 @@ class Loans:
                 return job
         return None
 
+    def take_applicants(self, lender: Job) -> list[Job]:
+        return [job for job in self.applicants.pop(lender, ()) if job.state is WAITING]
+
     def can_lend(self, lender: Job, gate: Gate) -> bool:
         slot = self.shared.get(lender, {}).get(gate)
         return slot is None or slot.holders[-1] is lender

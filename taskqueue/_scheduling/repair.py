@@ -23,12 +23,14 @@ def repair_after_interrupt(
             del scheduler.blocked[job]
             if room is not None:
                 scheduler.settle_latch(room)
-    keys = [*scheduler.tasks.keys.values(), *scheduler.requests.keys.values()]
-    scheduler.runners.update(runners)
-    for gate in (scheduler.tasks, scheduler.requests, *scheduler.runners, *keys):
+    keys = scheduler.gates.key_gates()
+    scheduler.gates.runners.update(runners)
+    for gate in (scheduler.tasks, scheduler.requests, *scheduler.gates.runners, *keys):
         gate.running = gate.jobs = 0
     _recount_jobs(scheduler, waiting)
     _recount_slots(scheduler)
+    for attempt in scheduler.stalls.last_added.keys() - scheduler.running.keys():
+        del scheduler.stalls.last_added[attempt]
     _recount_permits(scheduler, keys)
 
     for job in (*waiting, *scheduler.blocked, *(attempt.job for attempt in scheduler.running)):
@@ -36,13 +38,13 @@ def repair_after_interrupt(
             scheduler.settle(now, job, CANCELLED, None)  # The task keeps the outcome that it has.
     if scheduler.state is State.ABORTED:
         controls.abort(now, scheduler, "interrupted")
-    for runner in list(scheduler.runners):
+    for runner in list(scheduler.gates.runners):
         runner.restart(
             [attempt for attempt in scheduler.running if attempt.runner is runner and attempt not in ended]
         )
-        scheduler.retire_if_unused(runner)
-    scheduler.update_task_slots()
-    scheduler.reopen_all_gates(now)
+        scheduler.gates.retire_if_unused(runner)
+    scheduler.gates.update_task_slots()
+    scheduler.gates.reopen_all(now)
 
 
 def _find_waiting_jobs(scheduler: Scheduler) -> list[Job]:
@@ -56,11 +58,10 @@ def _find_waiting_jobs(scheduler: Scheduler) -> list[Job]:
 
 
 def _recount_jobs(scheduler: Scheduler, waiting: list[Job]) -> None:
-    scheduler.waiting = len(waiting)
     scheduler.requests.waiting = sum(job.options.is_request for job in waiting)
     scheduler.tasks.waiting = len(waiting) - scheduler.requests.waiting
     for job in (*waiting, *(attempt.job for attempt in scheduler.running)):
-        for gate in (scheduler.lane_of(job), job.runner, job.key_gate):
+        for gate in (job.runner, job.key_gate):
             if gate is not None:
                 gate.jobs += 1
     for job in scheduler.blocked:
@@ -75,12 +76,12 @@ def _recount_slots(scheduler: Scheduler) -> None:
     for job in list(loans.shared):
         if job.state is not WAITING and job.state not in HOLDING_A_SLOT:
             loans.leave(job)
-        elif job.state is WAITING and job.line is scheduler.lane_of(job).line:
-            scheduler.lane_of(job).borrowers.push(job)
+        elif job.state is WAITING and job.line is scheduler.gates.lane_of(job).line:
+            scheduler.gates.lane_of(job).borrowers.push(job)
     slots: set[tuple[Gate, object]] = {pair for shared in loans.shared.values() for pair in shared.items()}
     for attempt in scheduler.running:
         job = attempt.job
-        gates = (scheduler.lane_of(job), job.key_gate)
+        gates = (scheduler.gates.lane_of(job), job.key_gate)
         slots.update(
             (gate, job) for gate in gates if gate is not None and gate not in loans.shared.get(job, ())
         )
@@ -90,7 +91,7 @@ def _recount_slots(scheduler: Scheduler) -> None:
 
 def _recount_permits(scheduler: Scheduler, keys: list[KeyGate]) -> None:
     starting = [attempt for attempt in scheduler.running if attempt.job.state is STARTING]
-    for runner in scheduler.runners:
+    for runner in scheduler.gates.runners:
         runner.unentered = sum(attempt.spacing for attempt in starting if attempt.job.runner is runner)
     held = [permit for attempt in scheduler.running for permit in attempt.permits]
     shared = {slot for slots in scheduler.loans.shared.values() for slot in slots.values()}

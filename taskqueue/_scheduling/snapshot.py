@@ -104,13 +104,13 @@ def _limited_by(scheduler: Scheduler) -> Reason | None:
         return reason
     gate = lane.last_shut_key
     if gate is not None and gate.parked:
-        is_only_key = gate.jobs == lane.jobs
+        is_only_key = gate.jobs >= lane.waiting + lane.running
         is_own_choice = lane is scheduler.tasks and gate.key is not None
         if gate.reason and (not is_own_choice or (is_only_key and gate.reason == "outage")):
             return gate.reason
         return "key"
-    if any(runner.parked for runner in scheduler.runners):
-        return "rate" if any(runner.unentered for runner in scheduler.runners) else "concurrency"
+    if any(runner.parked for runner in scheduler.gates.runners):
+        return "rate" if any(runner.unentered for runner in scheduler.gates.runners) else "concurrency"
     return "backoff" if len(scheduler.backoffs.before(NEVER)) >= lane.waiting else "key"
 
 

@@ -11,7 +11,7 @@
 """
 
 from enum import IntEnum, auto
-from typing import Final, NoReturn
+from typing import Final
 
 
 class JobState(IntEnum):
@@ -34,27 +34,19 @@ NEW, BLOCKED, WAITING, BACKING_OFF, STARTING, RUNNING = list(JobState)[:6]
 TIMED_OUT, TIMED_OUT_AND_ENDED, RETRYING, SETTLED, DONE = list(JobState)[6:]
 
 
-class Move(dict[JobState, JobState]):
-    """Maps each state that a move is legal in to the state that it leads to."""
-
-    def __missing__(self, state: JobState) -> NoReturn:
-        legal = ", ".join(source.name for source in self)
-        raise AssertionError(f"a job is {state.name}, but this move is only for one that is {legal}")
-
-
-BLOCK = Move({NEW: BLOCKED})
-LINE_UP = Move(dict.fromkeys([NEW, BLOCKED, BACKING_OFF, RETRYING], WAITING))
-START = Move({WAITING: STARTING})
-ENTER = Move({STARTING: RUNNING})
-TIME_OUT = Move({RUNNING: TIMED_OUT})
-END_LATE = Move(dict.fromkeys([TIMED_OUT, TIMED_OUT_AND_ENDED], TIMED_OUT_AND_ENDED))
-RETRY = Move(dict.fromkeys([RUNNING, TIMED_OUT, TIMED_OUT_AND_ENDED], RETRYING))
-BACK_OFF = Move({RETRYING: BACKING_OFF})
-SETTLE = Move(
-    dict.fromkeys([NEW, BLOCKED, WAITING, BACKING_OFF], DONE)
-    | dict.fromkeys([STARTING, RUNNING, TIMED_OUT, TIMED_OUT_AND_ENDED, RETRYING], SETTLED)
+# Each move maps the states that it is legal in to the state that it leads to.
+BLOCK = {NEW: BLOCKED}
+LINE_UP = dict.fromkeys([NEW, BLOCKED, BACKING_OFF, RETRYING], WAITING)
+START = {WAITING: STARTING}
+ENTER = {STARTING: RUNNING}
+TIME_OUT = {RUNNING: TIMED_OUT}
+END_LATE = dict.fromkeys([TIMED_OUT, TIMED_OUT_AND_ENDED], TIMED_OUT_AND_ENDED)
+RETRY = dict.fromkeys([RUNNING, TIMED_OUT, TIMED_OUT_AND_ENDED], RETRYING)
+BACK_OFF = {RETRYING: BACKING_OFF}
+SETTLE = dict.fromkeys([NEW, BLOCKED, WAITING, BACKING_OFF], DONE) | dict.fromkeys(
+    [STARTING, RUNNING, TIMED_OUT, TIMED_OUT_AND_ENDED, RETRYING], SETTLED
 )
-RELEASE = Move({SETTLED: DONE})
+RELEASE = {SETTLED: DONE}
 
 HOLDING_A_SLOT = frozenset([STARTING, RUNNING, TIMED_OUT, TIMED_OUT_AND_ENDED, RETRYING, SETTLED])
 

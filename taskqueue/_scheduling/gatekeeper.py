@@ -1,0 +1,316 @@
+"""Asks a job's limits whether it may start, tells them how it went, and parks it in between."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any, Literal, TypeAlias
+
+from .._clock import NEVER
+from .._limits.interface import Limiter
+from .._limits.keys import KeyLimits
+from .._limits.outage import Outage, Patience
+from .._outcome import Kind, Outcome
+from .._reporter import Reporter
+from . import holds
+from .gates import Counters, Gate, KeyGate, Lane, LimitedGate, Runner
+from .job import Attempt, Job
+from .line import Line, outranks
+from .loans import Loans
+from .timers import Timers
+
+# The time at which a job may start, or the error to fail it with.
+Answer: TypeAlias = float | BaseException
+
+
+class Gatekeeper:
+    def __init__(
+        self,
+        reporter: Reporter,
+        patience: Patience | None,
+        update: Callable[[Callable[[float], None]], None],
+    ) -> None:
+        self.counters = Counters()
+        self.tasks, self.requests = Lane(self, self.counters), Lane(self, self.counters)
+        self.most_tasks = 0.0  # How far requests in flight may raise an automatic cap on tasks.
+        self.runners: set[Runner] = set()
+        self.loans = Loans()
+        self.reviews: Timers[LimitedGate] = Timers()
+        self.limiter_error: BaseException | None = None
+        self.is_listening = True  # To changes of limits. The counters stop with the queue.
+        self.update = update
+        self._reporter = reporter
+        self._patience = patience
+
+    def lane_of(self, job: Job) -> Lane:
+        return self.requests if job.options.is_request else self.tasks
+
+    def key_gate(self, lane: Lane, key: Hashable, limits: KeyLimits) -> KeyGate:
+        if key not in lane.keys:
+            outage = Outage(self._patience, has_many_hosts=key is None) if self._patience else None
+            lane.keys[key] = KeyGate(self, lane, key, limits, outage)
+        return lane.keys[key]
+
+    def key_gates(self) -> list[KeyGate]:
+        return [*self.tasks.keys.values(), *self.requests.keys.values()]
+
+    # Asking
+
+    def ask_key(self, now: float, job: Job, line: Line[Job], is_borrower: bool) -> Answer:
+        gate: KeyGate = job.key_gate
+        if gate.running >= gate.slots and not (is_borrower and self.loans.key_lender(job)):
+            gate.reason = "concurrency"
+            return NEVER
+        if gate.parked and not is_borrower and line in gate.parked:
+            first = gate.parked[line].head()
+            if first is not None and outranks(first, job):
+                return NEVER  # A cheap job must not slip past a costly one.
+        return self.ask(now, job, gate, gate.cooldown_until, False)
+
+    def ask(self, now: float, job: Job, gate: LimitedGate, ready_at: float, has_lease: bool) -> Answer:
+        """What the gate's limiters say, if the job cannot start before `ready_at` in any case."""
+        gate.reason = "cooldown" if ready_at > now else None
+        for limiter in gate.asked:
+            if limiter.is_remote and (ready_at > now or (has_lease and limiter.is_lease)):
+                continue  # Asking costs a round trip, and what it granted would expire unused.
+            answer = limiter.ready_at(job.options, now)
+            if answer > now:
+                if (error := limiter.rejection(job.options, now)) is not None:
+                    return error
+                if type(limiter) is Outage:  # It must be asked again in time to give up.
+                    gate.reason = "outage" if limiter.is_unexplained(now) else "cooldown"
+                    return answer
+                if answer > ready_at:
+                    ready_at, gate.reason = answer, gate.reason or limiter.reason
+        return ready_at
+
+    # Telling
+
+    def acquire(self, now: float, attempt: Attempt, lane: Lane, has_lease: bool) -> None:
+        job, permits = attempt.job, []
+        for limiter in lane.asked if job.key_gate is None else (*lane.asked, *job.key_gate.asked):
+            if not (has_lease and limiter.is_lease) and (permit := limiter.acquire(job.options, now)):
+                permits.append(permit)
+                if permit.spacing > attempt.spacing:
+                    attempt.spacing = permit.spacing
+                if limiter.next_decision < NEVER:
+                    self._plan_decision(job, limiter)
+        attempt.permits = attempt.unrecorded = permits
+
+    def record(self, now: float, attempt: Attempt, outcome: Outcome | None) -> None:
+        job, permits, attempt.unrecorded = attempt.job, attempt.unrecorded, ()
+        muted = None
+        if outcome is not None and outcome.error is not None and holds.is_keys_own(job, outcome):
+            muted = replace(outcome, kind=Kind.FAILED, refused_by=(), wait=None)
+        for permit in permits:
+            limiter = permit.limiter
+            is_muted = muted is not None and limiter.is_automatic and limiter in self.tasks.limiters
+            limiter.record(permit, muted if is_muted else outcome, now)
+            if limiter.next_decision < NEVER:
+                self._plan_decision(job, limiter)
+        if job.key_gate is not None and job.key_gate.parked:
+            self.unpark(job.key_gate)
+
+    def refund(self, now: float, attempt: Attempt) -> None:
+        """The attempt leaves the calling to its nested calls, and they are charged instead."""
+        for permit in attempt.unrecorded:
+            permit.limiter.refund(permit, now)
+        self.record(now, attempt, None)
+        self.reopen(now, attempt.job)
+
+    def cool(self, now: float, gate: KeyGate | None, seconds: float, cause: Outcome | None) -> bool:
+        """Start nothing, or nothing of one key, for so long. Returns whether that is news."""
+        added = (gate or self.tasks).cool(now + seconds, now)
+        if added:
+            for counters in (self.counters,) if gate is None else (self.counters, gate.counters):
+                counters.cooldowns += 1
+                counters.cooldown_total += added
+            self._reporter.cooling(gate and gate.key, seconds, added, cause)
+        if gate is not None:
+            self._review(now, gate)
+        return added > 0
+
+    def pause(self) -> None:
+        for gate in (self.tasks, self.requests, *self.key_gates()):
+            for limiter in gate.limiters:
+                limiter.pause()
+
+    def resume(self, now: float, paused_at: float) -> None:
+        for gate in self.key_gates():
+            if gate.outage is not None:
+                gate.outage.note_pause(paused_at, now)
+        self.reopen_all(now)
+
+    # Parking
+
+    def park(self, job: Job, line: Line[Job], gate: Gate) -> None:
+        if line not in gate.parked:
+            gate.parked[line] = Line()
+        gate.parked[line].push(job)
+        line.remove(job)
+        if gate is job.key_gate:
+            self.count_held_back(job, 1)
+
+    def park_at_key(self, job: Job, line: Line[Job], ready_at: float) -> None:
+        self.park(job, line, job.key_gate)
+        self._review_by(job.key_gate, ready_at)
+        self.unpark(job.runner)
+
+    def unpark(self, gate: Gate) -> None:
+        """Send back the best job of each line. All borrowers go, as each has a lender of its own to ask."""
+        for line, parked in list(gate.parked.items()):
+            while (job := parked.head()) is not None:
+                line.push(job)
+                parked.remove(job)
+                if gate is job.key_gate:
+                    self.count_held_back(job, -1)
+                if line is self.lane_of(job).line:
+                    break
+            if parked.head() is None:
+                del gate.parked[line]
+
+    def take_out(self, job: Job, line: Line[Job]) -> None:
+        """The job has just left this line, which may have been one of parked jobs."""
+        line.remove(job)
+        if job.key_gate is not None and line in job.key_gate.parked.values():
+            self.count_held_back(job, -1)
+
+    def count_held_back(self, job: Job, change: int) -> None:
+        """A stream reads on past those of its items that their keys hold back."""
+        group, key = job.options.group, job.options.key
+        if group is not None and not job.options.is_request:
+            group.held_back += change
+            if count := group.held_back_by_key.get(key, 0) + change:
+                group.held_back_by_key[key] = count
+            else:
+                del group.held_back_by_key[key]
+            if change > 0 and group.wake is not None:
+                self._reporter.after_unlock.append(group.wake)
+
+    def reopen(self, now: float, job: Job) -> None:
+        """The job has moved on, which may let another through its gates."""
+        if job.runner.parked:
+            self.unpark(job.runner)
+        gate = job.key_gate
+        if gate is not None and (gate.parked or not gate.jobs):
+            self._review(now, gate)
+
+    def reopen_all(self, now: float) -> None:
+        for runner in self.runners:
+            self.unpark(runner)
+        for gate in (self.tasks, *self.key_gates()):
+            self._review(now, gate)
+
+    def run_reviews(self, now: float) -> None:
+        for gate in self.reviews.due(now):
+            gate.timer = None
+            self._review(now, gate)
+
+    def _review(self, now: float, gate: LimitedGate) -> None:
+        """Something has changed for this gate, or its time has come."""
+        quiet_until = max(gate.cooldown_until, self.tasks.cooldown_until)
+        has_work = gate.jobs > gate.running if isinstance(gate, KeyGate) else self.tasks.waiting > 0
+        review_at = gate.decide(
+            now, quiet_until, has_work or (gate is self.tasks and self.requests.waiting > 0)
+        )
+        if gate.parked:
+            self.unpark(gate)
+        if isinstance(gate, KeyGate) and not gate.jobs:
+            if gate.outage is not None:
+                gate.outage.note_idle(now)
+            # The tasks with no key keep what is known of their server for as long as the queue lasts.
+            if review_at == NEVER and not (gate.key is None and gate.outage is not None):
+                review_at = gate.quiet_at()
+                if review_at <= now:
+                    self._cancel_review(gate)
+                    gate.lane.forget(gate)
+                    return
+        self._review_by(gate, review_at)
+
+    def _plan_decision(self, job: Job, limiter: Limiter) -> None:
+        gate = job.key_gate if job.key_gate is not None and limiter in job.key_gate.limiters else self.tasks
+        self._review_by(gate, limiter.next_decision)
+
+    def _review_by(self, gate: LimitedGate, when: float) -> None:
+        if when < NEVER and (gate.timer is None or when < gate.timer[0]):
+            self._cancel_review(gate)
+            gate.timer = self.reviews.set(when, gate)
+
+    def _cancel_review(self, gate: LimitedGate) -> None:
+        if gate.timer is not None:
+            self.reviews.cancel(gate.timer)
+            gate.timer = None
+
+    # Slots
+
+    def offer_loan(self, now: float, job: Job) -> None:
+        """A nested call waits. It gets its parent's slot now, or when its turn comes."""
+        if lender := self.loans.apply(job):
+            self._lend(now, lender)
+
+    def _lend(self, now: float, lender: Job) -> None:
+        lane = self.lane_of(lender)
+        job = self.loans.lend_to_next(lender, lane)
+        if job is not None and (line := job.line) is not None:
+            lane.borrowers.push(job)
+            self.take_out(job, line)
+            self.reopen(now, job)
+
+    def release_shared(self, now: float, job: Job, attempt: Attempt | None) -> None:
+        """A slot, and any lease for it, is free only once all who share it have left."""
+        lane, shared = self.lane_of(job), self.loans.leave(job)
+        for gate in (lane,) if attempt is None else (lane, job.key_gate):
+            if gate is not None and not (gate in shared and shared[gate].holders):
+                gate.running -= 1
+        slot = shared.get(lane)
+        permits = [*(attempt.permits if attempt else ()), *(slot.leases if slot else ())]
+        if slot is not None and slot.holders:
+            slot.leases = [permit for permit in permits if permit.limiter.is_lease]
+            permits = [permit for permit in permits if not permit.limiter.is_lease]
+        for permit in permits:
+            permit.limiter.release(permit, now)
+        for orphan in self.loans.take_applicants(job):
+            self.offer_loan(now, orphan)
+        if slot is not None and slot.holders:
+            self._lend(now, slot.holders[-1])
+
+    def update_task_slots(self) -> None:
+        """A task whose request is in flight does not count against an automatic cap on tasks.
+
+        The request's own host decides how many of those there are.
+        """
+        if self.most_tasks:
+            tasks = self.tasks
+            tasks.slots = max(tasks.cap, min(tasks.cap + self.requests.running, self.most_tasks))
+
+    def retire_if_unused(self, runner: Runner) -> None:
+        if not runner.jobs:
+            runner.retire()
+            self.runners.discard(runner)
+
+    # What limiters call
+
+    def limit_changed(
+        self,
+        gate: LimitedGate,
+        limit: Literal["rate", "concurrency"],
+        old: float,
+        new: float,
+        hook: Callable[[Any], object] | None,
+    ) -> None:
+        if not self.is_listening:
+            return
+        if limit == "concurrency":
+            self.update_task_slots()
+        else:
+            for counters in (self.counters, gate.counters) if isinstance(gate, KeyGate) else (self.counters,):
+                counters.rate_increases += new > old
+                counters.rate_decreases += new < old
+        self._reporter.limit_changed(gate.key, gate.host, limit, old, new, hook)
+
+    def limiter_failed(self, error: BaseException) -> None:
+        """It may be called in the middle of a step, so the scheduler's `dispatch` does the rest."""
+        self.limiter_error = self.limiter_error or error
+
+    def startable(self, gate: LimitedGate) -> int:
+        lanes = [self.requests] if gate is self.requests else [self.tasks, self.requests]
+        borrowing = sum(job.line is not None for job in self.loans.shared)
+        return borrowing + sum(int(max(0, min(it.waiting, it.slots - it.running))) for it in lanes)
