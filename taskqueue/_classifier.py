@@ -42,6 +42,9 @@ class Rules(Protocol):
     ) -> None:
         """Put those bodies back, or raise to fail the task instead."""
 
+    def for_another_process(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """What to give an executor in place of `fn`, so that its errors can still be read."""
+
     def discard(self, outcome: Outcome) -> None:
         """Free what a failure holds, now that a retry will replace it."""
 

@@ -218,7 +218,8 @@ class Engine:
                 self.classifier.before_attempt(attempt)
             if self.settings.executor is None:
                 return job.fn(*job.args, **job.kwargs), None
-            return executor.run_on(self.settings.executor, job.fn, job.args, job.kwargs), None
+            fn = self.classifier.rules.for_another_process(job.fn) if self.classifier.rules else job.fn
+            return executor.run_on(self.settings.executor, fn, job.args, job.kwargs), None
         except BaseException as error:
             return None, error
 

@@ -9,12 +9,13 @@ from .._outcome import Kind, Outcome
 from ._connection import FINAL, Meaning, meaning_of
 from ._quotas import stated_quotas
 from ._refusals import REFUSED, judge, refusal_wait
-from ._reply import Reply, read_reply
+from ._reply import Reply, read_reply, status_of
 from ._route import Route, route_of
 
 # The user's own rule: whether a response or an error is a refusal, and the seconds to wait.
 OwnRule = Callable[[object], tuple[bool, float | None]]
 
+MOST_BESIDE_A_RESPONSE = 8  # As in `return url, response`.
 _UNAUTHORIZED = Meaning(Kind.UNAUTHORIZED, may_pass=False)
 
 
@@ -60,7 +61,32 @@ def retry_after(failure: object, /) -> float | None:
 def result_in(value: object, error: BaseException | None) -> object:
     """The error or the response that an attempt is judged by."""
     result = value if error is None else error
-    return result.value if type(result) is TaskFailed else result
+    if type(result) is TaskFailed:
+        result = result.value
+    elif error is not None:
+        return _refusal_behind(error) or error
+    if isinstance(result, (tuple, list, dict)) and len(result) <= MOST_BESIDE_A_RESPONSE:
+        parts = result.values() if isinstance(result, dict) else result
+        responses = [
+            part for part in parts if status_of(part) is not None and not isinstance(part, Exception)
+        ]
+        if len(responses) == 1:  # With more, a retry would repeat those that went well.
+            return responses[0]
+    return result
+
+
+def _refusal_behind(error: BaseException) -> BaseException | None:
+    """An error of the user's own, or of an SDK, does not hide a refusal that it was raised `from`."""
+    cause = error.__cause__
+    if (
+        cause is None
+        or isinstance(error, TaskFailed)
+        or read_reply(error)
+        or not (reply := read_reply(cause))
+    ):
+        return None
+    meaning, _ = judge(reply, stated_quotas(reply.headers))
+    return cause if meaning and meaning.kind in (Kind.REFUSED, Kind.EXHAUSTED) else None
 
 
 def read_outcome(

@@ -6,7 +6,8 @@ POST that was redirected looks like a GET. The rest is in the variables of the c
 traceback. Where nothing is found, the method is unknown, and the request is not repeated.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from traceback import walk_tb
 from typing import Any
@@ -21,6 +22,7 @@ _BODILESS_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE"})
 # After 307 and 308 the request is still to be carried out; after these it may have been.
 _ANSWERING_REDIRECTS = (301, 302, 303)
 _UNKNOWN = "?"
+_NOTE = "_taskqueue_route"
 
 
 @dataclass
@@ -46,6 +48,8 @@ class Route:
 
 
 def route_of(result: object) -> Route:
+    if isinstance(noted := attribute(result, _NOTE), Route):
+        return noted
     route = Route()
     if isinstance(result, TaskTimeout):  # It can strike anywhere in a task.
         return route
@@ -55,6 +59,16 @@ def route_of(result: object) -> Route:
     if isinstance(result, BaseException):
         _add_error(route, result)
     return route
+
+
+def call_and_note_route(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """An error loses its frames on the way out of a process, so they are read first."""
+    try:
+        return fn(*args, **kwargs)
+    except Exception as error:
+        with suppress(Exception):
+            vars(error)[_NOTE] = route_of(error)
+        raise
 
 
 def _add_error(route: Route, error: BaseException) -> None:
@@ -85,6 +99,9 @@ def _add_frame(route: Route, package: str, variables: Mapping[str, Any]) -> None
         _add_method(route, variables.get("method"))
         _add_urllib3_history(route, variables.get("retries"))
         route.host = route.host or host_of(variables.get("url")) or _host_of_pool(variables.get("self"))
+    elif package == "botocore" and isinstance(request := variables.get("request_dict"), dict):
+        _add_method(route, request.get("method"))
+        route.host = route.host or host_of(request.get("url"))
     elif package in ("requests", "httpx", "httpx2", "aiohttp"):
         _add_request(route, variables.get("request") or variables.get("req"))
         _add_history(route, variables.get("history") or variables.get("hist"))

@@ -12,7 +12,7 @@ from .._log import logger, name_of
 from .._outcome import Kind, Outcome
 from .._reporter import describe
 from ._bodies import marks_of, put_back
-from ._classify import read_outcome, result_in
+from ._classify import MOST_BESIDE_A_RESPONSE, read_outcome, result_in
 from ._close import close_response
 from ._foreign import host_of
 from ._given_up import was_given_up
@@ -20,7 +20,7 @@ from ._quotas import TELLTALE
 from ._reachable import PLAIN_TYPES, Search
 from ._refusals import GRAPHQL_TELLTALE
 from ._reply import MOST_BODY, response_in
-from ._route import route_of
+from ._route import call_and_note_route, route_of
 
 _DATA_TYPES = PLAIN_TYPES | {dict, list, tuple}
 _RAW_TELLTALE = TELLTALE.encode()
@@ -43,7 +43,7 @@ class HttpRules:
     def read(self, value: Any, error: BaseException | None) -> Outcome:
         """How an attempt ended. It never raises."""
         if error is None and self.own_rule is None:
-            if type(value) in _DATA_TYPES:
+            if type(value) in PLAIN_TYPES:
                 return Outcome(_SUCCEEDED, value)
             try:
                 if outcome := _ordinary_success(value):
@@ -109,17 +109,24 @@ class HttpRules:
                 outcome.value,
             ) from (None if was_returned else outcome.error)
 
+    def for_another_process(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        return partial(call_and_note_route, fn)
+
     def discard(self, outcome: Outcome) -> None:
         """A retry is certain, so the response's connection can go back to its client."""
         close_response(_result_of(outcome))
 
 
 def _result_of(outcome: Outcome) -> object:
-    return outcome.value if outcome.value is not None else result_in(None, outcome.error)
+    return result_in(outcome.value, outcome.error if outcome.value is None else None)
 
 
 def _ordinary_success(value: Any) -> Outcome | None:
     """The short way for most results: no response, or a good one of httpx or requests with no quota."""
+    if isinstance(value, (tuple, list, dict)):
+        parts = value.values() if isinstance(value, dict) else value
+        is_data = len(value) > MOST_BESIDE_A_RESPONSE or _DATA_TYPES.issuperset(map(type, parts))
+        return Outcome(_SUCCEEDED, value) if is_data else None
     status = getattr(value, "status_code", None)
     if status is None:
         return None if hasattr(value, "status") else Outcome(_SUCCEEDED, value)

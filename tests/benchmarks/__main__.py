@@ -8,6 +8,7 @@ import sys
 from tests.support.scripts import ROOT
 
 NAMES = ["speed", "pacing", "scheduling", "unknown_limits", "simulation", "fleet"]
+NAMES += ["attach", "sdks", "outage"]
 
 if __name__ == "__main__":
     sys.path.append(str(ROOT / "docs" / "examples"))

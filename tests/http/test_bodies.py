@@ -1,6 +1,7 @@
 """A retry never sends an empty or partial body."""
 
 import asyncio
+import csv
 import io
 import itertools
 import sys
@@ -55,18 +56,16 @@ def chunks() -> Iterator[bytes]:
 
 
 def assert_not_retried(task: "Future[Any]", endpoint: Endpoint) -> TaskFailed:
-    with pytest.raises(TaskFailed, match="Open the file inside the task") as caught:
+    with pytest.raises(TaskFailed, match=r"Open the file inside the task.*attach") as caught:
         task.result()
     (body,) = endpoint.bodies
     assert PAYLOAD in body
     return caught.value
 
 
-def assert_never_spent(task: "Future[Any]", endpoint: Endpoint) -> None:
-    if task.exception() is None:
-        assert [PAYLOAD in body for body in endpoint.bodies] == [True, True]
-    else:
-        assert assert_not_retried(task, endpoint).value.status_code == 429
+def assert_sent_whole(task: "Future[Any]", endpoint: Endpoint) -> None:
+    task.result()
+    assert [PAYLOAD in body for body in endpoint.bodies] == [True, True]
 
 
 def assert_retried(task: "Future[Any]", endpoint: Endpoint) -> None:
@@ -116,7 +115,11 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_an_open_file(queue: TaskQueue, session: Any, endpoint: Endpoint, file: Any, spelling: str) -> None:
-    assert_never_spent(SPELLINGS[spelling](queue.add, session, endpoint.url, file), endpoint)
+    task = SPELLINGS[spelling](queue.add, session, endpoint.url, file)
+    if spelling in ("keyword", "positional", "files", "nested files", "partial", "helper", "record"):
+        assert_sent_whole(task, endpoint)
+    else:
+        assert assert_not_retried(task, endpoint).value.status_code == 429
 
 
 @pytest.mark.parametrize("spelling", ["keyword", "positional", "partial", "closure", "helper", "method"])
@@ -210,7 +213,7 @@ def test_an_archive(queue: TaskQueue, session: Any, endpoint: Endpoint) -> None:
         assert_retried(queue.add(lambda: session.put(endpoint.url, data=archive.read("upload"))), endpoint)
 
 
-@pytest.mark.parametrize("mode", ["w", "a", "a+"])
+@pytest.mark.parametrize("mode", ["w", "a", "a+", "w+", "memory"])
 def test_a_log(queue: TaskQueue, session: Any, endpoint: Endpoint, path: Path, mode: str) -> None:
     with io.StringIO() if mode == "memory" else path.open(mode) as log:
 
@@ -267,4 +270,84 @@ def test_a_mock(queue: TaskQueue) -> None:
 def test_a_file_beside_a_large_form(queue: TaskQueue, session: Any, endpoint: Endpoint, file: Any) -> None:
     form = {str(row): [[n] for n in range(30)] for row in range(60)}
     task = queue.add(session.post, endpoint.url, data=form, files={"upload": ("name", file)})
-    assert_never_spent(task, endpoint)
+    assert_sent_whole(task, endpoint)
+
+
+@dataclass
+class Document:
+    name: str
+    handle: IO[bytes]
+
+    @property
+    def source(self) -> IO[bytes]:
+        return self.handle
+
+
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_files_inside_records(queue: TaskQueue, session: Any, endpoint: Endpoint, is_argument: bool) -> None:
+    docs = [Document(str(n), io.BytesIO(PAYLOAD)) for n in range(3)]
+
+    def upload(docs: list[Document]) -> Any:
+        return session.post(endpoint.url, files=[("f", (doc.name, doc.source)) for doc in docs])
+
+    if is_argument:
+        queue.add(upload, docs).result()
+        assert [body.count(PAYLOAD) for body in endpoint.bodies] == [3, 3]
+    else:
+        assert_not_retried(queue.add(lambda: upload(docs)), endpoint)
+
+
+@pytest.mark.parametrize("wrap", [lambda file: file, lambda file: Document("", file)], ids=["bare", "record"])
+def test_a_file_far_down_a_list(queue: TaskQueue, session: Any, endpoint: Endpoint, wrap: Any) -> None:
+    files = [wrap(io.BytesIO(PAYLOAD)) for _ in range(3000)]
+    task = queue.add(lambda: session.put(endpoint.url, data=getattr(files[-1], "handle", None) or files[-1]))
+    assert_not_retried(task, endpoint)
+
+
+def test_a_file_is_put_back_where_it_was(queue: TaskQueue, session: Any, server: Server) -> None:
+    queue.add(session.put, server.script(200).url, data=PAYLOAD).result()  # It is now known to have no file.
+    endpoint, file = server.script(429, 429, 200), io.BytesIO(b"skipped" + PAYLOAD)
+    file.seek(len(b"skipped"))
+    queue.add(session.put, endpoint.url, data=file).result()
+    assert endpoint.bodies == [PAYLOAD] * 3
+
+
+def test_a_piece_of_a_shared_file(queue: TaskQueue, session: Any, endpoint: Endpoint) -> None:
+    def send_next(file: IO[bytes]) -> Any:
+        return session.put(endpoint.url, data=file.read(len(PAYLOAD)))
+
+    assert_not_retried(queue.add(send_next, io.BytesIO(PAYLOAD * 2)), endpoint)
+
+
+@pytest.mark.parametrize("method", ["GET", "POST"])
+def test_an_object_that_merely_has_a_read(
+    queue: TaskQueue, session: Any, endpoint: Endpoint, method: str
+) -> None:
+    class Api:
+        def read(self, id: int) -> Any:
+            return session.request(method, endpoint.url, json={"id": id} if method == "POST" else None)
+
+    assert_retried(queue.add(lambda api: api.read(1), Api()), endpoint)
+
+
+@pytest.mark.parametrize("method", ["GET", "POST"])
+def test_a_request_with_no_body_is_never_denied(
+    queue: TaskQueue, session: Any, endpoint: Endpoint, file: Any, method: str
+) -> None:
+    ids = (n for n in range(9))
+    task = queue.add(
+        lambda: session.request(method, endpoint.url, headers={"X-Id": f"{next(ids)} {file.read(1)}"})
+    )
+    assert_retried(task, endpoint)
+
+
+def test_the_streams_own_input(queue: TaskQueue, session: Any, endpoint: Endpoint, path: Path) -> None:
+    path.write_text("id\n" + "1\n" * 5000)
+    with path.open() as file:
+        rows = csv.DictReader(file)
+
+        def send(row: object) -> Any:
+            return session.post(endpoint.url, json=[row, rows.fieldnames, file.name])
+
+        for _, task in itertools.islice(queue.stream(send, rows, buffersize=1), 1):
+            assert task.result().status_code == 200

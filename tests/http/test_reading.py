@@ -272,3 +272,35 @@ def test_a_rule_that_raises_changes_nothing_and_is_logged_once(logged):
     rules = HttpRules(throttled=lambda _: 1 / 0)
     assert [rules.read(post(status), None).kind for status in (200, 429)] == [Kind.SUCCEEDED, Kind.REFUSED]
     assert len(logged()) == 1
+
+
+@pytest.mark.parametrize("name", ["httpx", "requests", "urllib"])
+def test_the_route_crosses_a_process_pool(server, pool, refusing_url, name):
+    Client.named(name)
+    dropping, redirecting = server.script(DROP, 200), server.redirect(303, refusing_url)
+    with http_queue(rate=None, retry=Retry(1, backoff=Backoff.fixed(0)), executor=pool) as queue:
+        queue.add(send_with, name, "GET", dropping.url).result(PATIENCE)
+        assert queue.add(send_with, name, "POST", redirecting.url).exception(PATIENCE)
+    assert (dropping.hits, redirecting.hits) == (2, 1)
+
+
+@pytest.mark.parametrize("wrap", [lambda it: ("id", it), lambda it: {"id": 1, "response": it}])
+def test_a_refusal_beside_other_values(wrap):
+    assert (read(wrap(post(429))).kind, read(wrap(post(200))).kind) == (Kind.REFUSED, Kind.SUCCEEDED)
+    assert read([post(201), post(429)]).kind is Kind.SUCCEEDED
+
+
+@pytest.mark.parametrize(("status", "kind"), [(429, Kind.REFUSED), (500, Kind.FAILED)])
+def test_an_error_of_the_users_own_does_not_hide_a_refusal(status, kind):
+    outcome = read(caused(LookupError(), foreign("sdk", "Error", response=post(status))))
+    assert (outcome.kind, outcome.is_repeatable) == (kind, status == 429)
+
+
+def test_botocore_shows_its_method(server, queue):
+    session, config = pytest.importorskip("botocore.session"), pytest.importorskip("botocore.config")
+    endpoint = server.script(Answer(500, body=b""), 200)
+    keys = {"aws_access_key_id": "test", "aws_secret_access_key": "test", "region_name": "test"}
+    settings = config.Config(retries={"total_max_attempts": 1}, proxies={})
+    s3 = session.get_session().create_client("s3", endpoint_url=endpoint.url, config=settings, **keys)
+    assert queue.add(s3.get_object, Bucket="bucket", Key="key").result(PATIENCE)["Body"].read() == b"{}"
+    s3.close()

@@ -40,12 +40,12 @@ _PATIENCE = 10
 
 
 @contextmanager
-def nginx(rate: int, burst: int) -> Iterator[str]:
+def nginx(rate: int, burst: int, port: int | None = None) -> Iterator[str]:
     """Yield a URL that serves `rate` GETs a second, `burst` more at once, and answers the rest with 429."""
     program = require("nginx")
     with tempfile.TemporaryDirectory(prefix="taskqueue-nginx-") as name:
         home = Path(name)
-        port = free_port()
+        port = port or free_port()
         config = _CONFIG.format(rate=rate, port=port, burst=f"burst={burst}" if burst else "")
         (home / "nginx.conf").write_text(config)
         command = [str(program), "-p", name, "-c", "nginx.conf", "-e", "error.log"]
