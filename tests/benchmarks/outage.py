@@ -54,7 +54,5 @@ def main():
         back = min((at for at in served if at > down + DOWN), default=float("nan")) - down - DOWN
         calls = sum(down <= at < down + DOWN for at in sent)
         left = ITEMS - sum(at < down + DOWN for at in served)
-        print(
-            f"stopped at {down - began:.0f} s with {left} left: {calls} calls meanwhile, back after {back:.1f} s"
-        )
+        print(f"stopped at {down - began:.0f} s with {left} left: {calls} calls, back after {back:.1f} s")
     print(f"lost {lost} of {ITEMS}, in {time.monotonic() - began:.0f} s")
