@@ -9,7 +9,7 @@ from . import _checks as checks
 from ._classifier import Classifier, Rules
 from ._clock import NEVER, Clock
 from ._events import Event
-from ._limits.automatic import AutoConcurrency, AutoRate
+from ._limits.automatic import AutoConcurrency, AutoRate, most_slots
 from ._limits.cost import check_fit, check_units
 from ._limits.fixed import Rate
 from ._limits.interface import Cost, Limit
@@ -104,7 +104,7 @@ class Settings:
         # Attached requests find their own limits for each host, under the ceilings that the user gave.
         ceilings = [rate.max for rate in rates if isinstance(rate, AutoRate) and rate.max is not None]
         request_rates = tuple(Rate(1, 1 / ceiling) for ceiling in ceilings if self.server)
-        request_cap = cap.max if isinstance(cap, AutoConcurrency) else cap
+        request_cap = most_slots(cap) if isinstance(cap, AutoConcurrency) else cap
         if isinstance(request_cap, Limit):
             is_unchanged = hasattr(self, "limits") and self.limits.cap is cap
             request_cap = self.limits.request_cap if is_unchanged else request_cap.for_requests()
@@ -157,5 +157,8 @@ class Settings:
     def check_units(self, cost: Cost, key_limits: KeyLimits | None) -> None:
         rates = self.limits.rates + key_limits.rate if key_limits else self.limits.rates
         # A unit that no limit here counts may be another key's, or one that the server will state.
-        if not (callable(self.per_key) or (self.server and not any(limit.unit for limit in rates))):
+        ignores_costs = (self.server or (rates and all(limit.is_automatic for limit in rates))) and not any(
+            limit.unit for limit in rates
+        )
+        if not (callable(self.per_key) or ignores_costs):
             check_units(cost, rates)

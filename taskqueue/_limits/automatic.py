@@ -1,21 +1,24 @@
-"""A rate that finds the server's limit. The search itself is in `finder.py`."""
+"""The settings for limits that are found, not given. The search itself is in `finder.py`."""
 
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from threading import Thread
 
 from .. import _checks as checks
 from .._failure import On, check_on
-from .._outcome import Outcome
-from .adaptive import REMEMBER_FOR
-from .finder import RateFinder
+from .finder import Finder, Start
+from .finder_rate import HIGHEST_RATE
 from .interface import Demand, Limit, Limiter, Owner, Permit
-from .pacer import Pacer
+from .window import Window
 
 
 @dataclass(frozen=True)
 class AutoRate(Limit):
     """Find a limit that nobody stated, and follow it when it moves. `rate="auto"` is short for this.
+
+    It counts starts, whatever their `cost`.
 
     Args:
         max: Starts per second never to exceed.
@@ -37,15 +40,22 @@ class AutoRate(Limit):
         checks.hook("on_change", self.on_change)
 
     def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter:
-        return _AutoPacer(self, owner)
+        """It also does the work of an `AutoConcurrency` beside it, as a refusal may be either's."""
+        slots = most_slots(together[-1]) if isinstance(together[-1], AutoConcurrency) else None
+        if self.max is None:
+            return Finder(owner, HIGHEST_RATE, slots, self.on, self.on_change)
+        return _BoundedFinder(owner, self.max, slots, self.on, self.on_change)
 
 
 @dataclass(frozen=True)
 class AutoConcurrency(Limit):
     """Find how many calls should be in flight. `concurrency="auto"` is short for this.
 
+    It begins by allowing 32, and grows while more of them bring more successes. It shrinks on refusals that
+    follow the number in flight, on timeouts, and when calls merely queue.
+
     Args:
-        max: The most calls in flight ever to allow.
+        max: The most calls in flight ever to allow. It also keeps to half of the process's open files.
     """
 
     is_automatic = is_cap = True
@@ -55,70 +65,69 @@ class AutoConcurrency(Limit):
     def __post_init__(self) -> None:
         vars(self)["max"] = checks.count("max", self.max)
 
-    def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter:
-        return _FirstCap(min(32, self.max))
+    def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter | None:
+        if any(isinstance(limit, AutoRate) for limit in together):
+            return None
+        return Finder(owner, None, most_slots(self))
 
 
-class _FirstCap(Limiter):
-    is_automatic = True
+def most_slots(limit: AutoConcurrency) -> int:
+    """Each call may hold a socket, and the rest of the program needs to open files too."""
+    if sys.platform == "win32":
+        return limit.max
+    import resource
 
-    def __init__(self, slots: int) -> None:
-        self.slots = slots
-
-    def ready_at(self, demand: Demand, now: float) -> float:
-        return now
-
-    def acquire(self, demand: Demand, now: float) -> None:
-        return None
+    open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return limit.max if open_files == resource.RLIM_INFINITY else max(1, min(limit.max, open_files // 2))
 
 
-class _AutoPacer(Pacer):
-    """The finder sets the gap. The window only holds `max`."""
+class _BoundedFinder(Finder):
+    """The schedule lets a late start catch up, so it takes a window to hold `max` exactly."""
 
-    is_automatic = hears_refusals = True
-
-    def __init__(self, limit: AutoRate, owner: Owner) -> None:
-        if limit.max is None:
-            super().__init__(2**53, 1, 0, None)
-        else:
-            count = math.ceil(limit.max)
-            super().__init__(count, count / limit.max, 0, None)
-        self.period = 1
-        self.on = limit.on
-        self._on_change = limit.on_change
-        self._owner = owner
-        self._finder = RateFinder(limit.max)
-        self.rate = self._finder.rate
-        self.gap = 1 / self.rate
+    def __init__(
+        self,
+        owner: Owner,
+        most_rate: float,
+        most_slots: int | None,
+        on: On | None,
+        on_change: Callable[[float], object] | None,
+    ) -> None:
+        super().__init__(owner, most_rate, most_slots, on, on_change)
+        self._count = math.ceil(most_rate)
+        self._per = self._count / most_rate
+        self._window = Window()
 
     def ready_at(self, demand: Demand, now: float) -> float:
-        hold_until = self._finder.hold_until
-        return hold_until if hold_until > now else super().ready_at(demand, now)
+        return max(super().ready_at(demand, now), self._window.fits_at(1, self._count, self._per, now))
 
-    def acquire(self, demand: Demand, now: float) -> Permit:
-        paced = self.is_on_schedule(now)
-        permit = super().acquire(demand, now)
-        permit.mark = self._finder.started(now, paced)
-        self._follow()
-        return permit
+    def acquire(self, demand: Demand, now: float) -> Start:
+        self._window.reserved += 1
+        return super().acquire(demand, now)
 
-    def record(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
-        if outcome is None:
-            return
-        # Any other failure got past the limit, but is no reason to go faster: the server may be sick.
-        refused = self in outcome.refused_by
-        mark = permit.mark._replace(paced=False) if outcome.error is not None and not refused else permit.mark
-        self._finder.ended(mark, now, refused, outcome.wait)
-        self._follow()
+    def enter(self, permit: Permit, now: float) -> None:
+        self.forgo(permit, now)
+        permit.at = now
+        self._window.record(permit)
 
-    def pause(self) -> None:
-        self._finder.interrupt()
+    def forgo(self, permit: Permit, now: float) -> None:
+        self._window.reserved = max(0, self._window.reserved - 1)
+
+    def refund(self, permit: Permit, now: float) -> None:
+        super().refund(permit, now)
+        self._window.refund(permit, 1)
+
+    def inherit(self, old: Limiter, *, sole_heir: bool) -> None:
+        super().inherit(old, sole_heir=sole_heir)
+        if isinstance(old, _BoundedFinder):
+            self._window = old._window if sole_heir else old._window.copy()
+
+    def recount(self, held: list[Permit], unentered: list[Permit]) -> None:
+        super().recount(held, unentered)
+        self._window.reserved = len(unentered)
 
     def quiet_at(self) -> float:
-        return max(super().quiet_at(), self._finder.hold_until) + REMEMBER_FOR
+        return super().quiet_at() + self._per
 
-    def _follow(self) -> None:
-        old, new = self.rate, self._finder.rate
-        if new != old:
-            self.rate, self.gap = new, 1 / new
-            self._owner.limit_changed("rate", old, new, self._on_change)
+    def close(self) -> list[Thread]:
+        self._window.log.clear()
+        return super().close()

@@ -1,162 +1,283 @@
-"""Finds a rate limit that nobody stated, and follows it when it moves.
+"""The limiter behind `AutoRate` and `AutoConcurrency`. It hands each answer to the estimator it concerns.
 
-A saturated server accepts exactly its limit, so the limit can be measured. The rate is always a little under
-the believed limit plus a probe, and goes round three phases:
+- A refusal that follows the number in flight lowers a ceiling on the slots. Any other goes to the rate.
+  Until a test has confirmed that ceiling, both are lowered.
+- A timeout that comes with load, or a full pool in the client, lowers a second ceiling.
+- The durations of successes tell whether more slots would help.
 
-1. Probe: successes double the probe, again and again, until the server refuses.
-2. Wait: the rate stands still until the server accepts again. While it stays shut, starts grow sparse.
-3. Measure: what it accepted since the last measurement revises the belief, and the probe begins anew.
-
-The first ramp-up is the same probe, on top of a limit of 0.
+The slots in force are the fewest that these allow. Starts are counted, and their costs are ignored.
 """
 
-import math
+from collections.abc import Callable
+from threading import Thread
 
-from .finder_belief import Belief, Measurement
-from .finder_evidence import Mark, Noise, Spell, Timeline
+from .._clock import NEVER
+from .._failure import On
+from .._outcome import Kind, Outcome, Quota
+from .adaptive import REMEMBER_FOR
+from .finder_rate import FIRST_RATE, RateEstimator
+from .finder_slots import CapDetector, Ceiling, QueueEstimator, Round
+from .interface import CATCH_UP, Demand, Limiter, Owner, Permit
 
-FIRST_RATE = 10.0
-HIGHEST_RATE = 1e6
-SMALLEST_STEP = 0.01  # of the rate, since each change calls a user's hook
+# A start counts as accepted once its refusal is overdue, since its success may take far longer.
+OVERDUE = 1.5  # Times what a refusal takes,
+FIRST_OVERDUE, SLOWEST_REFUSAL = 1.0, 2.0  # which is taken to be so many seconds at first, and at most.
+USUAL_ROUND_TRIP = 0.5  # Seconds. What a call takes beyond this is the server's work, which a refusal skips.
+LONGEST_PROBE_GAP = 12.0  # A server in trouble is probed more often than this. A longer gap was idle time.
+SPARE_RATE = 3  # The rate stops growing at this many times what the calls in flight can use.
+MOST_REFUNDS = 512  # Enough to refill all the slots at once.
 
-# Shares of the limit.
-CRUISE = 0.98
-FIRST_PROBE = 0.003
-BOLD_PROBE = 0.1  # a probe that gets this far suggests that the limit rose, and speeds up
-HEAD_START = 0.08  # of a rise goes into the next probe, as more may follow
+# A few calls hang under any load. It is overload if a queue was seen, or about one call in three times out.
+TIMEOUTS_IN_EXCESS, TIMEOUTS_PER_SUCCESS = 3, 0.5
+QUEUE_SEEN = 1.25  # Times the quickest calls.
+SLOTS_AFTER_TIMEOUT = 0.6  # Of the level that timed out.
 
-# The time in which the probe doubles. About five doublings lie between one refusal and the next.
-QUICKEST_DOUBLING = 0.25
-SLOWEST_DOUBLING = 20.0
-ROUND_TRIPS_PER_DOUBLING = 1.5
-SUCCESSES_PER_DOUBLING = 16
-PROBE_COSTS_PER_DOUBLING = 7
-MOST_DOUBLINGS_PER_SUCCESS = 0.4
-
-SHORTEST_SPAN = 0.25  # a measurement takes this many seconds, and either
-ENOUGH_STARTS = 10  # this many starts
-ENOUGH_REFUSALS = 5  # or this many refusals
-OUTAGE = 70.0  # a server shut for longer than this is down, which says nothing about its limit
-ROUNDING = 0.95  # Retry-After is rounded up to whole seconds, so about this much of it was not needed
+_OVERLOAD = (Kind.TIMED_OUT, Kind.UNREACHABLE)
 
 
-class RateFinder:
-    """Chooses a rate from the outcomes of starts. The caller spaces the starts and obeys cooldowns."""
+class Start(Permit):
+    """What the estimators will need to know about one start."""
 
-    def __init__(self, ceiling: float | None) -> None:
-        self._ceiling = HIGHEST_RATE if ceiling is None else ceiling
-        self.rate = min(FIRST_RATE, self._ceiling)  # starts per second
-        self.hold_until = -math.inf  # start nothing before this time
+    __slots__ = ("busy_at", "is_answered", "is_counted", "is_paced", "is_void", "level", "round", "wait")
 
-        self._belief = Belief()
-        self._timeline = Timeline()
-        self._noise = Noise()
-        self._probe = self.rate
-        self._probe_after = 0  # starts up to this number belong to an earlier probe
-        self._spell: Spell | None = None
-        self._span_start: Mark | None = None  # the measurement in progress runs from here
-        self._span_refusals = 0
+    def __init__(self, limiter: Limiter, now: float, gap: float, busy_at: float, level: int) -> None:
+        self.limiter, self.amount, self.at, self.spacing, self.mark = limiter, 1, now, gap, None
+        self.busy_at = busy_at  # On a clock that stands still while there is no work.
+        self.level = level  # The calls in flight, itself included. 0 once it has left the calling to others.
+        self.is_paced = False  # Only the rate held it back, so its success is a reason to go faster.
+        self.is_answered = self.is_counted = False
+        self.is_void = False  # Its end says nothing about an unstated rate.
+        self.wait: float | None = None  # It was refused, and the server asked for so many seconds.
+        self.round: Round | None = None
 
-    def started(self, now: float, paced: bool) -> Mark:
-        """Note a start, and return the mark to give to `ended`. `paced`: only the rate held it back."""
-        cooldown_ends = self._spell.cooldown_ends if self._spell else -math.inf
-        mark = self._timeline.start(now, self.rate, paced, max(self.hold_until, cooldown_ends))
-        if self._span_start is None:
-            self._span_start, self._span_refusals = mark, 0
-        self._update_hold()
-        return mark
 
-    def ended(self, mark: Mark, now: float, refused: bool | None, retry_after: float | None) -> None:
-        """Note an outcome. `refused` is `None` where it tells nothing about the server."""
-        if refused is None or self._span_start is None or mark.number < self._span_start.number:
-            return
-        if refused:
-            self._refused(mark, now, retry_after or 0.0)
+class Finder(Limiter):
+    """Finds a rate if it is given `most_rate`, and slots if it is given `most_slots`."""
+
+    is_automatic = hears_refusals = True
+
+    def __init__(
+        self,
+        owner: Owner,
+        most_rate: float | None,
+        most_slots: int | None,
+        on: On | None = None,
+        on_change: Callable[[float], object] | None = None,
+    ) -> None:
+        self.on = on
+        self._owner, self._on_change = owner, on_change
+        self._bounds = most_rate, most_slots
+        self._pace = RateEstimator(most=most_rate) if most_rate else None
+        self._queue = QueueEstimator(most_slots) if most_slots else None
+        self._detector, self._cap, self._overload = CapDetector(), Ceiling(), Ceiling()
+        self.rate = self._pace.rate if self._pace else None
+        self.slots = self._queue.slots if self._queue else NEVER
+        self.reason = "rate" if self._pace else "concurrency"
+        self._uncounted: list[Start] = []
+        self._in_flight = 0
+        self._refunds = 0  # Starts that were given back, and let other tasks start unpaced.
+        self._anchor = self._started_at = -NEVER  # Where the latest start stood in the schedule, and in time.
+        self._busy_at = 0.0
+        self._success_takes = self._refusal_takes = 0.0
+        self._timeouts = 0.0
+        self._is_rate_cleared = False  # A cap has proved to explain the refusals that lowered the rate.
+
+    def ready_at(self, demand: Demand, now: float) -> float:
+        if self._refunds and not demand.is_call:
+            return now
+        gap, cap = self._pace.gap if self._pace else 0.0, self._cap
+        if cap.step and self._in_flight >= cap.known and self.slots == cap.slots:
+            # A test of the cap goes no faster than its slots could keep up, or a rate might fail it.
+            gap = max(gap, self._success_takes / cap.slots or 1 / cap.step)
+        return self._anchor + gap
+
+    def acquire(self, demand: Demand, now: float) -> Start:
+        if self._uncounted:
+            self._count_in_order(now)
+        pace, is_free = self._pace, self._refunds and not demand.is_call
+        gap = 0.0 if pace is None or is_free else pace.gap
+        busy_for = gap + self._success_takes + CATCH_UP
+        if pace is not None and pace.shut is not None:
+            busy_for += pace.shut.wait + LONGEST_PROBE_GAP
+        self._busy_at += min(now - self._started_at, busy_for)
+        self._started_at = now
+        self._in_flight = level = self._in_flight + 1
+        start = Start(self, now, gap, self._busy_at, level)
+        self._uncounted.append(start)
+        if is_free:
+            self._refunds -= 1
+        elif now - (self._anchor + gap) <= CATCH_UP:
+            self._anchor += gap
+            start.is_paced = self._success_takes < SPARE_RATE * level * gap
         else:
-            self._accepted(mark, now, self._span_start)
-        self._update_hold()
+            self._anchor = now
+        if self._queue is not None:
+            start.round = self._queue.join(level, self.slots)
+            if self._cap.slots < NEVER:
+                self._cap.passed(level)
+                self._update_slots()
+        return start
 
-    def interrupt(self) -> None:
-        """Drop the measurement in progress, and keep the rate."""
-        self._span_start = self._spell = None
-        self._update_hold()
+    def refund(self, permit: Permit, now: float) -> None:
+        assert isinstance(permit, Start)
+        self._in_flight -= 1
+        self._refunds = min(self._refunds + 1, MOST_REFUNDS)
+        permit.level = 0
 
-    def _refused(self, mark: Mark, now: float, cooldown: float) -> None:
-        self._span_refusals += 1
-        if self._noise.excuses(mark, cooldown) and self._spell is None:
+    def record(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
+        start: Start = permit  # type: ignore[assignment]
+        start.is_answered, seconds = True, None
+        if outcome is None:
+            start.is_void = True
+        elif outcome.kind is Kind.SUCCEEDED:
+            seconds, takes = outcome.duration, self._success_takes
+            self._success_takes = takes + (seconds - takes) / 10 if takes else seconds
+            if self._timeouts:
+                self._timeouts = max(0.0, self._timeouts - TIMEOUTS_PER_SUCCESS)
+            if self._overload.slots < NEVER:
+                self._overload.passed(start.level)
+                self._update_slots()
+        else:
+            self._record_failure(start, outcome, now)
+        if start.round is not None and self._queue is not None:
+            self._queue.ended(start.round, seconds, self.slots)
+            self._update_slots()
+        self._count_in_order(now)
+
+    def release(self, permit: Permit, now: float) -> None:
+        if permit.level:  # type: ignore[attr-defined]
+            self._in_flight -= 1
+
+    # Failures
+
+    def _record_failure(self, start: Start, outcome: Outcome, now: float) -> None:
+        kind, queue = outcome.kind, self._queue
+        # A 404 is the server doing its job. Other failures are no reason to go faster: it may be sick.
+        start.is_paced &= kind is Kind.FAILED and outcome.status is not None
+        if queue is not None and (kind is Kind.CLIENT_BUSY or self._has_queued(start, outcome, queue)):
+            self._record_overload(start, kind, queue, now)
+        elif any(map(_is_used_up, outcome.quotas)):
+            start.is_void = True
+        elif self in outcome.refused_by:
+            self._record_refusal(start, outcome, now)
+        elif kind in _OVERLOAD and self.on is None:
+            # A connection that fails, or a call that times out all alone, is no sign of going too fast.
+            start.is_void = outcome.status is None and (kind is Kind.UNREACHABLE or start.level == 1)
+            self._record_refusal(start, outcome, now)
+
+    def _has_queued(self, start: Start, outcome: Outcome, queue: QueueEstimator) -> bool:
+        """A gateway's error that comes back as quickly as a success is a refusal by another name."""
+        usual = min(self._success_takes, QUEUE_SEEN * queue.quickest) or USUAL_ROUND_TRIP
+        return outcome.kind in _OVERLOAD and start.level > 1 and outcome.duration > usual
+
+    def _record_overload(self, start: Start, kind: Kind, queue: QueueEstimator, now: float) -> None:
+        is_news, slots = self._overload.is_news(start.at), NEVER
+        if kind is Kind.CLIENT_BUSY:
+            slots = self._in_flight - 1
+        elif is_news:
+            self._timeouts += 1
+            if self._timeouts < max(TIMEOUTS_IN_EXCESS, self.slots / 10) and queue.stretch < QUEUE_SEEN:
+                return
+            slots = int(min(start.level, self.slots) * SLOTS_AFTER_TIMEOUT)
+        self._overload.failed(start.level, slots, start.at, now)
+        if is_news:
+            self._timeouts = 0.0
+            queue.restart()
+        self._update_slots()
+
+    def _record_refusal(self, start: Start, outcome: Outcome, now: float) -> None:
+        start.wait = outcome.wait or 0.0
+        takes, seconds = self._refusal_takes, min(max(outcome.duration, CATCH_UP), SLOWEST_REFUSAL)
+        self._refusal_takes = takes + (seconds - takes) / 5 if takes else seconds
+        for later in reversed(self._uncounted):
+            if later is start:
+                break
+            if later.level > 1:
+                later.level -= 1  # The server never had this one in flight.
+        if start.is_counted:  # It was overdue, and so has been counted as accepted.
+            start.busy_at = self._uncounted[0].busy_at if self._uncounted else self._busy_at
+            if self._pace is not None:
+                self._pace.retract()
+            self._count_refusal(start, start.wait, now)
+
+    # The estimators
+
+    def _count_in_order(self, now: float) -> None:
+        """Answers arrive out of order, and the estimators need them in the order of the starts."""
+        uncounted, pace, takes = self._uncounted, self._pace, self._refusal_takes
+        overdue = now - (OVERDUE * takes + CATCH_UP if takes else FIRST_OVERDUE)
+        while uncounted and (uncounted[0].is_answered or uncounted[0].at < overdue):
+            start = uncounted.pop(0)
+            start.is_counted = True
+            if start.wait is not None:
+                self._count_refusal(start, start.wait, now)
+            elif not start.is_void:
+                if self._queue is not None:
+                    self._detector.accepted(start.level)
+                if pace is not None:
+                    if self._is_rate_cleared:
+                        pace = self._pace = RateEstimator(max(FIRST_RATE, pace.rate), pace.most)
+                        self._is_rate_cleared = False
+                    round_trip = takes or min(self._success_takes, USUAL_ROUND_TRIP)
+                    is_paced = start.is_paced and (start.is_answered or round_trip > 0)
+                    pace.accepted(start.busy_at, is_paced, round_trip)
+        if pace is not None and pace.rate != self.rate:
+            old, self.rate = self.rate, pace.rate
+            self._owner.limit_changed("rate", old or 0, pace.rate, self._on_change)
+
+    def _count_refusal(self, start: Start, wait: float, now: float) -> None:
+        cap, was_confirmed = self._cap, self._cap.is_confirmed
+        if self._queue is not None and self._detector.explains(start.level):
+            calls_lost = 1 + start.level * wait / max(self._success_takes, wait, CATCH_UP)
+            cap.failed(start.level, start.level - 1, start.at, now, calls_lost)
+            cap.passed(cap.slots)
+            self._update_slots()
+            if cap.is_confirmed:
+                self._is_rate_cleared |= not was_confirmed
+                return
+        self._is_rate_cleared = False
+        if self._pace is not None and not start.is_void:
+            self._pace.refused(start.busy_at, wait)
+
+    def _update_slots(self) -> None:
+        assert self._queue is not None
+        slots = min(self._queue.slots, self._cap.slots, self._overload.slots)
+        if slots != self.slots:
+            old, self.slots = self.slots, slots
+            self._owner.limit_changed("concurrency", old, slots)
+
+    # Upkeep
+
+    def inherit(self, old: Limiter, *, sole_heir: bool) -> None:
+        """A change of one setting keeps what was learnt about the other."""
+        if not (isinstance(old, Finder) and sole_heir):
             return
-        self._spell = self._spell or Spell(mark)
-        self._spell.refused(mark, now, cooldown)
+        self._anchor, self._started_at, self._busy_at = old._anchor, old._started_at, old._busy_at
+        if self._bounds[0] == old._bounds[0]:
+            self._pace, self.rate = old._pace, old.rate
+        if self._bounds[1] == old._bounds[1]:
+            self._queue, self._cap, self._overload, self.slots = (
+                old._queue,
+                old._cap,
+                old._overload,
+                old.slots,
+            )
+        old._pace = old._queue = None
+        old._cap, old._overload = Ceiling(), Ceiling()
 
-    def _accepted(self, mark: Mark, now: float, span_start: Mark) -> None:
-        self._timeline.accepted(mark, now)
-        self._noise.accepted(mark)
-        if self._spell is None:
-            if mark.paced and mark.number > self._probe_after and self.rate < self._ceiling:
-                self._grow_probe(mark)
-        elif self._spell.is_ended_by(mark):
-            # Refusals often come back sooner than successes, and all those counted must lie in the span.
-            self._end_spell(self._spell, span_start, max(mark, self._spell.last))
-            self._spell = None
+    def recount(self, held: list[Permit], unentered: list[Permit]) -> None:
+        self._in_flight = sum(isinstance(start, Start) and start.level > 0 for start in held)
+        if self._queue is not None:
+            self._queue.restart()
 
-    def _grow_probe(self, mark: Mark) -> None:
-        # Each success stands for the time between two starts, so idle time raises nothing.
-        self._probe *= 2 ** min(1 / (mark.rate * self._doubling_time()), MOST_DOUBLINGS_PER_SUCCESS)
-        self._update_rate()
+    def quiet_at(self) -> float:
+        return self._started_at + REMEMBER_FOR
 
-    def _doubling_time(self) -> float:
-        """Long enough to hear of an overshoot before it grows, and to pay for one only rarely."""
-        limit, cost = self._belief.limit, self._belief.probe_cost
-        # A server that has shut us out may count by the second, and so takes that long to object.
-        feedback = max(self._timeline.latency, min(cost, 1.0))
-        quickest = max(QUICKEST_DOUBLING, ROUND_TRIPS_PER_DOUBLING * feedback)
-        if not limit:
-            return quickest
-        thrifty = max(SUCCESSES_PER_DOUBLING / limit, PROBE_COSTS_PER_DOUBLING * cost, self._belief.window)
-        boldness = 1 + self._probe / (BOLD_PROBE * limit)
-        return max(quickest, min(thrifty, SLOWEST_DOUBLING) / boldness)
+    def close(self) -> list[Thread]:
+        self._uncounted.clear()  # Its starts point back here, and a cycle would outlive the key.
+        return []
 
-    def _end_spell(self, spell: Spell, start: Mark, end: Mark) -> None:
-        before = self._belief.limit
-        if not before or self._is_long_enough(spell, start, end):
-            seen = self._measure(spell, start, end)
-            if seen.accepted_rate > 0 and seen.seconds_lost <= OUTAGE and self._belief.revise(seen):
-                self._noise.measured(seen.accepted_rate)
-            self._span_start, self._span_refusals = end, 0
 
-        limit = self._belief.limit
-        rise = 0.0 if before and spell.cooldown else limit - before  # not worth another cooldown
-        self._probe = max(FIRST_PROBE * limit, HEAD_START * rise) if limit else FIRST_RATE
-        self._probe_after = self._timeline.starts
-        self._update_rate()
-
-    def _is_long_enough(self, spell: Spell, start: Mark, end: Mark) -> bool:
-        seconds = end.busy_at - start.busy_at
-        if seconds < max(SHORTEST_SPAN, self._belief.window):
-            return False
-        starts = end.number - start.number
-        return starts >= ENOUGH_STARTS or self._span_refusals >= ENOUGH_REFUSALS or spell.cooldown >= 1
-
-    def _measure(self, spell: Spell, start: Mark, end: Mark) -> Measurement:
-        seconds = end.busy_at - start.busy_at
-        needed = max(seconds - (ROUNDING if spell.cooldown >= 1 else 0.0), 1 / HIGHEST_RATE)
-        accepted = end.number - start.number - self._span_refusals
-        seconds_lost = spell.seconds_lost(end)
-        unavoidable = 1 + 2 * self._timeline.latency if spell.cooldown else 0.0
-        return Measurement(
-            seconds=seconds,
-            accepted_rate=min(accepted / needed, spell.first.rate),
-            refused_rate=spell.first.rate,
-            seconds_lost=seconds_lost,
-            cooled_down=spell.cooldown > 0,
-            shut_long=seconds_lost > unavoidable + SHORTEST_SPAN,
-        )
-
-    def _update_rate(self) -> None:
-        rate = min(CRUISE * self._belief.limit + self._probe, self._ceiling)
-        if rate == self._ceiling or abs(rate - self.rate) >= SMALLEST_STEP * self.rate:
-            self.rate = rate
-
-    def _update_hold(self) -> None:
-        knock = self._spell.knock if self._spell else 0.0
-        self.hold_until = self._timeline.last_at + knock if knock else -math.inf
+def _is_used_up(quota: Quota) -> bool:
+    """Whether it explains a refusal. One call may need many tokens."""
+    return quota.remaining < max(1, (quota.limit or 0) / 10 if quota.unit else 0)

@@ -1,10 +1,28 @@
-"""Keeps to the limits that a server states in its replies."""
+"""Keeps to the limits that a server states in its replies.
 
+A reply says what remained when the server counted that call. So what is left now is that, less the calls
+that have started since, plus whatever has been refilled. The reply to the latest start is the one to go by.
+"""
+
+import math
 from dataclasses import dataclass
 
 from .._clock import NEVER
-from .._outcome import Outcome
+from .._errors import GaveUp
+from .._outcome import Kind, Outcome, Quota
 from .interface import Demand, Limit, Limiter, Owner, Permit
+
+OVERTAKING = 0.05  # Seconds within which calls may swap places on their way to the server.
+ROUNDING = 1.0  # Most servers give a reset in whole seconds.
+UNSTATED_RESET = 1.0  # Seconds between tries when nothing remains, and the server does not say for how long.
+RECENT_REPLIES = 8  # A quota applies while most of about this many replies state it.
+MOST_QUOTAS = 32
+
+COST_MEMORY = 0.98  # For each call, so a learnt cost is the mean of about the last 50.
+CALLS_TO_LEARN = 4
+# Calls differ in cost, so room is kept for one large call, and for chance among those under way.
+LARGE_CALL = 4  # Times the mean.
+SPREAD = 1.5  # Times the mean and the root of their number, which is two or three standard deviations.
 
 
 @dataclass(frozen=True)
@@ -15,23 +33,186 @@ class StatedQuotas(Limit):
         return StatedLimiter(owner, self.longest_wait)
 
 
+@dataclass(slots=True)
+class Position:
+    """Where a start stands among all starts."""
+
+    number: int
+    at: float
+    just_before: int  # How many started so shortly before it that it may have overtaken them.
+    costs: dict[str | None, tuple[int, float]]  # By unit: how many so far gave a cost, and the sum of those.
+
+
+class Allowance:
+    """What is left of one quota."""
+
+    def __init__(self, quota: Quota, read_at: Position) -> None:
+        self.share = 0.0  # Of recent replies, that stated it.
+        self.quota, self._read_at = quota, read_at
+        self._left, self._left_at = quota.remaining, read_at.at
+        self._refill = 0.0  # A second. 0 unless it is a bucket.
+        self._resets_at = self._renewed_at = -NEVER
+        self._window = 0.0
+        self._renews_whole = False  # A sliding window gives back only a little at its reset.
+        self._cost = 1.0  # Of a call that gives none.
+        self._used = self._calls = 0.0
+
+    def ready_at(self, demand: Demand, now: float) -> float:
+        missing = min(self._cost_of(demand), self.quota.limit or NEVER) - self._left
+        if self._refill:
+            return self._left_at + missing / self._refill
+        return now if missing < 0.5 else self._resets_at
+
+    def full_at(self) -> float:
+        return self._resets_at
+
+    def spend(self, demand: Demand, now: float) -> None:
+        cost, limit = self._cost_of(demand), self.quota.limit
+        if self._refill and limit:
+            self._left, self._left_at = min(limit, self._left + self._refill * (now - self._left_at)), now
+        elif now >= self._resets_at and cost - self._left >= 0.5:
+            # If it is not known how much comes back, this call goes alone and finds out.
+            self._left = limit if limit and self._renews_whole else cost
+            self._renewed_at = now
+            self._resets_at = now + (self._window if self._renews_whole else UNSTATED_RESET)
+        self._left -= cost
+
+    def read(self, quota: Quota, start: Position, now: float) -> None:
+        last = self._read_at
+        is_later = start.number >= last.number
+        if abs(start.at - last.at) < OVERTAKING and last.at >= self._renewed_at:
+            is_later = quota.remaining <= self.quota.remaining
+        if start.at < self._renewed_at or not is_later:
+            return
+        if quota.is_bucket and quota.limit and quota.reset:
+            # The reset may count from the call or from the reply. This is the least that the refill can be.
+            at_least = (quota.limit - quota.remaining) / (quota.reset + now - start.at)
+            self._refill = max(at_least, COST_MEMORY * self._refill)
+        reset = quota.reset
+        if reset is None:
+            reset = quota.window / quota.limit if quota.window and quota.limit else UNSTATED_RESET
+        is_same_window = now < self._resets_at and quota.remaining <= self.quota.remaining
+        if last.at < self._renewed_at:
+            self._renews_whole = quota.reset is not None and 2 * quota.remaining >= (quota.limit or NEVER) - 1
+            is_same_window = False
+        elif self._refill or (is_same_window and now < self._resets_at - ROUNDING):
+            self._learn_cost(quota, start)
+        if self._calls < CALLS_TO_LEARN and quota.unit and quota.limit:
+            # At first, take all that is gone for ours. Others may have used it, so there is a bound.
+            self._cost = max(1.0, min((quota.limit - quota.remaining) / start.number, quota.limit / 8))
+        # Each reply overstates the wait, by rounding and by its own delay, so the earliest is the best.
+        if not (is_same_window and 0 < now + reset - self._resets_at < ROUNDING + now - start.at):
+            self._resets_at = now + reset
+        self._window = quota.window or max(self._window, reset)
+        self.quota, self._read_at = quota, start
+
+    def update(self, latest: Position, in_flight: int) -> None:
+        """Work out what is left afresh."""
+        read_at = self._read_at
+        if read_at.at < self._renewed_at:
+            return
+        given, cost = self._given_between(read_at, latest)
+        since = latest.number - read_at.number - given
+        # A call that has ended with no word of this quota did not use it, or the next reply will tell.
+        unknown = min(since + read_at.just_before, in_flight)
+        if self._refill:
+            unknown = max(unknown, since)
+        spare = 0.0
+        if since or self.quota.unit not in latest.costs:
+            spare = (self._cost - 1) * (LARGE_CALL + SPREAD * math.sqrt(unknown))
+            spare = min(spare, (self.quota.limit or NEVER) / 2)
+        self._left, self._left_at = self.quota.remaining - cost - unknown * self._cost - spare, read_at.at
+
+    def _learn_cost(self, quota: Quota, start: Position) -> None:
+        last = self._read_at
+        had = min(quota.limit or NEVER, self.quota.remaining + self._refill * (start.at - last.at))
+        given, cost = self._given_between(last, start)
+        calls = start.number - last.number - given
+        if calls:
+            kept = COST_MEMORY ** max(0, calls)
+            self._used = kept * self._used + had - quota.remaining - cost
+            self._calls = kept * self._calls + calls
+            self._cost = max(1.0, self._used / self._calls) if self._calls >= 1 else self._cost
+
+    def _given_between(self, first: Position, second: Position) -> tuple[int, float]:
+        """How many of the calls after the first gave a cost, and their sum."""
+        before, after = (each.costs.get(self.quota.unit, (0, 0.0)) for each in (first, second))
+        return after[0] - before[0], after[1] - before[1]
+
+    def _cost_of(self, demand: Demand) -> float:
+        unit = self.quota.unit
+        return demand.cost.get(unit, self._cost) if unit else self._cost
+
+
 class StatedLimiter(Limiter):
-    """Once a reply says that nothing remains of a window, nothing starts until its reset."""
+    """Keeps one key to all the quotas that its replies state."""
 
     def __init__(self, owner: Owner, longest_wait: float) -> None:
         self._longest_wait = longest_wait
-        self._spent_until = -NEVER
+        self._allowances: dict[tuple[str | None, str], Allowance] = {}  # By host and name.
+        self._in_force: list[Allowance] = []
+        self._latest = Position(0, -NEVER, 0, {})
+        self._just_before = 0.0
+        self._in_flight = self._replies = 0
 
     def ready_at(self, demand: Demand, now: float) -> float:
-        return self._spent_until
+        ready_at = now
+        for allowance in self._in_force:
+            ready_at = max(ready_at, allowance.ready_at(demand, now))
+        return ready_at
+
+    def rejection(self, demand: Demand, now: float) -> BaseException | None:
+        for allowance in self._in_force:
+            wait = allowance.ready_at(demand, now) - now
+            if wait > self._longest_wait and not self._in_flight:
+                return GaveUp(
+                    f"gave up, and did not send this: the server's quota is used up for the next "
+                    f"{wait:.0f} s, which is more than max_cooldown"
+                )
+        return None
 
     def acquire(self, demand: Demand, now: float) -> Permit:
-        return Permit(self, 1, now)
+        last, costs = self._latest, self._latest.costs
+        if len(demand.cost) > 1:
+            costs = dict(costs)
+            for unit, amount in demand.cost.items():
+                if unit is not None:
+                    calls, total = costs.get(unit, (0, 0.0))
+                    costs[unit] = calls + 1, total + amount
+        self._just_before = (self._just_before + 1) * math.exp((last.at - now) / OVERTAKING)
+        permit = Permit(self, 1, now)
+        permit.mark = self._latest = Position(last.number + 1, now, round(self._just_before), costs)
+        self._in_flight += 1
+        for allowance in self._in_force:
+            allowance.spend(demand, now)
+        return permit
 
     def record(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
-        for quota in outcome.quotas if outcome else ():
-            if quota.remaining < 1 and not quota.is_bucket and 0 < (quota.reset or 0) <= self._longest_wait:
-                self._spent_until = max(self._spent_until, now + (quota.reset or 0))
+        self._in_flight -= 1
+        if outcome is not None and (outcome.quotas or outcome.kind is Kind.SUCCEEDED):
+            self._replies += 1
+            if outcome.quotas or self._allowances:
+                self._read(outcome, permit.mark, now)
+        for allowance in self._in_force:
+            allowance.update(self._latest, self._in_flight)
+
+    def recount(self, held: list[Permit], unentered: list[Permit]) -> None:
+        self._in_flight = len(held)
 
     def quiet_at(self) -> float:
-        return self._spent_until
+        return max([-NEVER, *[allowance.full_at() for allowance in self._in_force]])
+
+    def _read(self, outcome: Outcome, start: Position, now: float) -> None:
+        """Tasks may call several hosts or endpoints, and one that few of them call must not hold them all."""
+        weight, allowances = 1 / min(self._replies, RECENT_REPLIES), self._allowances
+        for allowance in allowances.values():
+            allowance.share *= 1 - weight
+        for quota in outcome.quotas:
+            name = outcome.host, quota.name
+            if name not in allowances:
+                allowances[name] = Allowance(quota, start)
+            allowances[name].share += weight
+            allowances[name].read(quota, start, now)
+        while len(allowances) > MOST_QUOTAS:
+            del allowances[min(allowances, key=lambda name: allowances[name].share)]
+        self._in_force = [allowance for allowance in allowances.values() if allowance.share > 0.5]

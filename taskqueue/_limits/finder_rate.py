@@ -1,0 +1,183 @@
+"""How fast may calls start? A server that refuses is saturated, so what it accepted shows its limit.
+
+The rate goes round a cycle, much as in TCP's CUBIC:
+
+1. The server refuses. While it stays shut, starts grow sparse.
+2. It accepts again. What it took just before it shut is the new *limit*. What it took on average, the shut
+   time included, is surely safe, so the rate begins there.
+3. Accepted calls bring the rate back to just under the limit, and double a small *probe* on top of it again
+   and again. The more the refusals cost, and the less the new limit surprised, the slower that goes.
+
+The first ramp-up is the same probe, on top of a limit of 0. A server that stays shut for long has a long
+window, and then only the average counts. But it may have been down, so that has to happen twice.
+"""
+
+import math
+from bisect import bisect_left
+from dataclasses import dataclass
+
+from .finder_noise import Noise
+
+FIRST_RATE = 20.0  # It fills the first 32 slots in well under two seconds.
+LOWEST_RATE, HIGHEST_RATE = 0.01, 1e6
+SMALLEST_STEP = 0.01  # Of the rate, since each change calls a user's hook.
+
+# Shares of the limit.
+CRUISE = 0.98
+FIRST_PROBE = 0.003  # So a test of the limit lies about four doublings away.
+DEEPEST_DIP = 0.6  # An average that is lower still is mostly time wasted in a cooldown.
+PROBE_AFTER_DOUBT = 0.2
+
+# The seconds in which the probe doubles.
+QUICKEST_DOUBLING = 0.4  # Any quicker, and a window of one second is far overrun before it objects.
+ROUND_TRIPS = 2  # Slow enough to hear of an overshoot before it doubles,
+CALLS_PER_DOUBLING = 32  # to lose about one call in a hundred to refusals,
+DOUBLING_PER_SECOND_LOST = 5  # and about a twentieth of the time to cooldowns,
+SLOWEST_DOUBLING = 20.0  # but quick enough to find within minutes that the limit has risen.
+DOUBLING_AFTER_DOUBT = 8.0
+POW = 0.3
+FIRST_SURPRISE = 0.5
+FEEDBACK = 0.75
+SURPRISE = 0.15  # A limit that has moved by this share is checked twice as soon.
+
+# A measurement needs this many seconds and starts, or else a cooldown, which is too dear to wait for more.
+FEWEST_SECONDS, FEWEST_STARTS = 0.25, 10
+RECENT_SECONDS, RECENT_CALLS = 1.0, 16  # "Just before". Most limits count by the second.
+HISTORY = 0.8  # The weight that earlier measurements keep. One bad spell does not outweigh them.
+LONG_SHUT = 2.5  # Seconds. No limit that counts by the second is shut for so long, even with rounding.
+USUAL_WINDOW = 60.0  # A first long shut counts for no more than this.
+SHUT_GAP_SHARE, LONGEST_SHUT_GAP = 1.5, 1.0  # Of the time shut so far, and in seconds.
+
+
+@dataclass(slots=True)
+class Shut:
+    """A run of refusals, which lasts until a later call is accepted."""
+
+    began: float
+    latest: float  # The start that was last refused.
+    wait: float = 0.0  # What the server last asked for.
+
+
+class RateEstimator:
+    """Give it the answer to each call, in the order in which the calls started, and read `rate` or `gap`.
+
+    Times are those of the starts. They should leave out any time in which there was no work.
+    """
+
+    def __init__(self, first: float = FIRST_RATE, most: float = HIGHEST_RATE) -> None:
+        self.rate = self._probe = min(first, most)  # Starts a second.
+        self.gap = 1 / self.rate  # Seconds until the next start, which is more while the server is shut.
+        self.shut: Shut | None = None
+        self.most = most
+        self._limit = self._dip = self._doubling = self._cooldown = 0.0
+        self._noise = Noise()
+        self._calls = self._refusals = 0  # Accepted in all, and refused since the last measurement.
+        self._recent: list[float] = []
+        self._prune_at = 0
+        # The time, and the calls so far, at the last measurement and at the end of the last long shut.
+        self._measured = self._long_shut_ended = (0.0, 0)
+        self._history = (0.0, 0.0)  # Seconds and calls.
+        self._longest_credible_shut = 0.0
+
+    def accepted(self, at: float, is_paced: bool, round_trip: float) -> None:
+        """`is_paced` says that only the rate held the call back. `round_trip` is what a refusal takes."""
+        shut, recent = self.shut, self._recent
+        if not recent:
+            self._measured = self._long_shut_ended = at, 0
+            self.shut = None
+        elif shut is not None:
+            if at < shut.latest + shut.wait:  # It was under way when the cooldown began.
+                self._calls += 1
+                return
+            self._reopen(shut, at)
+        self._calls += 1
+        recent.append(at)
+        if len(recent) > self._prune_at:
+            self._forget_all_but_recent()
+        if is_paced and self.rate < self.most:
+            doubling = max(QUICKEST_DOUBLING, ROUND_TRIPS * max(round_trip, self._cooldown))
+            if self._limit:  # A probe that gets far shows that the limit has risen, and speeds up.
+                doubling = max(doubling, self._doubling / (1 + self._probe / self._limit))
+            # Each call stands for the time between two starts, so idle time raises nothing.
+            growth = 2 ** min(1 / (self.rate * doubling), 0.5)
+            self._probe *= growth
+            self._dip /= growth * growth
+            rate = min(CRUISE * (self._limit - self._dip) + self._probe, self.most)
+            if rate >= self.rate * (1 + SMALLEST_STEP) or rate == self.most:
+                self.rate = rate
+        self.gap = 1 / self.rate
+
+    def refused(self, at: float, wait: float = 0.0) -> None:
+        """`wait` is the cooldown that the server asked for. The caller obeys it."""
+        shut = self.shut
+        if shut is None:
+            if self._noise.excuses(self._calls, self.rate / self._limit if self._limit else None, wait > 0):
+                return
+            shut = self.shut = Shut(at, at)
+        self._refusals += 1
+        shut.latest, shut.wait = max(shut.latest, at), wait or shut.wait
+        self.gap = max(1 / self.rate, min(SHUT_GAP_SHARE * (at - shut.began), LONGEST_SHUT_GAP))
+
+    def retract(self) -> None:
+        """A call that was given as accepted was not. Give it again as refused."""
+        if self._calls > self._measured[1]:
+            self._calls -= 1
+        if len(self._recent) > 1:
+            self._recent.pop()
+
+    def _forget_all_but_recent(self) -> None:
+        recent = self._recent
+        del recent[
+            : max(0, min(bisect_left(recent, recent[-1] - RECENT_SECONDS), len(recent) - RECENT_CALLS))
+        ]
+        self._prune_at = 2 * len(recent) + RECENT_CALLS
+
+    def _reopen(self, shut: Shut, at: float) -> None:
+        self.shut = None
+        if self._limit:
+            self._probe = FIRST_PROBE * self._limit
+        if shut.latest + shut.wait - shut.began > LONG_SHUT + 1 / self.rate:
+            self._measure_window(shut, at)
+        else:
+            self._measure(shut, at)
+        self.rate = min(CRUISE * (self._limit - self._dip) + self._probe, self.most)
+
+    def _measure(self, shut: Shut, at: float) -> None:
+        seconds, calls = at - self._measured[0], self._calls - self._measured[1]
+        is_enough = seconds >= FEWEST_SECONDS and calls + 2 * self._refusals >= FEWEST_STARTS
+        if seconds <= 0 or not (is_enough or shut.wait or not self._limit):
+            return
+        self._forget_all_but_recent()
+        just_before = len(self._recent) / max(RECENT_SECONDS, shut.latest - self._recent[0])
+        average = min(calls / seconds, self.rate)
+        limit = max(average, min(just_before, self.rate))
+        if self._limit:  # What a server takes at first may be a burst that it has saved up.
+            self._history = HISTORY * self._history[0] + seconds, HISTORY * self._history[1] + calls
+            limit = max(limit, self._history[1] / self._history[0])
+        self._set_limit(limit, average, shut, at)
+
+    def _measure_window(self, shut: Shut, at: float) -> None:
+        began, calls_before = self._long_shut_ended
+        is_doubted = at - shut.began > self._longest_credible_shut
+        self._long_shut_ended, self._longest_credible_shut = (at, self._calls), 2 * (at - shut.began)
+        if is_doubted and self._limit:
+            self._measured, self._refusals = (at, self._calls), 0
+            return
+        seconds = (min(at, shut.began + USUAL_WINDOW) if is_doubted else at) - began
+        self._history = seconds, self._calls - calls_before
+        average = min(self._history[1] / seconds, self.rate)
+        self._set_limit(average, average, shut, at)
+        if is_doubted:
+            self._probe, self._doubling = PROBE_AFTER_DOUBT * self._limit, DOUBLING_AFTER_DOUBT
+
+    def _set_limit(self, limit: float, safe: float, shut: Shut, at: float) -> None:
+        before, limit = self._limit, min(max(limit, LOWEST_RATE), self.most)
+        lost = max(0.0, at - shut.began - 1 / self.rate)
+        thrifty = DOUBLING_PER_SECOND_LOST * lost + CALLS_PER_DOUBLING * self._refusals**POW / limit
+        moved_by = min(abs(math.log(limit / before)), 1) if before else FIRST_SURPRISE
+        self._doubling = min(thrifty, SLOWEST_DOUBLING) / (1 + moved_by / SURPRISE)
+        self._cooldown = min(lost, RECENT_SECONDS) * FEEDBACK
+        self._noise.limit_measured(was_probing=self.rate > before)
+        self._limit, self._probe = limit, FIRST_PROBE * limit
+        self._dip = limit - max(min(safe, limit), DEEPEST_DIP * limit)
+        self._measured, self._refusals = (at, self._calls), 0
