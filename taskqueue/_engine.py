@@ -18,7 +18,7 @@ from ._errors import TaskTimeout
 from ._events import Event
 from ._limits.interface import Cost
 from ._limits.keys import KeyLimits
-from ._lock import QueueLock
+from ._lock import HURRIED, QueueLock
 from ._outcome import Outcome
 from ._reporter import Reporter
 from ._runners import executor
@@ -31,7 +31,7 @@ from ._scheduling.gates import Runner
 from ._scheduling.job import NO_CONTEXT, Attempt, Job, Promise
 from ._scheduling.lifecycle import ENDED
 from ._scheduling.repair import repair_after_interrupt
-from ._scheduling.scheduler import PLAIN_SUCCESS, Scheduler
+from ._scheduling.scheduler import NOTHING_TO_START, PLAIN_SUCCESS, Scheduler
 from ._settings import Settings
 from ._stats import State, Stats
 from ._task import Latch, Task
@@ -55,7 +55,7 @@ class Engine:
             name, settings.clock.now, self.reporter.after_unlock, self._follow_up, self._repair
         )
         self.read: Callable[..., Any] = self.lock.read
-        self.pool = Pool(name, self.lock, self._serve)
+        self.pool = Pool(name, self.lock.mutex, self._serve)
         self.scheduler = Scheduler(
             self.pool,
             self.reporter,
@@ -102,7 +102,7 @@ class Engine:
         except BaseException:
             task.abort()
             raise
-        if is_refused:
+        if is_refused is True:
             task.result()
         return task
 
@@ -115,7 +115,7 @@ class Engine:
         adder: Attempt | None = None,
         may_follow_up: bool = True,
         room: Promise | None = None,
-    ) -> bool:
+    ) -> object:
         runner = self.loops.runner(LoopRunner, job.loop)
         return self.scheduler.add(now, job, task, runner, adder, may_follow_up, room)
 
@@ -129,15 +129,17 @@ class Engine:
             # Callbacks may be slow, so a worker that has some to run leaves what is ready to another.
             if pool.ready and not scheduler.after_unlock:
                 attempt = pool.ready.popleft()
-                if attempt.job.state is states.STARTING:
-                    scheduler.enter(now, attempt)
+                if (
+                    attempt.job.state is states.STARTING
+                    and scheduler.enter(now, attempt) is not NOTHING_TO_START
+                ):
                     scheduler.dispatch(now)
             pool.busy[worker] = attempt
         if pool.ready and len(pool.ready) + len(pool.busy) + pool.sleeping > len(pool.workers):
             self._staff_pool(now)
         if scheduler.wake_at != self._alarm_at:
             self._set_alarm(now, scheduler.wake_at)
-        if scheduler.state is not _OPEN and not scheduler.running and self.last_threads is None:
+        if not scheduler.running and scheduler.state is not _OPEN and self.last_threads is None:
             self._wind_up_if_idle()
         return attempt
 
@@ -255,26 +257,23 @@ class Engine:
         self, attempt: Attempt, value: object, error: BaseException | None, worker: int | None = None
     ) -> Attempt | None:
         """The callable is over. Returns the worker's next attempt, if there is one at once."""
-        job, scheduler, outcome = attempt.job, self.scheduler, PLAIN_SUCCESS
+        job, outcome = attempt.job, PLAIN_SUCCESS
         options = job.options
         if job.state is states.RUNNING:
             if error is not None or self._reads_successes or options.is_fired:
-                outcome = self.classifier.classify(attempt, value, error, scheduler.allows_retries)
-            if outcome.error is not None:
-                self._discard_if_retried(attempt, outcome)
-            elif (
-                options.group is not None
-                and options.group.keep
-                and self._finish_once_kept(attempt, outcome, value)
-            ):
-                return None
-            elif options.timeout is None and not self.reporter.listeners:
-                job.drop_arguments()  # A slow finaliser must not come between the next start and its call.
+                outcome = self.classifier.classify(attempt, value, error, self.scheduler.allows_retries)
+                if outcome.error is not None:
+                    self._discard_if_retried(attempt, outcome)
+            if outcome.error is None:
+                if options.group is not None and options.group.keep and self._keep(attempt, outcome, value):
+                    return None
+                if options.timeout is None and not self.reporter.listeners:
+                    job.drop_arguments()  # A slow finaliser must not delay the next callable after its start.
         if outcome is PLAIN_SUCCESS:
             following = self.lock.run_pair(self._finish, attempt, value, worker)
         else:
             following = self.lock.run_pair(self._finish_as_classified, attempt, outcome, worker)
-        if job.state is states.DONE and job.context is not NO_CONTEXT:
+        if job.context is not NO_CONTEXT and job.state is states.DONE:
             job.drop_arguments()
         return following  # type: ignore[no-any-return]
 
@@ -291,7 +290,8 @@ class Engine:
         ):
             rules.discard(outcome)
 
-    def _finish_once_kept(self, attempt: Attempt, outcome: Outcome, value: object) -> bool:
+    def _keep(self, attempt: Attempt, outcome: Outcome, value: object) -> bool:
+        """Returns whether the attempt is left to finish later, once its stream has stored the result."""
         job = attempt.job
         kept = job.options.group.keep(job.args, value)  # type: ignore[union-attr, misc]
         if kept is None:
@@ -351,9 +351,9 @@ class Engine:
     def ring(self, *, inline: bool) -> None:
         self.lock.run(self._ring, inline)
 
-    def _ring(self, now: float, inline: bool) -> None:
-        self.lock.is_hurried = not inline  # A slow callback must not hold up the next timeout.
+    def _ring(self, now: float, inline: bool) -> object:
         self.scheduler.expire(now)
+        return None if inline else HURRIED  # A slow callback must not hold up the next timeout.
 
     def signal_of(self, attempt: Attempt) -> Latch:
         return self.read(controls.signal_of, attempt, attempt.signal or Latch(self, [None]))  # type: ignore[no-any-return]

@@ -15,12 +15,14 @@ from typing import Any, TypeAlias, TypeVar
 
 from ._compat import Thread, ownership_test, start_thread
 from ._safety.interrupts import call_each, log_unless_signal
+from ._scheduling.scheduler import NOTHING_TO_START
 
 T = TypeVar("T")
 
 # What one command left to do after unlocking, last first.
 Batch: TypeAlias = list[Callable[[], object]]
 
+HURRIED = object()  # A command returns this if its thread has no time for user code.
 _YIELDS = range(20)
 
 
@@ -35,7 +37,6 @@ class QueueLock:
     ) -> None:
         """`after_command` follows every command. `repair` follows one that was stopped halfway."""
         self.is_inherited = False  # It was copied by a fork, and belongs to the parent process.
-        self.is_hurried = False  # A command sets this if its thread has no time for user code.
         self.after_unlock = after_unlock
         self.deferred: deque[Callable[[], object]] = deque()
         self.batches: dict[int, tuple[Batch, int | None]] = {}  # Those under way, and on which thread.
@@ -66,7 +67,8 @@ class QueueLock:
         if self.is_held_here():
             self.deferred.append(partial(self.run_pair, command, first, second))
             return None
-        mutex, batch = self.mutex, None
+        mutex = self.mutex
+        batch = result = None
         try:
             if worker is None:
                 mutex.acquire()
@@ -75,17 +77,17 @@ class QueueLock:
             now = self._now()
             try:
                 result = command(now, first, second)
-                following = self._after_command(now, worker)
+                following = None if result is NOTHING_TO_START else self._after_command(now, worker)
             except BaseException:
                 self._repair(now)
                 raise
             finally:
-                if self.is_hurried:
-                    self._leave_callbacks_to_another_thread()
                 if self.after_unlock:
                     batch = self.after_unlock[::-1]
                     del self.after_unlock[:]
                     self.batches[id(batch)] = batch, threading.get_ident()
+                    if result is HURRIED:
+                        self._move_to_callback_thread(batch)
         finally:
             try:  # noqa: SIM105 (Ctrl-C could land in `suppress`, and leave the lock held)
                 mutex.release()
@@ -136,11 +138,6 @@ class QueueLock:
                 return  # Another thread took it.
             finally:
                 self._draining.discard(here)
-
-    def _leave_callbacks_to_another_thread(self) -> None:
-        self.is_hurried = False
-        if self.after_unlock and self._start_callback_thread(self.after_unlock[::-1]):
-            del self.after_unlock[:]
 
     def share_my_callbacks(self) -> None:
         """One callback is about to block, perhaps on what the rest of its batch would bring about."""

@@ -101,7 +101,7 @@ class TaskQueue(Submitter, Executor):
             timeout=checks.optional_seconds("timeout", timeout),
             deadline=checks.optional_seconds("deadline", deadline),
         )
-        self._use(Options(options))
+        self._use(Options(options.finished()))
         self._adopt(Engine(settings))
 
     def _adopt(self, engine: Engine) -> None:

@@ -342,7 +342,7 @@ class Submitter:
                 )
             options = self._options.for_task(engine, (), {})
             options.is_call, options.retry, options.has_default_retry = True, NO_RETRY, False
-            self._slot_options = options if self._shared_options else None
+            self._slot_options = options.finished() if self._shared_options else None
         return Slot(engine, options if RUNNING.get() is None else nested(engine, options))
 
     def options(self, **options: Unpack[TaskOptions]) -> "QueueView":

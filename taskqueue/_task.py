@@ -165,13 +165,13 @@ class Task(LeanFuture[T]):
             if job is not None and job.attempt is not None:
                 self._attempts = job.attempt.number
             if status == RAISED:
-                value = Raised(
-                    value, None if is_logged or job is None else (self._owner.name, name_of(job.fn))
-                )
+                unread = None if is_logged or job is None else (self._owner.name, name_of(job.fn))
+                value = Raised(value, unread)
             self._value, self._status, self._job = value, status, None
-        for sleeper in self._sleepers:
-            if sleeper.locked():
-                sleeper.release()
+        if self._sleepers:
+            for sleeper in self._sleepers:
+                if sleeper.locked():
+                    sleeper.release()
         # An unread failure is logged when its task is freed, which must not happen under the lock.
         return self._run_callbacks if self._callbacks is not None or status == RAISED else None
 

@@ -8,7 +8,7 @@ from typing import cast
 
 from .._clock import NEVER
 from .._compat import LINGER, Thread, start_thread
-from .._lock import QueueLock
+from .._lock import HURRIED
 from .._scheduling.gates import Runner
 from .._scheduling.job import Attempt
 
@@ -23,7 +23,7 @@ this_thread = _ThisThread()
 class Pool(Runner):
     """Call everything with the queue's lock held."""
 
-    def __init__(self, name: str, lock: QueueLock, serve: Callable[[], None]) -> None:
+    def __init__(self, name: str, lock: threading.RLock, serve: Callable[[], None]) -> None:
         super().__init__()
         self.ready: deque[Attempt] = deque()
         self.start = self.ready.append  # type: ignore[method-assign, assignment]
@@ -31,9 +31,8 @@ class Pool(Runner):
         self.busy: dict[int, Attempt | None] = {}
         self.workers: set[Thread] = set()
         self._name = name
-        self._lock = lock
         self._serve = serve
-        self._work_arrived = threading.Condition(lock.mutex)
+        self._work_arrived = threading.Condition(lock)
         self._blocked: Counter[object] = Counter()  # The waits of workers that are blocked on this queue.
         self.sleeping = 0
         self._woken = 0
@@ -61,9 +60,9 @@ class Pool(Runner):
         self._work_arrived.notify_all()
         self.sleeping, self._woken = 0, self._woken + self.sleeping
 
-    def replace_blocked_worker(self, now: float, waiter: object) -> None:
+    def replace_blocked_worker(self, now: float, waiter: object) -> object:
         self._blocked[waiter] += 1
-        self._lock.is_hurried = True  # `concurrent.futures.wait` has its futures locked.
+        return HURRIED  # `concurrent.futures.wait` has its futures locked.
 
     def note_unblocked(self, waiter: object) -> None:
         """Needs no lock. `as_completed` begins once for each task, and ends likewise, one by one."""

@@ -254,6 +254,20 @@ class Gatekeeper:
             self.take_out(job, line)
             self.reopen(now, job)
 
+    def release(self, now: float, attempt: Attempt) -> None:
+        job = attempt.job
+        lane = self.requests if job.options.is_request else self.tasks
+        if job in self.loans.shared or job in self.loans.applicants:
+            self.release_shared(now, job, attempt)
+        else:
+            lane.running -= 1
+            if job.key_gate is not None:
+                job.key_gate.running -= 1
+            for permit in attempt.permits:
+                permit.limiter.release(permit, now)
+        if lane is self.requests:
+            self.update_task_slots()
+
     def release_shared(self, now: float, job: Job, attempt: Attempt | None) -> None:
         """A slot, and any lease for it, is free only once all who share it have left."""
         lane, shared = self.lane_of(job), self.loans.leave(job)

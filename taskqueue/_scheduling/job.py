@@ -72,6 +72,13 @@ class JobOptions:
     parent: "Attempt | None" = None  # The task or block of this queue that it is nested in.
     lender: "Attempt | None" = None  # The attempt whose slot it may borrow.
     enclosing: tuple[Any, ...] = ()  # Everything that it is nested in, of any queue, innermost first.
+    has_extras: bool = True  # False lets the scheduler skip its checks for what `finished` looks at.
+
+    def finished(self) -> "JobOptions":
+        """Worth calling on options that many jobs will share, once they are all set."""
+        extras = self.key_limits, self.timeout, self.deadline, self.parent, self.lender
+        self.has_extras = self.is_fired or self.is_request or any(extra is not None for extra in extras)
+        return self
 
     def copy(self) -> "JobOptions":
         """Takes a fifth of the time of `dataclasses.replace`."""
@@ -152,6 +159,9 @@ class Attempt:
         self.unrecorded: Sequence[Permit] = ()  # Those whose limiters have yet to hear the outcome.
         self.timer: Timer | None = None  # Its timeout, and later the delay before its retry.
         self.runner = job.runner  # It changes if a thread hands a coroutine over to a loop.
+
+    def follow(self, previous: "Attempt") -> None:
+        self.number, self.history, self.bodies = previous.number + 1, previous.history, previous.bodies
 
 
 NO_KEYWORDS: dict[str, Any] = {}

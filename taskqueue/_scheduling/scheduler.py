@@ -33,7 +33,6 @@ from .states import (
     BACKING_OFF,
     BLOCKED,
     CANCELLED,
-    DONE,
     NEW,
     RAISED,
     RETURNED,
@@ -48,6 +47,7 @@ from .timers import Timers
 
 # Stands for a success that no rule has looked at, so that a record is made only if a limiter reads it.
 PLAIN_SUCCESS = Outcome(Kind.SUCCEEDED)
+NOTHING_TO_START = object()  # A command may return this, to spare the `dispatch` after it.
 _MOST_GROUP_KEYS = 1000
 _OPEN = State.RUNNING
 
@@ -115,45 +115,49 @@ class Scheduler:
         adder: Attempt | None = None,
         may_follow_up: bool = True,
         room: Promise | None = None,
-    ) -> bool:
-        """Returns whether the job was refused, in which case its task has the error.
+    ) -> object:
+        """Returns `True` if the job was refused, in which case its task has the error.
 
         `adder` is the attempt that adds it, if any. If the queue is full, a job with `room`, or a call, is
         blocked rather than refused. `room` is settled once it no longer is.
         """
         job.task = task
         job.runner = runner = runner or self.threads
-        if adder is not None and adder in self.running:
-            self._note_child(now, adder, job)
-        is_full = self.max_size is not None and self._has_no_room_for(job)
-        if self.state is not _OPEN or is_full:
-            is_follow_up = may_follow_up and adder in self.running
-            error = self.refusal(job, is_follow_up)
-            if error is None and is_full and room is None and not job.options.is_call:
-                name, size = self.reporter.name, self.max_size
-                error = QueueFull(f"{name!r} holds its max_size of {size} tasks; put() waits for room")
-            if error is not None:
-                self.settle(now, job, RAISED, error, is_logged=error is self.failure)
-                return True
-            self.apply(now, "add")
+        is_ordinary = self.state is _OPEN and self.max_size is None and adder is None
+        is_full = not is_ordinary and self._has_no_room_for(job)
+        is_follow_up = not is_ordinary and may_follow_up and adder in self.running
+        if not is_ordinary and self._refuse(now, job, is_follow_up, is_full and room is None):
+            return True
         if not runner.jobs:
             self.gates.runners.add(runner)
         runner.jobs += 1
-        if job.options.deadline is not None:
+        options = job.options
+        if options.deadline is not None:
             self.uses_time = True
-            job.deadline_timer = self.expiries.set(
-                now + job.options.deadline, partial(self._miss_deadline, job)
-            )
+            job.deadline_timer = self.expiries.set(now + options.deadline, partial(self._miss_deadline, job))
         if is_full:
             self.blocked[job] = room, is_follow_up
             job.state = states.BLOCK[job.state]
         else:
-            self._accept(now, job)
-            if room is not None:
-                self.settle_latch(room)
-        if adder is not None or job.options.group is not None:
+            self._accept(now, job, room)
+        if adder is not None:
+            self._note_child(now, adder, job)
+        elif options.group is not None and options.group.stop_reason is not None:
             self.cancel_if_stream_stopped(now, job)
+        elif is_ordinary and not options.has_extras and self.tasks.running >= self.tasks.slots:
+            return NOTHING_TO_START
         return False
+
+    def _refuse(self, now: float, job: Job, is_follow_up: bool, cannot_wait_for_room: bool) -> bool:
+        error = self.refusal(job, is_follow_up)
+        if error is None and cannot_wait_for_room and not job.options.is_call:
+            name, size = self.reporter.name, self.max_size
+            error = QueueFull(f"{name!r} holds its max_size of {size} tasks; put() waits for room")
+        if error is None:
+            self.apply(now, "add")
+        else:
+            self.settle(now, job, RAISED, error, is_logged=error is self.failure)
+        return error is not None
 
     def refusal(self, job: Job, is_follow_up: bool) -> BaseException | None:
         name = self.reporter.name
@@ -172,15 +176,28 @@ class Scheduler:
         return self.tasks.waiting + self.tasks.running >= self.max_size
 
     def _note_child(self, now: float, parent: Attempt, job: Job) -> None:
-        if not job.options.is_request:
+        if parent in self.running and not job.options.is_request:
             self.uses_time = True
             self.stalls.note_add(now, parent, job)
-        for permit in parent.unrecorded:
+        for permit in parent.unrecorded if parent in self.running else ():
             if type(permit.limiter) is Outage:  # A probe may wait for what it adds, so it must not bar it.
                 permit.limiter.record(permit, None, now)
                 self.gates.unpark(parent.job.key_gate)
+        self.cancel_if_stream_stopped(now, job)
 
-    def _accept(self, now: float, job: Job) -> None:
+    def _accept(self, now: float, job: Job, room: Promise | None) -> None:
+        has_extras = job.options.has_extras
+        lane = self._join_key(job) if has_extras else self.tasks
+        job.ticket = self._tickets = self._tickets + 1
+        lane.line.push(job)
+        job.state = states.LINE_UP[job.state]
+        lane.waiting += 1
+        if has_extras or self.reporter.listeners:
+            self._after_lining_up(now, job)
+        if room is not None:
+            self.settle_latch(room)
+
+    def _join_key(self, job: Job) -> Lane:
         options = job.options
         lane = self.requests if options.is_request else self.tasks
         if options.key_limits is not None:
@@ -191,12 +208,7 @@ class Scheduler:
                 used = options.group.request_keys if options.is_request else options.group.task_keys
                 if len(used) < _MOST_GROUP_KEYS:
                     used.add(options.key)
-        job.ticket = self._tickets = self._tickets + 1
-        lane.line.push(job)
-        job.state = states.LINE_UP[job.state]
-        lane.waiting += 1
-        if options.parent or options.is_request or job.deadline_timer or self.reporter.listeners:
-            self._after_lining_up(now, job)
+        return lane
 
     def _after_lining_up(self, now: float, job: Job) -> None:
         options, parent = job.options, job.options.parent
@@ -216,32 +228,25 @@ class Scheduler:
         tasks = self.tasks
         if self.uses_time:
             self.head_ready_at = NEVER
-            if (
-                self.gates.reviews.earliest <= now
-                or self.backoffs.earliest <= now
-                or self.gates.limiter_error
-            ):
+            if self.gates.reviews.earliest <= now or self.backoffs.earliest <= now:
                 self._run_timers(now)
-        while True:
-            if self.blocked:
-                self._admit_blocked(now)
-            if not self.is_starting:
-                break
-            if self._has_several_lines:
-                if not self._advance_best_line(now):
+        if self._has_several_lines or self.blocked:
+            while True:
+                if self.blocked:
+                    self._admit_blocked(now)
+                if not (self.is_starting and self._advance_best_line(now)):
                     break
-            elif not (
-                tasks.waiting and tasks.running < tasks.slots and self._advance(now, tasks, tasks.line)
-            ):
-                break
+        elif self.is_starting:
+            while tasks.running < tasks.slots and tasks.waiting and self._advance(now, tasks, tasks.line):
+                pass
         if self.uses_time:
             retry_at = self.backoffs.earliest if self.is_starting else NEVER
             self.wake_at = min(
                 self.head_ready_at, self.gates.reviews.earliest, self.expiries.earliest, retry_at
             )
-            if self.gates.limiter_error:
-                self.dispatch(now)
-        if self.idle_waiters and not tasks.running and not self.waiting and self._only_responses_open(now):
+            if self.gates.limiter_error is not None:
+                self._fail_queue(now)
+        if not tasks.running and self.idle_waiters and not self.waiting and self._only_responses_open(now):
             for waiter in list(self.idle_waiters):
                 self.settle_latch(waiter)
 
@@ -255,10 +260,7 @@ class Scheduler:
 
     def _admit_blocked(self, now: float) -> None:
         while self.blocked and not self._has_no_room_for(job := next(iter(self.blocked))):
-            room, _ = self.blocked[job]
-            self._accept(now, job)
-            if room is not None:
-                self.settle_latch(room)
+            self._accept(now, job, self.blocked[job][0])
             self.blocked.pop(job, None)
 
     def _advance_best_line(self, now: float) -> bool:
@@ -281,23 +283,17 @@ class Scheduler:
         job = line.head()
         if job is None:
             return False
-        runner, gate, is_borrower = job.runner, job.key_gate, line is not lane.line
+        runner, is_borrower = job.runner, line is not lane.line
         # A runner that is slow to enter its attempts gets no more, or they would come out as a burst.
         if (runner.running >= runner.slots and not is_borrower) or runner.unentered >= CATCH_UP:
             self.gates.park(job, line, runner)
             return True
-        if gate is not None:
+        if (gate := job.key_gate) is not None:
             answer = self.gates.ask_key(now, job, line, is_borrower)
             if isinstance(answer, BaseException):
                 return self._reject(now, job, answer)
             if answer > now:
-                lane.last_shut_key = gate
-                if gate.key is None and len(lane.keys) == 1 and not gate.parked and not is_borrower:
-                    lane.reason = gate.reason  # Parking it would let nobody past.
-                    self.head_ready_at = min(self.head_ready_at, answer)
-                    return False
-                self.gates.park_at_key(job, line, answer)
-                return True
+                return self._hold_at_key(job, line, answer)
             if gate.outage is not None and gate.outage.held_since is not None and not is_borrower:
                 job = holds.choose_probe(job, gate.outage, [line, *gate.parked.values()])
         if lane.asked or self.tasks.cooldown_until > now:
@@ -310,40 +306,48 @@ class Scheduler:
         self._start(now, job, lane, is_borrower)
         return True
 
+    def _hold_at_key(self, job: Job, line: Line[Job], ready_at: float) -> bool:
+        gate = job.key_gate
+        lane = gate.lane
+        lane.last_shut_key = gate
+        if gate.key is None and len(lane.keys) == 1 and not gate.parked and line is lane.line:
+            lane.reason = gate.reason  # Parking it would let nobody past.
+            self.head_ready_at = min(self.head_ready_at, ready_at)
+            return False
+        self.gates.park_at_key(job, line, ready_at)
+        return True
+
     def _start(self, now: float, job: Job, lane: Lane, is_borrower: bool) -> None:
-        counters, gate, runner, line = self.counters, job.key_gate, job.runner, job.line
-        assert line is not None
-        serial = counters.started + 1
-        attempt = Attempt(job, serial, now)
-        if (previous := job.attempt) is not None:
-            attempt.number = previous.number + 1
-            attempt.history, attempt.bodies = previous.history, previous.bodies
-        if lane.asked or gate is not None:  # First, so that Ctrl-C cannot leave a start unpaid for.
+        runner, line, has_extras = job.runner, job.line, job.options.has_extras
+        attempt = Attempt(job, self.counters.started + 1, now)
+        if job.attempt is not None:
+            attempt.follow(job.attempt)
+        if has_extras or lane.asked:  # First, so that Ctrl-C cannot leave a start unpaid for.
             self.gates.acquire(now, attempt, lane, is_borrower)
         self.running[attempt] = None
         job.attempt, job.state, job.line = attempt, states.START[job.state], None
-        counters.started = serial
+        self.counters.started = attempt.serial
         lane.waiting -= 1
         runner.running += 1
         if not is_borrower:
             lane.running += 1
-        if gate is None:
-            line.remove(job)
+        if has_extras and job.key_gate is not None:
+            self._take_key_slot(now, job, line, is_borrower)  # type: ignore[arg-type]
         else:
-            self._take_key_slot(job, line, is_borrower)
+            line.remove(job)  # type: ignore[union-attr]
         if self.reporter.listeners:
             self.reporter.started(job, attempt, now)
-        if attempt.permits or job.options.timeout is not None:
+        if attempt.permits or (has_extras and job.options.timeout is not None):
             runner.unentered += attempt.spacing
             if runner.start(attempt):
                 self.enter(now, attempt)
         else:  # Nothing depends on the moment of entry, so the runner need not report it.
             job.state = states.ENTER[job.state]
             runner.start(attempt)
-        if runner.parked or (gate is not None and gate.parked):
-            self.gates.reopen(now, job)
+        if runner.parked:
+            self.gates.unpark(runner)
 
-    def _take_key_slot(self, job: Job, line: Line[Job], is_borrower: bool) -> None:
+    def _take_key_slot(self, now: float, job: Job, line: Line[Job], is_borrower: bool) -> None:
         gate = job.key_gate
         self.gates.take_out(job, line)
         gate.counters.started += 1
@@ -353,26 +357,33 @@ class Scheduler:
             gate.running += 1
         if job.options.is_request:
             self.gates.update_task_slots()
+        if gate.parked:
+            self.gates.reopen(now, job)
 
-    def enter(self, now: float, attempt: Attempt) -> None:
+    def enter(self, now: float, attempt: Attempt) -> object:
         """The callable is about to be called. Rates and the timeout count from here."""
         job = attempt.job
         if job.state is not STARTING or job.attempt is not attempt:
-            return
+            return NOTHING_TO_START
         job.state, attempt.entered_at = states.ENTER[job.state], now
-        if job.options.timeout is not None:
-            self.uses_time = True
-            attempt.timer = self.expiries.set(now + job.options.timeout, partial(self._time_out, attempt))
         for permit in attempt.permits:
             permit.limiter.enter(permit, now)
         self._leave_starting(now, attempt)
+        if job.options.timeout is not None:
+            self.uses_time = True
+            attempt.timer = self.expiries.set(now + job.options.timeout, partial(self._time_out, attempt))
+        elif self.tasks.running >= self.tasks.slots and not self._has_several_lines:
+            return NOTHING_TO_START
+        return None
 
     def _leave_starting(self, now: float, attempt: Attempt) -> None:
         job = attempt.job
         runner, gate = job.runner, job.key_gate
         runner.unentered = runner.unentered - attempt.spacing if runner.unentered > attempt.spacing else 0.0
-        if runner.parked or (gate is not None and gate.parked):
-            self.gates.reopen(now, job)
+        if runner.parked:
+            self.gates.unpark(runner)
+        if gate is not None and gate.parked:
+            self.gates.unpark(gate)
 
     def hand_over(self, now: float, attempt: Attempt, runner: Runner) -> None:
         """The attempt goes on elsewhere, as when a thread's function has returned a coroutine."""
@@ -393,7 +404,7 @@ class Scheduler:
         if attempt not in self.running:
             return
         if job.state is RUNNING and outcome is not None:
-            self.record_outcome(now, attempt, outcome, value)
+            self._record(now, attempt, outcome, value)
         elif job.state is RUNNING or job.state is STARTING:
             self.cancel(now, job, value, interrupt=False)
         elif job.state is TIMED_OUT or job.state is TIMED_OUT_AND_ENDED:
@@ -401,20 +412,23 @@ class Scheduler:
             return
         self.release_slot(now, attempt)
 
-    def record_outcome(self, now: float, attempt: Attempt, outcome: Outcome, value: object = None) -> bool:
-        """Settle the task, or plan its retry. Returns whether there will be one."""
-        job = attempt.job
-        if job.state is not RUNNING or job.attempt is not attempt:
-            return False
+    def record_outcome(self, now: float, attempt: Attempt, outcome: Outcome) -> bool:
+        """The first half of `finish`, for a callable that keeps its slot. Returns whether a retry follows."""
+        if attempt.job.state is RUNNING and attempt.job.attempt is attempt:
+            self._record(now, attempt, outcome, None)
+        return attempt.job.state is states.RETRYING
+
+    def _record(self, now: float, attempt: Attempt, outcome: Outcome, value: object) -> None:
+        """Settle the task, or plan its retry."""
         if outcome.error is not None:
             return self._record_failure(now, attempt, outcome)
+        job = attempt.job
         self.counters.succeeded += 1
         if attempt.unrecorded or job.key_gate is not None:
             self._record_success(now, attempt, Outcome(outcome.kind) if outcome is PLAIN_SUCCESS else outcome)
         if self.reporter.listeners:
             self.reporter.ended("succeeded", job, now)
         self.settle(now, job, RETURNED, value)
-        return False
 
     def record_timeout(self, now: float, attempt: Attempt, outcome: Outcome) -> None:
         job = attempt.job
@@ -438,7 +452,7 @@ class Scheduler:
                     self.reporter.recovered(gate.key, outcome.host, now - held_since)
         self.gates.record(now, attempt, outcome if self.is_starting else None)  # A pause moves no limit.
 
-    def _record_failure(self, now: float, attempt: Attempt, outcome: Outcome) -> bool:
+    def _record_failure(self, now: float, attempt: Attempt, outcome: Outcome) -> None:
         job, gate, blame = attempt.job, attempt.job.key_gate, Blame.TASK
         longest_wait = self.patience.named_wait if self.patience else NEVER
         outcome.duration = now - attempt.entered_at
@@ -461,11 +475,10 @@ class Scheduler:
         self.gates.record(now, attempt, heard if self.is_starting else None)
         if retry_in is None:
             self.fail(now, job, outcome.error, outcome, interrupt=False)
-            return False
+            return
         attempt.retry_in = retry_in
         job.state = states.RETRY[job.state]
         self.reporter.retrying(job, attempt, outcome, now)
-        return True
 
     def settle(self, now: float, job: Job, status: int, value: object, is_logged: bool = False) -> None:
         """Give the task its outcome. This happens once, whatever races for it."""
@@ -511,36 +524,31 @@ class Scheduler:
 
     def release_slot(self, now: float, attempt: Attempt) -> None:
         """The callable is over and its outcome is recorded. Free the slot, and line up any retry."""
-        job, runner = attempt.job, attempt.runner
-        lane = self.requests if job.options.is_request else self.tasks
+        job = attempt.job
         if attempt.unrecorded:
             self.gates.record(now, attempt, None)
         if attempt.timer is not None:
             self.expiries.cancel(attempt.timer)
-        move = states.RELEASE if job.state is SETTLED else self._place_retry(now, attempt, lane)
+        move = states.RELEASE if job.state is SETTLED else self._place_retry(now, attempt)
         del self.running[attempt]
         job.state = move[job.state]
-        runner.running -= 1
-        if self._has_several_lines and (job in self.loans.shared or job in self.loans.applicants):
-            self.gates.release_shared(now, job, attempt)
+        attempt.runner.running -= 1
+        if attempt.permits or job.options.has_extras or self._has_several_lines:
+            self.gates.release(now, attempt)
         else:
-            lane.running -= 1
-            if job.key_gate is not None:
-                job.key_gate.running -= 1
-            if attempt.permits:
-                for permit in attempt.permits:
-                    permit.limiter.release(permit, now)
-        if runner is not job.runner:
-            runner.jobs -= 1
-            self.gates.retire_if_unused(runner)
-        if lane is self.requests:
-            self.gates.update_task_slots()
+            self.tasks.running -= 1
+        if attempt.runner is not job.runner:
+            attempt.runner.jobs -= 1
+            self.gates.retire_if_unused(attempt.runner)
         if self.stalls.last_added:
             self.stalls.note_release(now, attempt)
-        if job.state is DONE:
+        if move is states.RELEASE:
             self._retire(now, job)
-            return
-        lane.waiting += 1
+        else:
+            self._wait_again(now, job)
+
+    def _wait_again(self, now: float, job: Job) -> None:
+        self.gates.lane_of(job).waiting += 1
         self.gates.reopen(now, job)
         if job.state is WAITING:
             self._after_lining_up(now, job)
@@ -550,21 +558,19 @@ class Scheduler:
                 self._bound_wait_in_hold(now, job)
         self.cancel_if_stream_stopped(now, job)
 
-    def _place_retry(
-        self, now: float, attempt: Attempt, lane: Lane
-    ) -> dict[states.JobState, states.JobState]:
+    def _place_retry(self, now: float, attempt: Attempt) -> dict[states.JobState, states.JobState]:
         if not attempt.retry_in:
-            self._push_retry(attempt.job, lane)
+            self._push_retry(attempt.job)
             return states.LINE_UP
         self.uses_time = True
         attempt.timer = self.backoffs.set(min(now, self._halted_at) + attempt.retry_in, attempt.job)
         return states.BACK_OFF
 
-    def _push_retry(self, job: Job, lane: Lane) -> None:
+    def _push_retry(self, job: Job) -> None:
         """It goes to the back, unless others that it belongs with are waiting for it."""
         if job.options.group is None and not job.options.is_request:
             job.ticket = self._tickets = self._tickets + 1
-        lane.line.push(job)
+        self.gates.lane_of(job).line.push(job)
 
     def _retire(self, now: float, job: Job) -> None:
         runner, gate = job.runner, job.key_gate
@@ -646,14 +652,13 @@ class Scheduler:
     def _run_timers(self, now: float) -> None:
         for job in self.backoffs.due(now) if self.is_starting else ():
             if job.state is BACKING_OFF:
-                self._push_retry(job, self.gates.lane_of(job))
+                self._push_retry(job)
                 job.state = states.LINE_UP[job.state]
                 self.gates.count_held_back(job, -1)
                 self._after_lining_up(now, job)
         self.gates.run_reviews(now)
-        if (error := self.gates.limiter_error) is not None:
-            self.gates.limiter_error = None
-            self._fail_queue(now, error)
+        if self.gates.limiter_error is not None:
+            self._fail_queue(now)
 
     def expire(self, now: float) -> None:
         """The alarm has rung. Only this ends timeouts and deadlines, so no caller runs their callbacks."""
@@ -735,9 +740,10 @@ class Scheduler:
             self.gates.resume(now, halted_at)
         return True
 
-    def _fail_queue(self, now: float, error: BaseException) -> None:
-        """The tasks fail. Callables that are running are left to finish."""
-        if not self.apply(now, "fail"):
+    def _fail_queue(self, now: float) -> None:
+        """A limiter cannot go on, so the tasks fail. Callables that are running are left to finish."""
+        error, self.gates.limiter_error = self.gates.limiter_error, None
+        if error is None or not self.apply(now, "fail"):
             return
         self.failure, self._failure_traceback = error, error.__traceback__
         self.reporter.queue_failed(error)
