@@ -1,17 +1,22 @@
 """`stats()` as Prometheus metrics."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
+from itertools import accumulate
+from typing import get_args
 
 try:
-    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
     from prometheus_client.registry import Collector
 except ImportError as error:
     raise ImportError(
         "taskqueue.prometheus needs prometheus-client: pip install prometheus-client"
     ) from error
 
+from ._events import Event
 from ._queue import TaskQueue
-from ._stats import State
+from ._scheduling.snapshot import queue_rate
+from ._stats import Reason, State
 
 __all__ = ["QueueCollector"]
 
@@ -19,6 +24,7 @@ __all__ = ["QueueCollector"]
 _GAUGES = [
     ("waiting", "waiting", "Tasks waiting, for a first attempt or a retry."),
     ("running", "running", "Tasks that hold a slot."),
+    ("concurrency", "concurrency", "The cap now in force."),
     ("concurrency", "concurrency", "The cap now in force."),
     ("rate", "rate", "Starts per interval that the first limit allows now."),
     ("cooldown_remaining", "cooldown_remaining_seconds", "Time until the cooldown ends."),
@@ -28,6 +34,7 @@ _COUNTERS = [
     ("succeeded", "succeeded", "Attempts that succeeded."),
     ("failed", "failed", "Attempts that failed."),
     ("throttled", "throttled", "Failed attempts that meant too fast."),
+    ("throttled", "throttled", 'Failed attempts that meant "too fast".'),
     ("retried", "retried", "Failed attempts that were given another try."),
     ("cancelled", "cancelled", "Tasks cancelled one by one."),
     ("rate_increases", "rate_increases", "Times an adaptive rate went up."),
@@ -35,10 +42,40 @@ _COUNTERS = [
     ("cooldowns", "cooldowns", "Cooldowns that moved the end later."),
     ("cooldown_total", "cooldown_seconds", "Time that cooldowns added."),
 ]
+# Fields of `Stats` that have one of a few values. Each value gets a label.
+_CHOICES = [
+    ("state", "state", [state.value for state in State], "1 for the state it is in."),
+    ("limited_by", "reason", get_args(Reason), "1 for what holds the waiting tasks back."),
+]
+# A field of `Event`, its metric, and its help.
+_HISTOGRAMS = [
+    ("waited", "waiting_seconds", "Time that attempts waited to start."),
+    ("duration", "running_seconds", "Time that attempts ran."),
+]
+_BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 900.0, 3600.0)
+
+
+class _Timings:
+    """One queue's histograms. It hears of one event at a time, so it needs no lock."""
+
+    def __init__(self, queue: TaskQueue) -> None:
+        self.engine = queue._engine
+        self.counts = {field: [0] * (len(_BOUNDS) + 1) for field, _, _ in _HISTOGRAMS}
+        self.sums = dict.fromkeys(self.counts, 0.0)
+        self.engine.listen(self._observe)
+
+    def _observe(self, event: Event) -> None:
+        for field, counts in self.counts.items():
+            if (seconds := getattr(event, field)) is not None:
+                counts[bisect_left(_BOUNDS, seconds)] += 1
+                self.sums[field] += seconds
 
 
 class QueueCollector(Collector):
-    """Exports each queue's `stats()`, with its name as the label `queue`. Register one for all queues."""
+    """Exports each queue's `stats()`, with its name as the label `queue`. Register one for all queues.
+
+    The histograms count from when the collector is made.
+    """
 
     def __init__(self, *queues: TaskQueue) -> None:
         for queue in queues:
@@ -48,6 +85,7 @@ class QueueCollector(Collector):
         if len(set(names)) < len(names):
             raise ValueError(f"queues must each have a name of their own, not {names}")
         self._queues = queues
+        self._timings = {queue.name: _Timings(queue) for queue in queues}
 
     def collect(self) -> Iterator[Metric]:
         snapshots = {queue.name: queue.stats() for queue in self._queues}
@@ -58,8 +96,30 @@ class QueueCollector(Collector):
                     if (value := getattr(stats, field)) is not None:
                         family.add_metric([name], value)
                 yield family
-        states = GaugeMetricFamily("taskqueue_state", "1 for the state it is in.", labels=["queue", "state"])
-        for name, stats in snapshots.items():
-            for state in State:
-                states.add_metric([name, state.value], stats.state is state)
-        yield states
+        for field, label, values, description in _CHOICES:
+            choices = GaugeMetricFamily(f"taskqueue_{field}", description, labels=["queue", label])
+            for name, stats in snapshots.items():
+                for value in values:
+                    choices.add_metric([name, value], getattr(stats, field) == value)
+            yield choices
+        yield self._rates_per_second()
+        yield from self._histograms()
+
+    def _rates_per_second(self) -> Metric:
+        family = GaugeMetricFamily("taskqueue_rate_per_second", "The rate, per second.", labels=["queue"])
+        for queue in self._queues:
+            rate, period = queue._engine.lock.read(queue_rate, queue._engine.scheduler)
+            if rate is not None:
+                family.add_metric([queue.name], rate / period)
+        return family
+
+    def _histograms(self) -> Iterator[Metric]:
+        for queue in self._queues:
+            if self._timings[queue.name].engine is not queue._engine:  # A forked child counts afresh.
+                self._timings[queue.name] = _Timings(queue)
+        for field, metric, description in _HISTOGRAMS:
+            family = HistogramMetricFamily(f"taskqueue_{metric}", description, labels=["queue"])
+            for name, timings in self._timings.items():
+                buckets = zip([*map(str, _BOUNDS), "+Inf"], accumulate(timings.counts[field]), strict=True)
+                family.add_metric([name], list(buckets), timings.sums[field])
+            yield family
