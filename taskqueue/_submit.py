@@ -14,6 +14,7 @@ from collections.abc import (
     Mapping,
 )
 from contextvars import copy_context
+from os import PathLike
 from typing import Any, TypedDict, TypeVar, cast, overload
 
 from typing_extensions import ParamSpec, Unpack
@@ -27,10 +28,11 @@ from ._engine import Engine
 from ._options import Options
 from ._retry import Retry
 from ._runners.loops import LoopRunner
-from ._scheduling.job import NO_RETRY, Group, Job, JobOptions
-from ._streams.async_stream import AsyncStream, entered
-from ._streams.buffer import Batch
+from ._scheduling.job import NO_RETRY, Job, JobOptions
+from ._streams.async_stream import AsyncStream
+from ._streams.journal.journal import Codec
 from ._streams.mapping import map_in_order
+from ._streams.settings import stream_settings
 from ._streams.stream import Stream
 from ._task import Latch, Task, to_asyncio
 
@@ -65,9 +67,6 @@ class Submitter:
             options = self._options.for_task(self._engine, args, kwargs)
         return Job(fn, args, kwargs, copy_context(), options, loop)
 
-    def _with(self, **values: object) -> "QueueView":
-        return QueueView(self, self._options.with_fixed(values))
-
     def _put(
         self, job: Job, on_loop: bool, may_follow_up: bool = True, timeout: float | None = None
     ) -> Task[Any]:
@@ -90,7 +89,12 @@ class Submitter:
             return engine.add(job, True)
         room = Latch(engine, [job])
         task = engine.add(job, True, True, room)
-        await entered(task, room)
+        try:
+            if await room is False:
+                await task
+        except BaseException:
+            task.abort()
+            raise
         return task
 
     def _put_blocking(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], **how: Any) -> Task[Any]:
@@ -210,7 +214,11 @@ class Submitter:
         *,
         ordered: bool = False,
         progress: bool = False,
-        buffersize: int = 1000,
+        total: int | None = None,
+        buffersize: int | None = None,
+        journal: str | PathLike[str] | None = None,
+        id: Callable[[Item], object] | None = None,
+        codec: Codec | None = None,
     ) -> Stream[Item, T]: ...
     @overload
     def stream(
@@ -220,7 +228,11 @@ class Submitter:
         *,
         ordered: bool = False,
         progress: bool = False,
-        buffersize: int = 1000,
+        total: int | None = None,
+        buffersize: int | None = None,
+        journal: str | PathLike[str] | None = None,
+        id: Callable[[Item], object] | None = None,
+        codec: Codec | None = None,
     ) -> Stream[Item, T]: ...
     def stream(
         self,
@@ -229,24 +241,36 @@ class Submitter:
         *,
         ordered: bool = False,
         progress: bool = False,
-        buffersize: int = 1000,
+        total: int | None = None,
+        buffersize: int | None = None,
+        journal: str | PathLike[str] | None = None,
+        id: Callable[[Item], object] | None = None,
+        codec: Codec | None = None,
     ) -> Stream[Item, Any]:
         """Call `fn(item)` for each item, and yield `(item, task)` as each task is done.
 
-        One failure ends nothing. Leaving the loop aborts the tasks that the stream added.
+        One failure ends nothing. Leaving the loop aborts the tasks that the stream added. Ctrl-C while it
+        waits starts nothing more, yields what is finished or running, and then raises.
 
         Args:
             ordered: Yield in the order of `items`, not as tasks finish.
-            progress: Draw a progress bar. Needs tqdm.
-            buffersize: The most items to read ahead of the consumer.
+            progress: Show a progress bar. Needs tqdm.
+            total: How many items there are, if they have no `len`.
+            buffersize: The most items to read ahead of the consumer. The default follows the slots.
+            journal: A file that keeps each success. Run again, the stream yields those without a call.
+            id: Gives the plain data by which the journal knows an item. The default is the item itself.
+            codec: Has `dumps` and `loads`, as `pickle` does, for results that are not plain data.
+
+        Raises:
+            GaveUp: The queue gave up on every server that the stream has used.
         """
         checks.task_function(fn)
         if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
             raise TypeError(f"items must be an iterable (stream_async takes async ones too), not {items!r}")
-        batch: Batch[Item, Any] = Batch(self._engine, items, ordered, progress, buffersize)
-        source = iter(items)
-        view = self._with(group=Group(source))
-        return Stream(batch, source, lambda item: view._put_blocking(fn, (item,), {}))
+        settings = stream_settings(
+            self, fn, is_async(fn), items, ordered, progress, total, buffersize, journal, id, codec
+        )
+        return Stream(settings, iter(items))
 
     @overload
     def stream_async(
@@ -256,7 +280,11 @@ class Submitter:
         *,
         ordered: bool = False,
         progress: bool = False,
-        buffersize: int = 1000,
+        total: int | None = None,
+        buffersize: int | None = None,
+        journal: str | PathLike[str] | None = None,
+        id: Callable[[Item], object] | None = None,
+        codec: Codec | None = None,
     ) -> AsyncStream[Item, T]: ...
     @overload
     def stream_async(
@@ -266,7 +294,11 @@ class Submitter:
         *,
         ordered: bool = False,
         progress: bool = False,
-        buffersize: int = 1000,
+        total: int | None = None,
+        buffersize: int | None = None,
+        journal: str | PathLike[str] | None = None,
+        id: Callable[[Item], object] | None = None,
+        codec: Codec | None = None,
     ) -> AsyncStream[Item, T]: ...
     def stream_async(
         self,
@@ -275,19 +307,20 @@ class Submitter:
         *,
         ordered: bool = False,
         progress: bool = False,
-        buffersize: int = 1000,
+        total: int | None = None,
+        buffersize: int | None = None,
+        journal: str | PathLike[str] | None = None,
+        id: Callable[[Item], object] | None = None,
+        codec: Codec | None = None,
     ) -> AsyncStream[Item, Any]:
         """`stream` for `async for`. It calls `fn` on the loop, and `items` may be an async iterable."""
         checks.task_function(fn)
         if not isinstance(items, Iterable | AsyncIterable) and not hasattr(items, "__getitem__"):
             raise TypeError(f"items must be an iterable or an async iterable, not {items!r}")
-
-        view = self._with(group=Group(items))
-
-        def make_job(item: Item) -> Job:
-            return view._job(fn, (item,), {}, asyncio.get_running_loop())
-
-        return AsyncStream(Batch(self._engine, items, ordered, progress, buffersize), items, make_job)
+        settings = stream_settings(
+            self, fn, True, items, ordered, progress, total, buffersize, journal, id, codec
+        )
+        return AsyncStream(settings, items)
 
     def wrap(self, fn: Function) -> Function:
         """A decorator that sends every call of `fn` through the queue, waiting for room if need be.

@@ -1,7 +1,8 @@
 """What `stream_async` returns."""
 
 import asyncio
-from collections.abc import AsyncIterable, Callable, Iterable
+import sys
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from contextlib import suppress
 from types import TracebackType
 from typing import Any, Generic, TypeVar
@@ -9,155 +10,181 @@ from typing import Any, Generic, TypeVar
 from typing_extensions import Self
 
 from .._compat import running_loop
-from .._scheduling.job import Job
-from .._task import Latch, Task
-from .buffer import END, Batch, Closing, never_silent
+from .._task import Task
+from .buffer import Buffer
+from .journal.journal import Journal
+from .settings import StreamSettings
 
 Item = TypeVar("Item")
 T = TypeVar("T")
 
+_END: Any = object()
+_READS_PER_TURN = 1000  # Then the loop's other work gets a turn.
 
-class AsyncStream(Closing[Item, T]):
+
+class AsyncStream(Generic[Item, T]):
     """An async iterator of `(item, task)`, and an async context manager that closes it."""
 
-    def __init__(
-        self,
-        batch: Batch[Item, T],
-        items: Iterable[Item] | AsyncIterable[Item],
-        make_job: Callable[[Item], Job],
-    ) -> None:
-        self._batch = batch
-        self._feeder = _Feeder(batch, items, make_job)
+    def __init__(self, settings: StreamSettings, items: Iterable[Item] | AsyncIterable[Item]) -> None:
+        self._queue = settings.queue
+        self._wakeup = _AsyncWakeup()
+        self._buffer: Buffer[Item, T] = Buffer(settings, items, self._wakeup.ring)
+        self._reader = _Reader(self._buffer, items)
+        if settings.progress is not None:
+            settings.progress.start()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> tuple[Item, Task[T]]:
-        batch, feeder = self._batch, self._feeder
-        feeder.nudge()
-        while not batch.has_result():
-            if batch.is_over():
-                batch.finish()
-                raise StopAsyncIteration
-            try:
-                await feeder.news.wait(batch.has_result)
-            except BaseException:
-                del self  # Or the traceback would keep the stream open after its loop has been left.
-                raise
-        return batch.take()
+        buffer, reader = self._buffer, self._reader
+        try:
+            while True:
+                buffer.refill()
+                reader.resume()
+                if (pair := buffer.take()) is not None:
+                    return pair
+                if buffer.is_over():
+                    break
+                await self._wakeup.wait()
+        finally:
+            del self  # A traceback keeps this frame, which must not keep the stream open.
+        try:
+            buffer.finish()
+        finally:
+            reader.stop()
+            await _journal_closed(buffer.journal)
+        raise StopAsyncIteration
 
     async def aclose(self) -> None:
         """Abort the tasks that this stream added and has not yielded."""
-        self._close(quietly=True)
+        await self.__aexit__(None, None, None)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(
-        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._close(quietly=kind is None)
+        self._buffer.close(error, is_deliberate=True)
+        self._reader.stop()
+        await _journal_closed(self._buffer.journal)
 
-    def _close(self, *, quietly: bool) -> None:
-        super()._close(quietly=quietly)
-        self._feeder.stop(quietly=quietly)
+    def __del__(self) -> None:
+        """Leaving an `async for` loop drops the stream, unless a variable holds it."""
+        if not sys.is_finalizing() and hasattr(self, "_reader"):
+            self._buffer.close()
+            self._reader.stop()
 
 
-class _Feeder(Generic[Item, T]):
+async def _journal_closed(journal: Journal | None) -> None:
+    if journal is not None:
+        await asyncio.to_thread(journal.wait_until_closed)
+
+
+class _Reader(Generic[Item, T]):
     """Reads items in a task of its own, so that a slow source holds back no result."""
 
-    def __init__(
-        self,
-        batch: Batch[Item, T],
-        items: Iterable[Item] | AsyncIterable[Item],
-        make_job: Callable[[Item], Job],
-    ) -> None:
-        self.news = _Bell()
-        self._demand = _Bell()
-        self._batch = batch
+    def __init__(self, buffer: Buffer[Item, T], items: Iterable[Item] | AsyncIterable[Item]) -> None:
+        self._buffer = buffer
         self._items = items
-        self._make_job = make_job
         self._task: asyncio.Task[None] | None = None
-        batch.wake = self.news.ring
+        self._resumed: asyncio.Future[None] | None = None  # While it waits for room.
 
-    def nudge(self) -> None:
-        if self._demand.waiter is not None:
-            self._demand.ring()
-        elif self._task is None and self._batch.is_reading:
-            self._task = asyncio.ensure_future(self._feed())
-            self._task.add_done_callback(self._stopped)
+    def resume(self) -> None:
+        if (resumed := self._resumed) is not None:
+            self._resumed = None
+            _set_unless_done(resumed)
+        elif self._task is None and self._buffer.is_reading:
+            self._task = asyncio.ensure_future(self._run())
+            self._task.add_done_callback(self._ended)
 
-    def stop(self, *, quietly: bool) -> None:
-        if quietly and isinstance(self._items, Closing):
-            self._items.is_excused = True
+    def stop(self) -> None:
         if task := self._task:
-            with suppress(RuntimeError):
+            with suppress(RuntimeError):  # The loop has closed.
                 task.get_loop().call_soon_threadsafe(task.cancel)
-        self.news.ring()
 
-    async def _feed(self) -> None:
-        batch, items = self._batch, self._items
+    async def _run(self) -> None:
+        buffer, items, loop = self._buffer, self._items, asyncio.get_running_loop()
+        if buffer.journal is not None:
+            await asyncio.to_thread(buffer.journal.open)
         source = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
-        is_async, is_bounded = isinstance(items, AsyncIterable), batch.engine.settings.max_size is not None
-        while batch.is_reading:
-            if not batch.wants_item():
-                await self._demand.wait(batch.wants_item)  # Only the consumer rings.
+        is_async, reads = isinstance(source, AsyncIterator), 0
+        while buffer.is_reading:
+            if (room := min(buffer.room(), _READS_PER_TURN)) <= 0:
+                self._resumed, reads = loop.create_future(), 0
+                await self._resumed
                 continue
-            item: Any = await anext(source, END) if is_async else next(source, END)  # type: ignore[arg-type]
-            if item is END or not batch.is_reading:
-                return
-            job = self._make_job(item)
-            room = Latch(batch.engine, [job]) if is_bounded else None
-            task = batch.engine.add(job, True, True, room)
-            if room is not None:
-                await entered(task, room)
-                if not batch.is_reading:  # The stream was closed meanwhile.
-                    task.abort()
-                    return
-            batch.track(item, task)
+            if is_async:
+                # What is read must be added before the source gets to wait, so there is one item at a time.
+                item = await anext(source, _END)  # type: ignore[arg-type]
+                await self._add(iter(() if item is _END else (item,)), 1, loop)
+            else:
+                await self._add(source, room, loop)  # type: ignore[arg-type]
+            reads += 1 if is_async else room
+            if reads >= _READS_PER_TURN:
+                reads = 0
+                await asyncio.sleep(0)
 
-    def _stopped(self, task: "asyncio.Task[None]") -> None:
-        if self._batch.is_reading:
-            error = asyncio.CancelledError() if task.cancelled() else task.exception()
-            self._batch.stop_reading(error and never_silent(error))
+    async def _add(self, source: Iterator[Item], count: int, loop: object) -> None:
+        buffer, journal = self._buffer, self._buffer.journal
+        items, fingerprints = [], []
+        item: Any = None
+        try:
+            while count and buffer.is_reading and (item := next(source, _END)) is not _END:
+                count -= 1
+                if journal is None:
+                    buffer.add(item, loop)
+                else:
+                    fingerprints.append(journal.identify(item))
+                    items.append(item)
+        finally:  # Those before an item that raises still run.
+            if journal is not None and items:
+                entries = await asyncio.to_thread(list, map(journal.look_up, fingerprints))
+                for earlier, entry in zip(items, entries, strict=True):
+                    buffer.add(earlier, loop, entry)
+        if item is _END:
+            buffer.note_end_of_items()
+
+    def _ended(self, task: "asyncio.Task[None]") -> None:
+        error = asyncio.CancelledError() if task.cancelled() else task.exception()
+        if error is not None and self._buffer.is_reading:
+            self._buffer.stop_reading(error)
         # The task here, on its loop (see `LoopRunner`); the source, as it may be a stream that this closes.
         self._task, self._items = None, ()
-        self.news.ring()
+        self._buffer.wake()
 
 
-class _Bell:
-    """Wakes one coroutine, from any thread."""
+class _AsyncWakeup:
+    """As `Wakeup`, for a coroutine: any thread may ring, and a ring that nobody waits for is kept."""
 
     def __init__(self) -> None:
-        self.waiter: asyncio.Future[None] | None = None
+        self._is_rung = False
+        self._waiter: asyncio.Future[None] | None = None
 
-    async def wait(self, is_needless: Callable[[], bool]) -> None:
-        if self.waiter is not None and not self.waiter.done():
+    async def wait(self) -> None:
+        if self._waiter is not None:
             raise RuntimeError("a stream can have only one consumer at a time")
-        self.waiter = waiter = asyncio.get_running_loop().create_future()
-        if is_needless():  # Another thread got in first.
-            waiter.cancel()
-        else:
-            await waiter
+        try:
+            self._waiter = waiter = asyncio.get_running_loop().create_future()
+            if not self._is_rung:
+                await waiter
+        finally:
+            self._is_rung, self._waiter = False, None
 
     def ring(self) -> None:
-        waiter = self.waiter
-        if waiter is None:
+        if self._is_rung:
+            return
+        self._is_rung = True
+        if (waiter := self._waiter) is None:
             return
         if running_loop() is waiter.get_loop():
-            self.waiter = None
-            if not waiter.done():
-                waiter.set_result(None)
+            _set_unless_done(waiter)
         else:
-            with suppress(RuntimeError):
-                waiter.get_loop().call_soon_threadsafe(self.ring)
+            with suppress(RuntimeError):  # The loop has closed.
+                waiter.get_loop().call_soon_threadsafe(_set_unless_done, waiter)
 
 
-async def entered(task: Task[Any], room: Latch) -> None:
-    """Wait until a task that may be blocked is in the queue. Raises what turned it away."""
-    try:
-        if await room is False:
-            await task
-    except BaseException:
-        task.abort()
-        raise
+def _set_unless_done(future: "asyncio.Future[None]") -> None:
+    if not future.done():
+        future.set_result(None)

@@ -1,118 +1,280 @@
-"""What `stream` and `stream_async` share."""
+"""What `stream` and `stream_async` share: an item's way from being read to being yielded.
 
-import sys
+    add -> (set aside) -> the queue runs it -> (the journal keeps it) -> take
+
+A stream ends in three steps, and may begin at any of them. `stop_reading` lets all that was read run.
+`stop_starting` lets only what is running finish. `close` aborts everything.
+"""
+
+import logging
 from collections import deque
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from contextvars import copy_context
+from typing import Any, Generic, TypeAlias, TypeVar
 
-from .. import _checks as checks
-from .._engine import Engine
-from .._log import logger
-from .._scheduling import controls
-from .._task import Task
-from .progress import Progress
+from .._errors import GaveUp
+from .._log import logger, name_of
+from .._scheduling import controls, snapshot
+from .._scheduling.job import Group, Job
+from .._scheduling.states import CANCELLED, RAISED, RETURNED
+from .._task import Latch, Task
+from .journal.journal import Entry
+from .read_ahead import MOST_UNYIELDED, ReadAhead
+from .settings import StreamSettings
+from .tally import Tally, has_run
 
 Item = TypeVar("Item")
 T = TypeVar("T")
 
+# A task's arguments. Each is a tuple of its own, so it tells equal items apart.
+Args: TypeAlias = tuple[Any]
 
-class Batch(Generic[Item, T]):
-    """The tasks that a stream has added and not yet yielded."""
+_STOPPED, _CLOSED = "its stream was stopped", "its stream was closed"
 
-    def __init__(self, engine: Engine, items: object, ordered: bool, progress: bool, buffersize: int) -> None:
-        checks.flag("ordered", ordered)
-        checks.flag("progress", progress)
-        self.engine = engine
-        self.items: dict[Task[T], Item] = {}
-        self.is_reading = True
-        self.error: BaseException | None = None  # What stopped the reading. It is raised last.
-        self.wake: Callable[[], None] = lambda: None
-        self._buffersize = checks.count("buffersize", buffersize)
-        self._ordered = ordered
+
+class Buffer(Generic[Item, T]):
+    """The items that a stream has read and not yet yielded."""
+
+    def __init__(self, settings: StreamSettings, source: object, wake: Callable[[], None]) -> None:
+        engine, options = settings.engine, settings.options
+        self.engine, self.journal = engine, settings.journal
+        self.is_reading, self.is_closed = True, False
+        self.error: BaseException | None = None  # What stopped the stream. It is raised last.
+        self.wake = wake
+        self._group = group = Group(source, self._keep if self.journal else None, wake)
+        self._options = options.with_fixed({"group": group})
+        self._fn, self._is_on_loop, self._is_ordered = settings.fn, settings.is_on_loop, settings.is_ordered
+        self._shares_options = options.are_the_same_for_all
+        self._progress = settings.progress
+        self._tally = Tally(settings.total)
+        self._read_ahead: ReadAhead[Job] = ReadAhead(
+            engine.scheduler, group, options, settings.buffersize, settings.is_ordered
+        )
+        self._tasks: dict[Task[T], Args] = {}
         self._in_turn: deque[Task[T]] = deque()  # All the tasks if ordered; else those that are done.
-        self._progress = Progress(engine, items) if progress else None
+        self._done: set[Task[T]] = set()  # Only if ordered.
+        self._keys: dict[Task[T], Hashable] = {}  # Only if items are set aside.
+        self._entries: dict[int, Entry] = {}  # By the `id` of the arguments. Only with a journal.
+        self._blocked: Latch | None = None  # Of the latest job, if the queue has a `max_size`.
+        self._journal_failure: Exception | None = None
+        if self.journal is not None:
+            self.journal.on_failure = self._journal_failed
 
-    def wants_item(self) -> bool:
-        return self.is_reading and len(self.items) < self._buffersize
+    # Reading
 
-    def has_result(self) -> bool:
-        return bool(self._in_turn) and self._in_turn[0].done()
+    def room(self) -> int:
+        """How many items to read now."""
+        if not self.is_reading or self.engine.lock.is_inherited:
+            return 0
+        room, ahead = self._room_in_queue(), self._read_ahead
+        return min(room, MOST_UNYIELDED - len(self._tasks) - ahead.aside_count) if ahead.sets_aside else room
 
-    def is_over(self) -> bool:
-        return not self.is_reading and not self.items
+    def add(self, item: Item, loop: object, entry: Entry | None = None) -> None:
+        """Raises what ends the reading, such as `QueueClosed`."""
+        engine, options, args = self.engine, self._options, (item,)
+        self._tally.read += 1
+        if entry is not None and entry.row is not None:
+            assert self.journal is not None
+            self._add_settled(args, RETURNED, self.journal.load(entry.row))
+            self._tally.reused += 1
+            return
+        job = Job(self._fn, args, {}, copy_context(), options.fixed, loop)
+        if not self._shares_options or engine.settings.checks_every_task:
+            try:
+                job.options = options.for_task(engine, args, {})
+            except Exception as error:
+                if not options.computed:
+                    raise  # It would be the same for every item.
+                self._add_settled(args, RAISED, error, job)
+                return
+        if entry is not None:
+            self._entries[id(args)] = entry
+        if not (self._read_ahead.sets_aside and self._read_ahead.set_aside(job.options.key, job)):
+            self._give_to_queue(job)
 
-    def awaited_tasks(self) -> list[Task[T]]:
-        """Those of which any one would give a result."""
-        tasks = list(self.items)  # In one step, as another thread may be asking.
-        return tasks[:1] if self._ordered else tasks
+    def refill(self) -> None:
+        """Give the queue the items that were set aside, as far as their keys have caught up."""
+        ahead = self._read_ahead
+        try:
+            while ahead.due_keys and self._group.stop_reason is None and self._room_in_queue() > 0:
+                if (job := ahead.take_due()) is not None:
+                    self._give_to_queue(job)
+        except Exception as error:
+            self.stop_reading(error)
+            ahead.clear()
 
-    def awaited(self) -> list[Any]:
-        return [task._job for task in self.awaited_tasks()]
+    def _room_in_queue(self) -> int:
+        early = len(self._done) if self._done and not self.is_next_done() else 0
+        room = self._read_ahead.room(len(self._tasks), early)
+        if self.engine.settings.max_size is None:
+            return room
+        return min(room, self._blocked is None or self._blocked.done())
 
-    def track(self, item: Item, task: Task[T]) -> None:
-        self.items[task] = item
-        if self._ordered:
-            self._in_turn.append(task)
-        task.add_done_callback(self._task_done)
+    def _give_to_queue(self, job: Job) -> None:
+        engine, blocked = self.engine, None
+        task: Task[T] = Task(engine, job)
+        task._callbacks = [self._task_done]  # Nobody else has seen it, so this needs no lock.
+        if engine.settings.max_size is not None:
+            blocked = Latch(engine, [job])
+            blocked._callbacks = [self._room_found]
+        try:
+            self._tasks[task] = job.args
+            if self._is_ordered:
+                self._in_turn.append(task)
+            elif self._read_ahead.sets_aside:
+                self._keys[task] = job.options.key
+            engine.add(job, self._is_on_loop, True, blocked, task)
+        except BaseException:
+            self._tasks.pop(task, None)
+            raise
+        self._blocked = blocked
 
-    def stop_reading(self, error: BaseException | None = None) -> None:
-        self.is_reading, self.error = False, error
+    def _add_settled(self, args: Args, status: int, value: object, job: Job | None = None) -> None:
+        task: Task[T] = Task(self.engine, job)
+        task._settle(status, value)
+        self._in_turn.append(task)
+        self._tasks[task] = args
+        if self._is_ordered:
+            self._done.add(task)
+        if self._progress is not None:
+            self._progress.count("reused" if status == RETURNED else "failed")
+        self.wake()
 
-    def take(self) -> tuple[Item, Task[T]]:
-        task = self._in_turn.popleft()
-        return self.items.pop(task), task
+    # What the queue calls, on any thread
 
-    def close(self, *, quietly: bool) -> None:
-        self.is_reading = False
-        tasks, self.items = list(self.items), {}
-        progress, self._progress = self._progress, None
-        if progress is not None:
-            progress.close()
-        if tasks and not self.engine.lock.is_inherited:
-            jobs = [job for task in tasks if (job := task._job) is not None]
-            self.engine.lock.run(controls.cancel_all, self.engine.scheduler, jobs, "its stream was closed")
-            self._in_turn.clear()
-            if not quietly:
-                logger.warning("%r: a stream was cut short; %d item(s) dropped", self.engine.name, len(tasks))
+    def _room_found(self, _: object) -> None:
+        self.wake()
 
-    def finish(self) -> None:
-        self.close(quietly=True)
-        error, self.error = self.error, None
-        if error is not None:
-            raise error
+    def _keep(self, args: tuple[Any, ...], value: object) -> Future[None] | None:
+        entry = self._entries.get(id(args))
+        return self.journal.save(entry, value) if self.journal and entry else None
+
+    def _journal_failed(self, error: Exception) -> None:
+        if self._journal_failure is None:
+            self._journal_failure = error
+            self.stop_starting(error)
 
     def _task_done(self, task: Task[T]) -> None:
-        if progress := self._progress:
-            progress.count(task)
-        if not self._ordered:
+        if task._status == RAISED and self.error is None and self.engine.settings.patience:
+            engine = self.engine
+            now = engine.settings.clock.now()
+            if error := engine.lock.read(snapshot.given_up, now, engine.scheduler, self._group):
+                self.stop_reading(error)
+        if (progress := self._progress) is not None and not _was_stopped(task):
+            progress.count("succeeded" if task._status == RETURNED else "failed")
+        if self._is_ordered:
+            self._done.add(task)
+        else:
             self._in_turn.append(task)
         self.wake()
 
+    # Yielding
 
-class Closing(Generic[Item, T]):
-    _batch: Batch[Item, T]
-    is_excused = False  # It fed a stream that was left on purpose.
+    def take(self) -> tuple[Item, Task[T]] | None:
+        """The next item and its task, if that is done."""
+        in_turn = self._in_turn
+        while in_turn:
+            task = in_turn[0]
+            if not task._status and task in self._tasks:
+                return None
+            args = self._tasks.pop(task, None)
+            in_turn.popleft()
+            if self._is_ordered:
+                self._done.discard(task)
+            if args is None or (task._status == CANCELLED and _was_stopped(task)):
+                continue
+            if self._entries:
+                self._entries.pop(id(args), None)
+            if self._keys and task in self._keys:
+                self._read_ahead.note_yielded(self._keys.pop(task))
+            self._tally.yielded += 1
+            if task._status != RETURNED and not has_run(task):
+                self._tally.yielded_unrun += 1
+            return args[0], task
+        return None
 
-    def _close(self, *, quietly: bool) -> None:
-        self._batch.close(quietly=quietly)
+    def is_next_done(self) -> bool:
+        return bool(self._in_turn) and self._in_turn[0].done()
 
-    def __del__(self) -> None:
-        """Leaving a `for` loop drops the iterator."""
-        if not sys.is_finalizing() and hasattr(self, "_batch"):
-            self._close(quietly=self.is_excused)
+    def is_over(self) -> bool:
+        """Ask it after `refill`, which leaves nothing aside unless the queue has a task."""
+        return not self.is_reading and not self._tasks
+
+    def awaited(self) -> list[Job | None]:
+        """The jobs of which any one would give a result. Another thread may be asking."""
+        tasks = list(self._tasks)
+        return [task._job for task in (tasks[:1] if self._is_ordered else tasks)]
+
+    # Ending
+
+    def note_end_of_items(self) -> None:
+        self._tally.is_all_read, self.is_reading = True, False
+        if self._progress is not None:
+            self._progress.total = self._tally.read
+
+    def stop_reading(self, error: BaseException) -> None:
+        if isinstance(error, StopIteration | StopAsyncIteration):  # It would pass for the end of the items.
+            cause, error = error, RuntimeError(f"adding an item raised {type(error).__name__}")
+            error.__cause__ = cause
+        if self.error is None:
+            self.error = error
+        self.is_reading = False
+
+    def stop_starting(self, error: BaseException) -> None:
+        if not isinstance(self.error, KeyboardInterrupt):
+            self.error = error
+        self.is_reading = False
+        self.engine.lock.run(controls.stop_stream, self.engine.scheduler, self._group, _STOPPED)
+
+    def stop_for_ctrl_c(self, interrupt: KeyboardInterrupt) -> None:
+        self.stop_starting(interrupt)
+        self.engine.waits.note_ctrl_c()
+        tasks = list(self._tasks)
+        if not self._is_ordered:  # Ctrl-C may have cut a callback short. `take` skips what is there twice.
+            self._in_turn.extend([task for task in tasks if task.done()])
+        if running := sum(task.running() for task in tasks):
+            message = "%r: Ctrl-C: waiting for %d running task(s); press it again to stop at once"
+            logger.warning(message, self.engine.name, running)
+
+    def finish(self) -> None:
+        """Everything has been yielded. Raises what stopped the stream, if anything did."""
+        error = self.error
+        if error is self._journal_failure:
+            self._journal_failure = None
+        self.close(error)
+        if error is not None:
+            raise error
+
+    def close(self, cause: BaseException | None = None, *, is_deliberate: bool = False) -> None:
+        if self.is_closed:
+            return
+        engine, group, tasks = self.engine, self._group, list(self._tasks)
+        self.is_reading, self.is_closed, group.stop_reason = False, True, _CLOSED
+        cause, self.error = cause or self.error, None
+        is_early = isinstance(cause, GaveUp) or not self._tally.is_complete()
+        account = self._tally.describe(tasks) if is_early else None
+        if not engine.lock.is_inherited and (jobs := [job for task in tasks if (job := task._job)]):
+            engine.lock.run(controls.cancel_all, engine.scheduler, jobs, _CLOSED)
+        self._tasks, self._keys, self._entries, self._done = {}, {}, {}, set()
+        self._in_turn.clear()
+        self._read_ahead.clear()
+        group.source = group.keep = None
+        if self.journal is not None:
+            self.journal.close()
+        if self._progress is not None:
+            self._progress.close()
+        if account is not None and not engine.lock.is_inherited:
+            why = "Ctrl-C" if isinstance(cause, KeyboardInterrupt) else type(cause).__name__
+            logger.log(
+                logging.INFO if is_deliberate and cause is None else logging.WARNING,
+                "%r: the stream of %s ended early%s: %s",
+                *(engine.name, name_of(self._fn), "" if cause is None else f" ({why})", account),
+            )
+        if self._journal_failure is not None:  # The consumer has left, or hears of something else.
+            logger.error("%r: %s", engine.name, self._journal_failure)
+        self.wake()
 
 
-class End:
-    pass
-
-
-END = End()
-
-
-def never_silent(error: BaseException) -> BaseException:
-    """These two, raised from our `__next__`, would pass for the end of the items."""
-    if not isinstance(error, StopIteration | StopAsyncIteration):
-        return error
-    replacement = RuntimeError(f"adding an item raised {type(error).__name__}")
-    replacement.__cause__ = error
-    return replacement
+def _was_stopped(task: Task[Any]) -> bool:
+    return task.cancel_reason is _STOPPED or task.cancel_reason is _CLOSED

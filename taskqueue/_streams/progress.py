@@ -1,66 +1,137 @@
-"""The progress bar of a stream."""
+"""The progress of a stream: a bar on a terminal or in a notebook, and elsewhere a line now and then."""
 
+import sys
 import threading
-from collections.abc import Sized
-from typing import Any
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Literal
 
-from .._compat import holding, start_thread
+from .._compat import Thread, holding, start_thread
 from .._engine import Engine
-from .._scheduling.snapshot import first_rate
-from .._task import Task
+from .._scheduling.snapshot import queue_rate
+from .._stats import Stats
 
 _REDRAW_EVERY = 0.1
-_LAYOUT = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{remaining} left, {rate_fmt}{postfix}]"
-_LAYOUT_WITHOUT_TOTAL = "{n_fmt} done [{elapsed}, {rate_fmt}{postfix}]"
+# The gaps between lines double, so that a short job shows some and a night's work does not fill a log.
+_FIRST_LINE, _LONGEST_GAP = 2.0, 60.0
+_SPEED_SAMPLES = 60  # One a second, so the speed is that of the last minute.
+_PERIODS = {1.0: "s", 60.0: "min", 3600.0: "h", 86400.0: "day"}
 
 
 class Progress:
     """Draws on a thread of its own: a cooldown must count down while no task finishes."""
 
-    def __init__(self, engine: Engine, items: object) -> None:
+    def __init__(self, engine: Engine, total: int | None) -> None:
         try:
             from tqdm.auto import tqdm
         except ImportError as error:
             raise ImportError("progress=True needs tqdm: pip install tqdm") from error
-        total = len(items) if isinstance(items, Sized) else None
-        layout = _LAYOUT if total else _LAYOUT_WITHOUT_TOTAL
-        self._bar = tqdm(
-            total=total, unit="", bar_format=layout, dynamic_ncols=True, miniters=0, smoothing=0.1
-        )
-        self._engine = engine
-        self._retried_before = engine.stats().retried
-        self._done = self._failed = 0
+        self.total = total
+        self._tqdm, self._engine = tqdm, engine
+        self._counts = {"succeeded": 0, "failed": 0, "reused": 0}
         self._counting = threading.RLock()
         self._closing = threading.Event()
-        self._painter = start_thread(f"{engine.name}-progress", self._paint, daemon=True)
+        self._painter: Thread | None = None
 
-    def count(self, task: Task[Any]) -> None:
-        holding(self._counting, self._count, task.cancelled() or task._has_failed())
+    def start(self) -> None:
+        self._retried_before = self._engine.stats().retried
+        self._began = time.monotonic()
+        self._samples = deque([(self._began, 0)], _SPEED_SAMPLES)
+        can_redraw = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+        paint = self._draw_bar if can_redraw else self._print_lines
+        self._painter = start_thread(f"{self._engine.name}-progress", paint, daemon=True)
 
-    def _count(self, has_failed: bool) -> None:
-        self._done += 1
-        self._failed += has_failed
+    def count(self, what: Literal["succeeded", "failed", "reused"]) -> None:
+        holding(self._counting, self._count, what)
 
     def close(self) -> None:
         self._closing.set()
-        if threading.current_thread() is not self._painter and not self._engine.lock.is_held_here():
-            self._painter.join()
+        painter, lock = self._painter, self._engine.lock
+        if (
+            painter
+            and painter is not threading.current_thread()
+            and not (lock.is_held_here() or lock.is_inherited)
+        ):
+            painter.join()
 
-    def _paint(self) -> None:
-        with self._bar:
-            while not self._closing.wait(_REDRAW_EVERY):
-                self._draw()
-            self._draw()
+    def _count(self, what: str) -> None:
+        self._counts[what] += 1
 
-    def _draw(self) -> None:
-        stats = self._engine.stats()
-        notes = [f"{stats.retried - self._retried_before} retried", f"{self._failed} failed"]
-        if (meter := first_rate(self._engine.scheduler.tasks)) and meter.rate:
-            period = {1: "s", 60: "min", 3600: "h"}.get(meter.period, f"{meter.period:g}s")  # type: ignore[call-overload]
-            notes.insert(
-                0, f"limit {meter.rate:,.{0 if meter.rate >= 10 or meter.rate % 1 == 0 else 2}f}/{period}"
-            )
-        if stats.cooldown_remaining:
-            notes.append(f"cooldown {stats.cooldown_remaining:.0f}s")
-        self._bar.set_postfix_str(", ".join(notes), refresh=False)
-        self._bar.update(self._done - self._bar.n)
+    def _draw_bar(self) -> None:
+        layout = "{percentage:3.0f}%|{bar}| {desc}" if self.total else "{desc}"
+        with self._tqdm(
+            total=self.total, desc=self._describe(), bar_format=layout, dynamic_ncols=True
+        ) as bar:
+
+            def draw() -> None:
+                bar.total, bar.n = self._total(), sum(self._counts.values())
+                bar.set_description_str(self._describe())
+
+            self._repeat(draw, _REDRAW_EVERY, _REDRAW_EVERY)
+
+    def _print_lines(self) -> None:
+        def draw() -> None:
+            with suppress(AttributeError, OSError, ValueError):  # There is no stderr, or nobody reads it now.
+                sys.stderr.write(f"{self._engine.name}: {self._describe()}\n")
+                sys.stderr.flush()
+
+        self._repeat(draw, _FIRST_LINE, _LONGEST_GAP)
+
+    def _repeat(self, draw: Callable[[], None], gap: float, longest_gap: float) -> None:
+        while not self._closing.wait(gap):
+            draw()
+            gap = min(2 * gap, longest_gap)
+        draw()
+
+    def _total(self) -> int | None:
+        """`total=` may have been a guess."""
+        return self.total and max(self.total, sum(self._counts.values()))
+
+    def _describe(self) -> str:
+        """Such as "120/500 [00:38 left, 10/s, limited by rate 600/min, 1 failed, 7 retried (429)]"."""
+        counts, now, total, engine = self._counts.copy(), time.monotonic(), self._total(), self._engine
+        done, stats = sum(counts.values()), engine.stats()
+        speed = self._speed(now, done - counts["reused"])
+        if total and done < total and not self._closing.is_set():
+            clock = f"{self._tqdm.format_interval((total - done) / speed) if speed else '?'} left"
+        else:
+            clock = self._tqdm.format_interval(now - self._began)
+        notes = [clock, f"{_figure(speed)}/s", self._limit(stats)]
+        if counts["failed"]:
+            notes.append(f"{counts['failed']} failed")
+        if retried := stats.retried - self._retried_before:
+            notes.append(f"{retried} retried ({engine.reporter.last_retry_cause.partition(' from ')[0]})")
+        if counts["reused"]:
+            notes.append(f"{counts['reused']} reused")
+        return f"{f'{done}/{total}' if total else f'{done} done'} [{', '.join(filter(None, notes))}]"
+
+    def _speed(self, now: float, finished: int) -> float:
+        samples = self._samples
+        while len(samples) > 1 and samples[1][0] <= now - _SPEED_SAMPLES:
+            samples.popleft()
+        since, finished_then = samples[0]
+        if now - samples[-1][0] >= 1:
+            samples.append((now, finished))
+        return (finished - finished_then) / (now - since) if now > since else 0.0
+
+    def _limit(self, stats: Stats) -> str:
+        rate, period = self._engine.lock.read(queue_rate, self._engine.scheduler)
+        limit = f"{_figure(rate)}/{_PERIODS.get(period, f'{period:g}s')}" if rate else ""
+        cooldown = f"{stats.cooldown_remaining:.0f}s" if stats.cooldown_remaining else ""
+        if stats.limited_by is None:
+            return f"cooldown {cooldown}" if cooldown else limit and f"limit {limit}"
+        if stats.limited_by == "paused":
+            return "paused"
+        details = {
+            "rate": limit,
+            "concurrency": stats.concurrency,
+            "cooldown": cooldown,
+            "outage": "(server down)",
+        }
+        return f"limited by {stats.limited_by} {details.get(stats.limited_by) or ''}".strip()
+
+
+def _figure(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"

@@ -1,69 +1,143 @@
 """What `stream` returns."""
 
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Iterator
 from types import TracebackType
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
 from typing_extensions import Self
 
 from .._task import Task
 from .._wakeup import Wakeup
-from .buffer import END, Batch, Closing, End, never_silent
+from .buffer import Buffer
+from .ctrl_c import CtrlCWhenFreed, PostponedCtrlC
+from .settings import StreamSettings
 
 Item = TypeVar("Item")
 T = TypeVar("T")
 
+_END: Any = object()
 
-class Stream(Closing[Item, T]):
+
+class Stream(Generic[Item, T]):
     """An iterator of `(item, task)`, and a context manager that closes it."""
 
-    def __init__(self, batch: Batch[Item, T], items: Iterator[Item], put: Callable[[Item], Task[T]]) -> None:
-        self._batch = batch
-        self._items = items
-        self._put = put
-        self._wakeup = Wakeup()
-        batch.wake = self._wakeup.ring
+    def __init__(self, settings: StreamSettings, items: Iterator[Item]) -> None:
+        self._queue = settings.queue
+        self._reader: _Reader[Item, T] = _Reader(settings, items)
 
-    def __iter__(self) -> Self:
-        return self
+    def __iter__(self) -> Iterator[tuple[Item, Task[T]]]:
+        return _Loop(self)
 
     def __next__(self) -> tuple[Item, Task[T]]:
-        batch = self._batch
         try:
-            # One read for each result keeps the queue fed; more only while there is nothing to yield.
-            if batch.wants_item():
-                self._read()
-            while not batch.has_result() and not batch.is_over():
-                if batch.wants_item():
-                    self._read()
-                else:
-                    batch.engine.waits.block(batch.awaited, self._wakeup.wait, batch.has_result, None)
-        except BaseException:
-            batch.close(quietly=False)
-            raise
-        if batch.is_over():
-            batch.finish()
-            raise StopIteration
-        return batch.take()
+            return self._reader.next()
+        finally:
+            del self  # An error that is kept for later keeps this frame, which must not keep the stream open.
 
     def close(self) -> None:
-        """Abort the tasks that this stream added and has not yielded."""
-        self._close(quietly=True)
+        """Abort the tasks that this stream added and has not yielded. Raises a Ctrl-C that it was keeping."""
+        self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(
-        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._close(quietly=kind is None)
+        if self._reader.close(error, is_deliberate=True):
+            raise KeyboardInterrupt
+
+    def __del__(self) -> None:
+        """Leaving a `for` loop drops the stream, unless a variable holds it."""
+        if not sys.is_finalizing() and hasattr(self, "_reader") and self._reader.close():
+            self._freed_last = CtrlCWhenFreed()
+
+
+class _Loop(Generic[Item, T]):
+    """One `for` loop over a stream. It is dropped when that loop is left, whoever still holds the stream."""
+
+    def __init__(self, stream: Stream[Item, T]) -> None:
+        self._stream, self._reader = stream, stream._reader
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> tuple[Item, Task[T]]:
+        try:
+            return self._reader.next()
+        finally:
+            del self  # As in `Stream`.
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing() and self._reader.ctrl_c is not None and self._reader.close():
+            self._freed_last = CtrlCWhenFreed()
+
+
+class _Reader(Generic[Item, T]):
+    """Reads items and waits for results, on the consumer's own thread."""
+
+    def __init__(self, settings: StreamSettings, items: Iterator[Item]) -> None:
+        self.ctrl_c: PostponedCtrlC | None = None
+        self._items = items
+        self._wakeup = Wakeup()
+        if settings.journal is not None:
+            settings.journal.open()
+        self._buffer: Buffer[Item, T] = Buffer(settings, items, self._wakeup.ring)
+        if settings.progress is not None:
+            settings.progress.start()
+
+    def next(self) -> tuple[Item, Task[T]]:
+        try:
+            try:
+                pair = self._wait_for_next()
+            except KeyboardInterrupt as interrupt:
+                if self.ctrl_c is not None:
+                    raise
+                self.ctrl_c = PostponedCtrlC()
+                self._buffer.stop_for_ctrl_c(interrupt)
+                pair = self._wait_for_next()
+            if pair is not None:
+                return pair
+            self._buffer.finish()
+        except BaseException as error:
+            self.close(error)
+            raise
+        self.close()
+        raise StopIteration
+
+    def close(self, cause: BaseException | None = None, *, is_deliberate: bool = False) -> bool:
+        """Returns whether a Ctrl-C has yet to be raised."""
+        buffer = self._buffer
+        is_owed = self.ctrl_c is not None and self.ctrl_c.claim()
+        buffer.close(cause, is_deliberate=is_deliberate)
+        self._items = iter(())
+        if buffer.journal is not None and not buffer.engine.lock.is_held_here():
+            buffer.journal.wait_until_closed()
+        return is_owed
+
+    def _wait_for_next(self) -> tuple[Item, Task[T]] | None:
+        buffer = self._buffer
+        while True:
+            # One read for each result keeps the queue fed; more only while there is nothing to yield.
+            buffer.refill()
+            if has_read := buffer.room() > 0:
+                self._read()
+            if (pair := buffer.take()) is not None or buffer.is_over():
+                return pair
+            if not has_read:
+                buffer.engine.waits.block(buffer.awaited, self._wakeup.wait, self._can_go_on, None)
+
+    def _can_go_on(self) -> bool:
+        return self._buffer.is_next_done() or self._buffer.room() > 0
 
     def _read(self) -> None:
+        buffer, journal = self._buffer, self._buffer.journal
         try:
-            item = next(self._items, END)
-            if isinstance(item, End):
-                self._batch.stop_reading()
+            item = next(self._items, _END)
+            if item is _END:
+                buffer.note_end_of_items()
             else:
-                self._batch.track(item, self._put(item))
+                buffer.add(item, None, None if journal is None else journal.look_up(journal.identify(item)))
         except Exception as error:
-            self._batch.stop_reading(never_silent(error))
+            buffer.stop_reading(error)

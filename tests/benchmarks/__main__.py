@@ -7,8 +7,8 @@ import sys
 
 from tests.support.scripts import ROOT
 
-NAMES = ["speed", "pacing", "scheduling", "unknown_limits", "simulation", "fleet"]
-NAMES += ["attach", "sdks", "outage"]
+NAMES = ["speed", "pacing", "scheduling", "unknown_limits", "simulation", "fleet", "journal"]
+NAMES += ["attach", "sdks", "outage", "journal"]
 
 if __name__ == "__main__":
     sys.path.append(str(ROOT / "docs" / "examples"))

@@ -1,42 +1,16 @@
-"""`stream` and `stream_async`, held to one contract; the progress bar; and `wrap`."""
+"""`stream` and `stream_async`, held to one contract; and `wrap`."""
 
 import asyncio
 import contextlib
 import gc
 import inspect
 import itertools
-import sys
 import threading
 
 import pytest
 
-from taskqueue import QueueClosed, TaskQueue, current
+from taskqueue import QueueClosed, Rate, TaskQueue, current
 from tests.support.tasks import PATIENCE, Boom, Coroutines, Threads
-
-
-async def as_async(items):
-    for item in items:
-        yield item
-
-
-@pytest.fixture(params=["stream", "stream_async", "stream_async of an async source"])
-def consume(request):
-    """Calls `each(item, task)` for what a stream yields, leaving the loop if that returns true."""
-
-    def consume(queue, fn, items, each, **how):
-        async def main():
-            source = as_async(items) if "source" in request.param else items
-            async for item, task in queue.stream_async(fn, source, **how):
-                if each(item, task):
-                    break
-
-        if request.param != "stream":
-            return asyncio.run(main())
-        for item, task in queue.stream(fn, items, **how):
-            if each(item, task):
-                break
-
-    return consume
 
 
 def test_a_failure_ends_nothing_and_names_its_item(make_queue, consume):
@@ -95,13 +69,66 @@ def test_leaving_the_loop_aborts_its_own_tasks_and_no_others(make_queue, consume
     assert other.result() == "kept" and len(logged()) == 1
 
 
-def test_an_error_in_the_loop_logs_what_is_dropped(make_queue, consume, logged):
-    def each(*_):
+@pytest.mark.parametrize(("wrap", "rest"), [(list, ""), (iter, ", besides any that were never read")])
+def test_an_error_in_the_loop_logs_what_had_and_had_not_run(make_queue, logged, wrap, rest):
+    def call(fn):
+        return fn()
+
+    hold = Coroutines().hold()
+    with pytest.raises(Boom):
+        for _ in make_queue(1, name="q").stream(call, wrap([int, hold, int, int]), buffersize=3):
+            raise Boom
+    [line] = logged()
+    assert line.startswith("'q': the stream of 'test_an_error") and line.endswith(f"had not run{rest}")
+
+
+def test_the_log_counts_every_item_once(make_queue, logged):
+    first, cut_off = Threads().hold(), Threads().hold()
+
+    def items():
+        yield from (first, int, cut_off, int, int)
+        first.release()
+
+    stream = make_queue(1).stream(lambda fn: fn(), items(), ordered=True)
+    next(stream)
+    cut_off.wait()
+    del stream
+    cut_off.release()
+    assert logged()[0].endswith("early: 2 item(s) had run (1 not yielded), 1 were cut off, and 2 had not run")
+
+
+def test_items_that_were_never_read_count_if_their_number_is_known(make_queue, consume, logged):
+    consume(make_queue(), abs, iter(range(500)), lambda *_: True, buffersize=1, total=500)
+    assert logged()[0].endswith("1 item(s) had run, and 499 had not run")
+
+
+def test_leaving_at_the_last_item_is_not_early(make_queue, consume, logged):
+    consume(make_queue(), abs, range(3), lambda n, _: n == 2, ordered=True, total=3)
+    assert logged() == []
+
+
+def test_closing_on_purpose_is_logged_at_info(make_queue, caplog):
+    with caplog.at_level("INFO"), make_queue().stream(abs, range(5), buffersize=1) as results:
+        next(results)
+    assert [record.levelname for record in caplog.records if "4 had not run" in record.message] == ["INFO"]
+
+
+def test_an_error_that_is_kept_for_later_does_not_keep_the_stream_open(make_queue, consume):
+    def items():
+        yield from (Coroutines().hold(), int)
         raise Boom
 
-    with pytest.raises(Boom):
-        consume(make_queue(name="q"), lambda fn: fn(), [Coroutines().hold(), int], each)
-    assert logged() == ["'q': a stream was cut short; 1 item(s) dropped"]
+    queue = make_queue()
+    gc.disable()
+    try:
+        consume(queue, lambda fn: fn(), items(), lambda *_: True)
+        assert queue.stats().cancelled == 1
+    finally:
+        gc.enable()
+
+
+def test_a_stream_keeps_its_queue_alive():
+    assert len(list(TaskQueue(2).options(priority=1).stream(abs, range(99)))) == 99
 
 
 def test_if_the_items_raise_the_results_under_way_come_first(make_queue, consume):
@@ -123,9 +150,22 @@ def test_a_queue_that_ends_does_not_end_the_stream_in_silence(make_queue, consum
         consume(queue, abs, range(99), lambda *_: queue.abort(), buffersize=5)
 
 
-def test_nor_does_an_option_that_raises_stop_iteration(make_queue, consume):
+def test_nor_does_an_id_that_raises_stop_iteration(make_queue, consume, tmp_path):
     with pytest.raises(RuntimeError, match="StopIteration"):
-        consume(make_queue().options(priority=lambda _: next(iter(()))), abs, [1], print)
+        consume(make_queue(), abs, [1], print, journal=tmp_path / "job.db", id=lambda _: next(iter(())))
+
+
+@pytest.mark.parametrize("bad", [float("nan"), 10**9, -1, "many", None])
+def test_an_item_whose_cost_cannot_be_paid_fails_alone(make_queue, consume, bad):
+    seen, view = [], make_queue(rate=Rate(10**6, 1)).options(cost=lambda item: item[0] + 0)
+    consume(view, len, [[1], [bad], [2]], lambda *pair: seen.append(pair), ordered=True)
+    assert [(item, task.attempts) for item, task in seen] == [([1], 1), ([bad], 0), ([2], 1)]
+    assert isinstance(seen[1][1].exception(), ValueError | TypeError)
+
+
+def test_a_cost_that_is_wrong_for_every_item_ends_the_stream(make_queue, consume):
+    with pytest.raises(ValueError, match="tokens"):
+        consume(make_queue(rate=Rate(9, 1, unit="tokens")), abs, itertools.count(), print)
 
 
 @pytest.mark.parametrize("error", [None, Boom])
@@ -179,28 +219,6 @@ def test_an_async_stream_hears_of_an_abort_from_another_thread(make_queue):
         return [task.cancelled() async for _, task in queue.stream_async(lambda fn: fn(), [hold])]
 
     assert asyncio.run(main()) == [True]
-
-
-def test_the_bar_shows_totals_rate_retries_and_failures(make_queue, capsys):
-    pytest.importorskip("tqdm")
-    queue = make_queue(rate="60,000/min", retry=1)
-    assert len(list(queue.stream(lambda n: 1 / n, range(20), progress=True))) == 20
-    last = capsys.readouterr().err.split("\r")[-1]
-    assert all(part in last for part in ("20/20", "left", "limit 60,000/min", "1 retried", "1 failed"))
-
-
-def test_the_bar_shows_a_cooldown_and_needs_no_total(make_queue, consume, capsys):
-    pytest.importorskip("tqdm")
-    queue = make_queue()
-    consume(queue, lambda _: queue.cooldown_for(500), iter([1]), lambda *_: False, progress=True)
-    last = capsys.readouterr().err.split("\r")[-1]
-    assert "1 done" in last and "cooldown" in last
-
-
-def test_the_bar_names_what_it_needs(make_queue, monkeypatch):
-    monkeypatch.setitem(sys.modules, "tqdm.auto", None)
-    with pytest.raises(ImportError, match="pip install tqdm"):
-        make_queue().stream(int, [], progress=True)
 
 
 def test_wrap_keeps_the_signature_and_works_on_methods():
