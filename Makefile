@@ -9,7 +9,7 @@ OPERATIONS ?= 1500000
 .PHONY: demo test lint bench coverage soak soak-one mutate clean
 .PRECIOUS: $(VENVS)-%/ready
 
-demo: $(VENVS)-progress/ready
+demo: $(VENVS)-demo/ready
 	$(<D)/bin/python docs/examples/demo.py
 
 test: $(VENVS)-$(TEST_EXTRA)/ready

@@ -3,8 +3,9 @@
 import adaptive_rate
 import crawler
 import downloads
-import llm_batch
+import killed_and_resumed
 import pytest
+import token_limits
 import unknown_limit
 
 
@@ -25,9 +26,17 @@ def test_adaptive_rate():
     assert rates and lost == 0
 
 
-def test_llm_batch():
-    prompts, answers = llm_batch.main(count=30)
+def test_token_limits():
+    prompts, answers = token_limits.main(count=30)
     assert answers == [prompt.upper() for prompt in prompts]
+
+
+def test_the_llm_batch_is_killed_and_resumed(capfd):
+    pytest.importorskip("openai")
+    labelled, twice = killed_and_resumed.main(rows=120)
+    assert sorted(labelled) == [n for n in range(1, 121) if n != killed_and_resumed.BAD_ROW] and twice < 60
+    output = capfd.readouterr()
+    assert "Row 7 failed: BadRequestError" in output.out and "Traceback" not in output.err
 
 
 def test_crawler():

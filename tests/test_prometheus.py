@@ -46,7 +46,9 @@ def test_every_figure_is_exported_under_its_queues_name(timeline):
     assert [f.name for f in dataclasses.fields(t.stats) if not exported & {f.name, f"{f.name}_total"}] == []
     states = {s.labels["queue"]: s.labels["state"] for s in samples if "state" in s.labels and s.value}
     assert states == {name: "paused", "plain": "running"}
-    assert [s.labels for s in samples if "reason" in s.labels and s.value] == [{"queue": name, "reason": "paused"}]
+    assert [s.labels for s in samples if "reason" in s.labels and s.value] == [
+        {"queue": name, "reason": "paused"}
+    ]
 
 
 def test_the_histograms_have_each_attempts_wait_and_run(timeline):
@@ -58,8 +60,13 @@ def test_the_histograms_have_each_attempts_wait_and_run(timeline):
     t.advance(10)
     figures = {(s.name.removeprefix("taskqueue_"), s.labels.get("le")): s.value for s in scrape(collector)}
     for metric, total, counts in (("waiting", 2, [1, 2, 2, 2]), ("running", 7, [0, 1, 2, 2])):
-        assert (figures[f"{metric}_seconds_count", None], figures[f"{metric}_seconds_sum", None]) == (2, total)
-        assert [figures[f"{metric}_seconds_bucket", bound] for bound in ("1.0", "2.5", "5.0", "+Inf")] == counts
+        assert (figures[f"{metric}_seconds_count", None], figures[f"{metric}_seconds_sum", None]) == (
+            2,
+            total,
+        )
+        assert [
+            figures[f"{metric}_seconds_bucket", bound] for bound in ("1.0", "2.5", "5.0", "+Inf")
+        ] == counts
 
 
 def test_queues_that_could_not_be_told_apart_are_refused():

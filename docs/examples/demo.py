@@ -1,10 +1,9 @@
 """What `make demo` runs."""
 
-import adaptive_rate
-import downloads
+import killed_and_resumed
 import unknown_limit
 
 if __name__ == "__main__":
-    for example in (unknown_limit, downloads, adaptive_rate):
+    for example in (unknown_limit, killed_and_resumed):
         example.main()
         print()

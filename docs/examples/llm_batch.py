@@ -1,58 +1,73 @@
-"""A batch for a language-model API that limits both requests and tokens."""
+"""Label every row of a CSV file with a language model. Copy this file, and change `MODEL` and `PROMPT`.
 
+    export OPENAI_API_KEY=...
+    python llm_batch.py reviews.csv labels.jsonl
+
+It finds the API's limits by itself and waits out an outage. If it is stopped or killed, run it again: the
+answers that it has paid for are in labels.jsonl.db, and only the other rows are sent. Delete that file
+when you change the model or the prompt.
+"""
+
+import csv
 import json
-import random
-import time
-from urllib.request import urlopen
+import logging
+import sys
 
-from servers import Bucket, serve
+import openai
 
-from taskqueue import Rate, current, http_queue
+from taskqueue import GaveUp, http_queue
 
-REQUESTS_A_MINUTE, TOKENS_A_MINUTE, MAX_TOKENS = 3_000, 600_000, 300
-
-
-def estimate(api, prompt):
-    return {"tokens": len(prompt) // 4 + MAX_TOKENS}
+MODEL = "gpt-4.1-mini"
+PROMPT = "Is this review positive, negative or mixed? Answer with one word.\n\n{text}"  # {text} is a column.
 
 
-def complete(api, prompt):
-    with urlopen(f"{api}/complete", json.dumps({"prompt": prompt}).encode(), timeout=30) as response:
-        reply = json.load(response)
-    current().set_cost(tokens=reply["usage"]["total_tokens"])  # Give back what the estimate did not need.
-    return reply["text"]
+def read_rows(path):
+    with open(path, newline="", encoding="utf-8-sig") as file:
+        yield from enumerate(csv.DictReader(file), start=1)
 
 
-def complete_all(api, prompts):
-    limits = [Rate(REQUESTS_A_MINUTE, per=60), Rate(TOKENS_A_MINUTE, per=60, unit="tokens")]
-    with http_queue(rate=limits) as queue:
-        return list(queue.options(cost=estimate).map(complete, [api] * len(prompts), prompts))
+def label_all(source, target):
+    """Writes a line for each row that gets a label. Returns the errors of the others, by row number."""
+    errors = {}
+    total = sum(1 for _ in read_rows(source))
+    # Every run yields the stored answers too, so the output is written afresh.
+    with http_queue(name="labels") as queue, open(target, "w", encoding="utf-8") as output:
+        client = queue.attach(openai.OpenAI())
+
+        def label(numbered_row):
+            messages = [{"role": "user", "content": PROMPT.format_map(numbered_row[1])}]
+            reply = client.chat.completions.create(model=MODEL, messages=messages)
+            return reply.choices[0].message.content.strip()  # Plain data, which a journal can keep.
+
+        for (number, row), task in queue.stream(
+            label,
+            read_rows(source),
+            journal=f"{target}.db",
+            id=lambda numbered_row: numbered_row[1],  # So that rows may be added or moved between runs.
+            progress=True,
+            total=total,
+        ):
+            if error := task.exception():
+                errors[number] = error
+            else:
+                print(json.dumps({**row, "label": task.result()}, ensure_ascii=False), file=output)
+    print(f"{total - len(errors):,} of {total:,} rows are labelled in {target}.")
+    return errors
 
 
-def main(count=400):
-    requests, tokens = Bucket(REQUESTS_A_MINUTE / 60, 10), Bucket(TOKENS_A_MINUTE / 60, 2000)
-    draw = random.Random(1)
-
-    def model(_, body):
-        prompt = json.loads(body)["prompt"]
-        used = len(prompt) // 4 + draw.randint(20, MAX_TOKENS)
-        if not (requests.take() and tokens.take(used)):
-            return 429, b"", {}
-        time.sleep(0.05)
-        return 200, json.dumps({"text": prompt.upper(), "usage": {"total_tokens": used}}).encode(), {}
-
-    prompts = ["word " * draw.randint(20, 300) for _ in range(count)]
-    with serve(model) as api:
-        began = time.monotonic()
-        answers = complete_all(api, prompts)
-        took = time.monotonic() - began
-    refused = requests.refusals + tokens.refusals
-    print(
-        f"{len(answers)} answers: {tokens.spent / took / tokens.rate:.1%} of the token limit, "
-        f"{count / took / requests.rate:.0%} of the request limit, {refused / (count + refused):.1%} refused"
-    )
-    return prompts, answers
+def main(source, target):
+    logging.basicConfig(format="%(levelname)s %(message)s")
+    try:
+        errors = label_all(source, target)
+    except GaveUp as error:
+        sys.exit(f"{error}\nRun this again to go on from here.")
+    for number, error in sorted(errors.items())[:20]:
+        print(f"Row {number} failed: {type(error).__name__}: {error}")
+    if errors:
+        sys.exit(f"{len(errors):,} failed. Run this again to try only those.")
 
 
 if __name__ == "__main__":
-    main()
+    if len(sys.argv) != 3:
+        sys.exit("usage: python llm_batch.py ROWS.csv LABELS.jsonl")
+    main(*sys.argv[1:])

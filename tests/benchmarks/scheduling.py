@@ -7,7 +7,7 @@ import time
 from functools import partial
 
 import crawler
-import llm_batch
+import token_limits
 
 from taskqueue import KeyLimits, TaskQueue
 from tests.benchmarks.compare import compare, timed, traced
@@ -69,7 +69,7 @@ def main():
     for name, is_async in (("stream", False), ("stream_async", True)):
         few, many = (traced(partial(stream_through, count, is_async))[1] for count in (10_000, 1_000_000))
         print(f"{name}: peak of {many / 1e6:.2f} MB for a million items, {few / 1e6:.2f} MB for 10,000")
-    llm_batch.main()
+    token_limits.main()
     print("The quick host alone, then beside a slow one and one that answers 429:")
     crawler.main(names=["quick"])
     crawler.main()
