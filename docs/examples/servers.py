@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 os.environ["no_proxy"] = "127.0.0.1"
@@ -14,10 +14,15 @@ def serve(answer):
     """Yields the URL of a server that replies with `answer(path, body) -> (status, body, headers)`."""
 
     class Handler(BaseHTTPRequestHandler):
+        def handle(self):
+            with suppress(ConnectionError):  # The client has gone.
+                super().handle()
+
         def reply(self):
-            status, body, headers = answer(
-                self.path, self.rfile.read(int(self.headers["Content-Length"] or 0))
-            )
+            sent = self.rfile.read(length := int(self.headers["Content-Length"] or 0))
+            if len(sent) < length:
+                raise ConnectionError
+            status, body, headers = answer(self.path, sent)
             self.send_response(status)
             for name, value in {"Content-Length": len(body), **headers}.items():
                 self.send_header(name, str(value))

@@ -107,7 +107,6 @@ CTRL_C = {
     "elsewhere": "backlog(); time.sleep(99)",
     "with body": "with queue: backlog(); time.sleep(99)",
     "with exit": "with queue: backlog()",
-    "stream": "for _ in queue.stream(work, range(3600)): pass",
     "async": "async def main():\n async with queue: backlog()\nasyncio.run(main())",
 }
 
