@@ -6,7 +6,7 @@ VENVS := .venvs/$(TAG)
 TEST_EXTRA ?= test
 OPERATIONS ?= 1500000
 
-.PHONY: demo test lint bench coverage soak soak-one mutate clean
+.PHONY: demo test test-valkey test-oldest-redis lint bench coverage soak soak-one mutate clean
 .PRECIOUS: $(VENVS)-%/ready
 
 demo: $(VENVS)-demo/ready
@@ -14,6 +14,13 @@ demo: $(VENVS)-demo/ready
 
 test: $(VENVS)-$(TEST_EXTRA)/ready
 	$(<D)/bin/python -m pytest $(ARGS)
+
+test-valkey: $(VENVS)-test/ready
+	server=$$(bash .ci/valkey) && TASKQUEUE_REDIS_SERVER=$$server $(<D)/bin/python -m pytest tests/redis $(ARGS)
+
+# `make test` has the newest.
+test-oldest-redis: $(VENVS)-test-oldest-redis/ready
+	$(<D)/bin/python -m pytest tests/redis $(ARGS)
 
 lint: $(VENVS)-lint/ready
 	$(<D)/bin/ruff check .
@@ -33,7 +40,7 @@ soak:
 	for python in $$(bash .ci/pythons); do $(MAKE) soak-one PYTHON=$$python || exit; done
 
 soak-one: $(VENVS)-test-core/ready
-	TASKQUEUE_SOAK=1 $(<D)/bin/python -m pytest -q tests/test_state_machine.py
+	TASKQUEUE_SOAK=1 $(<D)/bin/python -m pytest -q tests/scheduling/test_state_machine.py
 	$(<D)/bin/python -m tests.soak.storm $(OPERATIONS)
 	$(<D)/bin/python -m tests.soak.storm $$(($(OPERATIONS) / 5)) --uvloop
 
