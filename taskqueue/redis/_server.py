@@ -1,18 +1,25 @@
-"""A connection with our own timeouts, no retries, and errors that never show the password."""
+"""The server as the user named it, and errors from it that never show a password."""
 
-import hashlib
 import re
-from typing import Any
+from collections.abc import Callable
+from importlib.resources import files
+from typing import TypeVar
 from urllib.parse import urlsplit
 
-import redis
+from redis import Redis, exceptions
 from redis.backoff import NoBackoff
-from redis.exceptions import AuthenticationError, AuthorizationError, NoScriptError, RedisError
 from redis.retry import Retry
+from redis.sentinel import SentinelConnectionPool
 
-# redis-py's own defaults differ by version: from waiting for ever to ten retries of five seconds.
-_TIMEOUT = 2.0
-_PASSING = re.compile(r"BUSY|busy running|LOADING|MASTERDOWN|MASTER is down|MISCONF|read only|maxmemory")
+T = TypeVar("T")
+
+# A server that takes longer than this to answer counts as unreachable.
+TIMEOUT = 2.0
+# What a server says while it is busy, starting, full or failing over. redis-py strips the code from some.
+_TEMPORARY = re.compile(
+    r"BUSY|busy running|LOADING|MASTERDOWN|MASTER is down|MISCONF|NOREPLICAS|No matching script"
+    r"|read only|maxmemory|max number of clients"
+)
 
 
 class SharedRateError(RuntimeError):
@@ -23,77 +30,85 @@ class Unreachable(Exception):
     """Waiting may help."""
 
 
+def lua(*names: str) -> str:
+    """One script made of these files of the package."""
+    return "\n".join(files(__package__).joinpath(name).read_text(encoding="utf-8") for name in names)
+
+
 class Server:
-    """Where the server is. Holds no connection, so it can be shared, forked and (given a URL) pickled."""
+    """Where the server is. Given a URL, it holds no connection and can be pickled."""
 
     def __init__(self, given: object) -> None:
-        if isinstance(given, redis.Redis):
-            pool = given.connection_pool
-        elif isinstance(given, str):
-            pool = _pool_for(given.strip())
-        else:
+        if not isinstance(given, str | Redis):
             kind = f"{type(given).__module__}.{type(given).__name__}"
             raise TypeError(
                 f"redis must be a URL or a redis.Redis (not an asyncio or cluster one), not a {kind}"
             )
         self._given = given.strip() if isinstance(given, str) else given
-        where = pool.connection_kwargs
-        place = where.get("path") or f"{where.get('host', 'localhost')}:{where.get('port', 6379)}"
-        self.address = f"{place}/{where.get('db', 0)}"
+        self.is_url = isinstance(given, str)
+        pool = self.client().connection_pool
+        settings = pool.connection_kwargs
+        passwords = [settings.get("password")]
+        if isinstance(pool, SentinelConnectionPool):
+            if not pool.is_master:
+                raise ValueError("redis must be able to write: use sentinel.master_for(), not slave_for()")
+            place = f"sentinel:{pool.service_name}"
+            passwords.append(pool.sentinel_manager.sentinel_kwargs.get("password"))
+        else:
+            place = (
+                settings.get("path") or f"{settings.get('host', 'localhost')}:{settings.get('port', 6379)}"
+            )
+        self.address = f"{place}/{settings.get('db', 0)}"
+        self._passwords = [text(password) for password in passwords if password]
 
-    def connect(self) -> "Connection":
-        given = self._given
-        return Connection(_pool_for(given) if isinstance(given, str) else given.connection_pool, self.address)
+    def client(self) -> Redis:
+        """The user's own client, or a new one for a URL. Give it to `dispose` afterwards."""
+        return _client_for(self._given) if isinstance(self._given, str) else self._given
 
+    def dispose(self, client: Redis) -> None:
+        if self.is_url:
+            client.connection_pool.disconnect()
 
-class Connection:
-    def __init__(self, pool: redis.ConnectionPool, address: str) -> None:
-        settings = dict(pool.connection_kwargs, retry=Retry(NoBackoff(), 0), health_check_interval=0)
-        settings.update(socket_timeout=_TIMEOUT, socket_connect_timeout=_TIMEOUT)
-        self._socket: Any = pool.connection_class(**settings)
-        self._password = settings.get("password")
-        self._address = address
-
-    def run(self, script: str, keys: list[str], argument: str) -> Any:
-        """Raises `Unreachable` or `SharedRateError`."""
+    def attempt(self, call: Callable[[], T]) -> T:
+        """Make a call of redis-py's, and raise `Unreachable` or `SharedRateError` in place of its errors."""
         try:
-            try:
-                return self._call(
-                    "EVALSHA", hashlib.sha1(script.encode()).hexdigest(), len(keys), *keys, argument
-                )
-            except NoScriptError:
-                return self._call("EVAL", script, len(keys), *keys, argument)
-        except (RedisError, OSError) as error:
-            self.close()
-            said = str(error).replace(str(self._password), "***") if self._password else str(error)
-            is_refusal = isinstance(error, AuthenticationError | AuthorizationError)
-            is_outage = isinstance(error, redis.ConnectionError | redis.TimeoutError | OSError)
+            return call()
+        except (exceptions.RedisError, OSError) as error:
+            said = str(error)
+            is_login = isinstance(error, exceptions.AuthenticationError | exceptions.AuthorizationError)
+            is_outage = isinstance(error, exceptions.ConnectionError | exceptions.TimeoutError | OSError)
         # Raised out here, so that the original, which may quote the password, is not its context.
-        if not is_refusal and (is_outage or _PASSING.search(said)):
+        is_temporary = not is_login and (is_outage or _TEMPORARY.search(said))
+        for password in self._passwords:
+            said = said.replace(password, "***")
+        if is_temporary:
             raise Unreachable(said)
-        hint = " (check the user name and password)" if is_refusal else ""
-        raise SharedRateError(f"Redis at {self._address} turned us away{hint}: {said}")
-
-    def _call(self, *command: object) -> Any:
-        self._socket.send_command(*command)
-        return self._socket.read_response()
-
-    def close(self) -> None:
-        self._socket.disconnect()
+        hint = " (check the user name and password)" if is_login else ""
+        raise SharedRateError(f"Redis at {self.address} turned us away{hint}: {said}")
 
 
-def _pool_for(url: str) -> redis.ConnectionPool:
+def text(value: object) -> str:
+    """A client gives bytes, unless it was told to decode its replies."""
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+def _client_for(url: str) -> Redis:
     try:
         parts = urlsplit(url)
         # redis-py would take a password with a raw / ? or # for the host, and skip a bad database.
         spills = "@" in parts.path + parts.fragment or ("@" in parts.query and "password=" not in parts.query)
         if not spills and (parts.scheme == "unix" or re.fullmatch(r"/?\d*/?", parts.path)):
-            pool: redis.ConnectionPool = redis.ConnectionPool.from_url(
-                parts.scheme + url[len(parts.scheme) :]
+            # redis-py's own defaults differ by version: from waiting for ever to ten retries of five seconds.
+            client: Redis = Redis.from_url(
+                parts.scheme + url[len(parts.scheme) :],
+                socket_timeout=TIMEOUT,
+                socket_connect_timeout=TIMEOUT,
+                retry=Retry(NoBackoff(), 0),
             )
-            pool.connection_class(**pool.connection_kwargs)  # Checks the options, and opens nothing.
-            return pool
-    except (ValueError, TypeError, RedisError):
+            client.connection_pool.make_connection()  # Checks the options, and opens nothing.
+            client.connection_pool.reset()
+            return client
+    except (ValueError, TypeError, exceptions.RedisError):
         pass
     raise ValueError(
         "redis must be a URL such as redis://:password@host:6379/0, rediss://... or unix://..., with any "

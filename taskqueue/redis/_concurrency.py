@@ -1,0 +1,159 @@
+"""One cap for many processes. The server's side is `concurrency.lua`."""
+
+from copy import copy
+from threading import Thread
+from typing import Any
+
+from redis import Redis
+
+from .. import _checks as checks
+from .._clock import NEVER
+from .._limits.interface import Demand, Limit, Limiter, Owner, Permit
+from ._link import Link
+from ._server import Server, lua
+
+_SCRIPT = lua("concurrency.lua")
+_TERM = 9.0  # Seconds for which the server keeps the leases of a process that it does not hear from.
+_RENEW_EVERY = 1.0
+_ASK_EVERY = 0.5  # While waiting. A release is announced at once, but the end of a term is not.
+_KEEP_UNUSED_FOR = 0.02  # Long enough for a shared rate to answer, so that a new lease can be used.
+
+
+class SharedConcurrency(Limit):
+    """At most `count` calls at once, over every queue that uses `name` on that server.
+
+    A slot is a lease, which is renewed for as long as its callable runs. Those of a process that
+    dies are free within 10 seconds. While the server is unreachable nothing starts and nothing is lost.
+
+    Args:
+        count: The cap. While queues disagree about it, the smallest holds.
+        redis: A URL, or a `redis.Redis` to use as it is.
+        name: What is being limited, such as an account. A `SharedRate` may have the same name.
+    """
+
+    is_cap = True
+    is_remote = True
+
+    def __init__(self, count: int, *, redis: str | Redis, name: str) -> None:
+        self._count = checks.count("count", count)
+        self._name = checks.text("name", name)
+        self._server = Server(redis)
+        self._counted = "tasks"
+
+    def for_requests(self) -> Limit:
+        twin = copy(self)
+        twin._counted = "requests"
+        return twin
+
+    def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter:
+        return _Leases(self._count, self._server, f"taskqueue:{self._counted}:v1:{self._name}", owner)
+
+    def __repr__(self) -> str:
+        return f"SharedConcurrency({self._count}, redis={self._server.address!r}, name={self._name!r})"
+
+
+class _Leases(Limiter):
+    """Each call tells the server all that we run and want, so a lost or repeated call does no harm.
+
+    A lease is never passed from one local job to the next, and one that is unused is given up with each
+    call. So the server always decides who is next.
+    """
+
+    reason = "concurrency"
+    is_lease = True
+    is_remote = True
+
+    def __init__(self, count: int, server: Server, key: str, owner: Owner) -> None:
+        self.slots = count
+        self._owner = owner
+        self._channel = f"{key}:"
+        self._link = Link(server, _SCRIPT, [key], owner, self, self._channel)
+        self._running = 0
+        self._unused = 0  # Granted by the last answer, and not yet acquired.
+        self._unused_until = -NEVER
+        self._has_started = False  # Since the last request.
+        # Of the most urgent job to ask since the last answer or start. One that still waits asks again.
+        self._priority: float | None = None
+        self._priority_sent: float | None = None  # `None` if we are not in the server's line.
+        self._is_held_back = False  # A lease went unused for a whole call, as when a rate says "later".
+        self._calls = 0
+        self._server_time = 0.0
+        self._is_closed = False
+
+    @property
+    def is_unreachable(self) -> bool:  # type: ignore[override]
+        return self._link.is_unreachable
+
+    def ready_at(self, demand: Demand, now: float) -> float:
+        if self._priority is None or demand.priority > self._priority:
+            self._priority = demand.priority
+        if self._unused and now < self._unused_until:
+            return now
+        if self._priority_sent is None or demand.priority > self._priority_sent:
+            self._link.call_in(0)
+        return NEVER
+
+    def acquire(self, demand: Demand, now: float) -> Permit:
+        self._running += 1
+        self._unused -= 1
+        self._has_started = True
+        self._priority = None
+        if not self._unused:
+            self._link.call_in(0)
+        return Permit(self, 1, now)
+
+    def release(self, permit: Permit, now: float) -> None:
+        self._running -= 1
+        self._link.call_in(0)
+
+    def recount(self, held: list[Permit], unentered: list[Permit]) -> None:
+        if self._calls:
+            self._running, self._unused = len(held), 0
+            self._link.call_in(0)
+
+    def pause(self) -> None:
+        self._priority = None
+        if self._priority_sent is not None:
+            self._link.call_in(0)
+
+    def close(self) -> list[Thread]:
+        self.pause()
+        self._is_closed = True
+        return self._link.close()
+
+    # For the link
+
+    @property
+    def is_finished(self) -> bool:
+        return self._is_closed and not self._running
+
+    def request(self, now: float) -> dict[str, Any]:
+        wanted = 0 if self._priority is None else self._owner.startable()
+        self._is_held_back = self._unused > 0 and not self._has_started
+        if self._is_held_back:
+            wanted = min(wanted, 1)  # More would stand idle.
+        self._calls += 1
+        request = {
+            "call": self._calls,
+            "count": self.slots,
+            "term": _TERM,
+            "channel": self._channel,
+            "running": self._running,
+            "wanted": wanted,
+            "priority": repr(float(self._priority or 0)),
+            "has_started": self._has_started,
+            "was_cut_off": self._link.failures > 0,
+            "known_at": self._server_time,
+        }
+        self._priority_sent = self._priority if wanted else None
+        self._unused, self._has_started = 0, False
+        return request
+
+    def receive(self, answer: Any, sent: float, now: float) -> None:
+        self._server_time, self._unused = float(answer[0]), answer[1]
+        self._unused_until = sent + _TERM / 2  # If this process is frozen for longer, they are not ours.
+        self._priority = None
+        if self._priority_sent is not None:
+            self._link.call_in(_KEEP_UNUSED_FOR if self._unused and not self._is_held_back else _ASK_EVERY)
+        elif self._running:
+            self._link.call_in(_RENEW_EVERY)

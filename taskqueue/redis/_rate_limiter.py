@@ -1,0 +1,265 @@
+"""The queue's side of its shared rates. It runs under the lock, so only its link talks to the server."""
+
+import math
+from collections import deque
+from threading import Thread
+from typing import Any, NamedTuple
+
+from .._clock import NEVER
+from .._limits.automatic import AutoRate
+from .._limits.fixed import Rate
+from .._limits.interface import CATCH_UP, Cost, Demand, Limiter, Owner, Permit
+from .._outcome import Kind, Outcome
+from ._link import Link
+from ._rate_format import Reservation, describe, key_of, parse_answer
+from ._server import Server, SharedRateError, lua
+
+_SCRIPT = lua("estimator.lua", "rate.lua")
+# A start is reserved at most this far ahead, plus two round trips. More would keep an urgent job waiting,
+# and less would lose starts to a late thread.
+_LEAD = 0.02
+_SHORT_LEAD = 0.003  # While a higher priority is about.
+# A reservation must be used within its grace. The fleet's window is longer by as much, so less is faster.
+_LEAST_GRACE, _MOST_GRACE = 0.01, 1.0
+_MOST_UNENTERED = 8
+_REPORT_WITHIN = 0.25  # A success can wait this long for a call that is made anyway.
+_FIRST_RATE = 10.0
+_SMALLEST_STEP = 0.01  # Of an automatic rate, since each change calls a user's hook.
+
+
+class _Need(NamedTuple):
+    priority: float
+    is_call: bool
+    amounts: tuple[float, ...]
+
+
+class SharedRateLimiter(Limiter):
+    """Answers "later" and asks the server, which reserves a start or says when to ask again."""
+
+    is_remote = True
+
+    def __init__(self, server: Server, rates: dict[str, Rate | AutoRate], owner: Owner) -> None:
+        self._rates = rates
+        self._limits = [describe(rate) for rate in rates.values()]
+        self._auto = next((rate for rate in rates.values() if isinstance(rate, AutoRate)), None)
+        if self._auto:
+            self.rate = self._found_rate = min(_FIRST_RATE, self._auto.max or NEVER)
+            self.on, self.hears_refusals = self._auto.on, True
+        else:
+            self.rate, self.period = self._limits[0]["count"], self._limits[0]["per"]
+        self._owner = owner
+        self._link = Link(server, _SCRIPT, [key_of(*named) for named in rates.items()], owner, self)
+        self._reserved: deque[Reservation] = deque()
+        self._grace = _LEAST_GRACE
+        # Of the most urgent job to ask since the last answer or start. One that still waits asks again.
+        self._need: _Need | None = None
+        self._priority_sent: float | None = None  # `None` unless the server has our request for a start.
+        self._is_in_line = False
+        # What the server has yet to hear of.
+        self._corrections: list[dict[str, float]] = []
+        self._outcomes: list[dict[str, object]] = []
+        self._refunds = 0  # Starts that were given up for a nested call, which need not line up again.
+        self._cooldown_ends = -NEVER
+        self._last_request: dict[str, Any] = {}
+        # What we last saw, by which the script can tell that the server has lost its data.
+        self._known = {"known_at": 0.0, "known_start": 0.0, "known_cooldown": 0.0, "known_rate": 0.0}
+        self.is_finished = False
+
+    @property
+    def is_unreachable(self) -> bool:  # type: ignore[override]
+        return self._link.is_unreachable
+
+    def ready_at(self, demand: Demand, now: float) -> float:
+        need = _Need(demand.priority, demand.is_call, self._amounts(demand.cost))
+        if self._need is None or need[:2] >= self._need[:2]:  # Among equals, work that has begun goes first.
+            self._need = need
+        if self._drop_expired(now):
+            self._grace = min(1.5 * self._grace, _MOST_GRACE)
+        is_news = self._priority_sent is None or need.priority > self._priority_sent
+        if is_news and self._shortfall(need):
+            self._link.call_in(0)
+        if self._reserved and all(
+            a >= b for a, b in zip(self._reserved[0].amounts, need.amounts, strict=True)
+        ):
+            return self._reserved[0].opens
+        return NEVER  # A reservation that is too small soon expires.
+
+    def acquire(self, demand: Demand, now: float) -> Permit:
+        reservation, amounts = self._reserved.popleft(), self._amounts(demand.cost)
+        permit = Permit(self, 1, reservation.expires, max(self._span(amounts), CATCH_UP / _MOST_UNENTERED))
+        permit.mark = reservation
+        self._charge(permit, amounts)
+        self._need = None
+        if self._is_in_line and not self._reserved:
+            self._link.call_in(0)  # To ask for the next, or to leave the line.
+        return permit
+
+    def enter(self, permit: Permit, now: float) -> None:
+        if now > permit.at + CATCH_UP:  # Its loop or process stood still, so it counts again from now.
+            for limit, amount in enumerate(permit.mark.amounts):
+                self._post_correction(permit.mark, limit, amount, debt=amount)
+
+    def forgo(self, permit: Permit, now: float) -> None:
+        self._charge(permit, (0,) * len(self._limits))
+
+    def correct(self, permit: Permit, cost: Cost, now: float) -> None:
+        charged = zip(self._rates.values(), permit.mark.amounts, strict=True)
+        self._charge(
+            permit, tuple(old if rate is self._auto else cost.get(rate.unit, old) for rate, old in charged)
+        )
+
+    def refund(self, permit: Permit, now: float) -> None:
+        """Only the start is given back. Tokens and the like stay charged, as nested calls name none."""
+        charged = zip(self._rates.values(), permit.mark.amounts, strict=True)
+        self._charge(permit, tuple(old if rate.unit else 0 for rate, old in charged))
+        self._refunds += 1
+
+    def record(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
+        if not self._auto or outcome is None:
+            return
+        is_refused = self in outcome.refused_by
+        # Any other failure is no reason to go faster: the server may be sick.
+        if is_refused or outcome.kind is Kind.SUCCEEDED:
+            report = {"refused": is_refused, "duration": outcome.duration, "wait": outcome.wait or 0}
+            self._outcomes.append({"sample": permit.mark.sample, **report})
+            self._link.call_in(0 if is_refused else _REPORT_WITHIN)
+
+    def cool(self, until: float, now: float) -> None:
+        self._cooldown_ends = until
+        self.pause()
+        self._link.call_in(0)
+
+    def pause(self) -> None:
+        self._need = None
+        while self._reserved:
+            self._give_back()
+        if self._is_in_line or self._outcomes:
+            self._link.call_in(0)
+
+    def close(self) -> list[Thread]:
+        self.pause()
+        self.is_finished = True
+        return self._link.close()
+
+    # For the link
+
+    def request(self, now: float) -> dict[str, Any]:
+        self._drop_expired(now)
+        waiting = self._owner.startable()
+        need = self._need if waiting else None
+        starts = max(self._shortfall(need), min(self._refunds, waiting)) if need else 0
+        self._priority_sent = need.priority if need and starts else None
+        self._is_in_line = need is not None and (starts > 0 or waiting > len(self._reserved))
+        margin = 2 * self._link.round_trip
+        self._last_request = {
+            "limits": self._limits,
+            "amounts": need.amounts if need else (0,) * len(self._limits),
+            "priority": repr(float(need.priority if need else 0)),
+            "is_call": need is not None and need.is_call,
+            "starts": starts,
+            "refunds": self._refunds,
+            "has_more": need is not None and waiting > starts + len(self._reserved),
+            "lead": _LEAD + margin,
+            "short_lead": _SHORT_LEAD + margin,
+            "grace": self._grace + margin,
+            "cooldown": max(0, self._cooldown_ends - now),
+            "corrections": list(self._corrections),
+            "outcomes": list(self._outcomes),
+            **self._known,
+        }
+        return self._last_request
+
+    def receive(self, raw_answer: Any, sent: float, now: float) -> None:
+        try:
+            answer = parse_answer(raw_answer, self._rates)
+        except SharedRateError as conflict:
+            return self._owner.limiter_failed(conflict)
+        asked = self._last_request
+        del self._corrections[: len(asked["corrections"])], self._outcomes[: len(asked["outcomes"])]
+        self._refunds -= asked["refunds"]
+        self._known.update(known_at=answer.now, known_cooldown=answer.cooldown_ends)
+        self._grace = max(0.97 * self._grace, _LEAST_GRACE)
+        self._need = None
+        if answer.found_rate:
+            self._follow(answer.found_rate)
+
+        # The server read its clock between `sent` and `now`, so each time is taken at its safer end.
+        for start, sample, entries in answer.starts:
+            ends = start + asked["grace"]
+            opens, expires = now + start - answer.now, sent + ends - answer.now
+            self._reserved.append(
+                Reservation(opens, expires, ends, asked["is_call"], asked["amounts"], entries, sample)
+            )
+            self._known["known_start"] = start
+        if answer.cooldown_ends > answer.now:
+            self.remote_cooldown = now + answer.cooldown_ends - answer.now
+        while self._reserved and (
+            self.is_finished or self._reserved[0].ends < answer.cooldown_ends + asked["grace"]
+        ):
+            self._give_back()
+
+        if answer.starts:
+            self._priority_sent, self._is_in_line = None, asked["has_more"]
+        elif asked["starts"]:
+            self._link.call_in(answer.ask_again_at - answer.now - self._link.round_trip)
+        if self._reserved:
+            # One that is far off is checked for a cooldown when it comes near. Any goes back if it expires.
+            first = self._reserved[0]
+            is_far = first.opens - now > 4 * asked["lead"]
+            self._link.call_in((first.opens - 2 * asked["lead"] if is_far else first.expires + _LEAD) - now)
+
+    def _follow(self, found_rate: float) -> None:
+        assert self._auto is not None and self.rate is not None
+        self._found_rate = self._known["known_rate"] = found_rate
+        old = self.rate
+        if found_rate != old and (
+            found_rate == self._auto.max or abs(found_rate - old) >= _SMALLEST_STEP * old
+        ):
+            self.rate = found_rate
+            self._owner.limit_changed("rate", old, found_rate, self._auto.on_change)
+
+    def _amounts(self, cost: Cost) -> tuple[float, ...]:
+        return tuple(1 if rate is self._auto else cost.get(rate.unit, 0) for rate in self._rates.values())
+
+    def _span(self, amounts: tuple[float, ...]) -> float:
+        """The seconds of the tightest limit that such a start takes."""
+        return max(
+            amount / self._found_rate if isinstance(rate, AutoRate) else amount * rate.per / rate.count
+            for rate, amount in zip(self._rates.values(), amounts, strict=True)
+        )
+
+    def _shortfall(self, need: _Need) -> int:
+        """How many starts to ask for. One in hand is enough, unless starts come faster than answers."""
+        stock = 1
+        if all(amount == 1 for amount in need.amounts):  # Or the next job's cost is anybody's guess.
+            useful = math.floor(4 * self._link.round_trip / self._span(need.amounts))
+            stock = max(1, min(self._owner.startable(), useful))
+        return stock - len(self._reserved) if len(self._reserved) <= stock // 2 else 0
+
+    def _drop_expired(self, now: float) -> bool:
+        count = len(self._reserved)
+        while self._reserved and self._reserved[0].expires < now:
+            self._give_back()
+        return len(self._reserved) < count
+
+    def _give_back(self) -> None:
+        """Or a start that was never used would count against the fleet for a whole window."""
+        reservation = self._reserved.popleft()
+        for limit in range(len(self._limits)):
+            self._post_correction(reservation, limit, 0, debt=0)
+
+    def _charge(self, permit: Permit, amounts: tuple[float, ...]) -> None:
+        reservation: Reservation = permit.mark
+        if amounts == reservation.amounts:
+            return
+        for limit, (old, new) in enumerate(zip(reservation.amounts, amounts, strict=True)):
+            if new != old:
+                self._post_correction(reservation, limit, new, debt=new - old)
+        permit.mark = reservation._replace(amounts=amounts)
+
+    def _post_correction(self, reservation: Reservation, limit: int, amount: float, *, debt: float) -> None:
+        """A `debt` above 0 is charged from now. Otherwise the log's entry is lowered to `amount`."""
+        entry = {"index": reservation.entries[limit], "expiry": reservation.ends + self._limits[limit]["per"]}
+        change = {"amount": amount, "debt": debt, "is_call": reservation.is_call}
+        self._corrections.append({"limit": limit + 1, **entry, **change})
+        self._link.call_in(0)

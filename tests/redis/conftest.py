@@ -1,0 +1,58 @@
+import logging
+import socket
+import threading
+
+import pytest
+
+from tests.support.redis_server import RedisServer
+
+
+@pytest.fixture(autouse=True)
+def _never_the_default_port(monkeypatch):
+    """A server there is somebody else's, so a fault that leads to it must not get that far."""
+    connect, attempts = socket.socket.connect, []
+
+    def guarded(self, address):
+        if address[1:2] == (6379,):
+            attempts.append(address)
+            raise ConnectionRefusedError
+        return connect(self, address)
+
+    monkeypatch.setattr(socket.socket, "connect", guarded)
+    yield
+    assert attempts == []
+
+
+@pytest.fixture
+def server():
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture
+def shared(server):
+    from taskqueue.redis import SharedRate
+
+    return lambda rate, name="api": SharedRate(rate, redis=server.url, name=name)
+
+
+@pytest.fixture
+def cap(server):
+    from taskqueue.redis import SharedConcurrency
+
+    return lambda count, name="api": SharedConcurrency(count, redis=server.url, name=name)
+
+
+@pytest.fixture
+def outage():
+    """Set when the queue logs that the server is unreachable."""
+
+    class Listener(logging.Handler):
+        def emit(self, record):
+            if "unreachable" in record.msg:
+                noticed.set()
+
+    noticed, listener = threading.Event(), Listener()
+    logging.getLogger("taskqueue").addHandler(listener)
+    yield noticed
+    logging.getLogger("taskqueue").removeHandler(listener)

@@ -1,0 +1,98 @@
+"""One automatic rate for many queues. How well it is found is tested on simulated time."""
+
+import time
+from urllib.request import ProxyHandler, build_opener
+
+import pytest
+
+from taskqueue import AutoRate, Backoff, Retry, current, http_queue
+from tests.benchmarks.limiters import FixedWindow, LeakyBucket, MovingLimit, Outage, Server
+from tests.support.nginx import nginx
+from tests.support.tasks import PATIENCE, Boom, boom
+
+from .helpers import assert_paced
+
+pytest.importorskip("redis")
+from .simulation import simulate
+
+
+def finish(queue, count, fn=int):
+    return [task.result(PATIENCE) for task in [queue.add(fn) for _ in range(count)]]
+
+
+def speed_up(queue):
+    """Successes raise the rate only while the queue keeps up with it, which a busy machine may delay."""
+    while queue.stats().rate < 30:
+        finish(queue, 10)
+
+
+def test_what_one_learns_a_newcomer_knows(shared, make_queue):
+    changes = []
+    with make_queue(rate=shared(AutoRate(on_change=changes.append))) as first:
+        speed_up(first)
+    newcomer = make_queue(rate=shared("auto"))
+    finish(newcomer, 1)
+    assert newcomer.stats().rate >= changes[-1] == first.stats().rate
+
+
+def test_refusals_in_one_slow_the_others(shared, make_queue):
+    other = make_queue(rate=shared("auto"))
+    speed_up(other)
+    before = other.stats().rate
+    with make_queue(rate=shared("auto"), retry=Retry(3, backoff=Backoff.fixed(0))) as refused:
+        finish(refused, 4, lambda: current().attempt > 3 or boom())
+    finish(other, 1)
+    assert other.stats().rate < before and other.stats().rate_decreases
+
+
+def test_other_failures_and_costs_change_nothing(shared, make_queue):
+    queue = make_queue(rate=shared(AutoRate(on=ConnectionError)))
+    tasks = [queue.options(cost=500).add(lambda: (current().set_cost(900), boom())) for _ in range(5)]
+    assert all(isinstance(task.exception(PATIENCE), Boom) for task in tasks) and queue.stats().rate == 10
+
+
+@pytest.mark.parametrize("as_max", [True, False])
+def test_a_given_limit_is_never_exceeded(shared, make_queue, as_max):
+    rate = shared(AutoRate(12)) if as_max else [shared("auto"), shared("12/s", "ceiling")]
+    began = time.monotonic()
+    assert_paced(finish(make_queue(rate=rate), 10, time.monotonic), began, 12, 1)
+
+
+def test_the_rate_outlasts_a_restart(server, shared, make_queue):
+    queue = make_queue(rate=shared("auto"))
+    speed_up(queue)
+    server.kill()
+    server.start()
+    finish(queue, 2)
+    assert queue.stats().rate > 25
+
+
+def test_nothing_is_lost_against_nginx(shared):
+    def get():
+        with build_opener(ProxyHandler({})).open(url) as response:
+            return response.status
+
+    with (
+        nginx(rate=50, burst=5) as url,
+        http_queue(rate=shared("auto")) as a,
+        http_queue(rate=shared("auto")) as b,
+    ):
+        tasks = [queue.add(get) for _ in range(40) for queue in (a, b)]
+    assert [task.result() for task in tasks] == [200] * 80
+
+
+@pytest.mark.parametrize(
+    ("make_api", "possible", "least_used", "most_refused"),
+    [
+        (lambda: Server(LeakyBucket(40, 5)), 40, 0.95, 0.03),
+        (lambda: Server(MovingLimit([(40, 20), (15, 20), (60, 20)], burst=5)), 115 / 3, 0.85, 0.04),
+        (lambda: Server(FixedWindow(40, 1), retry_after=True), 40, 0.8, 0.03),
+        (lambda: Server(FixedWindow(400, 10)), 40, 0.9, 0.08),
+        (lambda: Server(LeakyBucket(40, 5), noise=0.05), 40, 0.85, 0.13),
+        (lambda: Server(Outage(LeakyBucket(40, 5), 10, 30)), 40 * 2 / 3, 0.75, 0.05),
+    ],
+    ids=["nginx", "moving", "Retry-After", "long window", "noise", "outage"],
+)
+def test_it_finds_the_limit_of_each_kind_of_server(server, make_api, possible, least_used, most_refused):
+    served, refused = simulate(server.client(), make_api(), seconds=60)
+    assert served >= least_used * possible * 60 and refused <= most_refused * (served + refused)
