@@ -110,6 +110,7 @@ class Settings:
             request_cap = self.limits.request_cap if is_unchanged else request_cap.for_requests()
         threads = cap if isinstance(cap, int) else MOST_THREADS
         self.limits = QueueLimits(rates, cap, threads, request_rates, request_cap)
+        self._completed = {}
         key_rates = self.per_key.rate if isinstance(self.per_key, KeyLimits) else ()
         self.checks_every_task = callable(self.per_key) or any(limit.unit for limit in (*rates, *key_rates))
 
@@ -141,7 +142,8 @@ class Settings:
         assert self.server is not None and self.patience is not None
         stated, server = StatedQuotas(self.patience.named_wait), self.server
         if given is None:  # The queue's own automatic rate serves its tasks, and its cap those with no key.
-            rates: list[Limit] = [AutoRate(), stated] if is_request else [stated]
+            has_rate = is_request and not any(rate.is_found_for_all for rate in self.limits.rates)
+            rates: list[Limit] = [AutoRate(), stated] if has_rate else [stated]
             has_cap = server.finds_caps and (is_request or is_named)
             return KeyLimits("auto" if has_cap else None, rate=rates if server.finds_rates else None)
         rates = [AutoRate()] if "rate" in given.left_out else list(given.rate)
@@ -157,8 +159,7 @@ class Settings:
     def check_units(self, cost: Cost, key_limits: KeyLimits | None) -> None:
         rates = self.limits.rates + key_limits.rate if key_limits else self.limits.rates
         # A unit that no limit here counts may be another key's, or one that the server will state.
-        ignores_costs = (self.server or (rates and all(limit.is_automatic for limit in rates))) and not any(
-            limit.unit for limit in rates
-        )
+        are_found = rates and all(limit.is_automatic or limit.is_found_for_all for limit in rates)
+        ignores_costs = (self.server or are_found) and not any(limit.unit for limit in rates)
         if not (callable(self.per_key) or ignores_costs):
             check_units(cost, rates)

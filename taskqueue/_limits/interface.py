@@ -86,6 +86,7 @@ class Limit(ABC):
     unit: str | None = None
     is_remote = False  # It is kept on a server.
     is_automatic = False  # It is found, not given. Attached requests find their own, for each host.
+    is_found_for_all = False  # It is found for tasks and attached requests together, so hosts find none.
     is_cap = False  # It is given as `concurrency`, not as `rate`.
 
     @property
