@@ -35,6 +35,7 @@ class SharedRate(Limit):
         self._name = checks.text("name", name)
         self._server = Server(redis)
         self.unit = parsed.unit
+        self.is_found_for_all = isinstance(parsed, AutoRate)
 
     @property
     def largest_cost(self) -> float:

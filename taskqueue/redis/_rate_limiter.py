@@ -23,7 +23,8 @@ _SHORT_LEAD = 0.003  # While a higher priority is about.
 _LEAST_GRACE, _MOST_GRACE = 0.01, 1.0
 _MOST_UNENTERED = 8
 _REPORT_WITHIN = 0.25  # A success can wait this long for a call that is made anyway.
-_FIRST_RATE = 10.0
+_LONGEST_KEY_WAIT = 60.0  # Beyond it, each process hears the wait for itself, and can give up.
+_FIRST_RATE = 10.0  # As in estimator.lua.
 _SMALLEST_STEP = 0.01  # Of an automatic rate, since each change calls a user's hook.
 
 
@@ -123,9 +124,13 @@ class SharedRateLimiter(Limiter):
             report = {"refused": is_refused, "duration": outcome.duration, "wait": outcome.wait or 0}
             self._outcomes.append({"sample": permit.mark.sample, **report})
             self._link.call_in(0 if is_refused else _REPORT_WITHIN)
+        if (
+            is_refused and outcome.wait
+        ):  # The queue cools only the key or host, but this rate is for them all.
+            self.cool(now + min(outcome.wait, _LONGEST_KEY_WAIT), now)
 
     def cool(self, until: float, now: float) -> None:
-        self._cooldown_ends = until
+        self._cooldown_ends = max(self._cooldown_ends, until)
         self.pause()
         self._link.call_in(0)
 

@@ -47,7 +47,7 @@ def test_refusals_in_one_slow_the_others(shared, make_queue):
 
 def test_other_failures_and_costs_change_nothing(shared, make_queue):
     queue = make_queue(rate=shared(AutoRate(on=ConnectionError)))
-    tasks = [queue.options(cost=500).add(lambda: (current().set_cost(900), boom())) for _ in range(5)]
+    tasks = [queue.options(cost=500).add(lambda: (current().set_cost(tokens=900), boom())) for _ in range(5)]
     assert all(isinstance(task.exception(PATIENCE), Boom) for task in tasks) and queue.stats().rate == 10
 
 
@@ -79,6 +79,18 @@ def test_nothing_is_lost_against_nginx(shared):
     ):
         tasks = [queue.add(get) for _ in range(40) for queue in (a, b)]
     assert [task.result() for task in tasks] == [200] * 80
+
+
+def test_an_attached_client_goes_by_the_fleets_rate_and_tells_it_of_a_wait(shared, make_queue):
+    httpx = pytest.importorskip("httpx")
+    replies = [httpx.Response(200), httpx.Response(429, headers={"Retry-After": "1"})]
+    with http_queue(rate=shared("auto"), retry=0) as queue:
+        client = queue.attach(httpx.Client(transport=httpx.MockTransport(lambda _: replies.pop(0))))
+        client.get("http://api.test/")
+        assert queue.stats(key="api.test").rate is None and queue.stats().rate
+        began = time.monotonic()
+        assert client.get("http://api.test/").status_code == 429
+    assert make_queue(rate=shared("auto")).add(time.monotonic).result(PATIENCE) >= began + 1
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from taskqueue import KeyLimits, Rate, TaskTimeout
+from taskqueue import KeyLimits, Rate, TaskTimeout, http_queue
 from taskqueue.testing import VirtualClock
 from tests.support.redis_server import wait_until
 from tests.support.tasks import PATIENCE, ThreadHold
@@ -126,6 +126,23 @@ def test_a_nested_call_shares_its_parents_lease(cap, make_queue):
 
     queue = make_queue(cap(1))
     assert queue.add(parent).result(PATIENCE) == "nested"
+
+
+def test_attached_requests_have_a_shared_cap_of_their_own(cap):
+    httpx = pytest.importorskip("httpx")
+    gauge = Gauge()
+    transport = httpx.MockTransport(lambda _: gauge() or httpx.Response(200))
+    with (
+        http_queue(cap(1), rate=None) as one,
+        http_queue(cap(1), rate=None) as two,
+        cf.ThreadPoolExecutor() as pool,
+    ):
+        calls = []
+        for queue in (one, two):
+            get = queue.attach(httpx.Client(transport=transport)).get
+            calls += [add(get, "http://api.test/") for add in (queue.add, pool.submit) for _ in range(5)]
+        assert [call.result(PATIENCE).status_code for call in calls] == [200] * 20
+    assert gauge.most == 1
 
 
 def test_the_smallest_count_holds_while_queues_disagree(cap, make_queue):
