@@ -29,7 +29,7 @@ def serve(answer):
             self.end_headers()
             self.wfile.write(body)
 
-        do_GET = do_POST = reply
+        do_GET = do_POST = do_PUT = reply
 
         def log_message(self, *_):
             pass
