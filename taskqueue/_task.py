@@ -12,6 +12,7 @@ from types import FunctionType
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from ._compat import LeanFuture, WaitListener, running_loop
+from ._errors import GaveUp
 from ._log import logger, name_of
 from ._safety.deadlock import Goal
 from ._safety.interrupts import call_each
@@ -165,6 +166,7 @@ class Task(LeanFuture[T]):
             if job is not None and job.attempt is not None:
                 self._attempts = job.attempt.number
             if status == RAISED:
+                is_logged |= issubclass(type(value), GaveUp)  # Also where a task passes on its request's.
                 unread = None if is_logged or job is None else (self._owner.name, name_of(job.fn))
                 value = Raised(value, unread)
             self._value, self._status, self._job = value, status, None

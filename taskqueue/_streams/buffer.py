@@ -33,6 +33,20 @@ Args: TypeAlias = tuple[Any]
 _STOPPED, _CLOSED = "its stream was stopped", "its stream was closed"
 
 
+class _StreamTask(Task[T]):
+    """Tells its stream at the moment that it is settled. That is cheaper than a callback, and never lost."""
+
+    __slots__ = ("_on_settled",)
+    _on_settled: Callable[[Task[T]], None] | None
+
+    def _settle(self, status: int, value: Any, is_logged: bool = False) -> Callable[[], object] | None:
+        callbacks = Task._settle(self, status, value, is_logged)
+        if (on_settled := self._on_settled) is not None:
+            on_settled(self)
+            self._on_settled = None
+        return callbacks
+
+
 class Buffer(Generic[Item, T]):
     """The items that a stream has read and not yet yielded."""
 
@@ -53,7 +67,7 @@ class Buffer(Generic[Item, T]):
         )
         self._tasks: dict[Task[T], Args] = {}
         self._in_turn: deque[Task[T]] = deque()  # All the tasks if ordered; else those that are done.
-        self._done: set[Task[T]] = set()  # Only if ordered.
+        self._settled = self._taken = 0  # Only if ordered. The difference is how many are done.
         self._keys: dict[Task[T], Hashable] = {}  # Only if items are set aside.
         self._entries: dict[int, Entry] = {}  # By the `id` of the arguments. Only with a journal.
         self._blocked: Latch | None = None  # Of the latest job, if the queue has a `max_size`.
@@ -105,7 +119,7 @@ class Buffer(Generic[Item, T]):
             ahead.clear()
 
     def _room_in_queue(self) -> int:
-        early = len(self._done) if self._done and not self.is_next_done() else 0
+        early = max(0, self._settled - self._taken) if self._is_ordered and not self.is_next_done() else 0
         room = self._read_ahead.room(len(self._tasks), early)
         if self.engine.settings.max_size is None:
             return room
@@ -113,11 +127,11 @@ class Buffer(Generic[Item, T]):
 
     def _give_to_queue(self, job: Job) -> None:
         engine, blocked = self.engine, None
-        task: Task[T] = Task(engine, job)
-        task._callbacks = [self._task_done]  # Nobody else has seen it, so this needs no lock.
+        task: _StreamTask[T] = _StreamTask(engine, job)
+        task._on_settled = self._task_settled
         if engine.settings.max_size is not None:
             blocked = Latch(engine, [job])
-            blocked._callbacks = [self._room_found]
+            blocked.add_done_callback(self._room_found)
         try:
             self._tasks[task] = job.args
             if self._is_ordered:
@@ -135,10 +149,9 @@ class Buffer(Generic[Item, T]):
         task._settle(status, value)
         self._in_turn.append(task)
         self._tasks[task] = args
-        if self._is_ordered:
-            self._done.add(task)
+        self._taken -= 1  # Only the queue's lock guards `_settled`.
         if self._progress is not None:
-            self._progress.count("reused" if status == RETURNED else "failed")
+            self.engine.lock.read(self._progress.count, "reused" if status == RETURNED else "failed")
         self.wake()
 
     # What the queue calls, on any thread
@@ -155,16 +168,16 @@ class Buffer(Generic[Item, T]):
             self._journal_failure = error
             self.stop_starting(error)
 
-    def _task_done(self, task: Task[T]) -> None:
+    def _task_settled(self, task: Task[T]) -> None:
+        """Under the queue's lock."""
         if task._status == RAISED and self.error is None and self.engine.settings.patience:
             engine = self.engine
-            now = engine.settings.clock.now()
-            if error := engine.lock.read(snapshot.given_up, now, engine.scheduler, self._group):
+            if error := snapshot.given_up(engine.settings.clock.now(), engine.scheduler, self._group):
                 self.stop_reading(error)
-        if (progress := self._progress) is not None and not _was_stopped(task):
-            progress.count("succeeded" if task._status == RETURNED else "failed")
+        if self._progress is not None and not _was_stopped(task):
+            self._progress.count("succeeded" if task._status == RETURNED else "failed")
         if self._is_ordered:
-            self._done.add(task)
+            self._settled += 1
         else:
             self._in_turn.append(task)
         self.wake()
@@ -181,7 +194,7 @@ class Buffer(Generic[Item, T]):
             args = self._tasks.pop(task, None)
             in_turn.popleft()
             if self._is_ordered:
-                self._done.discard(task)
+                self._taken += 1
             if args is None or (task._status == CANCELLED and _was_stopped(task)):
                 continue
             if self._entries:
@@ -230,10 +243,7 @@ class Buffer(Generic[Item, T]):
     def stop_for_ctrl_c(self, interrupt: KeyboardInterrupt) -> None:
         self.stop_starting(interrupt)
         self.engine.waits.note_ctrl_c()
-        tasks = list(self._tasks)
-        if not self._is_ordered:  # Ctrl-C may have cut a callback short. `take` skips what is there twice.
-            self._in_turn.extend([task for task in tasks if task.done()])
-        if running := sum(task.running() for task in tasks):
+        if running := sum(task.running() for task in self._tasks):
             message = "%r: Ctrl-C: waiting for %d running task(s); press it again to stop at once"
             logger.warning(message, self.engine.name, running)
 
@@ -256,7 +266,7 @@ class Buffer(Generic[Item, T]):
         account = self._tally.describe(tasks) if is_early else None
         if not engine.lock.is_inherited and (jobs := [job for task in tasks if (job := task._job)]):
             engine.lock.run(controls.cancel_all, engine.scheduler, jobs, _CLOSED)
-        self._tasks, self._keys, self._entries, self._done = {}, {}, {}, set()
+        self._tasks, self._keys, self._entries = {}, {}, {}
         self._in_turn.clear()
         self._read_ahead.clear()
         group.source = group.keep = None

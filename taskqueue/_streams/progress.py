@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal
 
-from .._compat import Thread, holding, start_thread
+from .._compat import Thread, start_thread
 from .._engine import Engine
 from .._scheduling.snapshot import queue_rate
 from .._stats import Stats
@@ -31,7 +31,6 @@ class Progress:
         self.total = total
         self._tqdm, self._engine = tqdm, engine
         self._counts = {"succeeded": 0, "failed": 0, "reused": 0}
-        self._counting = threading.RLock()
         self._closing = threading.Event()
         self._painter: Thread | None = None
 
@@ -44,7 +43,8 @@ class Progress:
         self._painter = start_thread(f"{self._engine.name}-progress", paint, daemon=True)
 
     def count(self, what: Literal["succeeded", "failed", "reused"]) -> None:
-        holding(self._counting, self._count, what)
+        """Under the queue's lock."""
+        self._counts[what] += 1
 
     def close(self) -> None:
         self._closing.set()
@@ -55,9 +55,6 @@ class Progress:
             and not (lock.is_held_here() or lock.is_inherited)
         ):
             painter.join()
-
-    def _count(self, what: str) -> None:
-        self._counts[what] += 1
 
     def _draw_bar(self) -> None:
         layout = "{percentage:3.0f}%|{bar}| {desc}" if self.total else "{desc}"
