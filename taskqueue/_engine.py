@@ -37,6 +37,7 @@ from ._stats import State, Stats
 from ._task import Latch, Task
 
 _OPEN = State.RUNNING
+_LIMIT_LOOK_GAP = 2.0
 
 
 @lru_cache(maxsize=256)
@@ -71,6 +72,7 @@ class Engine:
         self.last_threads: list[threading.Thread] | None = None  # Known once the queue is wound up.
         self._alarm = settings.clock.alarm(self)
         self._alarm_at = NEVER
+        self._look_at_limit_at = settings.clock.now() + _LIMIT_LOOK_GAP
         self._being_kept: set[Attempt] = set()  # Successes that a stream's journal is still writing.
         self._reads_successes = self.classifier.rules is not None or self.classifier.is_failure is not None
         controls.configure(0.0, self.scheduler, settings.limits)
@@ -139,9 +141,18 @@ class Engine:
             self._staff_pool(now)
         if scheduler.wake_at != self._alarm_at:
             self._set_alarm(now, scheduler.wake_at)
+        if now >= self._look_at_limit_at:
+            self._look_at_limit(now)
         if not scheduler.running and scheduler.state is not _OPEN and self.last_threads is None:
             self._wind_up_if_idle()
         return attempt
+
+    def _look_at_limit(self, now: float) -> None:
+        """A limit that the user gave never changes, so nothing else would show in the log that it binds."""
+        self._look_at_limit_at = now + _LIMIT_LOOK_GAP
+        if self.scheduler.waiting and (stats := snapshot.queue_stats(now, self.scheduler)).limited_by:
+            details = snapshot.describe_limit(self.scheduler, stats)
+            self.reporter.limited(stats.limited_by, details, stats.waiting, stats.running, now)
 
     def _staff_pool(self, now: float) -> None:
         scheduler, pool = self.scheduler, self.pool

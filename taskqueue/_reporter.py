@@ -25,7 +25,9 @@ from ._scheduling.states import HOLDING_A_SLOT
 _LONG_HOLD = 10.0  # A hold this long looks like a hang unless it is explained.
 _NOTABLE_CHANGE = 1.25  # A limit is logged again once it has moved by this factor.
 _BURST, _SECONDS_PER_LINE = 10, 30.0  # Each kind of line that can recur gets a burst, and then a trickle.
+_REMINDER = 600.0
 _MOST_KEYS = 10_000
+_PERIODS = {1.0: "s", 60.0: "min", 3600.0: "h", 86400.0: "day"}
 
 
 @dataclass
@@ -48,6 +50,7 @@ class Reporter:
         self._delivering = threading.Lock()
         self._allowances: dict[str, _Allowance] = {}
         self._logged_limits: dict[tuple[Hashable, str], float] = {}
+        self._logged_reason, self._remind_at = "", 0.0
         self._troubles: dict[Hashable, Literal["held", "gave up"]] = {}  # Those that the log has told of.
 
     # Tasks
@@ -61,7 +64,10 @@ class Reporter:
     def retrying(self, job: Job, attempt: Attempt, outcome: Outcome, now: float) -> None:
         if self.listeners:
             self._send_about("retrying", job, now, failure=outcome.failure, delay=attempt.retry_in)
-        who = "a request" if job.options.is_request else name_of(job.fn)
+        who = name_of(job.fn)
+        if job.options.is_request:
+            parent = job.options.parent and job.options.parent.job
+            who = f"a request of {name_of(parent.fn)}" if parent and parent.task else "a request"
         when = f"in {attempt.retry_in:.2g} s" if attempt.retry_in else "as soon as it may"
         self.last_retry_cause = cause = describe(outcome)
         what = f"attempt {attempt.number} of {who} failed ({cause}), and is retried {when}"
@@ -93,6 +99,7 @@ class Reporter:
         limit: Literal["rate", "concurrency"],
         old: float,
         new: float,
+        period: float,
         hook: Callable[[Any], object] | None,
     ) -> None:
         if hook is not None:
@@ -103,9 +110,15 @@ class Reporter:
         if logged is None or not logged / _NOTABLE_CHANGE < new < logged * _NOTABLE_CHANGE:
             _remember(self._logged_limits, (key, limit), new)
             whose = "" if key is None else f" for {_plain(host) if host else 'one key'}"
-            self._log_some(
-                limit, logging.INFO, f"the {limit}{whose} went from {logged or old:.4g} to {new:.4g}"
-            )
+            old = logged or old
+            values = (describe_rate(it, period) if limit == "rate" else f"{it:g}" for it in (old, new))
+            self._log_some(limit, logging.INFO, f"the {limit}{whose} went from {' to '.join(values)}")
+
+    def limited(self, reason: str, details: str, waiting: int, running: int, now: float) -> None:
+        """What holds the work back is logged when it changes, and now and then while it does not."""
+        if reason != self._logged_reason or now >= self._remind_at:
+            self._logged_reason, self._remind_at = reason, now + _REMINDER
+            self._log_some("limited", logging.INFO, f"{details}; {running} running, {waiting} waiting")
 
     def cooling(self, key: Hashable, seconds: float, added: float, cause: Outcome | None) -> None:
         if self.listeners:
@@ -210,6 +223,12 @@ def describe(outcome: Outcome) -> str:
     )
     where = " ".join(_plain(part) for part in (outcome.method, outcome.host) if part)
     return f"{what} from {where}" if where else what
+
+
+def describe_rate(rate: float, period: float) -> str:
+    """Such as "600/min"."""
+    count = f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
+    return f"{count}/{_PERIODS.get(period, f'{period:g}s')}"
 
 
 def _plain(text: str) -> str:

@@ -318,7 +318,8 @@ class Gatekeeper:
             for counters in (self.counters, gate.counters) if isinstance(gate, KeyGate) else (self.counters,):
                 counters.rate_increases += new > old
                 counters.rate_decreases += new < old
-        self._reporter.limit_changed(gate.key, gate.host, limit, old, new, hook)
+        period = next((it.period for it in gate.limiters if it.rate == new), 1.0)
+        self._reporter.limit_changed(gate.key, gate.host, limit, old, new, period, hook)
 
     def limiter_failed(self, error: BaseException) -> None:
         """It may be called in the middle of a step, so the scheduler's `dispatch` does the rest."""

@@ -7,6 +7,7 @@ from itertools import islice
 from .._clock import NEVER
 from .._errors import GaveUp
 from .._limits.interface import ONE_START, Limiter
+from .._reporter import describe_rate
 from .._stats import Reason, Stats
 from .gates import Counters, KeyGate, Lane, LimitedGate
 from .job import Group, JobOptions
@@ -41,6 +42,23 @@ def queue_rate(scheduler: Scheduler) -> tuple[float | None, float]:
         if rate := sum(host.rate / host.period for host in hosts if host and host.rate):
             return rate, 1.0
     return (first.rate, first.period) if first else (None, 1.0)
+
+
+def describe_limit(scheduler: Scheduler, stats: Stats) -> str:
+    """What holds the work back, for the log and the progress bar. Such as "limited by rate 600/min"."""
+    reason, (rate, period), key = stats.limited_by, queue_rate(scheduler), scheduler.tasks.last_shut_key
+    request_key = scheduler.requests.last_shut_key if scheduler.requests.waiting else None
+    cap = _count(request_key.cap) if request_key and request_key.parked else stats.concurrency
+    details = {
+        "rate": rate and describe_rate(rate, period),
+        "concurrency": cap,
+        "cooldown": stats.cooldown_remaining and f"{stats.cooldown_remaining:.0f}s",
+        "outage": "(server down)",
+        "key": key and key.reason and f"({key.reason})",
+    }
+    return (
+        "paused" if reason == "paused" else f"limited by {reason} {details.get(reason or '') or ''}".strip()
+    )
 
 
 def key_stats(now: float, scheduler: Scheduler, key: Hashable) -> Stats:

@@ -10,14 +10,14 @@ from typing import Literal
 
 from .._compat import Thread, start_thread
 from .._engine import Engine
-from .._scheduling.snapshot import queue_rate
+from .._reporter import describe_rate
+from .._scheduling.snapshot import describe_limit, queue_rate
 from .._stats import Stats
 
 _REDRAW_EVERY = 0.1
 # The gaps between lines double, so that a short job shows some and a night's work does not fill a log.
 _FIRST_LINE, _LONGEST_GAP = 2.0, 60.0
 _SPEED_SAMPLES = 60  # One a second, so the speed is that of the last minute.
-_PERIODS = {1.0: "s", 60.0: "min", 3600.0: "h", 86400.0: "day"}
 
 
 class Progress:
@@ -95,7 +95,7 @@ class Progress:
             clock = f"{self._tqdm.format_interval((total - done) / speed) if speed else '?'} left"
         else:
             clock = self._tqdm.format_interval(now - self._began)
-        notes = [clock, f"{_figure(speed)}/s", self._limit(stats)]
+        notes = [clock, describe_rate(speed, 1), engine.lock.read(self._limit, stats)]
         if counts["failed"]:
             notes.append(f"{counts['failed']} failed")
         if retried := stats.retried - self._retried_before:
@@ -114,21 +114,10 @@ class Progress:
         return (finished - finished_then) / (now - since) if now > since else 0.0
 
     def _limit(self, stats: Stats) -> str:
-        rate, period = self._engine.lock.read(queue_rate, self._engine.scheduler)
-        limit = f"{_figure(rate)}/{_PERIODS.get(period, f'{period:g}s')}" if rate else ""
-        cooldown = f"{stats.cooldown_remaining:.0f}s" if stats.cooldown_remaining else ""
-        if stats.limited_by is None:
-            return f"cooldown {cooldown}" if cooldown else limit and f"limit {limit}"
-        if stats.limited_by == "paused":
-            return "paused"
-        details = {
-            "rate": limit,
-            "concurrency": stats.concurrency,
-            "cooldown": cooldown,
-            "outage": "(server down)",
-        }
-        return f"limited by {stats.limited_by} {details.get(stats.limited_by) or ''}".strip()
-
-
-def _figure(rate: float) -> str:
-    return f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
+        """Under the queue's lock."""
+        if stats.limited_by is not None:
+            return describe_limit(self._engine.scheduler, stats)
+        if stats.cooldown_remaining:
+            return f"cooldown {stats.cooldown_remaining:.0f}s"
+        rate, period = queue_rate(self._engine.scheduler)
+        return f"limit {describe_rate(rate, period)}" if rate else ""
