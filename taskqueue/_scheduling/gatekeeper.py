@@ -10,6 +10,7 @@ from .._limits.keys import KeyLimits
 from .._limits.outage import Outage, Patience
 from .._outcome import Kind, Outcome
 from .._reporter import Reporter
+from .._stats import Reason
 from . import holds
 from .gates import Counters, Gate, KeyGate, Lane, LimitedGate, Runner
 from .job import Attempt, Job
@@ -67,7 +68,7 @@ class Gatekeeper:
 
     def ask(self, now: float, job: Job, gate: LimitedGate, ready_at: float, has_lease: bool) -> Answer:
         """What the gate's limiters say, if the job cannot start before `ready_at` in any case."""
-        gate.reason = "cooldown" if ready_at > now else None
+        reason: Reason | None = "cooldown" if ready_at > now else None
         for limiter in gate.asked:
             if limiter.is_remote and (ready_at > now or (has_lease and limiter.is_lease)):
                 continue  # Asking costs a round trip, and what it granted would expire unused.
@@ -79,7 +80,8 @@ class Gatekeeper:
                     gate.reason = "outage" if limiter.is_unexplained(now) else "cooldown"
                     return answer
                 if answer > ready_at:
-                    ready_at, gate.reason = answer, gate.reason or limiter.reason
+                    ready_at, reason = answer, reason or limiter.reason
+        gate.reason = reason or gate.reason  # After a start, those behind it still wait for the same reason.
         return ready_at
 
     # Telling
