@@ -92,6 +92,12 @@ class Call:
         if attempt is not None and not self._engine.lock.is_inherited:
             self._engine.lock.run_pair(self._finish, attempt, outcome)
 
+    def note_side_effect(self) -> None:
+        """This call must not be made twice, so the tasks around it are no longer safe to repeat."""
+        parent = self.job.options.parent
+        while parent is not None:
+            parent.has_side_effects, parent = True, parent.job.options.parent
+
     def abandon(self) -> None:
         """Leave the line or give the slot back, whichever it takes. No retry follows."""
         self._asyncio_task = None

@@ -87,6 +87,7 @@ class Classifier:
             elif self.is_failure is None or not self._is_users_failure(outcome, value):
                 return outcome
         outcome.error = error if outcome.error is None else outcome.error
+        outcome.is_repeatable &= not attempt.has_side_effects
         self.complete(attempt, outcome, may_retry)
         if self.rules is not None and outcome.retry_in is not None and has_ended:
             try:

@@ -148,6 +148,7 @@ class Attempt:
     history: History | None = None  # The job's failures so far.
     stop_reason: tuple[object] | None = None  # Set once its callable has been asked to stop.
     bodies: object = None  # The classifier's note of its request bodies. The scheduler only passes it on.
+    has_side_effects = False  # An attached client has sent a request for it that is unsafe to repeat.
     signal: Promise | None = None  # Settled at the same moment, if the callable has asked for it.
 
     def __init__(self, job: Job, serial: int, now: float) -> None:

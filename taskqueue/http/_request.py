@@ -16,7 +16,7 @@ from ._connection import meaning_of
 from ._foreign import host_of
 from ._given_up import note_given_up
 from ._reply import read_reply
-from ._route import Route
+from ._route import IDEMPOTENT_METHODS, Route
 from ._rules import HttpRules, says_no_more
 
 # This caller's requests whose responses may still be open. It may borrow their slots.
@@ -68,15 +68,19 @@ class Attachment:
                         raise
                 else:
                     outcome = await _read_response(exchange, rules, host, response)
-                    if outcome.kind is _SUCCEEDED:
-                        call.record(outcome)
-                        break
-                    if not _record_failure(call, exchange, outcome, response):
+                    if outcome.kind is _SUCCEEDED or not _record_failure(call, exchange, outcome, response):
                         break
                     await exchange.discard(response)
                     response = None
                 call.release()
-            exchange.hand_over(response, call.release)
+            if request.method not in IDEMPOTENT_METHODS and not (is_for_sdk or rules.idempotent):
+                call.note_side_effect()
+            if not exchange.is_open(response):
+                call.release(outcome)
+            else:
+                if outcome.kind is _SUCCEEDED:
+                    call.record(outcome)
+                exchange.hand_over(response, call.release)
         except BaseException as error:
             replacement = call.interruption(error)
             call.abandon()

@@ -11,7 +11,7 @@ from taskqueue import GaveUp, KeyLimits, TaskTimeout, current, http_queue
 from taskqueue.testing import VirtualClock
 
 from .clients import PATIENCE
-from .server import Answer
+from .server import CUT, Answer
 
 
 @pytest.fixture
@@ -111,6 +111,14 @@ def test_a_paging_task_outlasts_an_outage_without_starting_again(play):
 
     result, sent = play(job, lambda now, _: 502 if 0.3 < now < 180 else 200)
     assert result == ([200] * 100, 1) and len(sent) < 140
+
+
+@pytest.mark.parametrize(("method", "runs"), [("GET", 2), ("POST", 1)])
+def test_a_task_is_not_run_again_once_it_has_sent_a_post(server, queue, httpx, method, runs):
+    first, second = server.script(200), server.script(CUT, 200)
+    with queue.attach(httpx.Client(trust_env=False, verify=False)) as client:
+        queue.add(lambda: (client.request(method, first.url), client.get(second.url))).exception(PATIENCE)
+    assert (first.hits, second.hits) == (runs, runs)
 
 
 def test_a_task_may_fan_out_on_threads_of_its_own(server, session, queue):

@@ -1,6 +1,7 @@
 """The real openai and anthropic clients, against loopback servers."""
 
 import asyncio
+import itertools
 import os
 
 import pytest
@@ -119,3 +120,22 @@ def test_an_overload_event_inside_a_stream_is_retried(sdk, is_attached):
     with MockLlm(overloads=2).serving() as api:
         assert asyncio.run(main(api.url)) == "Hi"
     assert api.counts["calls"] == 3
+
+
+@pytest.mark.parametrize("is_attached", [False, True])
+def test_spent_credit_stops_a_long_stream_within_one_round(sdk, is_attached):
+    served, items = 0, itertools.islice(itertools.count(), 50_000)
+    with (
+        MockLlm(credit=20).serving() as api,
+        client_of(sdk, api.url) as llm,
+        http_queue(8, rate=None) as queue,
+    ):
+        if is_attached:
+            queue.attach(llm)
+        else:
+            llm.max_retries = 0
+        with pytest.raises(GaveUp):
+            for _, task in queue.stream(lambda item: ask(llm, str(item)), items):
+                served += task.exception() is None
+    assert served == 20 and 1 <= api.counts["unpaid"] <= 8
+    assert next(items) < 5000

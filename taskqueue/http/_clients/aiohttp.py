@@ -94,7 +94,7 @@ class _Exchange(Exchange):
         finally:
             if alarm is not None:
                 alarm.cancel()
-        if (left := self.time_left()) and _is_open(response):
+        if (left := self.time_left()) and self.is_open(response):
             alarm = self._loop.call_later(left, response.content.set_exception, asyncio.TimeoutError())
             response.connection.add_callback(alarm.cancel)
         return response
@@ -121,17 +121,13 @@ class _Exchange(Exchange):
     def rewind(self) -> bool:
         return _can_replay(self.request.body)
 
+    def is_open(self, response: Any) -> bool:
+        """A WebSocket keeps its connection, but is no request in flight."""
+        return response.connection is not None and response.status != _SWITCHING_PROTOCOLS
+
     def hand_over(self, response: Any, release: Callable[[], None]) -> None:
-        if not _is_open(response):
-            release()
-            return
         response.connection.add_callback(release)
         _watch_for_drop(response, release)
-
-
-def _is_open(response: Any) -> bool:
-    """A WebSocket keeps its connection, but is no request in flight."""
-    return response.connection is not None and response.status != _SWITCHING_PROTOCOLS
 
 
 def _can_replay(body: Any) -> bool:

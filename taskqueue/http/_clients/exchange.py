@@ -42,6 +42,10 @@ class Exchange(ABC):
         """Make the body ready to be sent again, and say whether that could be done."""
 
     @abstractmethod
+    def is_open(self, response: Any) -> bool:
+        """Whether the response still has its connection."""
+
+    @abstractmethod
     def hand_over(self, response: Any, release: Callable[[], None]) -> None:
         """Have `release` called, once or more, when the connection is released or the response dropped."""
 

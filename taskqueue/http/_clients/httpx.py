@@ -55,11 +55,11 @@ class _Exchange(Exchange):
         self.request.stream = type(stream)(self._source)  # httpx2 refuses to read one twice.
         return True
 
+    def is_open(self, response: Any) -> bool:
+        return not (response.is_closed or getattr(response.stream, "is_over", False))
+
     def hand_over(self, response: Any, release: Callable[[], None]) -> None:
-        if response.is_closed or getattr(response.stream, "is_over", False) is True:
-            release()
-        else:
-            self._body_of(response).release = release
+        self._body_of(response).release = release
 
     def _body_of(self, response: Any) -> "_Body":
         stream = response.stream

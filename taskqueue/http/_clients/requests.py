@@ -87,11 +87,11 @@ class _Exchange(Exchange):
     def rewind(self) -> bool:
         return self._is_in_memory or seek_back(self.request.body, self._position)
 
+    def is_open(self, response: Any) -> bool:
+        return getattr(self._raw, "connection", None) is not None
+
     def hand_over(self, response: Any, release: Callable[[], None]) -> None:
         raw, self._raw = self._raw, None
-        if getattr(raw, "connection", None) is None:
-            release()
-            return
         on_drop = weakref.finalize(raw, release)
         on_drop.atexit = False
         for name in ("release_conn", "close"):
