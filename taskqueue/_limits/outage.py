@@ -1,6 +1,7 @@
 """Whose fault is a failure: the server's, or the task's?
 
 1. A failure that another task's success has overtaken is the task's own, and spends one of its retries.
+   Failing in two long outages proves nothing, though there were successes between them.
 2. When a server that has served a call turns everything away, it is in trouble. Its key is held, one
    probe goes at a time, and failures spend no retries. The next success ends the hold.
 3. One task alone is enough to show that, unless it gets a 500 or a timeout, which it may well have caused.
@@ -19,6 +20,7 @@ from .interface import Demand, Limiter, Permit
 
 FAILURES_TO_HOLD = 3  # In a row. Two happen by chance too often.
 REFUSALS_TO_BLAME = 3  # A busy server refuses innocent tasks too, so one overtaken refusal proves nothing.
+MOST_PARDONS = 2  # Or a task that brings about each of those outages itself would never end.
 UNAUTHORIZED_TO_GIVE_UP = 50
 # The gap between probes is this share of the time held so far, so little is lost at the hold's end.
 GAP_SHARE, SHORTEST_GAP, LONGEST_GAP = 0.7, 0.25, 10.0
@@ -45,6 +47,8 @@ class History:
     spent: int = 0  # The retries that they have used up.
     last_serial: int | None = None  # Of the attempt that failed last.
     overtaken: int = 0
+    pardons: int = 0
+    keeps_place: bool = False  # At the back of a long line, its next try would say nothing about this one.
     own_kind: Kind | None = None  # A kind of failure that has proved to be this task's own.
 
 
@@ -72,6 +76,7 @@ class Outage(Limiter):
         self._latest_success = 0
         self._latest_serial = 0
         self._gave_up_at_serial = 0
+        self._outage_ended_at_serial = 0
         self._failures = 0
         self._witnesses: set[object] = set()
         self._unauthorized: tuple[str | None, int] = None, 0
@@ -160,6 +165,8 @@ class Outage(Limiter):
             self._latest_success = serial
         # Calls that were under way when the credit ran out do not show that it is back.
         if self.last_failure is not None and serial > self._gave_up_at_serial:
+            if self.held_since is not None and self._active_at - self.held_since >= LONGEST_GAP:
+                self._outage_ended_at_serial = self._latest_serial
             self._recover()
         return True
 
@@ -170,7 +177,10 @@ class Outage(Limiter):
         kind, is_first = outcome.kind, history.last_serial is None
         self._latest_serial = latest_serial
         is_overtaken = history.last_serial is not None and self._latest_success > history.last_serial
-        history.last_serial = serial
+        if is_overtaken and (history.last_serial or 0) <= self._outage_ended_at_serial:
+            history.pardons += 1
+            is_overtaken = history.pardons > MOST_PARDONS
+        history.last_serial, history.keeps_place = serial, kind in _TROUBLE and kind is not Kind.REFUSED
         if kind is Kind.CLIENT_BUSY or (kind is Kind.FAILED and outcome.status is None):
             return Blame.TASK
         if kind is Kind.FAILED:  # A 404, say. The server is doing its job.

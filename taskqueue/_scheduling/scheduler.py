@@ -567,8 +567,9 @@ class Scheduler:
         return states.BACK_OFF
 
     def _push_retry(self, job: Job) -> None:
-        """It goes to the back, unless others that it belongs with are waiting for it."""
-        if job.options.group is None and not job.options.is_request:
+        """It goes to the back, unless others that it belongs with are waiting for it, or its server failed."""
+        history = job.attempt.history if job.attempt else None
+        if not (job.options.group or job.options.is_request or (history and history.keeps_place)):
             job.ticket = self._tickets = self._tickets + 1
         self.gates.lane_of(job).line.push(job)
 

@@ -96,6 +96,25 @@ def test_an_outage_during_the_last_item(play):
     assert not run.errors and run.seconds < 311
 
 
+@pytest.mark.parametrize("failure", [500, 503, httpx.ConnectError], ids=str)
+@pytest.mark.parametrize("first", ["an outage", "a blip", "the same outage, but for one reply"])
+def test_tasks_that_meet_a_second_outage_are_not_blamed(play, failure, first):
+    served, down_until = [], 0.0
+    outages = {"an outage": {100: 90, 295: 200}, "a blip": {100: 0.02, 297: 200}}.get(
+        first, {290: 90, 291: 200}
+    )
+
+    def answer(now, item):
+        nonlocal down_until
+        if now < down_until:
+            return failure
+        served.append(item)
+        down_until = now + outages.get(len(served), 0)
+        return 200
+
+    assert not play(answer, 300).errors
+
+
 @pytest.mark.parametrize("items", [70, 71, 72])
 def test_one_call_after_another_under_a_silent_window(play, items):
     assert not play(window(60, 60), items, one_by_one=True).errors
