@@ -567,7 +567,7 @@ class Scheduler:
         return states.BACK_OFF
 
     def _push_retry(self, job: Job) -> None:
-        """It goes to the back, unless others that it belongs with are waiting for it, or its server failed."""
+        """It goes to the back, unless others that it belongs with wait for it, or its server failed."""
         history = job.attempt.history if job.attempt else None
         if not (job.options.group or job.options.is_request or (history and history.keeps_place)):
             job.ticket = self._tickets = self._tickets + 1
