@@ -1,14 +1,24 @@
 import logging
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
 
 logger = logging.getLogger("taskqueue")
 
 
 def name_of(fn: object) -> str:
     """Name a callable for a message, leaving out its arguments: they may be secret, or huge."""
+    return repr(_innermost(fn).__qualname__)
+
+
+def identity_of(fn: object) -> int:
+    """The same for callables that run the same code, such as the closures of one `lambda`."""
+    fn = _innermost(fn)
+    return id(fn.__code__) if type(fn) is FunctionType else hash(fn.__qualname__)
+
+
+def _innermost(fn: Any) -> Any:
+    """Called under the lock, so it asks nothing of an object that could answer with code of its own."""
     while type(fn) in (partial, MethodType):
-        fn = fn.func if type(fn) is partial else fn.__func__  # type: ignore[attr-defined]
-    # Called under the lock, so it asks nothing of an object that could answer with code of its own.
-    has_name = type(fn) in (FunctionType, BuiltinFunctionType, type)
-    return repr((fn if has_name else type(fn)).__qualname__)  # type: ignore[attr-defined]
+        fn = fn.func if type(fn) is partial else fn.__func__
+    return fn if type(fn) in (FunctionType, BuiltinFunctionType, type) else type(fn)

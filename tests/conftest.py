@@ -5,12 +5,24 @@ import pytest
 
 from taskqueue import TaskQueue
 from taskqueue.testing import VirtualClock
-from tests.support.tasks import Coroutines, Threads, Timeline
+from tests.support.tasks import CoroutineBlocks, Coroutines, ThreadBlocks, Threads, Timeline
+
+STYLES = {"threads": Threads, "coroutines": Coroutines}
+BLOCK_STYLES = {"thread blocks": ThreadBlocks, "coroutine blocks": CoroutineBlocks}
 
 
-@pytest.fixture(params=[Threads, Coroutines], ids=["threads", "coroutines"])
+def pytest_generate_tests(metafunc):
+    """One contract for every kind of task. Tests that need a `Task` or a retry leave out blocks."""
+    if "style" in metafunc.fixturenames:
+        has_blocks = "timeline" in metafunc.fixturenames and not metafunc.definition.get_closest_marker(
+            "no_blocks"
+        )
+        styles = STYLES | BLOCK_STYLES if has_blocks else STYLES
+        metafunc.parametrize("style", styles.values(), ids=styles, indirect=True)
+
+
+@pytest.fixture
 def style(request):
-    """One contract for both kinds of task."""
     style = request.param()
     yield style
     style.release_all()

@@ -19,6 +19,7 @@ def scrape(collector):
     return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
 
 
+@pytest.mark.no_blocks
 def test_every_figure_is_exported_under_its_queues_name(timeline):
     name = 'odd "name"\\\n'
     t = timeline(5, rate="240/min", retry=1, name=name)
@@ -51,6 +52,7 @@ def test_every_figure_is_exported_under_its_queues_name(timeline):
     ]
 
 
+@pytest.mark.no_blocks
 def test_the_histograms_have_each_attempts_wait_and_run(timeline):
     t = timeline(1)
     collector = QueueCollector(t.queue)

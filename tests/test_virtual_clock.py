@@ -1,8 +1,12 @@
 import asyncio
+import socket
+import threading
+import time
 
 import pytest
 
 from taskqueue import TaskQueue
+from taskqueue.testing import VirtualClock
 from tests.support.tasks import Boom
 
 
@@ -39,3 +43,78 @@ def test_a_test_that_fails_inside_a_with_block_does_not_hang(clock):
         clock.advance(1)
         raise Boom
     assert [task.cancelled() for task in tasks] == [False, False, True]
+
+
+def test_run_makes_sleeps_and_timeouts_virtual(clock):
+    async def main():
+        await asyncio.sleep(3 * 86400)
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(asyncio.Event().wait(), 0.5)
+        await clock.sleep_async(1)
+        return clock.now(), asyncio.get_running_loop().time()
+
+    assert clock.run(main()) == (3 * 86400 + 1.5,) * 2
+
+
+def test_run_lets_threads_finish_before_it_jumps(clock):
+    def on_thread():
+        time.sleep(0.01)
+        clock.sleep(10)
+        with queue.slot(), queue.slot():
+            return clock.now()
+
+    async def main():
+        ticker = asyncio.create_task(asyncio.sleep(3600))
+        await asyncio.to_thread(time.sleep, 0.01)
+        return await asyncio.gather(queue.add(clock.now), queue.add(on_thread)), ticker.done()
+
+    queue = TaskQueue(rate="1/min", clock=clock)
+    assert clock.run(main()) == ([0, 70], False)
+
+
+def test_run_waits_for_a_real_socket(clock):
+    async def main():
+        reader, writer = await asyncio.open_connection(sock=ours)
+        threading.Timer(0.02, theirs.send, [b"reply\n"]).start()
+        try:
+            return await asyncio.wait_for(reader.readline(), 5), clock.now()
+        finally:
+            writer.close()
+
+    ours, theirs = socket.socketpair()
+    with theirs:
+        assert clock.run(main()) == (b"reply\n", 0)
+
+
+def test_run_raises_if_nothing_can_ever_happen_and_cleans_up():
+    async def main():
+        queue.add_async(asyncio.Event().wait)
+        await queue.add_async(int)
+
+    clock = VirtualClock()
+    queue = TaskQueue(1, clock=clock)
+    with pytest.raises(RuntimeError, match="nothing can ever happen"):
+        clock.run(main())
+    assert (queue.pending, queue.size, clock.run(asyncio.sleep(1, "again"))) == (0, 0, "again")
+
+
+def test_advance_async_inside_run_stops_after_what_is_due(clock):
+    async def main():
+        queue = TaskQueue(rate="1/s", clock=clock)
+        tasks = [queue.add(int) for _ in range(5)]
+        await clock.advance_async(2)
+        done = [task.done() for task in tasks]
+        await queue.aclose()
+        return done
+
+    assert clock.run(main()) == [True] * 3 + [False] * 2
+
+
+def test_run_says_what_is_wrong_with_its_call(clock):
+    async def main():
+        clock.run(asyncio.sleep(0))
+
+    with pytest.raises(TypeError, match=r"clock.run\(main\(\)\)"):
+        clock.run(main)
+    with pytest.raises(RuntimeError, match="advance_async"):
+        asyncio.run(main())

@@ -67,7 +67,7 @@ class Outage(Limiter):
         self.held_since: float | None = None
         self.gave_up_because: str | None = None
         self.last_failure: Outcome | None = None
-        self.repeatable: dict[str, bool] = {}  # By function: whether all its recent failures were.
+        self.repeatable: dict[int, bool] = {}  # By function: whether all its recent failures were.
         self._patience = patience
         self._recent_hosts: deque[str | None] | None = (
             deque(maxlen=RECENT_REPLIES) if has_many_hosts else None

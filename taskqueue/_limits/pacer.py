@@ -23,13 +23,16 @@ class Pacer(Limiter):
         self._anchor = -NEVER  # Where the latest start stood in the schedule.
         self._owed: float = 0  # What it cost. The gap is applied late, as the rate may change.
         self._credit: float = 0  # Refunds that the schedule has yet to make use of. Idle time forfeits them.
-        # Calls keep their own distance, or tasks that refund their starts together would send together.
+        # Nested calls keep their own distance, or tasks that refund together would send together.
         self._next_call_at = -NEVER
         self._latest_call: Permit | None = None
+        self._unspent: _UnspentStarts | None = None
 
     def ready_at(self, demand: Demand, now: float) -> float:
+        if demand.expects_refund and self.unit is None:
+            return self._unspent_starts().ready_at(demand, now)
         due = self._anchor + self._owed * self.gap
-        if demand.is_call and self._next_call_at > due:
+        if self._next_call_at > due and demand.parent is not None:
             due = self._next_call_at
         if due > now:
             return due
@@ -39,6 +42,8 @@ class Pacer(Limiter):
         return now - (self._anchor + self._owed * self.gap) <= CATCH_UP
 
     def acquire(self, demand: Demand, now: float) -> Permit:
+        if demand.expects_refund and self.unit is None:
+            return self._unspent_starts().acquire(demand, now)
         amount, due = demand.cost.get(self.unit, 0), self._anchor + self._owed * self.gap
         if now - due > CATCH_UP:
             due, self._credit = now, 0
@@ -47,11 +52,16 @@ class Pacer(Limiter):
             covered = min(self._credit, amount)
             self._credit, self._owed = self._credit - covered, amount - covered
         permit = Permit(self, amount, now, self._owed * self.gap)
-        if demand.is_call:
+        if demand.parent is not None:
             place = self._next_call_at if now - self._next_call_at <= CATCH_UP else now
             self._next_call_at, self._latest_call = place + amount * self.gap, permit
         self.window.reserved += amount
         return permit
+
+    def _unspent_starts(self) -> "_UnspentStarts":
+        unspent = self._unspent = self._unspent or _UnspentStarts(self)
+        unspent.count, unspent.gap = self.count, self.gap
+        return unspent
 
     def enter(self, permit: Permit, now: float) -> None:
         window = self.window
@@ -102,5 +112,36 @@ class Pacer(Limiter):
 
     def close(self) -> list[Thread]:
         self.window.log.clear()  # Its permits point back here, and a cycle would outlive the key.
-        self._latest_call = None
+        self._latest_call = self._unspent = None
         return []
+
+
+class _UnspentStarts(Limiter):
+    """Paces the starts that are expected to be refunded, apart from the calls that they will make.
+
+    In the same window as those calls, each would keep one out for as long as its task works before it calls.
+    """
+
+    def __init__(self, pacer: Pacer) -> None:
+        self.count, self.gap = pacer.count, pacer.gap
+        self._pacer = pacer
+        self._window = Window()
+        self._due = -NEVER
+
+    def ready_at(self, demand: Demand, now: float) -> float:
+        if self._due > now:
+            return self._due
+        return self._window.fits_at(demand.cost[None], self.count, self._pacer.per, now)
+
+    def acquire(self, demand: Demand, now: float) -> Permit:
+        permit = Permit(self, demand.cost[None], now)
+        self._due = (self._due if now - self._due <= CATCH_UP else now) + permit.amount * self.gap
+        self._window.record(permit)
+        return permit
+
+    def refund(self, permit: Permit, now: float) -> None:
+        permit.mark = "refunded"
+
+    def release(self, permit: Permit, now: float) -> None:
+        if permit.mark is None:  # It made no nested call after all, so it may have called the server itself.
+            self._pacer.window.record(Permit(self._pacer, permit.amount, now))

@@ -11,7 +11,7 @@ from .gates import Runner, in_asking_order
 from .job import Attempt, Group, Job, Promise
 from .lifecycle import FINAL, HALTED, Call
 from .scheduler import Scheduler
-from .states import BACKING_OFF, RAISED, RETRYING, RETURNED, WAITING
+from .states import BACKING_OFF, RAISED, RETRYING, RETURNED, TIMED_OUT_AND_ENDED, WAITING
 
 _CLEAN_UP_SECONDS = 0.5  # What callables get to end in, once a shutdown has timed out.
 
@@ -167,11 +167,12 @@ def begin_as(now: float, scheduler: Scheduler, call: Call, failure: BaseExceptio
 
 
 def jobs_of(scheduler: Scheduler, runner: Runner) -> list[Job]:
-    """The unsettled jobs that need this runner."""
+    """The unsettled jobs that need this runner. A call that has left its block needs it no more."""
     return [
         job
         for job in scheduler.unsettled_jobs()
-        if job.runner is runner or (job.attempt in scheduler.running and job.attempt.runner is runner)
+        if (job.runner is runner or (job.attempt in scheduler.running and job.attempt.runner is runner))
+        and not (job.options.is_call and job.state is TIMED_OUT_AND_ENDED)
     ]
 
 

@@ -8,15 +8,20 @@ from .._clock import NEVER
 from .._limits.interface import Limiter
 from .._limits.keys import KeyLimits
 from .._limits.outage import Outage, Patience
+from .._log import identity_of
 from .._outcome import Kind, Outcome
 from .._reporter import Reporter
 from .._stats import Reason
 from . import holds
 from .gates import Counters, Gate, KeyGate, Lane, LimitedGate, Runner
-from .job import Attempt, Job
+from .job import Attempt, Job, JobOptions
 from .line import Line, outranks
 from .loans import Loans
 from .timers import Timers
+
+# While this many nested calls wait, a task competes with them for its start, so that tasks do not pile up.
+_MOST_CALLS_AHEAD = 32
+_MOST_FUNCTIONS = 1000
 
 # The time at which a job may start, or the error to fail it with.
 Answer: TypeAlias = float | BaseException
@@ -38,6 +43,7 @@ class Gatekeeper:
         self.limiter_error: BaseException | None = None
         self.is_listening = True  # To changes of limits. The counters stop with the queue.
         self.update = update
+        self._refunding: set[object] = set()  # The functions whose last task refunded its start.
         self._reporter = reporter
         self._patience = patience
 
@@ -69,12 +75,13 @@ class Gatekeeper:
     def ask(self, now: float, job: Job, gate: LimitedGate, ready_at: float, has_lease: bool) -> Answer:
         """What the gate's limiters say, if the job cannot start before `ready_at` in any case."""
         reason: Reason | None = "cooldown" if ready_at > now else None
+        demand = self._demand_of(job) if self._refunding else job.options
         for limiter in gate.asked:
             if limiter.is_remote and (ready_at > now or (has_lease and limiter.is_lease)):
                 continue  # Asking costs a round trip, and what it granted would expire unused.
-            answer = limiter.ready_at(job.options, now)
+            answer = limiter.ready_at(demand, now)
             if answer > now:
-                if (error := limiter.rejection(job.options, now)) is not None:
+                if (error := limiter.rejection(demand, now)) is not None:
                     return error
                 if type(limiter) is Outage:  # It must be asked again in time to give up.
                     gate.reason = "outage" if limiter.is_unexplained(now) else "cooldown"
@@ -84,12 +91,21 @@ class Gatekeeper:
         gate.reason = reason or gate.reason  # After a start, those behind it still wait for the same reason.
         return ready_at
 
+    def _demand_of(self, job: Job) -> JobOptions:
+        is_backed_up = self.requests.waiting + self.tasks.borrowers.size() >= _MOST_CALLS_AHEAD
+        if job.options.is_call or is_backed_up or identity_of(job.fn) not in self._refunding:
+            return job.options
+        demand = job.options.copy()
+        demand.expects_refund = True
+        return demand
+
     # Telling
 
     def acquire(self, now: float, attempt: Attempt, lane: Lane, has_lease: bool) -> None:
         job, permits = attempt.job, []
+        demand = self._demand_of(job) if self._refunding else job.options
         for limiter in lane.asked if job.key_gate is None else (*lane.asked, *job.key_gate.asked):
-            if not (has_lease and limiter.is_lease) and (permit := limiter.acquire(job.options, now)):
+            if not (has_lease and limiter.is_lease) and (permit := limiter.acquire(demand, now)):
                 permits.append(permit)
                 if permit.spacing > attempt.spacing:
                     attempt.spacing = permit.spacing
@@ -99,6 +115,8 @@ class Gatekeeper:
 
     def record(self, now: float, attempt: Attempt, outcome: Outcome | None) -> None:
         job, permits, attempt.unrecorded = attempt.job, attempt.unrecorded, ()
+        if self._refunding and permits and outcome is not None:
+            self._refunding.discard(identity_of(job.fn))
         muted = None
         if outcome is not None and outcome.error is not None and holds.is_keys_own(job, outcome):
             muted = replace(outcome, kind=Kind.FAILED, refused_by=(), wait=None)
@@ -113,6 +131,9 @@ class Gatekeeper:
 
     def refund(self, now: float, attempt: Attempt) -> None:
         """The attempt leaves the calling to its nested calls, and they are charged instead."""
+        if len(self._refunding) >= _MOST_FUNCTIONS:
+            self._refunding.clear()
+        self._refunding.add(identity_of(attempt.job.fn))
         for permit in attempt.unrecorded:
             permit.limiter.refund(permit, now)
         self.record(now, attempt, None)

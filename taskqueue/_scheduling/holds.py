@@ -4,7 +4,7 @@ from functools import partial
 from itertools import islice
 
 from .._limits.outage import Blame, Outage
-from .._log import name_of
+from .._log import identity_of
 from .._outcome import Kind, Outcome
 from .._reporter import Reporter
 from .job import Attempt, Job
@@ -18,7 +18,7 @@ def choose_probe(head: Job, outage: Outage, lines: list[Line[Job]]) -> Job:
 
     def rank(job: Job) -> tuple[bool, bool, float, int, int]:
         history = job.attempt.history if job.attempt else None
-        is_repeatable = history is not None or outage.repeatable.get(name_of(job.fn), False)
+        is_repeatable = history is not None or outage.repeatable.get(identity_of(job.fn), False)
         is_suspect = history is not None and history.own_kind is not None
         tries = job.attempt.number if job.attempt else 0
         return not is_repeatable, is_suspect, -job.options.priority, tries, job.ticket
@@ -39,8 +39,8 @@ def blame_for(
     reporter.after_unlock.append(partial(id, outage.last_failure))  # So that it is freed outside the lock.
     blame = outage.note_failure(outcome, attempt.serial, attempt.history, _outermost(job), latest_serial, now)
     if outage.last_failure is not None:
-        name = name_of(job.fn)
-        outage.repeatable[name] = outage.repeatable.get(name, True) and outcome.retry_in is not None
+        code = identity_of(job.fn)
+        outage.repeatable[code] = outage.repeatable.get(code, True) and outcome.retry_in is not None
     if outage.gave_up_because is not None:
         reporter.gave_up(gate.key, outage.error(outage.gave_up_because))
     elif outage.held_since is not None:

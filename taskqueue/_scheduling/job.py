@@ -72,6 +72,7 @@ class JobOptions:
     parent: "Attempt | None" = None  # The task or block of this queue that it is nested in.
     lender: "Attempt | None" = None  # The attempt whose slot it may borrow.
     enclosing: tuple[Any, ...] = ()  # Everything that it is nested in, of any queue, innermost first.
+    expects_refund: bool = False  # Only ever set on the copy that limiters are shown.
     has_extras: bool = True  # False lets the scheduler skip its checks for what `finished` looks at.
 
     def finished(self) -> "JobOptions":

@@ -65,6 +65,9 @@ class Line(Generic[T]):
             if 2 * self._gaps > len(self._ordinary) + len(self._ranked):
                 self._sweep()
 
+    def size(self) -> int:
+        return len(self._ordinary) + len(self._ranked) - self._gaps
+
     def __iter__(self) -> Iterator[T]:
         """Roughly from the front. An item that has left and come back may appear twice."""
         yield from (item for _, _, item in self._ranked if item.line is self)

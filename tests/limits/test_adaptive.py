@@ -121,6 +121,7 @@ def test_on_narrows_what_is_a_rate_error(adaptive, on, lowered, logged):
     assert len(logged()) == (on is boom)
 
 
+@pytest.mark.no_blocks
 def test_retrying_and_lowering_the_rate_are_separate(adaptive):
     t = adaptive(on=KeyError, retry=Retry(1, on=Boom))
     t.add(Boom, "ok")
@@ -157,6 +158,7 @@ def test_a_bad_decision_fails_the_queue(adaptive, answer, logged):
     assert isinstance(tasks[4].exception(), TypeError) and len(t.starts()) == 4
 
 
+@pytest.mark.no_blocks
 def test_outcomes_in_a_pause_do_not_touch_the_rate_and_resume_starts_a_fresh_interval(adaptive):
     t = adaptive(retry=1)
     t.add(Boom, "ok")
@@ -211,6 +213,7 @@ def test_settled_timing_can_back_off(adaptive):
     assert t.advance(9).starts()[4:] == [2.5] * 3 + [3.5] * 3
 
 
+@pytest.mark.no_blocks
 def test_a_cancel_in_a_settled_window_is_no_error_and_counts_when_the_callable_ends(adaptive, style):
     t = adaptive(timing="settled")
     slow = t.add(Boom, takes=3)
@@ -239,6 +242,7 @@ def test_a_returned_false_is_a_failure_only_under_fire(adaptive, style, logged):
     assert len(logged()) == 1 and "fired task" in logged()[0]
 
 
+@pytest.mark.no_blocks
 def test_auto_rate_finds_a_limit(timeline, clock):
     changes, accepted = [], []
 

@@ -46,6 +46,7 @@ def test_a_pause_earns_no_starts(timeline):
     assert t.advance(5).starts() == [0, 10, 10.5, 11]
 
 
+@pytest.mark.no_blocks
 def test_a_task_cancelled_while_waiting_spends_nothing(timeline):
     t = timeline(rate="1/s")
     t.add_many(3)[1].cancel()
@@ -61,12 +62,14 @@ def test_each_queue_keeps_its_own_count(timeline):
         rate.count = 2
 
 
+@pytest.mark.no_blocks
 def test_retries_obey_the_rate(timeline):
     t = timeline(rate=Rate(3, 1, evenly_spaced=False), retry=1)
     t.add_many(3, Boom, "ok")
     assert t.advance(5).starts() == [0, 0, 0, 1, 1, 1]
 
 
+@pytest.mark.no_blocks
 def test_an_hour_of_pacing(timeline):
     t = timeline(rate="1/s")
     t.add_many(3601)
@@ -139,6 +142,7 @@ def test_the_real_clock_paces_and_ignores_the_wall_clock(monkeypatch, style):
 
 @pytest.mark.parametrize("evenly", [True, False])
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.no_blocks
 def test_no_window_ever_holds_more_than_count(timeline, evenly, seed):
     draw = random.Random(seed)
     count, per = draw.randint(1, 12), draw.choice([0.01, 0.3, 1, 60])

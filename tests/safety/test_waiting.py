@@ -21,6 +21,7 @@ from taskqueue.testing import VirtualClock
 from tests.support.tasks import PATIENCE, Boom, Threads
 
 
+@pytest.mark.no_blocks
 def test_max_size_counts_running_waiting_and_resting_tasks(timeline):
     t = timeline(1, max_size=3, retry=Retry(1, backoff=Backoff.fixed(10)))
     t.add(Boom, "ok")

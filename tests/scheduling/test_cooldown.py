@@ -74,6 +74,7 @@ def test_a_failure_cools_down_before_its_slot_is_handed_on(timeline, logged):
     )
 
 
+@pytest.mark.no_blocks
 def test_failures_in_flight_together_do_not_add_up(timeline):
     t = timeline(cooldown_from=lambda _: 2, retry=1)
     t.add_many(30, Boom, "ok", takes=1)
@@ -81,6 +82,7 @@ def test_failures_in_flight_together_do_not_add_up(timeline):
 
 
 @pytest.mark.parametrize("cooldown_from", [boom, lambda _: -1, lambda _: "5", lambda _: float("nan")])
+@pytest.mark.no_blocks
 def test_a_broken_cooldown_from_is_logged_and_ignored(timeline, cooldown_from, logged):
     t = timeline(cooldown_from=cooldown_from, retry=1)
     assert t.add(Boom, "ok").result() == "ok" and "cooldown_from" in logged()[0]

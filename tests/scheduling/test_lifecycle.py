@@ -75,6 +75,7 @@ def queue_in(timeline):
 
 
 @pytest.mark.parametrize(("state", "call", "after"), CELLS)
+@pytest.mark.no_blocks
 def test_every_state_against_every_call(queue_in, state, call, after):
     t = queue_in(state)
     answer = CALLS[call](t)
@@ -134,6 +135,7 @@ def test_after_abort_idle_waits_for_running_threads(make_queue):
     assert queue.stats().started == 1
 
 
+@pytest.mark.no_blocks
 def test_a_failure_in_a_stopped_queue_restarts_nothing(timeline):
     t = timeline(retry=1)
     task = t.add(Boom, "ok", takes=1)
@@ -141,6 +143,7 @@ def test_a_failure_in_a_stopped_queue_restarts_nothing(timeline):
     assert t.advance(9).counts == (0, 1) and not task.done() and t.stats.state == "stopped"
 
 
+@pytest.mark.no_blocks
 def test_an_add_refused_for_room_restarts_nothing(timeline):
     t = timeline(max_size=1)
     t.queue.pause()
@@ -152,6 +155,7 @@ def test_an_add_refused_for_room_restarts_nothing(timeline):
     assert t.queue.put(int).result() == 0 and t.stats.state == "running"
 
 
+@pytest.mark.no_blocks
 def test_shutdown_finishes_retries(timeline):
     t = timeline(retry=Retry(2, backoff=Backoff.fixed(5)))
     task = t.add(Boom, Boom, "ok")
@@ -160,6 +164,7 @@ def test_shutdown_finishes_retries(timeline):
     assert t.advance(20).starts() == [0, 15, 20] and task.result(0) == "ok"
 
 
+@pytest.mark.no_blocks
 def test_cancel_futures_also_ends_retries(timeline):
     t = timeline(1, retry=Retry(2, backoff=Backoff.fixed(5)))
     resting, running, waiting = t.add(Boom), t.add(Boom, takes=1), t.add()

@@ -14,6 +14,7 @@ TOKENS = Rate(100, 1, unit="tokens")
 TOKEN_BURSTS = Rate(100, 1, unit="tokens", evenly_spaced=False)
 
 
+@pytest.mark.no_blocks
 def test_higher_priority_goes_first_and_equals_keep_their_order(timeline):
     t = timeline(1)
     t.add(name="running", takes=1)
@@ -22,6 +23,7 @@ def test_higher_priority_goes_first_and_equals_keep_their_order(timeline):
     assert t.advance(1).names == ["running", *"cefadb"]
 
 
+@pytest.mark.no_blocks
 def test_priority_overtakes_a_task_that_waits_for_the_rate_and_holds_for_retries(timeline):
     t = timeline(rate="1/s", retry=1)
     t.add_many(2, name="plain")
@@ -170,6 +172,7 @@ def test_keys_live_inside_the_queues_limits_and_take_turns(timeline):
     assert "".join(t.advance(9).names) == "abababc" and t.starts() == [0, 0.5, 1, 1.5, 2, 2.5, 3]
 
 
+@pytest.mark.no_blocks
 def test_a_key_keeps_order_and_priority_through_cancels(timeline):
     t = timeline(per_key=KeyLimits(1))
     tasks = [t.add(name=n, key="k", takes=1, priority=int(n == 4)) for n in range(6)]
@@ -207,6 +210,7 @@ def test_a_keys_rate_is_not_decided_during_a_pause_or_the_queues_cooldown(timeli
 
 
 @pytest.mark.parametrize("per_key", [None, KeyLimits(5)])
+@pytest.mark.no_blocks
 def test_each_key_cools_down_alone(timeline, per_key):
     t = timeline(per_key=per_key, cooldown_from=lambda _: 3, retry=1)
     t.queue.cooldown_for(2, key="told")
@@ -242,6 +246,7 @@ def test_an_idle_key_is_forgotten_but_not_while_its_limit_matters(timeline):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.no_blocks
 def test_no_window_is_exceeded_for_costs_limits_or_keys(timeline, seed):
     draw = random.Random(seed)
 

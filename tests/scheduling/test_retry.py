@@ -9,6 +9,7 @@ from taskqueue import Backoff, Failure, Retry, TaskFailed, TaskQueue, current
 from tests.support.tasks import Boom, boom
 
 
+@pytest.mark.no_blocks
 def test_the_future_settles_once_with_the_last_outcome(timeline):
     t, settled = timeline(retry=2), []
     hopeless, lucky = t.add(Boom(1), Boom(2), Boom(3), "never"), t.add(Boom, "ok")
@@ -30,6 +31,7 @@ def test_the_future_settles_once_with_the_last_outcome(timeline):
         (boom, 3, 2),
     ],
 )
+@pytest.mark.no_blocks
 def test_on_chooses_what_is_retried(timeline, on, attempts, logs, logged):
     t = timeline(retry=Retry(2, on=on))
     assert t.add(Boom).exception()
@@ -60,12 +62,14 @@ def test_these_are_never_retried(timeline, error):
         ),
     ],
 )
+@pytest.mark.no_blocks
 def test_delays_count_from_the_end_of_the_attempt(timeline, backoff, starts):
     t = timeline(retry=Retry(3, backoff=backoff))
     t.add(Boom, takes=1)
     assert t.advance(60).starts() == starts
 
 
+@pytest.mark.no_blocks
 def test_retry_two_thousand_does_not_overflow(timeline):
     t = timeline(retry=Retry(2000, backoff=Backoff.exponential(1, max_delay=2)))
     t.add(Boom)
@@ -76,6 +80,7 @@ def test_retry_two_thousand_does_not_overflow(timeline):
     )
 
 
+@pytest.mark.no_blocks
 def test_a_resting_task_holds_no_slot_and_rejoins_at_the_back(timeline):
     t = timeline(1, retry=Retry(1, backoff=Backoff.fixed(1)))
     for name in "ab":
@@ -88,6 +93,7 @@ def test_a_resting_task_holds_no_slot_and_rejoins_at_the_back(timeline):
     assert t.advance(1).names == ["a", "b", "slow", "before", "a", "b", "after"] and idle.done()
 
 
+@pytest.mark.no_blocks
 def test_an_undelayed_retry_also_goes_to_the_back(timeline):
     t = timeline(1, retry=1)
     t.add(Boom, "ok", name="a", takes=1)
@@ -95,6 +101,7 @@ def test_an_undelayed_retry_also_goes_to_the_back(timeline):
     assert t.advance(2).names == ["a", "b", "a"]
 
 
+@pytest.mark.no_blocks
 def test_a_resting_task_can_be_cancelled(timeline):
     t = timeline(retry=Retry(1, backoff=Backoff.fixed(1)))
     task = t.add(Boom)
@@ -106,6 +113,7 @@ def test_a_resting_task_can_be_cancelled(timeline):
 @pytest.mark.parametrize(
     ("halt", "go_on"), [("pause", TaskQueue.resume), ("stop", lambda queue: queue.add(int))]
 )
+@pytest.mark.no_blocks
 def test_delays_are_frozen_while_halted(timeline, halt, go_on):
     t = timeline(retry=Retry(1, backoff=Backoff.fixed(10)))
     t.add(Boom, "ok", name="resting")
@@ -125,6 +133,7 @@ def test_a_hundred_thousand_resting_tasks_cost_no_thread_each(make_queue):
     assert queue.size + queue.pending == 100_000 and threading.active_count() <= before + 5
 
 
+@pytest.mark.no_blocks
 def test_a_value_that_is_a_failure_never_looks_like_a_result(timeline):
     failures = []
     t = timeline(is_failure=lambda value: value > 400, retry=Retry(1, on=lambda f: not failures.append(f)))
@@ -135,6 +144,7 @@ def test_a_value_that_is_a_failure_never_looks_like_a_result(timeline):
     assert isinstance(t.add("not a number").exception(), TypeError)
 
 
+@pytest.mark.no_blocks
 def test_a_value_with_a_broken_repr_still_fails_cleanly(timeline):
     class Odd:
         __repr__ = boom
@@ -142,6 +152,7 @@ def test_a_value_with_a_broken_repr_still_fails_cleanly(timeline):
     assert "a Odd" in str(timeline(is_failure=bool).add(Odd()).exception())
 
 
+@pytest.mark.no_blocks
 def test_options_change_the_count_or_the_whole_rule(timeline):
     t = timeline(retry=Retry(1, backoff=Backoff.fixed(1)))
     t.add(Boom, name="count", retry=2)

@@ -9,6 +9,7 @@ from taskqueue.testing import VirtualClock
 from tests.support.tasks import PATIENCE, Boom, Threads
 
 
+@pytest.mark.no_blocks
 def test_a_timeout_fails_the_attempt_on_time_but_a_thread_keeps_its_slot(timeline, style):
     t = timeline(1, timeout=2)
     slow, _ = t.add(takes=5), t.add(takes=1.9)
@@ -20,6 +21,7 @@ def test_a_timeout_fails_the_attempt_on_time_but_a_thread_keeps_its_slot(timelin
     assert (t.stats.succeeded, t.stats.failed, t.stats.cancelled) == (1, 1, 0)
 
 
+@pytest.mark.no_blocks
 def test_a_retry_never_overlaps_the_attempt_that_timed_out(timeline, style):
     t = timeline(timeout=2, retry=Retry(1, on=TaskTimeout, backoff=Backoff.fixed(1)))
     task = t.add(takes=5)
@@ -44,6 +46,7 @@ def test_a_timed_out_thread_is_signalled_and_its_next_attempt_is_not(make_queue)
 @pytest.mark.parametrize(
     "end", [lambda t, task: task.abort(), lambda t, _: t.queue.shutdown(False, cancel_futures=True)]
 )
+@pytest.mark.no_blocks
 def test_a_task_can_be_cancelled_between_its_timeout_and_its_retry(timeline, end):
     t = timeline(timeout=1, retry=Retry(1, backoff=Backoff.fixed(5)))
     task = t.add(takes=5)
@@ -51,6 +54,7 @@ def test_a_task_can_be_cancelled_between_its_timeout_and_its_retry(timeline, end
     assert t.advance(20).starts() == [0] and task.cancelled() and t.counts == (0, 0)
 
 
+@pytest.mark.no_blocks
 def test_an_aborted_attempt_does_not_time_out(timeline):
     t = timeline(timeout=1, retry=1)
     task = t.add(takes=5)
@@ -75,6 +79,7 @@ def test_waiting_does_not_count_towards_a_timeout_and_options_override_it(timeli
 @pytest.mark.parametrize(
     "where", ["line", "running", "resting", "paused", "stopped", "cooldown", "timed out"]
 )
+@pytest.mark.no_blocks
 def test_a_deadline_is_final_wherever_the_task_is(timeline, where):
     t = timeline(1, retry=Retry(9, backoff=Backoff.fixed(60)))
     if where in ("line", "stopped"):

@@ -72,6 +72,9 @@ class Style:
         self._holds.append(self.hold_class())
         return self._holds[-1]
 
+    def add(self, queue, task):
+        return queue.add(task)
+
     def release_all(self):
         for hold in self._holds:
             hold.release()
@@ -113,6 +116,54 @@ class Coroutines(Style):
         return task
 
 
+class Block(Future):
+    """The future of a `slot()` block that runs on a thread of its own."""
+
+    def __init__(self, slot, run):
+        super().__init__()
+        self._slot, self._thread = slot, threading.Thread(target=self._settle, args=[run], daemon=True)
+        self._thread.start()
+        while not hasattr(slot.job, "runner"):  # So that blocks line up in the order in which they are made.
+            self._thread.join(0.0001)
+
+    def _settle(self, run):
+        try:
+            self.set_result(run())
+        except BaseException as error:
+            self.set_exception(error)
+
+    def done(self):
+        if self._slot.done() and self._slot.attempt is None:  # No clock can see it between those two.
+            self._thread.join(PATIENCE)
+        return super().done()
+
+    def result(self, timeout=None):
+        return super().result(None if self.done() else timeout)
+
+    def exception(self, timeout=None):
+        return super().exception(None if self.done() else timeout)
+
+
+class ThreadBlocks(Threads):
+    def add(self, queue, task):
+        def run():
+            with slot:
+                return task()
+
+        slot = queue.slot()
+        return Block(slot, run)
+
+
+class CoroutineBlocks(Coroutines):
+    def add(self, queue, task):
+        async def run():
+            async with slot:
+                return await task()
+
+        slot = queue.slot()
+        return Block(slot, lambda: asyncio.run(run()))
+
+
 class Timeline:
     def __init__(self, queue, clock, style):
         self.queue, self.clock, self.style = queue, clock, style
@@ -127,7 +178,7 @@ class Timeline:
             return outcome_of(outcomes[min(current().attempt, len(outcomes)) - 1] if outcomes else name)
 
         task = self.style.slow(self.clock, takes, lambda: self.log.append((self.clock.now(), name)), after)
-        return self.queue.options(**options).add(task)
+        return self.style.add(self.queue.options(**options), task)
 
     def add_many(self, count, *outcomes, **how):
         return [self.add(*outcomes, **how) for _ in range(count)]

@@ -1,0 +1,87 @@
+"""An `await` is never refused. A queue that seems stuck on awaits says so, once."""
+
+import asyncio
+import threading
+import time
+from concurrent.futures import Future
+
+import pytest
+
+from taskqueue import Backoff, KeyLimits, Retry, TaskQueue, current
+from taskqueue.testing import VirtualClock
+from tests.support.tasks import PATIENCE
+
+
+async def child():
+    return "child"
+
+
+@pytest.mark.parametrize("settings", [{"concurrency": 2}, {"per_key": KeyLimits(2)}], ids=["cap", "key"])
+def test_a_queue_whose_holders_all_await_added_work_logs_one_error_and_fails_nothing(clock, settings, logged):
+    async def parent():
+        await asyncio.sleep(1)
+        return await queue.add_async(child)
+
+    async def main():
+        parents = [queue.add_async(parent) for _ in range(2)]
+        await asyncio.sleep(3600)
+        (message,) = logged()
+        assert "parent'" in message and "queue.wrap" in message
+        parents[0].cancel()
+        return await parents[1]
+
+    queue = TaskQueue(clock=clock, **settings)
+    assert clock.run(main()) == "child"
+
+
+@pytest.mark.parametrize("hold", ["a slow task that added nothing", "the rate"])
+def test_work_that_something_else_holds_back_is_not_reported(clock, hold, logged):
+    async def main():
+        async with TaskQueue(2, rate="1/min" if hold == "the rate" else None, clock=clock) as queue:
+            if hold != "the rate":
+                queue.add_async(asyncio.sleep, 600)
+            return await queue.add_async(lambda: queue.add_async(child))
+
+    assert clock.run(main()) == "child" and logged() == []
+
+
+def test_awaiting_a_child_whose_retry_falls_due_while_the_loop_is_busy_gives_the_result():
+    async def flaky():
+        if current().attempt == 1:
+            asyncio.get_running_loop().call_later(0.1, time.sleep, 0.06)
+            raise ConnectionError
+        return "result"
+
+    async def main():
+        async with TaskQueue(retry=Retry(1, on=ConnectionError, backoff=Backoff.fixed(0.108))) as queue:
+            return await queue.add_async(lambda: queue.add_async(flaky))
+
+    assert asyncio.run(main()) == "result"
+
+
+def test_a_blocking_wait_that_its_own_timeout_will_end_is_left_alone(make_queue):
+    def parent():
+        task = queue.add(int)
+        current().signal.add_callback(task.cancel)
+        waiting.set()
+        try:
+            task.result()
+        except BaseException as error:
+            ended.set_result(type(error).__name__)
+
+    clock, waiting, ended = VirtualClock(), threading.Event(), Future()
+    queue = make_queue(1, clock=clock)
+    task = queue.options(timeout=5).add(parent)
+    assert waiting.wait(PATIENCE)
+    clock.advance(4)
+    assert not ended.done()
+    clock.advance(1)
+    assert ended.result(PATIENCE) == "CancelledError" and isinstance(task.exception(), TimeoutError)
+
+
+def test_a_long_chain_of_tasks_that_each_wait_for_the_one_before_finishes(make_queue):
+    queue = make_queue(64)
+    task = queue.add(int)
+    for _ in range(600):
+        task = queue.add(lambda before: before.result() + 1, task)
+    assert task.result() == 600
