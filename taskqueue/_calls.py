@@ -224,6 +224,7 @@ class Slot(Call):
     """What `queue.slot()` returns: a context manager, for `with` or `async with`, to be used once."""
 
     _outer: Running | None = None
+    _running: Running | None = None
 
     def __enter__(self) -> None:
         self._check_unused()
@@ -239,7 +240,8 @@ class Slot(Call):
             if error is None and attempt is not None and attempt.stop_reason is not None:
                 reason = attempt.stop_reason[0]
                 replacement = reason if isinstance(reason, TaskTimeout) else None
-            RUNNING.set(self._outer)
+            if RUNNING.get() is self._running:  # A block that is collected ends in somebody else's context.
+                RUNNING.set(self._outer)
             if error is None:
                 self.release(PLAIN_SUCCESS)
             elif isinstance(error, _CANCELLATIONS) or attempt is None or attempt.stop_reason is not None:
@@ -269,7 +271,8 @@ class Slot(Call):
     def _become_current(self) -> None:
         assert self.attempt is not None
         self._outer = RUNNING.get()
-        RUNNING.set((self._engine, self.attempt, self.thread))
+        self._running = self._engine, self.attempt, self.thread
+        RUNNING.set(self._running)
 
 
 def nested(engine: Engine, options: JobOptions) -> JobOptions:

@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 try:
     running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
+    interrupt_main = _thread.interrupt_main
     # Unlike `atexit`, this runs before threads are joined, and in `multiprocessing` children.
     register_exit_hook: Callable[[Callable[[], None]], None] = threading._register_atexit  # type: ignore[attr-defined]
     _ = threading.RLock()._is_owned, threading._active_limbo_lock, threading.Thread()._started  # type: ignore[attr-defined]

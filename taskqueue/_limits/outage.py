@@ -68,6 +68,7 @@ class Outage(Limiter):
         self.gave_up_because: str | None = None
         self.last_failure: Outcome | None = None
         self.repeatable: dict[int, bool] = {}  # By function: whether all its recent failures were.
+        self.probes = 0
         self._patience = patience
         self._recent_hosts: deque[str | None] | None = (
             deque(maxlen=RECENT_REPLIES) if has_many_hosts else None
@@ -112,6 +113,7 @@ class Outage(Limiter):
         if self.held_since is None:
             return None
         self._probe = Permit(self, 1, now)
+        self.probes += 1
         self._plan_probe(now)
         return self._probe
 
@@ -199,6 +201,7 @@ class Outage(Limiter):
         if history.own_kind is kind or not self._has_answered(outcome):
             return Blame.TASK
         self._add_to_streak(outcome, history, task, now)
+        history.keeps_place |= self.held_since is not None
         is_excused = self.held_since is not None or (kind is Kind.REFUSED and not is_overtaken)
         return Blame.SERVER if is_excused else Blame.TASK
 

@@ -14,14 +14,24 @@ _CANDIDATES = 100  # Of each line.
 
 
 def choose_probe(head: Job, outage: Outage, lines: list[Line[Job]]) -> Job:
-    """The job to send in place of `head`: one that can be repeated, and is least likely to be at fault."""
+    """The job to send in place of `head`: one that can be repeated, and is least likely to be at fault.
+
+    The most and the least tried take turns. One finds a server that refuses each item's first tries, and
+    the other finds that only a few items are poisoned.
+    """
 
     def rank(job: Job) -> tuple[bool, bool, float, int, int]:
         history = job.attempt.history if job.attempt else None
         is_repeatable = history is not None or outage.repeatable.get(identity_of(job.fn), False)
         is_suspect = history is not None and history.own_kind is not None
         tries = job.attempt.number if job.attempt else 0
-        return not is_repeatable, is_suspect, -job.options.priority, tries, job.ticket
+        return (
+            not is_repeatable,
+            is_suspect,
+            -job.options.priority,
+            tries if outage.probes % 2 else -tries,
+            job.ticket,
+        )
 
     nearest = (job for line in lines for job in islice(line, _CANDIDATES))
     alike = (job for job in nearest if job.key_gate is head.key_gate and job.runner is head.runner)

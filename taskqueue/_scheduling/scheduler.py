@@ -295,7 +295,9 @@ class Scheduler:
             if answer > now:
                 return self._hold_at_key(job, line, answer)
             if gate.outage is not None and gate.outage.held_since is not None and not is_borrower:
-                job = holds.choose_probe(job, gate.outage, [line, *gate.parked.values()])
+                job = holds.choose_probe(
+                    job, gate.outage, [line, *gate.parked.values(), *runner.parked.values()]
+                )
         if lane.asked or self.tasks.cooldown_until > now:
             answer = self.gates.ask(now, job, lane, self.tasks.cooldown_until, is_borrower)
             if isinstance(answer, BaseException):

@@ -1,9 +1,10 @@
 """Keeping a Ctrl-C for later, while a stream yields the results that are under way."""
 
-import _thread
 import signal
 import threading
 from types import FrameType
+
+from .._compat import interrupt_main
 
 
 class PostponedCtrlC:
@@ -35,4 +36,4 @@ class CtrlCWhenFreed:
     This finaliser is not, so the `KeyboardInterrupt` comes in the code that dropped the object.
     """
 
-    __del__ = staticmethod(_thread.interrupt_main)
+    __del__ = staticmethod(interrupt_main)

@@ -221,6 +221,23 @@ def test_a_rate_string_that_is_unclear_is_refused(typed):
     assert repr(typed) in str(raised.value)
 
 
+@pytest.mark.parametrize(
+    ("typed", "word"), [("5 mbit/s", "mbit"), ("200k TPM", "tpm"), ("3 dozen calls/h", "dozen")]
+)
+def test_a_word_that_may_change_the_meaning_is_named_and_never_dropped(typed, word):
+    with pytest.raises(ValueError, match=f"'{word}' in '{typed}'"):
+        TaskQueue(rate=typed)
+
+
+@pytest.mark.parametrize(
+    ("typed", "count", "per"),
+    [(f"{100 / 60}/s", 5, 3), (f"{1000 / 7}/min", 1000, 420), ("10 K requests/min", 10_000, 60)],
+)
+def test_a_computed_rate_keeps_a_short_window_and_a_spaced_k_counts(typed, count, per):
+    rate = TaskQueue(rate=typed).rate
+    assert (rate.count, rate.per) == (count, pytest.approx(per))
+
+
 def test_a_timer_that_is_nudged_and_already_due_still_rings(make_queue):
     queue = make_queue(rate=Rate(1, 0.00005))
     for _ in range(1500):

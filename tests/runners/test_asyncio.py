@@ -1,10 +1,14 @@
 import asyncio
 import gc
 import threading
+import time
+from concurrent.futures import Future
 
 import pytest
 
 from taskqueue import QueueClosed, TaskQueue
+from tests.http.server import Server
+from tests.support.scripts import run_python
 from tests.support.tasks import PATIENCE, Boom, Threads, boom
 
 
@@ -437,3 +441,56 @@ def test_the_message_of_a_cancelled_await_stays_as_it_is(run):
             assert list(await waiting) == message
 
     run(main())
+
+
+@pytest.mark.parametrize("reader", ["_get_snapshot", "_unheard_of"])
+def test_awaiting_works_however_a_later_python_reads_a_future(monkeypatch, reader):
+    def copy_state(source, destination):
+        _, _, result, error = getattr(source, reader)()
+        destination.set_exception(error) if error else destination.set_result(result)
+
+    async def main():
+        queue = TaskQueue()
+        with pytest.raises(Boom):
+            await queue.add_async(boom)
+        return await queue.add(lambda: time.sleep(0.01) or "result")
+
+    monkeypatch.setattr(Future, reader, lambda it: (True, False, it._result, it._exception), raising=False)
+    monkeypatch.setattr(asyncio.futures, "_copy_future_state", copy_state)
+    assert asyncio.run(asyncio.wait_for(main(), PATIENCE)) == "result"
+
+
+def test_a_task_gives_the_snapshot_that_asyncio_asks_for_after_3_14(make_queue):
+    queue, hold = make_queue(1), Threads().hold()
+    returned, failed = queue.add(int), queue.add(boom)
+    error, running, cancelled = failed.exception(), queue.add(hold), queue.add(int)
+    cancelled.cancel()
+    assert [task._get_snapshot() for task in (returned, failed, running, cancelled)] == [
+        (True, False, 0, None),
+        (True, False, None, error),
+        (False, False, None, None),
+        (True, True, None, None),
+    ]
+    hold.release()
+
+
+def test_a_python_that_lacks_what_we_rely_on_fails_at_import():
+    done = run_python(
+        "-c", "import threading, concurrent.futures.thread; del threading._register_atexit; import taskqueue"
+    )
+    assert "ImportError: taskqueue does not work on Python" in done.stderr
+
+
+def test_one_async_client_serves_the_streams_of_two_queues_in_turn():
+    httpx = pytest.importorskip("httpx")
+    client = httpx.AsyncClient(trust_env=False)
+    with Server() as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        for _ in range(2):
+            with TaskQueue(4) as queue:
+                replies = [
+                    task.result() for _, task in queue.stream(client.get, [server.script(200).url] * 8)
+                ]
+            assert [reply.status_code for reply in replies] == [200] * 8
+        TaskQueue().add(client.aclose).result()
+        server.shutdown()

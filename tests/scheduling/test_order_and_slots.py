@@ -18,6 +18,7 @@ from unittest import mock
 import pytest
 
 from taskqueue import Backoff, Retry, Task, TaskQueue, current
+from taskqueue.testing import VirtualClock
 from tests.support.tasks import PATIENCE, Boom, Coroutines, Threads, boom, outcome_of
 
 
@@ -331,3 +332,44 @@ def test_a_thread_that_hands_over_a_coroutine_is_free_for_a_waiting_task(make_qu
     waiting = queue.add(int)
     gate.set()
     assert waiting.result(PATIENCE / 2) == 0
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize("settings", [{"timeout": 3600}, {"retry": Retry(1, backoff=Backoff.fixed(0.01))}])
+def test_with_few_threads_retries_and_timeouts_run_on_those_there_are(
+    make_queue, monkeypatch, threads, settings
+):
+    def start_some(thread):
+        if sum(other.is_alive() for other in started) >= threads:
+            raise RuntimeError("can't start new thread")
+        started.append(thread)
+        start(thread)
+
+    def task(number):
+        if "retry" in settings and current().attempt == 1:
+            raise Boom
+        return number
+
+    start, started, queue = threading.Thread.start, [], make_queue(16, **settings)
+    monkeypatch.setattr(threading.Thread, "start", start_some)
+    assert [future.result(PATIENCE) for future in [queue.add(task, n) for n in range(50)]] == list(range(50))
+
+
+def test_a_task_that_waits_for_a_thread_has_not_begun_its_timeout(make_queue, refuse_threads):
+    clock = VirtualClock(patience=0)
+    queue, hold = make_queue(2, clock=clock), Threads().hold()
+    queue.add(hold)
+    hold.wait()
+    refuse_threads()
+    task = queue.options(timeout=1).add(str, "ran")
+    clock.advance(5)
+    hold.release()
+    assert task.result(PATIENCE) == "ran"
+
+
+def test_a_coroutine_on_the_own_loop_may_block_on_another_queues_coroutines(make_queue):
+    async def outer():
+        return list(inner.map(double, [1, 2]))
+
+    inner = make_queue()
+    assert make_queue().add(outer).result(PATIENCE) == [2, 4]

@@ -2,8 +2,10 @@
 
 import asyncio
 import os
+from collections import Counter
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -38,7 +40,7 @@ OPTIONS = st.just({}) | st.fixed_dictionaries(
         "deadline": SECONDS,
     },
 )
-WAYS = ["add", "submit", "put", "fire", "coroutine", "returned coroutine", "add_async", "put_async"]
+WAYS = ["add", "submit", "put", "fire", "coroutine", "returned coroutine", "add_async", "put_async", "block"]
 
 
 @dataclass(eq=False)
@@ -56,6 +58,7 @@ class Record:
     starts: list = field(default_factory=list)
     inside: int = 0
     ended_at: float = 0
+    retries: int = 0
 
     @property
     def key(self):
@@ -81,9 +84,16 @@ class QueueMachine(RuleBasedStateMachine):
     )
     def make(self, concurrency, rate, max_size, retries, delay, per_key):
         self.clock, self.loop = VirtualClock(patience=30), asyncio.new_event_loop()
+        self.events = []
         retry = Retry(retries, backoff=Backoff.fixed(delay))
         self.queue = TaskQueue(
-            concurrency, rate=rate, max_size=max_size, retry=retry, per_key=per_key, clock=self.clock
+            concurrency,
+            rate=rate,
+            max_size=max_size,
+            retry=retry,
+            per_key=per_key,
+            on_event=self.note_event,
+            clock=self.clock,
         )
         self.max_size, self.retries, self.delay, self.per_key = (
             max_size,
@@ -93,6 +103,9 @@ class QueueMachine(RuleBasedStateMachine):
         )
         self.records, self.log, self.checked, self.cooldowns = [], [], 0, {None: 0, "a": 0, "b": 0}
         self.rate_since, self.halted_until, self.was_pending, self.before = 0, 0, 0, self.queue.stats()
+
+    def note_event(self, event):
+        self.events.append(event)
 
     def step(self, action=None, seconds=0):
         """Act on the loop, then let everything that can happen, happen."""
@@ -146,10 +159,14 @@ class QueueMachine(RuleBasedStateMachine):
             options = {name: value for name, value in options.items() if name != "deadline"}
         stats = self.queue.stats()
         is_full = self.max_size is not None and stats.waiting + stats.running >= self.max_size
-        if is_full and way.startswith("put"):
+        if is_full and way in ("put", "put_async", "block"):
             return
         record = Record(len(self.records), way, options, self.clock.now(), failures, takes)
-        call = getattr(self.queue.options(**options), "add" if "coroutine" in way else way)
+        view = self.queue.options(**options)
+        if way == "block":
+            call = partial(self.open_block, view)
+        else:
+            call, record.retries = getattr(view, "add" if "coroutine" in way else way), self.retries
         refusal = QueueClosed if stats.state in ("closed", "aborted") else QueueFull if is_full else None
         if refusal:
             with pytest.raises(refusal):
@@ -160,6 +177,17 @@ class QueueMachine(RuleBasedStateMachine):
         if record.future is not None:
             record.future.add_done_callback(record.settlements.append)
             self.step()
+
+    async def open_block(self, view, body):
+        async def block():
+            async with view.slot():
+                return await body()
+
+        caller = asyncio.create_task(block())
+        await asyncio.sleep(0)
+        if caller.done() and isinstance(caller.exception(), QueueClosed):
+            await caller
+        return caller
 
     @rule(count=st.integers(2, 4), way=st.sampled_from(WAYS), options=OPTIONS, takes=SECONDS)
     def add_several(self, count, way, options, takes):
@@ -236,7 +264,7 @@ class QueueMachine(RuleBasedStateMachine):
 
     def check_settlements(self):
         for record in self.records:
-            assert len(record.starts) <= self.retries + 1
+            assert len(record.starts) <= record.retries + 1
             future = record.future
             if future is None:
                 continue
@@ -247,6 +275,8 @@ class QueueMachine(RuleBasedStateMachine):
                 error = future.exception()
                 if isinstance(error, TaskTimeout):
                     assert record.options.keys() & {"timeout", "deadline"}
+                elif isinstance(error, QueueClosed):
+                    assert record.way == "block" and self.queue.stats().state in ("closed", "aborted")
                 else:
                     assert (error.args[0] if error else future.result()) == record.serial
                     assert (error is None) == (len(record.starts) > record.failures)
@@ -258,6 +288,9 @@ class QueueMachine(RuleBasedStateMachine):
         assert self.queue.on_idle().done() == (stats.running == stats.waiting == 0)
         assert len(self.log) <= stats.started and stats.retried <= stats.failed
         assert stats.succeeded + stats.failed <= stats.started
+        kinds = Counter(event.kind for event in self.events)
+        assert (kinds["started"], kinds["succeeded"]) == (stats.started, stats.succeeded)
+        assert kinds["retrying"] == stats.retried and (stats.limited_by is None) == (stats.waiting == 0)
         for counter in ("started", "succeeded", "failed", "retried", "cancelled", "cooldown_total"):
             assert getattr(stats, counter) >= getattr(self.before, counter)
 
@@ -315,6 +348,8 @@ class QueueMachine(RuleBasedStateMachine):
             self.check_settlements()
             assert all(record.future is None or record.future.done() for record in self.records)
             assert self.queue.size == self.queue.pending == 0
+            ends = [event for event in self.events if event.kind in ("succeeded", "failed", "cancelled")]
+            assert len(ends) == len(self.records)
 
 
 @pytest.mark.timeout(3600 if LONG else 300)

@@ -5,6 +5,7 @@ python -m tests.soak.storm [operations] [--uvloop]
 
 import argparse
 import asyncio
+import collections
 import concurrent.futures as cf
 import contextlib
 import faulthandler
@@ -16,9 +17,13 @@ import re
 import sys
 import threading
 
+import httpx
+
 from taskqueue import (
     AdaptiveRate,
+    AutoConcurrency,
     Backoff,
+    GaveUp,
     KeyLimits,
     QueueClosed,
     QueueFull,
@@ -27,6 +32,7 @@ from taskqueue import (
     TaskQueue,
     TaskTimeout,
     current,
+    http_queue,
 )
 
 STEPS = 600  # For each of six actors, in each round.
@@ -34,8 +40,16 @@ HANG = 120
 IS_FREE_THREADED = not getattr(sys, "_is_gil_enabled", lambda: True)()
 
 
-class Flaky(Exception):
-    pass
+class Flaky(ConnectionRefusedError):
+    """Under `http_queue`, this is the server's trouble."""
+
+
+EXPECTED = (Flaky, TaskTimeout, GaveUp, QueueClosed, cf.CancelledError)
+
+
+class InBlock:
+    def __init__(self):
+        self.loop = asyncio.get_running_loop()
 
 
 class Round:
@@ -57,19 +71,37 @@ class Round:
             "retry": Retry(2, backoff=draw.choice([None, Backoff.fixed(0.0005)])),
             "per_key": draw.choice([None, KeyLimits(2, rate="100000/s")]),
         }
-        self.queue = TaskQueue(self.cap, **({"retry": 1} if self.is_plain else features))
+        self.events = collections.Counter()
+        features["on_event"] = draw.choice([None, lambda event: self.events.update([event.kind])])
+        self.has_events = not self.is_plain and features["on_event"] is not None
+        cap = self.cap if self.is_plain else draw.choice([self.cap, AutoConcurrency(self.cap)])
+        self.client, self.answering, self.draw = None, set(), draw
+        self.is_http = not self.is_plain and draw.random() < 0.4
+        if self.is_http:  # Its holds and its giving up are brief enough to happen many times in a round.
+            features["per_key"] = draw.choice([None, KeyLimits("auto", rate=None)])
+            features["rate"] = draw.choice([None, "200000/s"])
+            self.queue = http_queue(cap, patience=0.002, **features)
+            if features["rate"] is None:  # Otherwise each host's own rate would begin at ten a second.
+                self.client = self.queue.attach(httpx.Client(transport=httpx.MockTransport(self.answer)))
+                self.async_client = httpx.AsyncClient(transport=httpx.MockTransport(self.answer))
+                self.queue.attach(self.async_client)
+        else:
+            self.queue = TaskQueue(cap, **({"retry": 1} if self.is_plain else features))
         self.may_abort = draw.random() < 0.1
-        self.may_deadlock = draw.random() < 0.1
         self.inside, self.faults, self.accepted, self.settled = set(), [], [], []
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # Collecting a block's coroutine leaves it, on any thread.
 
     def enter(self, token):
         with self.lock:
             if token in self.inside:
                 self.faults.append("two attempts of one task overlapped")
             self.inside.add(token)
-            if len(self.inside) > self.cap:
+            if len(self.inside) > self.cap and len(self.at_work()) > self.cap:
                 self.faults.append("the cap was exceeded")
+
+    def at_work(self):
+        """A block on a loop that was closed under it never runs again, and nobody closes it."""
+        return [it for it in list(self.inside) if not (isinstance(it, InBlock) and it.loop.is_closed())]
 
     def leave(self, token, failures):
         with self.lock:
@@ -87,13 +119,54 @@ class Round:
         try:
             await asyncio.sleep(0)
         finally:
-            self.leave(token, 0)
+            with self.lock:
+                self.inside.discard(token)
         return self.leave(token, failures)
 
     async def parent(self, token, failures):
-        with contextlib.suppress(QueueClosed):
-            await self.queue.wrap(self.on_loop)(object(), 0)
-        return await self.on_loop(token, failures)
+        """Its nested calls run at once, and are cancelled with it."""
+        nested = self.queue.wrap(self.on_loop)(object(), 0), self.block(self.queue, 0)
+        await asyncio.gather(*nested, return_exceptions=True)
+        return await self.own_work(token, failures)
+
+    async def own_work(self, token, failures):
+        async with self.queue.slot():  # It may not work beside a nested call that has borrowed its slot.
+            await self.on_loop(InBlock(), 0)
+        return self.leave(token, failures)
+
+    def parent_on_thread(self, token, failures):
+        with self.queue.slot():
+            self.queue.wrap(self.on_thread)(object(), 0)
+        return self.leave(token, failures)
+
+    async def block(self, view, failures):
+        with contextlib.suppress(*EXPECTED):
+            async with view.slot():
+                await self.on_loop(InBlock(), failures)
+
+    def answer(self, request):
+        self.answering.add(request)
+        if len(self.answering) > self.cap:
+            self.faults.append("the cap on requests was exceeded")
+        status = self.draw.choice([200] * 9 + [429, 502])
+        self.answering.discard(request)
+        return httpx.Response(status, content=request.url.path)
+
+    def requests_on_thread(self, token, failures):
+        with self.client.stream("GET", "http://a.example/first"):  # The second borrows its slot.
+            self.check(self.client.get("http://a.example/second"))
+        return self.leave(token, failures)
+
+    async def requests_on_loop(self, token, failures):
+        for response in await asyncio.gather(
+            *(self.async_client.get(f"http://{it}.example/{it}") for it in "ab")
+        ):
+            self.check(response)
+        return self.leave(token, failures)
+
+    def check(self, response):
+        if response.text != response.request.url.path:
+            self.faults.append("a request got the reply to another")
 
     def act(self, draw, mine, has_loop):
         queue, roll = self.queue, draw.random()
@@ -106,7 +179,7 @@ class Round:
             cf.wait([task for task in mine[-4:] if isinstance(task, cf.Future)], 0, cf.FIRST_COMPLETED)
         elif roll < 0.91:
             stats = queue.stats()
-            assert 0 <= stats.running <= self.cap and stats.waiting >= 0
+            assert 0 <= stats.running <= self.cap * (2 if self.client else 1) and stats.waiting >= 0
         elif roll < 0.9101 and self.may_abort:
             queue.abort()
         elif roll < 0.93:
@@ -129,8 +202,19 @@ class Round:
             (adder.add, lambda *a: self.on_loop(*a)),
         ]
         add, fn = draw.choice([ways[0], *ways, *[(adder.add_async, self.on_loop)] * 2 * has_loop])
-        if self.may_deadlock and draw.random() < 0.004:
-            add, fn = self.queue.add, self.parent
+        roll = draw.random()
+        if roll < 0.06:
+            fn = draw.choice([self.parent, self.parent_on_thread])
+            add = adder.add
+        elif roll > 0.8 and self.client:
+            add, fn = adder.add, draw.choice([self.requests_on_thread, self.requests_on_loop])
+        elif roll < 0.2 and has_loop:
+            mine.append(asyncio.ensure_future(self.block(adder, draw.choice([0, 0, 1]))))
+            return
+        elif roll < 0.08:
+            with contextlib.suppress(*EXPECTED), adder.options(deadline=0.002).slot():
+                self.on_thread(token, draw.choice([0, 0, 1]))
+            return
         try:
             task = add(fn, token, draw.choice([0, 0, 0, 1, 5]))
         except (QueueFull, QueueClosed):
@@ -179,15 +263,19 @@ class Round:
         self.prove_that_every_slot_is_free()
         self.queue.shutdown()
         assert not self.faults, self.faults
-        assert self.queue.size == self.queue.pending == len(self.inside) == 0
+        assert self.queue.size == self.queue.pending == len(self.at_work()) == 0
         for task, token, _ in self.accepted:
             assert task.done(), "a task was lost"
             if not task.cancelled():
-                assert isinstance(task.exception(), Flaky | TaskTimeout) or task.result() is token
+                assert isinstance(task.exception(), EXPECTED) or task.result() is token
         watched = {task for task, _, is_watched in self.accepted if is_watched}
         assert len(self.settled) == len(watched) and set(self.settled) == watched, (
             "a task did not settle once"
         )
+        if self.has_events:
+            stats = self.queue.stats()
+            told = [self.events[kind] for kind in ("started", "succeeded", "retrying")]
+            assert told == [stats.started, stats.succeeded, stats.retried], "an event was lost"
         return 6 * STEPS
 
     def prove_that_every_slot_is_free(self):
@@ -196,7 +284,7 @@ class Round:
         if queue.stats().state == "aborted":
             return
         queue.resume()
-        queue.put(int).result()
+        queue.options(key=object()).put(int).result()
         queue.on_idle().result()
         queue.concurrency, queue.rate, everyone = self.cap, None, threading.Barrier(self.cap)
         assert (
@@ -243,8 +331,14 @@ def main():
     complaints = []
     listener = logging.Handler(logging.ERROR)
     listener.addFilter(
-        lambda record: not re.search("never retrieved|nobody read", record.msg)
-    )  # Both are true.
+        lambda record: (
+            not re.search(
+                "never retrieved|nobody read|gave up on|pending.*coro=<(Round|AsyncClient)",
+                record.getMessage(),
+                re.S,
+            )
+        )
+    )  # All are true.
     listener.emit = lambda record: complaints.append(listener.format(record))
     logging.root.addHandler(listener)
     threading.excepthook = sys.unraisablehook = complaints.append

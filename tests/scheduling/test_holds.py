@@ -1,0 +1,231 @@
+"""Holding, probing and giving up, as a user of `http_queue` sees them."""
+
+import asyncio
+import itertools
+
+import pytest
+
+from taskqueue import GaveUp, TaskFailed, TaskTimeout, current, http_queue
+from tests.http.fakes import Response
+
+
+class Api:
+    """Answers 200 after a tenth of a second, but `trouble` between two times."""
+
+    def __init__(self, clock, trouble=500, begins=5, ends=float("inf"), headers=None):
+        self.clock, self.trouble, self.begins, self.ends, self.headers = (
+            clock,
+            trouble,
+            begins,
+            ends,
+            headers or {},
+        )
+        self.calls, self.in_flight = [], 0
+
+    async def get(self, item=None, method="GET"):
+        now = self.clock.now()
+        self.in_flight += 1
+        self.calls.append((now, method, self.in_flight))
+        await asyncio.sleep(0.1)
+        self.in_flight -= 1
+        if not self.begins <= now < self.ends:
+            return Response(200, method=method)
+        if isinstance(self.trouble, int):
+            return Response(self.trouble, self.headers, method)
+        raise self.trouble()
+
+    async def post(self, item=None):
+        return await self.get(item, "POST")
+
+    def between(self, begins, ends):
+        return [call for call in self.calls if begins <= call[0] < ends]
+
+
+def run_batch(clock, fn, count, **settings):
+    async def main():
+        async with http_queue(**{"rate": "10/s", **settings}, clock=clock) as queue:
+            return await asyncio.gather(
+                *(queue.add_async(fn, n) for n in range(count)), return_exceptions=True
+            )
+
+    return [outcome for outcome in clock.run(main()) if isinstance(outcome, BaseException)]
+
+
+@pytest.mark.parametrize("trouble", [500, 502, 503, 504, 429, ConnectionRefusedError])
+@pytest.mark.parametrize("count", [54, 200], ids=["in the last few", "in the middle"])
+def test_an_outage_costs_time_and_no_work(clock, trouble, count, logged):
+    api = Api(clock, trouble, ends=605)
+    assert run_batch(clock, api.get, count) == []
+    probes = api.between(7, 605)
+    assert 55 < len(probes) < 80 and max(in_flight for _, _, in_flight in probes) == 1
+    assert max(b[0] - a[0] for a, b in itertools.pairwise(probes)) < 10.2
+    assert clock.now() < 605 + 11 + (count - 50) / 10
+    assert ["turned everything away" in logged()[0], "is back" in logged()[1], len(logged())] == [
+        True,
+        True,
+        2,
+    ]
+
+
+def test_a_count_that_the_user_gives_is_a_hard_bound(clock):
+    api = Api(clock, 429, begins=0)
+    assert [type(error) for error in run_batch(clock, api.get, 3, retry=3)] == [TaskFailed] * 3
+    assert len(api.calls) == 3 * 4
+
+
+@pytest.mark.parametrize("poisoned", [{3}, {3, 4}, {3, 4, 5, 6}, {29}])
+@pytest.mark.parametrize("rate", ["10/s", None])
+def test_poisoned_items_fail_alone_and_soon(clock, poisoned, rate):
+    async def get(item):
+        return Response(500 if item in poisoned else 200)
+
+    assert [type(error) for error in run_batch(clock, get, 30, rate=rate)] == [TaskFailed] * len(poisoned)
+    assert clock.now() < 150
+
+
+@pytest.mark.parametrize("refusals", [1, 3])
+def test_a_server_that_refuses_every_items_first_tries_loses_nothing(clock, refusals):
+    async def get(item):
+        return Response(429 if current().attempt <= refusals else 200)
+
+    assert run_batch(clock, get, 200) == [] and clock.now() < 200
+
+
+def test_work_for_an_address_that_never_answered_is_not_held(clock):
+    errors = run_batch(clock, Api(clock, ConnectionRefusedError, begins=0).get, 20)
+    assert [type(error) for error in errors] == [ConnectionRefusedError] * 20 and clock.now() < 150
+
+
+def test_a_hold_probes_with_what_can_be_repeated(clock):
+    async def main():
+        async with http_queue(rate="10/s", clock=clock) as queue:
+            tasks = [queue.add_async(api.get) for _ in range(55)] + [
+                queue.add_async(api.post) for _ in range(20)
+            ]
+            return await asyncio.gather(*tasks)
+
+    api = Api(clock, 500, ends=300)
+    assert len(clock.run(main())) == 75 and {method for _, method, _ in api.between(5, 300)} == {"GET"}
+
+
+def test_a_hold_never_makes_an_unsafe_request_repeatable(clock):
+    api = Api(clock, 500, ends=100)
+    assert len(run_batch(clock, api.post, 200)) == len(api.between(5, 100)) < 25 and len(api.calls) == 200
+
+
+@pytest.mark.parametrize(("settings", "seconds"), [({}, 900), ({"patience": 60}, 60)])
+@pytest.mark.parametrize("trouble", [503, ConnectionRefusedError])
+def test_after_its_patience_it_gives_up_as_a_whole(clock, settings, seconds, trouble, logged):
+    errors = run_batch(clock, Api(clock, trouble).get, 200, **settings)
+    assert [type(error) for error in errors] == [GaveUp] * 150 and 5 + seconds <= clock.now() < 7 + seconds
+    last = errors[-1]
+    assert isinstance(last, TaskFailed) and f"away for {seconds} s" in str(last)
+    assert last.value.status_code == 503 if trouble == 503 else isinstance(last.__cause__, trouble)
+    assert sum("gave up" in message for message in logged()) == 1
+
+
+def test_with_no_bound_on_patience_it_waits_for_ever(clock):
+    assert run_batch(clock, Api(clock, ends=20_000).get, 60, patience=None) == []
+
+
+@pytest.mark.parametrize(("wait", "gives_up_at"), [(600, 1500), (1000, 1900)])
+def test_patience_runs_from_the_end_of_the_first_named_wait(clock, wait, gives_up_at):
+    api = Api(clock, 429, begins=0, headers={"Retry-After": str(wait)})
+    assert [type(error) for error in run_batch(clock, api.get, 5, concurrency=1)] == [GaveUp] * 5
+    assert clock.now() == pytest.approx(gives_up_at, abs=1)
+    assert all(b[0] - a[0] >= wait for a, b in itertools.pairwise(api.calls))
+
+
+def test_a_pause_does_not_use_up_patience(clock):
+    async def main():
+        async with http_queue(rate="10/s", patience=100, clock=clock) as queue:
+            tasks = [queue.add_async(api.get) for _ in range(99)]
+            await asyncio.sleep(50)
+            queue.pause()
+            await asyncio.sleep(1000)
+            queue.resume()
+            return await asyncio.gather(*tasks)
+
+    api = Api(clock, ends=1080)
+    assert len(clock.run(main())) == 99
+
+
+def test_once_it_has_given_up_new_work_fails_unless_a_probe_is_due_and_a_success_ends_that(clock):
+    async def main():
+        queue = http_queue(rate=None, patience=30, clock=clock)
+        await queue.add_async(api.get)
+        for _ in range(2):
+            with pytest.raises(GaveUp):
+                await queue.add_async(api.get)
+        calls, gave_up_at = len(api.calls), clock.now()
+        await asyncio.sleep(10)
+        with pytest.raises(GaveUp):
+            await queue.add_async(api.get)
+        assert (len(api.calls), clock.now()) == (calls + 1, pytest.approx(gave_up_at + 10.1))
+        await asyncio.sleep(100)
+        return await asyncio.gather(*(queue.add_async(api.get) for _ in range(9)))
+
+    api = Api(clock, 503, begins=0.05, ends=100)
+    assert len(clock.run(main())) == 9
+
+
+def test_a_hold_that_nobody_waited_in_does_not_fail_later_work(clock):
+    async def main():
+        queue = http_queue(rate=None, clock=clock)
+        await queue.add_async(api.get)
+        await asyncio.gather(*(queue.add_async(api.post) for _ in range(5)), return_exceptions=True)
+        await asyncio.sleep(3600)
+        return await asyncio.gather(*(queue.add_async(api.get) for _ in range(5)))
+
+    api = Api(clock, begins=0.05, ends=1)
+    assert len(clock.run(main())) == 5 and clock.now() < 3601
+
+
+def test_a_deadline_inside_a_known_hold_fails_at_once(clock):
+    async def main():
+        async with http_queue(1, clock=clock) as queue:
+            refused, early = queue.add_async(api.get), queue.options(deadline=30).add_async(api.get)
+            patient = queue.options(deadline=90).add_async(api.get)
+            with pytest.raises(TaskTimeout, match="cooldown"):
+                await early
+            with pytest.raises(TaskTimeout, match="cooldown"):
+                await queue.options(deadline=30).add_async(api.get)
+            assert clock.now() < 1
+            return await refused, await patient
+
+    api = Api(clock, 429, begins=0, ends=1, headers={"Retry-After": "60"})
+    assert len(clock.run(main())) == 2
+
+
+def test_each_key_is_held_alone(clock):
+    async def main():
+        async with http_queue(rate="20/s", clock=clock) as queue:
+            for _ in range(100):
+                tasks.append(queue.options(key="sick").add_async(sick.get))
+                tasks.append(queue.add_async(well.get))
+            await asyncio.sleep(20)
+            assert len(well.calls) == 100 and queue.stats(key="sick").limited_by == "outage"
+            return await asyncio.gather(*tasks)
+
+    sick, well, tasks = Api(clock, ends=300), Api(clock, ends=0), []
+    assert len(clock.run(main())) == 200
+
+
+@pytest.mark.parametrize("nested", ["slot", "wrap", "add_async"])
+def test_a_probe_may_leave_its_call_to_other_work(clock, nested):
+    async def call():
+        if (await api.get()).status_code != 200:
+            raise ConnectionRefusedError
+
+    async def task(_):
+        if nested == "slot":
+            async with queue.slot():
+                return await call()
+        return await (queue.wrap(call)() if nested == "wrap" else queue.add_async(call))
+
+    async def main():
+        async with queue:
+            return await asyncio.gather(*(queue.add_async(task, n) for n in range(90)))
+
+    api, queue = Api(clock, ends=300), http_queue(None, rate="10/s", clock=clock)
+    assert len(clock.run(main())) == 90 and clock.now() < 350
