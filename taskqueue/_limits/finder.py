@@ -15,7 +15,7 @@ from .._clock import NEVER
 from .._failure import On
 from .._outcome import Kind, Outcome, Quota
 from .adaptive import REMEMBER_FOR
-from .finder_rate import FIRST_RATE, RateEstimator
+from .finder_rate import RateEstimator
 from .finder_slots import CapDetector, Ceiling, QueueEstimator, Round
 from .interface import CATCH_UP, Demand, Limiter, Owner, Permit
 
@@ -216,7 +216,7 @@ class Finder(Limiter):
                     self._detector.accepted(start.level)
                 if pace is not None:
                     if self._is_rate_cleared:
-                        pace = self._pace = RateEstimator(max(FIRST_RATE, pace.rate), pace.most)
+                        pace.forget_limit()
                         self._is_rate_cleared = False
                     round_trip = takes or min(self._success_takes, USUAL_ROUND_TRIP)
                     is_paced = start.is_paced and (start.is_answered or round_trip > 0)

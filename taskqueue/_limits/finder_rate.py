@@ -25,25 +25,21 @@ SMALLEST_STEP = 0.01  # Of the rate, since each change calls a user's hook.
 # Shares of the limit.
 CRUISE = 0.98
 FIRST_PROBE = 0.003  # So a test of the limit lies about four doublings away.
-DEEPEST_DIP = 0.6  # An average that is lower still is mostly time wasted in a cooldown.
-PROBE_AFTER_DOUBT = 0.2
+DEEPEST_DIP = 0.85  # An average that is lower still is mostly time wasted in a cooldown.
+PROBE_AFTER_DOUBT = 0.2  # For a limit that rests on a few calls, or on what may have been an outage.
 
 # The seconds in which the probe doubles.
 QUICKEST_DOUBLING = 0.4  # Any quicker, and a window of one second is far overrun before it objects.
 ROUND_TRIPS = 2  # Slow enough to hear of an overshoot before it doubles,
 CALLS_PER_DOUBLING = 32  # to lose about one call in a hundred to refusals,
-DOUBLING_PER_SECOND_LOST = 5  # and about a twentieth of the time to cooldowns,
+DOUBLING_PER_SECOND_LOST = 8  # and a thirtieth of the time to cooldowns,
 SLOWEST_DOUBLING = 20.0  # but quick enough to find within minutes that the limit has risen.
 DOUBLING_AFTER_DOUBT = 8.0
-POW = 0.3
-FIRST_SURPRISE = 0.5
-FEEDBACK = 0.75
 SURPRISE = 0.15  # A limit that has moved by this share is checked twice as soon.
 
 # A measurement needs this many seconds and starts, or else a cooldown, which is too dear to wait for more.
 FEWEST_SECONDS, FEWEST_STARTS = 0.25, 10
 RECENT_SECONDS, RECENT_CALLS = 1.0, 16  # "Just before". Most limits count by the second.
-HISTORY = 0.8  # The weight that earlier measurements keep. One bad spell does not outweigh them.
 LONG_SHUT = 2.5  # Seconds. No limit that counts by the second is shut for so long, even with rounding.
 USUAL_WINDOW = 60.0  # A first long shut counts for no more than this.
 SHUT_GAP_SHARE, LONGEST_SHUT_GAP = 1.5, 1.0  # Of the time shut so far, and in seconds.
@@ -69,14 +65,13 @@ class RateEstimator:
         self.gap = 1 / self.rate  # Seconds until the next start, which is more while the server is shut.
         self.shut: Shut | None = None
         self.most = most
-        self._limit = self._dip = self._doubling = self._cooldown = 0.0
+        self._limit = self._dip = self._doubling = self._last_lost = 0.0
         self._noise = Noise()
         self._calls = self._refusals = 0  # Accepted in all, and refused since the last measurement.
         self._recent: list[float] = []
         self._prune_at = 0
         # The time, and the calls so far, at the last measurement and at the end of the last long shut.
         self._measured = self._long_shut_ended = (0.0, 0)
-        self._history = (0.0, 0.0)  # Seconds and calls.
         self._longest_credible_shut = 0.0
 
     def accepted(self, at: float, is_paced: bool, round_trip: float) -> None:
@@ -95,7 +90,7 @@ class RateEstimator:
         if len(recent) > self._prune_at:
             self._forget_all_but_recent()
         if is_paced and self.rate < self.most:
-            doubling = max(QUICKEST_DOUBLING, ROUND_TRIPS * max(round_trip, self._cooldown))
+            doubling = max(QUICKEST_DOUBLING, ROUND_TRIPS * round_trip, self._last_lost)
             if self._limit:  # A probe that gets far shows that the limit has risen, and speeds up.
                 doubling = max(doubling, self._doubling / (1 + self._probe / self._limit))
             # Each call stands for the time between two starts, so idle time raises nothing.
@@ -111,7 +106,7 @@ class RateEstimator:
         """`wait` is the cooldown that the server asked for. The caller obeys it."""
         shut = self.shut
         if shut is None:
-            if self._noise.excuses(self._calls, self.rate / self._limit if self._limit else None, wait > 0):
+            if self._noise.excuses(self._calls, self.rate, names_wait=wait > 0):
                 return
             shut = self.shut = Shut(at, at)
         self._refusals += 1
@@ -124,6 +119,11 @@ class RateEstimator:
             self._calls -= 1
         if len(self._recent) > 1:
             self._recent.pop()
+
+    def forget_limit(self) -> None:
+        """Something else explains the refusals so far, so ramp up again."""
+        self.rate = self._probe = min(max(self.rate, FIRST_RATE), self.most)
+        self.shut, self._limit, self._dip, self._last_lost = None, 0.0, 0.0, 0.0
 
     def _forget_all_but_recent(self) -> None:
         recent = self._recent
@@ -151,10 +151,10 @@ class RateEstimator:
         just_before = len(self._recent) / max(RECENT_SECONDS, shut.latest - self._recent[0])
         average = min(calls / seconds, self.rate)
         limit = max(average, min(just_before, self.rate))
-        if self._limit:  # What a server takes at first may be a burst that it has saved up.
-            self._history = HISTORY * self._history[0] + seconds, HISTORY * self._history[1] + calls
-            limit = max(limit, self._history[1] / self._history[0])
+        is_guess = not self._limit and calls < FEWEST_STARTS
         self._set_limit(limit, average, shut, at)
+        if is_guess:
+            self._probe = PROBE_AFTER_DOUBT * self._limit
 
     def _measure_window(self, shut: Shut, at: float) -> None:
         began, calls_before = self._long_shut_ended
@@ -164,8 +164,7 @@ class RateEstimator:
             self._measured, self._refusals = (at, self._calls), 0
             return
         seconds = (min(at, shut.began + USUAL_WINDOW) if is_doubted else at) - began
-        self._history = seconds, self._calls - calls_before
-        average = min(self._history[1] / seconds, self.rate)
+        average = min((self._calls - calls_before) / seconds, self.rate)
         self._set_limit(average, average, shut, at)
         if is_doubted:
             self._probe, self._doubling = PROBE_AFTER_DOUBT * self._limit, DOUBLING_AFTER_DOUBT
@@ -173,11 +172,11 @@ class RateEstimator:
     def _set_limit(self, limit: float, safe: float, shut: Shut, at: float) -> None:
         before, limit = self._limit, min(max(limit, LOWEST_RATE), self.most)
         lost = max(0.0, at - shut.began - 1 / self.rate)
-        thrifty = DOUBLING_PER_SECOND_LOST * lost + CALLS_PER_DOUBLING * self._refusals**POW / limit
-        moved_by = min(abs(math.log(limit / before)), 1) if before else FIRST_SURPRISE
+        thrifty = DOUBLING_PER_SECOND_LOST * lost + CALLS_PER_DOUBLING / limit
+        moved_by = min(abs(math.log(limit / before)), 1) if before else 1
         self._doubling = min(thrifty, SLOWEST_DOUBLING) / (1 + moved_by / SURPRISE)
-        self._cooldown = min(lost, RECENT_SECONDS) * FEEDBACK
-        self._noise.limit_measured(was_probing=self.rate > before)
+        self._last_lost = min(lost, RECENT_SECONDS)
+        self._noise.limit_measured(limit, was_probing=self.rate > before)
         self._limit, self._probe = limit, FIRST_PROBE * limit
-        self._dip = limit - max(min(safe, limit), DEEPEST_DIP * limit)
+        self._dip = limit - min(max(safe, DEEPEST_DIP * limit if shut.wait else 0), limit)
         self._measured, self._refusals = (at, self._calls), 0

@@ -23,7 +23,7 @@ REFUSALS_TO_BLAME = 3  # A busy server refuses innocent tasks too, so one overta
 MOST_PARDONS = 2  # Or a task that brings about each of those outages itself would never end.
 UNAUTHORIZED_TO_GIVE_UP = 50
 # The gap between probes is this share of the time held so far, so little is lost at the hold's end.
-GAP_SHARE, SHORTEST_GAP, LONGEST_GAP = 0.7, 0.25, 10.0
+GAP_SHARE, SHORTEST_GAP, LONGEST_GAP = 0.4, 0.25, 10.0
 RECENT_REPLIES = 20
 STALE_AFTER = 60.0  # Seconds without work, after which old failures say nothing about the server.
 REMEMBER_FOR = 300.0  # Seconds for which an idle key remembers that its server has served it.
