@@ -30,7 +30,8 @@ MOST_REFUNDS = 512  # Enough to refill all the slots at once.
 # A few calls hang under any load. It is overload if a queue was seen, or about one call in three times out.
 TIMEOUTS_IN_EXCESS, TIMEOUTS_PER_SUCCESS = 3, 0.5
 QUEUE_SEEN = 1.25  # Times the quickest calls.
-SLOTS_AFTER_TIMEOUT = 0.6  # Of the level that timed out.
+# Shares of the level that failed. A server goes on working at what timed out, and needs more relief.
+SLOTS_AFTER_TIMEOUT, SLOTS_AFTER_FULL_POOL = 0.6, 0.85
 
 _OVERLOAD = (Kind.TIMED_OUT, Kind.UNREACHABLE)
 
@@ -172,8 +173,8 @@ class Finder(Limiter):
 
     def _record_overload(self, start: Start, kind: Kind, queue: QueueEstimator, now: float) -> None:
         is_news, slots = self._overload.is_news(start.at), NEVER
-        if kind is Kind.CLIENT_BUSY:
-            slots = self._in_flight - 1
+        if is_news and kind is Kind.CLIENT_BUSY:
+            slots = int(min(start.level, self.slots) * SLOTS_AFTER_FULL_POOL)
         elif is_news:
             self._timeouts += 1
             if self._timeouts < max(TIMEOUTS_IN_EXCESS, self.slots / 10) and queue.stretch < QUEUE_SEEN:

@@ -2,9 +2,9 @@
 
 FEWEST_APART = 4  # Calls. Refusals that are closer together look like a limit.
 SAFE_SHARE = 0.98  # Of the limit. The server has shown that it keeps up with that.
-# Cooldowns break up a limit's refusals until they look random too. So those must go on while the rate
-# falls to this share of what a probe last found.
-SAFE_SHARE_WITH_WAIT = 0.75
+# Cooldowns break up a limit's refusals until they look random too. So those must go on while the rate falls
+# to this share of what a probe last found, and each one above that weakens the evidence.
+SAFE_SHARE_WITH_WAIT, FADE_WITH_WAIT = 0.7, 0.9
 FIRST_STRAYS = 2  # Excused before any limit is known, since a false one would be far too low.
 MOST_STRAYS = 4  # In excess of the expected number. Chance rarely brings more.
 PROOF = 0.5  # One stray is none: the limit may have been set a little too high.
@@ -32,6 +32,8 @@ class Noise:
         is_stray = apart >= FEWEST_APART and rate <= safe_rate
         if is_stray:
             self._strays, self._has_new_stray = min(self._strays + 1, MOST_STRAYS + PROOF), True
+        elif names_wait:
+            self._strays *= FADE_WITH_WAIT
         if is_stray or apart > self._spacing:
             self._spacing += (apart - self._spacing) / 5
         allowed = max(0.0, self._strays - PROOF) if self._limit or names_wait else FIRST_STRAYS

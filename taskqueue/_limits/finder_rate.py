@@ -25,6 +25,7 @@ SMALLEST_STEP = 0.01  # Of the rate, since each change calls a user's hook.
 # Shares of the limit.
 CRUISE = 0.98
 FIRST_PROBE = 0.003  # So a test of the limit lies about four doublings away.
+BOLD_PROBE = 0.4  # One that gets this far shows that the limit has risen, and grows twice as fast.
 DEEPEST_DIP = 0.85  # An average that is lower still is mostly time wasted in a cooldown.
 PROBE_AFTER_DOUBT = 0.2  # For a limit that rests on a few calls, or on what may have been an outage.
 
@@ -41,6 +42,8 @@ SURPRISE = 0.15  # A limit that has moved by this share is checked twice as soon
 FEWEST_SECONDS, FEWEST_STARTS = 0.25, 10
 RECENT_SECONDS, RECENT_CALLS = 1.0, 16  # "Just before". Most limits count by the second.
 LONG_SHUT = 2.5  # Seconds. No limit that counts by the second is shut for so long, even with rounding.
+ALIKE = 1.5  # Counts within this factor of each other are the same window's.
+DOUBLINGS_PER_WINDOW = 3  # So the probe takes a window to reach the limit.
 USUAL_WINDOW = 60.0  # A first long shut counts for no more than this.
 SHUT_GAP_SHARE, LONGEST_SHUT_GAP = 1.5, 1.0  # Of the time shut so far, and in seconds.
 
@@ -72,7 +75,7 @@ class RateEstimator:
         self._prune_at = 0
         # The time, and the calls so far, at the last measurement and at the end of the last long shut.
         self._measured = self._long_shut_ended = (0.0, 0)
-        self._longest_credible_shut = 0.0
+        self._last_window = (0, 0.0)  # The calls accepted before that shut, and its length.
 
     def accepted(self, at: float, is_paced: bool, round_trip: float) -> None:
         """`is_paced` says that only the rate held the call back. `round_trip` is what a refusal takes."""
@@ -91,8 +94,8 @@ class RateEstimator:
             self._forget_all_but_recent()
         if is_paced and self.rate < self.most:
             doubling = max(QUICKEST_DOUBLING, ROUND_TRIPS * round_trip, self._last_lost)
-            if self._limit:  # A probe that gets far shows that the limit has risen, and speeds up.
-                doubling = max(doubling, self._doubling / (1 + self._probe / self._limit))
+            if self._limit:
+                doubling = max(doubling, self._doubling / (1 + self._probe / (BOLD_PROBE * self._limit)))
             # Each call stands for the time between two starts, so idle time raises nothing.
             growth = 2 ** min(1 / (self.rate * doubling), 0.5)
             self._probe *= growth
@@ -127,9 +130,8 @@ class RateEstimator:
 
     def _forget_all_but_recent(self) -> None:
         recent = self._recent
-        del recent[
-            : max(0, min(bisect_left(recent, recent[-1] - RECENT_SECONDS), len(recent) - RECENT_CALLS))
-        ]
+        too_old = bisect_left(recent, recent[-1] - RECENT_SECONDS)
+        del recent[: min(too_old, max(0, len(recent) - RECENT_CALLS))]
         self._prune_at = 2 * len(recent) + RECENT_CALLS
 
     def _reopen(self, shut: Shut, at: float) -> None:
@@ -149,28 +151,28 @@ class RateEstimator:
             return
         self._forget_all_but_recent()
         just_before = len(self._recent) / max(RECENT_SECONDS, shut.latest - self._recent[0])
-        average = min(calls / seconds, self.rate)
-        limit = max(average, min(just_before, self.rate))
         is_guess = not self._limit and calls < FEWEST_STARTS
-        self._set_limit(limit, average, shut, at)
+        self._set_limit(max(calls / seconds, just_before), calls / seconds, shut, at)
         if is_guess:
             self._probe = PROBE_AFTER_DOUBT * self._limit
 
     def _measure_window(self, shut: Shut, at: float) -> None:
+        """A window admits as many calls each time, and is shut about as long. An outage is like no other."""
         began, calls_before = self._long_shut_ended
-        is_doubted = at - shut.began > self._longest_credible_shut
-        self._long_shut_ended, self._longest_credible_shut = (at, self._calls), 2 * (at - shut.began)
-        if is_doubted and self._limit:
-            self._measured, self._refusals = (at, self._calls), 0
-            return
-        seconds = (min(at, shut.began + USUAL_WINDOW) if is_doubted else at) - began
-        average = min((self._calls - calls_before) / seconds, self.rate)
-        self._set_limit(average, average, shut, at)
-        if is_doubted:
+        calls, length = self._calls - calls_before, at - shut.began
+        calls_then, length_then = self._last_window
+        is_window = calls_then / ALIKE <= calls <= calls_then * ALIKE and length <= 2 * length_then
+        self._long_shut_ended, self._last_window = (at, self._calls), (calls, length)
+        if is_window:
+            self._set_limit(calls / (at - began), None, shut, at)
+            self._doubling = max(self._doubling, (at - began) / DOUBLINGS_PER_WINDOW)
+        elif not self._limit:
+            self._set_limit(calls / (min(at, shut.began + USUAL_WINDOW) - began), None, shut, at)
             self._probe, self._doubling = PROBE_AFTER_DOUBT * self._limit, DOUBLING_AFTER_DOUBT
+        self._measured, self._refusals = (at, self._calls), 0
 
-    def _set_limit(self, limit: float, safe: float, shut: Shut, at: float) -> None:
-        before, limit = self._limit, min(max(limit, LOWEST_RATE), self.most)
+    def _set_limit(self, limit: float, average: float | None, shut: Shut, at: float) -> None:
+        before, limit = self._limit, min(max(limit, LOWEST_RATE), self.rate)
         lost = max(0.0, at - shut.began - 1 / self.rate)
         thrifty = DOUBLING_PER_SECOND_LOST * lost + CALLS_PER_DOUBLING / limit
         moved_by = min(abs(math.log(limit / before)), 1) if before else 1
@@ -178,5 +180,6 @@ class RateEstimator:
         self._last_lost = min(lost, RECENT_SECONDS)
         self._noise.limit_measured(limit, was_probing=self.rate > before)
         self._limit, self._probe = limit, FIRST_PROBE * limit
-        self._dip = limit - min(max(safe, DEEPEST_DIP * limit if shut.wait else 0), limit)
+        safe = limit if average is None else max(average, DEEPEST_DIP * limit if shut.wait else 0)
+        self._dip = max(0.0, limit - safe)
         self._measured, self._refusals = (at, self._calls), 0

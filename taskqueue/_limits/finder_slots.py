@@ -75,7 +75,7 @@ class Ceiling:
         """A call has failed at `level`, so there should be no more than `slots`."""
         if self.is_news(started_at):
             before = self._failed_level
-            self.is_confirmed = before > 0 and 0 <= level - before <= 1 + self.SAME_LEVEL * before
+            self.is_confirmed = self.known < level <= 1 + (1 + self.SAME_LEVEL) * before
             self._failed_level, self._lowered_at, self._rest = level, now, 0
         if slots < NEVER and slots <= self.slots:
             self.slots = self.known = max(1, slots)
@@ -113,9 +113,8 @@ class QueueEstimator:
     __slots__ = ("_before_cut", "_first", "_most", "_round", "_rounds_held", "quickest", "slots", "stretch")
 
     GROW_BELOW = 1.4  # Times the quickest. Chance explains that much.
-    SHRINK_ABOVE = 2.0
-    SHRINK_TO = 1.5  # A short queue keeps the server's workers busy.
-    HELPED = 1.2  # A cut that has made calls so many times quicker has shortened a queue.
+    HALVE_ABOVE = 2.2  # Then half as many still keep the server's workers busy.
+    HELPED = 1.4  # Halving a queue makes calls twice as quick. This is halfway there.
     ROUNDS_TO_RECHECK = (
         12  # The quickest round may have queued too. Halving for one round in so many costs 3%.
     )
@@ -173,8 +172,7 @@ class QueueEstimator:
         self.stretch, self._before_cut = max(1.0, seconds / self.quickest), NEVER
         if self.stretch < self.GROW_BELOW:
             self.slots = min(max(self.slots, math.ceil(2 * slots / self.stretch)), self._most)
-        elif self.stretch > self.SHRINK_ABOVE or self._rounds_held >= self.ROUNDS_TO_RECHECK:
-            share = max(0.5, self.SHRINK_TO / self.stretch) if self.stretch > self.SHRINK_ABOVE else 0.5
-            self.slots, self._before_cut, self._rounds_held = math.ceil(slots * share), seconds, 0
+        elif self.stretch > self.HALVE_ABOVE or self._rounds_held >= self.ROUNDS_TO_RECHECK:
+            self.slots, self._before_cut, self._rounds_held = math.ceil(slots / 2), seconds, 0
         else:
             self._rounds_held += 1
