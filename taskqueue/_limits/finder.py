@@ -157,7 +157,7 @@ class Finder(Limiter):
         start.is_paced &= kind is Kind.FAILED and outcome.status is not None
         if queue is not None and (kind is Kind.CLIENT_BUSY or self._has_queued(start, outcome, queue)):
             self._record_overload(start, kind, queue, now)
-        elif any(map(_is_used_up, outcome.quotas)):
+        elif any(map(self._is_explained_by, outcome.quotas)):
             start.is_void = True
         elif self in outcome.refused_by:
             self._record_refusal(start, outcome, now)
@@ -165,6 +165,11 @@ class Finder(Limiter):
             # A connection that fails, or a call that times out all alone, is no sign of going too fast.
             start.is_void = outcome.status is None and (kind is Kind.UNREACHABLE or start.level == 1)
             self._record_refusal(start, outcome, now)
+
+    def _is_explained_by(self, quota: Quota) -> bool:
+        """It is used up, or too low for a large call. A window that is over before a reply is no help."""
+        is_timely = quota.is_bucket or quota.reset is None or quota.reset >= self._success_takes
+        return is_timely and quota.remaining < max(1, (quota.limit or 0) / 10 if quota.unit else 0)
 
     def _has_queued(self, start: Start, outcome: Outcome, queue: QueueEstimator) -> bool:
         """A gateway's error that comes back as quickly as a success is a refusal by another name."""
@@ -277,8 +282,3 @@ class Finder(Limiter):
     def close(self) -> list[Thread]:
         self._uncounted.clear()  # Its starts point back here, and a cycle would outlive the key.
         return []
-
-
-def _is_used_up(quota: Quota) -> bool:
-    """Whether it explains a refusal. One call may need many tokens."""
-    return quota.remaining < max(1, (quota.limit or 0) / 10 if quota.unit else 0)

@@ -2,9 +2,9 @@
 
 FEWEST_APART = 4  # Calls. Refusals that are closer together look like a limit.
 SAFE_SHARE = 0.98  # Of the limit. The server has shown that it keeps up with that.
-# Cooldowns break up a limit's refusals until they look random too. So those must go on while the rate falls
-# to this share of what a probe last found, and each one above that weakens the evidence.
-SAFE_SHARE_WITH_WAIT, FADE_WITH_WAIT = 0.7, 0.9
+# Cooldowns break up a limit's refusals until they look random too. So with those, only a rate is safe that
+# the server kept up on average until a probe met its limit. Each refusal above it weakens the evidence.
+FADE_WITH_WAIT = 0.9
 FIRST_STRAYS = 2  # Excused before any limit is known, since a false one would be far too low.
 MOST_STRAYS = 4  # In excess of the expected number. Chance rarely brings more.
 PROOF = 0.5  # One stray is none: the limit may have been set a little too high.
@@ -14,10 +14,10 @@ FADE = 0.7  # What is left of the evidence after a probe that met no stray.
 class Noise:
     """A *stray* is a lone refusal at a safe rate. Once there have been some, as many again are excused."""
 
-    __slots__ = ("_calls", "_excess", "_has_new_stray", "_limit", "_probed_limit", "_spacing", "_strays")
+    __slots__ = ("_calls", "_excess", "_has_new_stray", "_kept_up", "_limit", "_spacing", "_strays")
 
     def __init__(self) -> None:
-        self._limit = self._probed_limit = 0.0
+        self._limit = self._kept_up = 0.0
         self._strays = 0.0
         self._has_new_stray = False
         self._spacing = 100.0  # Calls from one stray to the next.
@@ -28,7 +28,7 @@ class Noise:
         """Count a refusal, which came after so many accepted calls in all."""
         apart, self._calls = max(0, calls - self._calls), calls
         self._excess = max(0.0, self._excess - 2 * apart / self._spacing)
-        safe_rate = SAFE_SHARE_WITH_WAIT * self._probed_limit if names_wait else SAFE_SHARE * self._limit
+        safe_rate = SAFE_SHARE * (self._kept_up if names_wait else self._limit)
         is_stray = apart >= FEWEST_APART and rate <= safe_rate
         if is_stray:
             self._strays, self._has_new_stray = min(self._strays + 1, MOST_STRAYS + PROOF), True
@@ -40,9 +40,9 @@ class Noise:
         self._excess = min(self._excess, allowed) + 1
         return self._excess <= allowed
 
-    def limit_measured(self, limit: float, *, was_probing: bool) -> None:
+    def limit_measured(self, limit: float, average: float, *, was_probing: bool) -> None:
         self._limit = limit
         if was_probing:
-            self._probed_limit = limit
+            self._kept_up = average
             self._strays *= 1 if self._has_new_stray else FADE
         self._excess, self._has_new_stray = 0.0, False

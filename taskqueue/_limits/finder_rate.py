@@ -164,22 +164,24 @@ class RateEstimator:
         is_window = calls_then / ALIKE <= calls <= calls_then * ALIKE and length <= 2 * length_then
         self._long_shut_ended, self._last_window = (at, self._calls), (calls, length)
         if is_window:
-            self._set_limit(calls / (at - began), None, shut, at)
+            average = calls / (at - began)
+            self._set_limit(average, average, shut, at)
             self._doubling = max(self._doubling, (at - began) / DOUBLINGS_PER_WINDOW)
         elif not self._limit:
-            self._set_limit(calls / (min(at, shut.began + USUAL_WINDOW) - began), None, shut, at)
+            average = calls / (min(at, shut.began + USUAL_WINDOW) - began)
+            self._set_limit(average, average, shut, at)
             self._probe, self._doubling = PROBE_AFTER_DOUBT * self._limit, DOUBLING_AFTER_DOUBT
         self._measured, self._refusals = (at, self._calls), 0
 
-    def _set_limit(self, limit: float, average: float | None, shut: Shut, at: float) -> None:
+    def _set_limit(self, limit: float, average: float, shut: Shut, at: float) -> None:
         before, limit = self._limit, min(max(limit, LOWEST_RATE), self.rate)
         lost = max(0.0, at - shut.began - 1 / self.rate)
         thrifty = DOUBLING_PER_SECOND_LOST * lost + CALLS_PER_DOUBLING / limit
         moved_by = min(abs(math.log(limit / before)), 1) if before else 1
         self._doubling = min(thrifty, SLOWEST_DOUBLING) / (1 + moved_by / SURPRISE)
         self._last_lost = min(lost, RECENT_SECONDS)
-        self._noise.limit_measured(limit, was_probing=self.rate > before)
+        self._noise.limit_measured(limit, min(average, limit), was_probing=self.rate > before)
         self._limit, self._probe = limit, FIRST_PROBE * limit
-        safe = limit if average is None else max(average, DEEPEST_DIP * limit if shut.wait else 0)
+        safe = max(average, DEEPEST_DIP * limit if shut.wait else LOWEST_RATE)
         self._dip = max(0.0, limit - safe)
         self._measured, self._refusals = (at, self._calls), 0

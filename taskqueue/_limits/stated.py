@@ -51,31 +51,33 @@ class Allowance:
         self.quota, self._read_at = quota, read_at
         self._left, self._left_at = quota.remaining, read_at.at
         self._refill = 0.0  # A second. 0 unless it is a bucket.
-        self._resets_at = self._renewed_at = -NEVER
-        self._window = 0.0
+        self.resets_at = self._renewed_at = -NEVER
+        self._window = self._since_renewal = 0.0
         self._renews_whole = False  # A sliding window gives back only a little at its reset.
         self._cost = 1.0  # Of a call that gives none.
         self._used = self._calls = 0.0
+
+    def is_stale(self, seconds: float) -> bool:
+        """Whether a reply that took so long speaks of a window that is over. Only refusals can teach then."""
+        return not self.quota.is_bucket and self.quota.reset is not None and seconds > self._window
 
     def ready_at(self, demand: Demand, now: float) -> float:
         missing = min(self._cost_of(demand), self.quota.limit or NEVER) - self._left
         if self._refill:
             return self._left_at + missing / self._refill
-        return now if missing < 0.5 else self._resets_at
-
-    def full_at(self) -> float:
-        return self._resets_at
+        return now if missing < 0.5 else self.resets_at
 
     def spend(self, demand: Demand, now: float) -> None:
         cost, limit = self._cost_of(demand), self.quota.limit
         if self._refill and limit:
             self._left, self._left_at = min(limit, self._left + self._refill * (now - self._left_at)), now
-        elif now >= self._resets_at and cost - self._left >= 0.5:
+        elif now >= self.resets_at and cost - self._left >= 0.5:
             # If it is not known how much comes back, this call goes alone and finds out.
             self._left = limit if limit and self._renews_whole else cost
-            self._renewed_at = now
-            self._resets_at = now + (self._window if self._renews_whole else UNSTATED_RESET)
+            self._renewed_at, self._since_renewal = now, 0
+            self.resets_at = now + (self._window if self._renews_whole else UNSTATED_RESET)
         self._left -= cost
+        self._since_renewal += cost
 
     def read(self, quota: Quota, start: Position, now: float) -> None:
         last = self._read_at
@@ -91,18 +93,20 @@ class Allowance:
         reset = quota.reset
         if reset is None:
             reset = quota.window / quota.limit if quota.window and quota.limit else UNSTATED_RESET
-        is_same_window = now < self._resets_at and quota.remaining <= self.quota.remaining
+        is_same_window = now < self.resets_at and quota.remaining <= self.quota.remaining
         if last.at < self._renewed_at:
-            self._renews_whole = quota.reset is not None and 2 * quota.remaining >= (quota.limit or NEVER) - 1
+            self._renews_whole = quota.reset is not None and quota.remaining + self._since_renewal >= (
+                quota.limit or NEVER
+            )
             is_same_window = False
-        elif self._refill or (is_same_window and now < self._resets_at - ROUNDING):
+        elif self._refill or (is_same_window and now < self.resets_at - ROUNDING):
             self._learn_cost(quota, start)
         if self._calls < CALLS_TO_LEARN and quota.unit and quota.limit:
             # At first, take all that is gone for ours. Others may have used it, so there is a bound.
             self._cost = max(1.0, min((quota.limit - quota.remaining) / start.number, quota.limit / 8))
         # Each reply overstates the wait, by rounding and by its own delay, so the earliest is the best.
-        if not (is_same_window and 0 < now + reset - self._resets_at < ROUNDING + now - start.at):
-            self._resets_at = now + reset
+        if not (is_same_window and 0 < now + reset - self.resets_at < ROUNDING + now - start.at):
+            self.resets_at = now + reset
         self._window = quota.window or max(self._window, reset)
         self.quota, self._read_at = quota, start
 
@@ -200,7 +204,7 @@ class StatedLimiter(Limiter):
         self._in_flight = len(held)
 
     def quiet_at(self) -> float:
-        return max([-NEVER, *[allowance.full_at() for allowance in self._in_force]])
+        return max([-NEVER, *[allowance.resets_at for allowance in self._in_force]])
 
     def _read(self, outcome: Outcome, start: Position, now: float) -> None:
         """Tasks may call several hosts or endpoints, and one that few of them call must not hold them all."""
@@ -211,8 +215,10 @@ class StatedLimiter(Limiter):
             name = outcome.host, quota.name
             if name not in allowances:
                 allowances[name] = Allowance(quota, start)
-            allowances[name].share += weight
-            allowances[name].read(quota, start, now)
+            allowance = allowances[name]
+            allowance.read(quota, start, now)
+            if not allowance.is_stale(now - start.at):
+                allowance.share += weight
         while len(allowances) > MOST_QUOTAS:
             del allowances[min(allowances, key=lambda name: allowances[name].share)]
         self._in_force = [allowance for allowance in allowances.values() if allowance.share > 0.5]

@@ -32,7 +32,7 @@ class Job:
 
 
 def silent_rate(draw, seconds, rates=(2, 200), latencies=(0.01, 0.5), windows=(1, 1, 10), **more):
-    """A bucket, or a sliding or fixed window. Half of them send `Retry-After`. Refusals are as slow as a trip."""
+    """A bucket, or a sliding or fixed window. Half of them send `Retry-After`."""
     window, latency = draw.choice(windows), draw.about(*latencies)
     count = max(1, round(window * draw.about(*rates)))
     rate = count / window
@@ -56,7 +56,9 @@ def no_limit(draw):
 def moving_rate(draw):
     rate, seconds = draw.about(10, 100), draw.about(15, 60)
     stages = [(rate * share, seconds) for share in (1, 0.4, 1.5)]
-    return Job(Api(limiter=MovingLimit(stages, math.ceil(rate / 10))), round(2.9 * rate * seconds), 3 * seconds)
+    return Job(
+        Api(limiter=MovingLimit(stages, math.ceil(rate / 10))), round(2.9 * rate * seconds), 3 * seconds
+    )
 
 
 def sliding_two_seconds(draw):
@@ -200,7 +202,8 @@ def main(arguments=()):
     options = parser.parse_args(arguments)
     logging.getLogger("taskqueue").setLevel(logging.ERROR)
 
-    print(f"{f'Seeds from {options.first_seed}':<44}{'speed':>7}{'worst':>7}{'refused':>9}{'worst':>7}{'lost':>6}")
+    title = f"Seeds from {options.first_seed}"
+    print(f"{title:<44}{'speed':>7}{'worst':>7}{'refused':>9}{'worst':>7}{'lost':>6}")
     for name in (name for name in FAMILIES if any(part in name for part in options.names)):
         speeds, refused, lost = [], [], 0
         for seed in range(options.first_seed, options.first_seed + options.runs):
@@ -210,10 +213,8 @@ def main(arguments=()):
             lost += len(result.errors)
             if options.verbose:
                 print(f"  {seed}: {speed:.0%}, {result.refused:.1%}, {result.errors[:1]}, {result.apis[0]}")
-        print(
-            f"{name:<44}{median(speeds):>7.0%}{min(speeds):>7.0%}{mean(refused):>9.1%}{max(refused):>7.1%}{lost:>6}",
-            flush=True,
-        )
+        row = f"{median(speeds):>7.0%}{min(speeds):>7.0%}{mean(refused):>9.1%}{max(refused):>7.1%}"
+        print(f"{name:<44}{row}{lost:>6}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,26 +1,32 @@
-"""Real requests through rate-limited servers, with 50 ms of latency: medians of three runs."""
+"""Real requests to servers with limits, with 50 ms of latency: medians of three runs.
+
+python -m tests.benchmarks.unknown_limits [server ...]
+"""
 
 import asyncio
 import itertools
 import random
+import sys
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from multiprocessing import get_context
 from statistics import median
-from urllib.error import HTTPError
+from typing import NamedTuple
+from urllib.request import urlopen
 
 import aiolimiter
 import tenacity
-from servers import serve
-from unknown_limit import fetch
 
-from taskqueue import AutoRate, http_queue
-from tests.benchmarks.limiters import FixedWindow, LeakyBucket, MovingLimit, Server
+from docs.examples.servers import serve
+from taskqueue import http_queue
+from tests.benchmarks.flask_apps import gunicorn
+from tests.benchmarks.limiters import FixedWindow, LeakyBucket, MovingLimit, Server, SlidingWindow
 from tests.benchmarks.plot import draw_moving_limit
-from tests.support.nginx import nginx
+from tests.support.nginx import nginx, nginx_with_cap
 from tests.support.programs import find
 
 LATENCY, SLOTS, RUNS = 0.05, 32, 3
@@ -30,41 +36,47 @@ STAGES = [(100, 15), (40, 15), (150, 15)]
 class Client:
     """Adds the latency, which loopback lacks, and records when each answer came."""
 
-    def __init__(self, url):
-        self.url, self.began = url, time.monotonic()
+    def __init__(self, url, timeout):
+        self.url, self.timeout, self.began = url, timeout, time.monotonic()
         self.successes, self.refusals, self.rates = [], [], []
 
     def now(self):
         return time.monotonic() - self.began
 
     def get(self, _=None):
-        answers = self.successes
+        answers = self.refusals  # Timeouts too.
         try:
-            fetch(self.url)
-        except HTTPError:
-            answers = self.refusals
-            raise
+            with urlopen(self.url, timeout=self.timeout) as response:
+                response.read()
+            answers = self.successes
+            return response
         finally:
             time.sleep(LATENCY)
             answers.append(self.now())
 
 
-def ours(client, count, rate=None):
-    auto = AutoRate(on_change=lambda rate: client.rates.append((client.now(), rate)))
-    with http_queue(rate=rate or auto) as queue:
+def ours(client, count, **options):
+    def note_rate(event):
+        if event.kind == "limit_changed" and event.limit == "rate":
+            client.rates.append((client.now(), event.value))
+
+    with http_queue(on_event=None if count else note_rate, **options) as queue:
         for _, task in queue.stream(client.get, range(count) if count else itertools.count()):
-            task.result()
+            task.exception()
             if not count and client.now() > sum(seconds for _, seconds in STAGES):
                 break
 
 
 def persistently(fn):
-    return tenacity.retry(wait=tenacity.wait_random_exponential(0.1, 1))(fn)
+    """It retries for two minutes, and then the item is lost."""
+    wait, stop = tenacity.wait_random_exponential(0.1, 1), tenacity.stop_after_delay(120)
+    return tenacity.retry(wait=wait, stop=stop, retry_error_callback=lambda _: None)(fn)
 
 
-def tenacity_alone(client, count):
+def pool_with_tenacity(client, count):
     with ThreadPoolExecutor(SLOTS) as pool:
-        list(pool.map(persistently(client.get), range(count)))
+        get = persistently(client.get)
+        list(pool.map(lambda _: client.now() < 120 and get(), range(count)))
 
 
 def with_aiolimiter(client, count, settings):
@@ -83,8 +95,8 @@ def with_aiolimiter(client, count, settings):
 
 
 @contextmanager
-def modelled(server):
-    lock = threading.Lock()
+def modelled(limiter, **settings):
+    lock, server = threading.Lock(), Server(limiter, seed=random.randrange(10**6), **settings)
 
     def answer(*_):
         with lock:
@@ -95,51 +107,80 @@ def modelled(server):
         yield url
 
 
+@contextmanager
+def capped_by_nginx(cap, seconds):
+    def answer(*_):
+        time.sleep(seconds)
+        return 200, b"", {}
+
+    with serve(answer) as upstream, nginx_with_cap(cap, upstream) as url:
+        yield url
+
+
+class Target(NamedTuple):
+    start: Callable  # Gives a context manager that yields the URL.
+    capacity: float  # Successes a second.
+    timeout: float = 30
+    head_start: float = 0  # Seconds' worth of calls that it admits at once.
+
+
 SERVERS = {
-    "nginx": lambda: nginx(100, 10),
-    "moving": lambda: modelled(Server(MovingLimit(STAGES, 10, time.monotonic()))),
-    "window": lambda: modelled(Server(FixedWindow(100, 1, random.random()), retry_after=True)),
-    "noisy": lambda: modelled(Server(LeakyBucket(100, 10), noise=0.05, seed=random.randrange(10**6))),
+    "limit_req": Target(lambda: nginx(100, 10), 100),
+    "limit_conn": Target(lambda: capped_by_nginx(10, 0.5), 10 / 0.5),
+    "flask-limiter": Target(lambda: gunicorn("limited_app('100 per 10 seconds')", "--threads=4"), 10, 30, 5),
+    "gunicorn": Target(lambda: gunicorn("new_app(0.2)", "--workers=4"), 4 / 0.2, timeout=1),
+    "sliding": Target(lambda: modelled(SlidingWindow(500, 2)), 250),
+    "moving": Target(lambda: modelled(MovingLimit(STAGES, 10, time.monotonic())), (100 + 40 + 150) / 3),
+    "window": Target(lambda: modelled(FixedWindow(100, 1, random.random()), retry_after=True), 100),
+    "noisy": Target(lambda: modelled(LeakyBucket(100, 10), noise=0.05), 100),
 }
-PEERS = [
-    ("tenacity alone", tenacity_alone),
+OURS, POOL = ("ours, told nothing", ours), ("a pool of 32, tenacity", pool_with_tenacity)
+TOLD = [
+    ('ours, told "100/s"', partial(ours, rate="100/s")),
     ("aiolimiter(100, 1), tenacity", partial(with_aiolimiter, settings=(100, 1))),
     ("aiolimiter(1, 0.01), tenacity", partial(with_aiolimiter, settings=(1, 0.01))),
 ]
 ROWS = [
-    ("nginx", 1000, 'ours, told "100/s"', partial(ours, rate="100/s")),
-    *(("nginx", 1000, *peer) for peer in PEERS),
-    ("nginx", 3000, "ours, told nothing", ours),
-    *(("nginx", 3000, *peer) for peer in PEERS),
-    ("moving", 0, "ours, told nothing", ours),
-    ("window", 3000, "ours, told nothing", ours),
-    ("noisy", 3000, "ours, told nothing", ours),
+    *(("limit_req", 3000, *client) for client in (OURS, POOL, *TOLD)),
+    *(("limit_conn", 800, *client) for client in (OURS, POOL)),
+    *(("flask-limiter", 350, *client) for client in (OURS, POOL)),
+    *(("gunicorn", 800, *client) for client in (OURS, POOL)),
+    ("sliding", 45 * 250, *OURS),
+    ("moving", 0, *OURS),
+    ("window", 3000, *OURS),
+    ("noisy", 3000, *OURS),
 ]
 
 
 def run(server, count, contender):
-    with SERVERS[server]() as url:
-        contender(client := Client(url), count)
-    took = max(client.successes)
-    capacity = 100 * took if count else sum(rate * seconds for rate, seconds in STAGES)
-    assert not count or len(client.successes) == count, "a request was lost"
-    answers = len(client.successes) + len(client.refusals)
-    return len(client.successes) / capacity, len(client.refusals) / answers, client
+    target = SERVERS[server]
+    with target.start() as url:
+        contender(client := Client(url, target.timeout), count)
+        took = max(client.successes + client.refusals)
+    goodput = len(client.successes) / (target.capacity * (took + target.head_start))
+    refused = len(client.refusals) / (len(client.successes) + len(client.refusals))
+    return goodput, refused, max(0, count - len(client.successes)), client
 
 
-def main():
+def main(servers=()):
     for server, count, name, contender in ROWS:
-        if server == "nginx" and not find("nginx"):
+        if servers and server not in servers:
+            continue
+        if server.startswith("limit_") and not find("nginx"):
             print(f"skipped, as nginx is not installed: {name}")
             continue
         with get_context("spawn").Pool(RUNS) as pool:  # Side by side: each is mostly asleep.
             runs = sorted(pool.starmap(run, [(server, count, contender)] * RUNS), key=lambda run: run[0])
-        goodputs, refused, clients = zip(*runs, strict=True)
+        goodputs, refused, lost, clients = zip(*runs, strict=True)
         print(
-            f"{server:<7}{count or '45 s':>5}  {name:<30} goodput {median(goodputs):6.1%} "
+            f"{server:<14}{count or '45 s':>6}  {name:<30} goodput {median(goodputs):6.1%} "
             f"({goodputs[0]:.1%} to {goodputs[-1]:.1%}), "
-            f"refused {median(refused):5.1%} (at most {max(refused):.1%})",
+            f"refused {median(refused):5.1%} (at most {max(refused):.1%}), lost {max(lost)}",
             flush=True,
         )
         if server == "moving":
             draw_moving_limit(STAGES, clients[RUNS // 2])
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,16 +1,15 @@
-"""A real rate-limited server: nginx with `limit_req`, on loopback."""
+"""A real rate-limited server: nginx with `limit_req` or `limit_conn`, on loopback."""
 
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from tests.support.programs import free_port, require
 
 # Without a master process nginx never changes user, so root can read the temporary directory too.
-# `empty_gif` is a content handler and runs after the limit, where `return` would run before it.
 _CONFIG = """
 daemon off;
 master_process off;
@@ -25,28 +24,37 @@ http {{
     fastcgi_temp_path fastcgi;
     uwsgi_temp_path uwsgi;
     scgi_temp_path scgi;
-    limit_req_zone $server_port zone=everyone:1m rate={rate}r/s;
-    limit_req_status 429;
+    {zone}
     server {{
         listen 127.0.0.1:{port};
-        location / {{
-            limit_req zone=everyone {burst} nodelay;
-            empty_gif;
-        }}
+        location / {{ {location} }}
     }}
 }}
 """
 _PATIENCE = 10
 
 
-@contextmanager
-def nginx(rate: int, burst: int, port: int | None = None) -> Iterator[str]:
+def nginx(rate: int, burst: int, port: int | None = None) -> AbstractContextManager[str]:
     """Yield a URL that serves `rate` GETs a second, `burst` more at once, and answers the rest with 429."""
+    zone = f"limit_req_zone $server_port zone=everyone:1m rate={rate}r/s; limit_req_status 429;"
+    # `empty_gif` is a content handler and runs after the limit, where `return` would run before it.
+    location = f"limit_req zone=everyone {f'burst={burst}' if burst else ''} nodelay; empty_gif;"
+    return _running(zone, location, port)
+
+
+def nginx_with_cap(cap: int, upstream: str) -> AbstractContextManager[str]:
+    """Yield a URL that passes `cap` requests at once on to `upstream`, and answers the rest with 503."""
+    zone = "limit_conn_zone $server_port zone=everyone:1m;"
+    return _running(zone, f"limit_conn everyone {cap}; proxy_pass {upstream};", None)
+
+
+@contextmanager
+def _running(zone: str, location: str, port: int | None) -> Iterator[str]:
     program = require("nginx")
     with tempfile.TemporaryDirectory(prefix="taskqueue-nginx-") as name:
         home = Path(name)
         port = port or free_port()
-        config = _CONFIG.format(rate=rate, port=port, burst=f"burst={burst}" if burst else "")
+        config = _CONFIG.format(zone=zone, location=location, port=port)
         (home / "nginx.conf").write_text(config)
         command = [str(program), "-p", name, "-c", "nginx.conf", "-e", "error.log"]
         with subprocess.Popen(command, stdin=subprocess.DEVNULL) as process:
