@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from threading import Event, Thread
+from threading import Event, Lock, Thread
 from typing import Any, Protocol
 from uuid import uuid4
 
@@ -56,6 +56,7 @@ class Link:
         self._channel = channel
         self._wakeup = Wakeup()
         self._thread: Thread | None = None
+        self._has_thread = Lock()
         self._stopped = Event()
         self._due = NEVER  # Of the next call, by `time.monotonic`.
         self._is_due_now = False  # Set by our own threads, which do not hold the lock that guards `_due`.
@@ -67,9 +68,10 @@ class Link:
     def call_in(self, seconds: float) -> None:
         """Run the script after this long at the latest."""
         due = time.monotonic() + seconds
-        if due >= self._due:
+        if seconds > 0 and due >= self._due:
             return
-        self._due = due
+        # Ctrl-C may have cut an earlier call short, so one for now goes through every step.
+        self._due = min(due, self._due)
         self._wakeup.ring()
         try:
             self._thread = self._thread or start_thread("taskqueue-redis", self._run, daemon=True)
@@ -84,6 +86,8 @@ class Link:
     # On the calling thread
 
     def _run(self) -> None:
+        if not self._has_thread.acquire(blocking=False):
+            return  # Ctrl-C made `call_in` forget the first one.
         client, our_id = self._server.client(), uuid4().hex
         try:
             script = client.register_script(self._script)
@@ -95,7 +99,7 @@ class Link:
                 try:
                     self._exchange(partial(self._call, client, script, our_id))
                 except Unreachable as error:
-                    if self._caller.is_finished:
+                    if self._caller.is_finished and self.failures:
                         return
                     self._note_failure(str(error))
         except Exception as error:

@@ -15,13 +15,14 @@ from ._rate_format import Reservation, describe, key_of, parse_answer
 from ._server import Server, SharedRateError, lua
 
 _SCRIPT = lua("estimator.lua", "rate.lua")
-# A start is reserved at most this far ahead, plus two round trips. More would keep an urgent job waiting,
+# A start is reserved at most this far ahead, plus a few round trips. More would keep an urgent job waiting,
 # and less would lose starts to a late thread.
 _LEAD = 0.02
 _SHORT_LEAD = 0.003  # While a higher priority is about.
 # A reservation must be used within its grace. The fleet's window is longer by as much, so less is faster.
 _LEAST_GRACE, _MOST_GRACE = 0.01, 1.0
 _MOST_UNENTERED = 8
+_MOST_AT_ONCE = 500  # Starts to ask for, as the server does nothing else meanwhile.
 _REPORT_WITHIN = 0.25  # A success can wait this long for a call that is made anyway.
 _LONGEST_KEY_WAIT = 60.0  # Beyond it, each process hears the wait for itself, and can give up.
 _FIRST_RATE = 10.0  # As in estimator.lua.
@@ -32,6 +33,10 @@ class _Need(NamedTuple):
     priority: float
     is_call: bool
     amounts: tuple[float, ...]
+
+    def is_met_by(self, reservation: Reservation) -> bool:
+        amounts = zip(reservation.amounts, self.amounts, strict=True)
+        return reservation.is_call >= self.is_call and all(held >= needed for held, needed in amounts)
 
 
 class SharedRateLimiter(Limiter):
@@ -79,11 +84,9 @@ class SharedRateLimiter(Limiter):
         is_news = self._priority_sent is None or need.priority > self._priority_sent
         if is_news and self._shortfall(need):
             self._link.call_in(0)
-        if self._reserved and all(
-            a >= b for a, b in zip(self._reserved[0].amounts, need.amounts, strict=True)
-        ):
+        if self._reserved and need.is_met_by(self._reserved[0]):
             return self._reserved[0].opens
-        return NEVER  # A reservation that is too small soon expires.
+        return NEVER  # A reservation that does not suit it is soon used by another job, or expires.
 
     def acquire(self, demand: Demand, now: float) -> Permit:
         reservation, amounts = self._reserved.popleft(), self._amounts(demand.cost)
@@ -92,7 +95,7 @@ class SharedRateLimiter(Limiter):
         self._charge(permit, amounts)
         self._need = None
         if self._is_in_line and not self._reserved:
-            self._link.call_in(0)  # To ask for the next, or to leave the line.
+            self._link.call_in(_LEAD / 2)  # To leave the line, unless another job asks before then.
         return permit
 
     def enter(self, permit: Permit, now: float) -> None:
@@ -152,7 +155,7 @@ class SharedRateLimiter(Limiter):
         self._drop_expired(now)
         waiting = self._owner.startable()
         need = self._need if waiting else None
-        starts = max(self._shortfall(need), min(self._refunds, waiting)) if need else 0
+        starts = max(self._shortfall(need), min(self._refunds, waiting, _MOST_AT_ONCE)) if need else 0
         self._priority_sent = need.priority if need and starts else None
         self._is_in_line = need is not None and (starts > 0 or waiting > len(self._reserved))
         margin = 2 * self._link.round_trip
@@ -164,7 +167,7 @@ class SharedRateLimiter(Limiter):
             "starts": starts,
             "refunds": self._refunds,
             "has_more": need is not None and waiting > starts + len(self._reserved),
-            "lead": _LEAD + margin,
+            "lead": _LEAD + 2 * margin,
             "short_lead": _SHORT_LEAD + margin,
             "grace": self._grace + margin,
             "cooldown": max(0, self._cooldown_ends - now),
@@ -238,7 +241,7 @@ class SharedRateLimiter(Limiter):
         stock = 1
         if all(amount == 1 for amount in need.amounts):  # Or the next job's cost is anybody's guess.
             useful = math.floor(4 * self._link.round_trip / self._span(need.amounts))
-            stock = max(1, min(self._owner.startable(), useful))
+            stock = max(1, min(self._owner.startable(), useful, _MOST_AT_ONCE))
         return stock - len(self._reserved) if len(self._reserved) <= stock // 2 else 0
 
     def _drop_expired(self, now: float) -> bool:
@@ -259,12 +262,14 @@ class SharedRateLimiter(Limiter):
             return
         for limit, (old, new) in enumerate(zip(reservation.amounts, amounts, strict=True)):
             if new != old:
-                self._post_correction(reservation, limit, new, debt=new - old)
+                self._post_correction(reservation, limit, new, debt=new - old, was_used=True)
         permit.mark = reservation._replace(amounts=amounts)
 
-    def _post_correction(self, reservation: Reservation, limit: int, amount: float, *, debt: float) -> None:
+    def _post_correction(
+        self, reservation: Reservation, limit: int, amount: float, *, debt: float, was_used: bool = False
+    ) -> None:
         """A `debt` above 0 is charged from now. Otherwise the log's entry is lowered to `amount`."""
         entry = {"index": reservation.entries[limit], "expiry": reservation.ends + self._limits[limit]["per"]}
-        change = {"amount": amount, "debt": debt, "is_call": reservation.is_call}
+        change = {"amount": amount, "debt": debt, "was_used": was_used, "is_call": reservation.is_call}
         self._corrections.append({"limit": limit + 1, **entry, **change})
         self._link.call_in(0)

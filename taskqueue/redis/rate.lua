@@ -57,8 +57,10 @@ local function correct(limit, fix)
   elseif math.abs(expiry - fix.expiry) < 1e-6 and fix.amount < amount then
     redis.call('HSET', limit.key, fix.index, text(expiry) .. ' ' .. text(fix.amount))
     limit.used = limit.used - (amount - fix.amount)
-    limit.next = limit.next - (amount - fix.amount) * limit.gap
-    if fix.is_call then limit.next_call = limit.next_call - (amount - fix.amount) * limit.gap end
+    local seconds = (amount - fix.amount) * limit.gap
+    limit.next = limit.next - seconds
+    if fix.was_used then limit.refunded_at = now end
+    if fix.is_call then limit.next_call = limit.next_call - seconds end
     if limit.estimate then estimator.unused(limit.estimate) end
   end
 end
@@ -66,7 +68,7 @@ end
 -- Loading
 
 local FIELDS = {'born', 'latest', 'next', 'cooldown', 'used', 'first', 'last',
-  'next_call', 'latest_seen', 'no_line_until', 'top_priority', 'top_until'}
+  'next_call', 'refunded_at', 'latest_seen', 'no_line_until', 'top_priority', 'top_until'}
 local limits, automatic = ask.limits, nil
 local cooldown = math.max(ask.known_cooldown, now + ask.cooldown)
 local is_line_kept = true
@@ -87,8 +89,8 @@ for i, limit in ipairs(limits) do
   limit.key, limit.amount = KEYS[i], ask.amounts[i]
   local stored = redis.call('HMGET', limit.key, 'rate', 'line', 'estimate', unpack(FIELDS))
   if stored[1] and stored[1] ~= limit.rate then return {'conflict', i, stored[1]} end
-  local fresh = {now, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0}
-  for j, field in ipairs(FIELDS) do limit[field] = tonumber(stored[j + 3]) or fresh[j] end
+  local fresh = {born = now, first = 1}
+  for j, field in ipairs(FIELDS) do limit[field] = tonumber(stored[j + 3]) or fresh[field] or 0 end
   limit.line = cjson.decode(stored[2] or '[]')
   cooldown = math.max(cooldown, limit.cooldown)
 
@@ -136,11 +138,23 @@ local function turn(limit, start)
   end
   -- A higher priority that was here lately may be back at any moment, so leave each start open for longer.
   local lead = (now < limit.top_until and priority < limit.top_priority) and ask.short_lead or ask.lead
-  local is_near = start + span_ahead <= now + lead
+  -- In bursts, those ahead go first, but then leave no gap.
+  local expected = limit.gap > 0 and math.max(start, limit.next + span_ahead) or start
+  local is_near = (limit.gap > 0 and expected or start + span_ahead) <= now + lead
   if is_near and not outranked then return true, now end
   -- Nobody knows for how long a higher priority will go on, so ask less often the longer it has.
   local pause = outranked and math.max(ask.lead / 2, (now - since) / 10) or ask.lead / 10
-  return false, math.max(due, now + pause, start + (limit.gap > 0 and span_ahead or 0) - 0.75 * lead)
+  return false, math.max(due, now + pause, expected - 0.75 * lead)
+end
+
+-- A refund frees time that passes before the line hears of it. That is made up for, though idle time is not.
+local function excused_lateness(limit, is_replacement)
+  if is_replacement then return math.huge end
+  if now > limit.refunded_at + 2 * ASK_WITHIN then return 0 end
+  for _, place in ipairs(limit.line) do
+    if place.id == ask.id and now < place.late_at then return ASK_WITHIN end
+  end
+  return 0
 end
 
 local function update_line(limit, is_waiting, due)
@@ -169,7 +183,7 @@ local reserved, due = {}, now
 for _, limit in ipairs(limits) do forget_until(limit, now) end
 while #reserved < ask.starts do
   local start, is_turn = next_start(), true
-  -- A start that takes the place of a refunded one has had its turn, and its gap.
+  -- A start that takes the place of a refunded one has had its turn.
   local is_replacement = #reserved < ask.refunds and start <= now + ask.lead
   for _, limit in ipairs(is_line_kept and not is_replacement and limits or {}) do
     local may, due_here = turn(limit, start)
@@ -184,9 +198,9 @@ while #reserved < ask.starts do
       limit.top_priority, limit.top_until = priority, start + 1
     end
     forget_until(limit, start)
-    local on_schedule = limit.next + limit.amount * limit.gap
+    local made_up = math.min(math.max(0, start - limit.next), excused_lateness(limit, is_replacement))
     record(limit, start, limit.amount)
-    if is_replacement then limit.next = math.max(on_schedule, start) end
+    limit.next = limit.next - made_up
     if ask.is_call then limit.next_call = math.max(limit.next_call, start) + limit.amount * limit.gap end
     table.insert(reservation, limit.last)
   end
