@@ -22,11 +22,12 @@ from ._runners.caller import CallingCoroutines
 from ._safety.blocking import INTERRUPTED
 from ._scheduling import states
 from ._scheduling.job import NO_CONTEXT, NO_KEYWORDS, Attempt, Job, JobOptions
-from ._scheduling.scheduler import PLAIN_SUCCESS
+from ._scheduling.scheduler import NOTHING_TO_START, PLAIN_SUCCESS
 from ._scheduling.states import RAISED, UNSETTLED
 from ._stats import State
 from ._wakeup import Wakeup
 
+_USED = "a slot() can be entered only once: call queue.slot() anew for each block"
 _CANCELLATIONS = (asyncio.CancelledError, concurrent.futures.CancelledError, GeneratorExit, KeyboardInterrupt)
 
 
@@ -41,24 +42,26 @@ def request() -> None:
 class Call:
     """One caller's place in the line, and then its slot. Only that caller may wait on it."""
 
-    attempt: Attempt | None = None  # While it holds a slot.
-    thread = 0
-    _status: int = UNSETTLED
-    _value: Any = None
-    _waker: "Wakeup | asyncio.Future[None] | None" = None
-    _asyncio_task: "asyncio.Task[Any] | None" = None
-    _has_cancelled_itself = False
+    __slots__ = (
+        *("attempt", "job", "thread"),
+        *("_asyncio_task", "_engine", "_has_cancelled_itself", "_status", "_value", "_waker"),
+    )
+    _value: Any
 
     def __init__(self, engine: Engine, options: JobOptions) -> None:
-        self._engine = engine
         self.job = Job(request if options.is_request else slot, (), NO_KEYWORDS, NO_CONTEXT, options, None)
+        self.attempt: Attempt | None = None  # While it holds a slot.
+        self.thread = 0
+        self._engine = engine
+        self._status: int = UNSETTLED
+        self._waker: Wakeup | asyncio.Future[None] | None = None
+        self._asyncio_task: asyncio.Task[Any] | None = None
+        self._has_cancelled_itself = False
 
     def wait(self) -> None:
         """Block until there is a slot and a start. Raises what ended the wait instead."""
-        engine = self._engine
         try:
-            self._join(None)
-            if self.attempt is None and engine.read(self._set_waker, wakeup := Wakeup()):
+            if isinstance(wakeup := self._line_up(None), Wakeup):
                 self._sleep(wakeup)
             self._enter()
         except BaseException:
@@ -68,8 +71,7 @@ class Call:
     async def wait_async(self) -> None:
         loop = asyncio.get_running_loop()
         try:
-            self._join(loop)
-            if self.attempt is None and self._engine.read(self._set_waker, woken := loop.create_future()):
+            if (woken := self._line_up(loop)) is not None:
                 await woken
             self._enter()
         except BaseException:
@@ -125,12 +127,15 @@ class Call:
             )
         return concurrent.futures.CancelledError(reason)
 
-    def _join(self, loop: asyncio.AbstractEventLoop | None) -> None:
-        if self._engine.lock.is_held_here():
+    def _line_up(self, loop: asyncio.AbstractEventLoop | None) -> Any:
+        """Returns what to wait on, unless the wait is over already."""
+        lock = self._engine.lock
+        if lock.is_held_here():
             raise DeadlockError(INTERRUPTED)
         if self.job.state is states.NEW:
             self.thread = threading.get_ident()
-            self._engine.lock.run(self._add, loop)
+            lock.run_pair(self._add, self.job, loop)
+        return self._waker or (None if self.attempt else lock.read(self._make_waker, loop))
 
     def _sleep(self, wakeup: Wakeup) -> None:
         """Nothing can cancel a thread's wait from outside, so the signal of its task has to."""
@@ -155,13 +160,19 @@ class Call:
 
     # Under the lock
 
-    def _add(self, now: float, loop: asyncio.AbstractEventLoop | None) -> None:
-        engine, job = self._engine, self.job
+    def _add(self, now: float, job: Job, loop: asyncio.AbstractEventLoop | None) -> object:
+        engine = self._engine
         runner = engine.calling_threads if loop is None else engine.loops.runner(CallingCoroutines, loop)
-        engine.scheduler.add(now, job, self, runner, job.options.parent)
+        answer = engine.scheduler.add(now, job, self, runner, job.options.parent)
+        if answer is NOTHING_TO_START:
+            self._make_waker(loop)
+        return answer
 
     def _finish(self, now: float, attempt: Attempt, outcome: Outcome | None) -> None:
-        self._engine.scheduler.finish(now, attempt, None, outcome)
+        if outcome is PLAIN_SUCCESS:
+            self._engine.succeed(now, attempt, None)
+        else:
+            self._engine.scheduler.finish(now, attempt, None, outcome)
         self.job.runner.callers.pop(attempt, None)
         if self.attempt is attempt:
             self.attempt = None
@@ -175,25 +186,29 @@ class Call:
     def _is_woken(self) -> bool:
         return self.attempt is not None or self._status != UNSETTLED
 
-    def _set_waker(self, waker: "Wakeup | asyncio.Future[None]") -> bool:
-        self._waker = None if self._is_woken() else waker
-        return self._waker is not None
+    def _make_waker(self, loop: asyncio.AbstractEventLoop | None) -> object:
+        if self.attempt is None and self._status == UNSETTLED:
+            self._waker = Wakeup() if loop is None else loop.create_future()
+        return self._waker
 
     def _grant(self, attempt: Attempt) -> bool:
         self.attempt = attempt
-        return self._waker is None or self._wake()
-
-    def _wake(self) -> bool:
-        waker = self._waker
-        if isinstance(waker, Wakeup):
-            waker.ring()
-        elif waker is not None and running_loop() is waker.get_loop():
-            _set_unless_cancelled(waker)
-        elif waker is not None:
-            with suppress(RuntimeError):  # The loop has closed, which its runner will notice.
-                waker.get_loop().call_soon_threadsafe(_set_unless_cancelled, waker, context=Context())
-        self._waker = None
+        if self._waker is None:
+            return True
+        self._wake(self._waker)
         return False
+
+    def _wake(self, waker: "Wakeup | asyncio.Future[None]") -> None:
+        if type(waker) is Wakeup:
+            waker.ring()
+        else:
+            future: Any = waker
+            if running_loop() is not self.job.runner.loop:
+                with suppress(RuntimeError):  # The loop has closed, which its runner will notice.
+                    future.get_loop().call_soon_threadsafe(_set_unless_cancelled, future, context=Context())
+            elif not future.done():
+                future.set_result(None)
+        self._waker = None
 
     def done(self) -> bool:
         return self._status != UNSETTLED
@@ -202,7 +217,7 @@ class Call:
         if self._status == UNSETTLED:
             self._status, self._value = status, value
         if self._waker is not None:
-            self._wake()
+            self._wake(self._waker)
         return None
 
     # On the loop
@@ -223,55 +238,53 @@ def _set_unless_cancelled(future: "asyncio.Future[None]") -> None:
 class Slot(Call):
     """What `queue.slot()` returns: a context manager, for `with` or `async with`, to be used once."""
 
-    _outer: Running | None = None
-    _running: Running | None = None
+    __slots__ = ("_outer", "_running")
+    _outer: Running | None
+    _running: Running
 
     def __enter__(self) -> None:
-        self._check_unused()
+        if self.thread:
+            raise RuntimeError(_USED)
         self.wait()
+        self._become_current()
+
+    async def __aenter__(self) -> None:
+        if self.thread:
+            raise RuntimeError(_USED)
+        await self.wait_async()
         self._become_current()
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        attempt, replacement = self._running[1], None
         try:
-            attempt, engine = self.attempt, self._engine
-            replacement = self.interruption(error) if self._has_cancelled_itself else None
-            if error is None and attempt is not None and attempt.stop_reason is not None:
-                reason = attempt.stop_reason[0]
-                replacement = reason if isinstance(reason, TaskTimeout) else None
             if RUNNING.get() is self._running:  # A block that is collected ends in somebody else's context.
                 RUNNING.set(self._outer)
-            if error is None:
+            if attempt.stop_reason is not None:
+                is_late = error is None and isinstance(attempt.stop_reason[0], TaskTimeout)
+                replacement = self.interruption(error) or (self.why_ended() if is_late else None)
+                self.release()
+            elif error is None:
                 self.release(PLAIN_SUCCESS)
-            elif isinstance(error, _CANCELLATIONS) or attempt is None or attempt.stop_reason is not None:
+            elif isinstance(error, _CANCELLATIONS):
                 self.release()
             else:
-                self.release(engine.classifier.classify(attempt, None, error, may_retry=False))
+                self.release(self._engine.classifier.classify(attempt, None, error, may_retry=False))
         except BaseException:
             self.abandon()
             raise
         if replacement is not None:
             raise replacement from error
 
-    async def __aenter__(self) -> None:
-        self._check_unused()
-        await self.wait_async()
-        self._become_current()
-
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self.__exit__(kind, error, traceback)
 
-    def _check_unused(self) -> None:
-        if self.thread:
-            raise RuntimeError("a slot() can be entered only once: call queue.slot() anew for each block")
-
     def _become_current(self) -> None:
-        assert self.attempt is not None
         self._outer = RUNNING.get()
-        self._running = self._engine, self.attempt, self.thread
+        self._running = self._engine, self.attempt, self.thread  # type: ignore[assignment]
         RUNNING.set(self._running)
 
 

@@ -32,6 +32,7 @@ from ._scheduling.job import NO_CONTEXT, Attempt, Job, Promise
 from ._scheduling.lifecycle import ENDED
 from ._scheduling.repair import repair_after_interrupt
 from ._scheduling.scheduler import NOTHING_TO_START, PLAIN_SUCCESS, Scheduler
+from ._scheduling.short_cut import ShortCut
 from ._settings import Settings
 from ._stats import State, Stats
 from ._task import Latch, Task
@@ -65,7 +66,8 @@ class Engine:
             self._classify_timeout,
             self.lock.run,
         )
-        self._add, self._finish = self.scheduler.add, self.scheduler.finish  # Bound once, not for each task.
+        # These are bound once, not for each task.
+        self._add, self.succeed = self.scheduler.add, ShortCut(self.scheduler).finish
         self.loops = Loops(self)
         self.calling_threads = CallingThreads()
         self.waits = BlockingWaits(self.lock, self.scheduler, self.pool, self.loops)
@@ -281,7 +283,7 @@ class Engine:
                 if options.timeout is None and not self.reporter.listeners:
                     job.drop_arguments()  # A slow finaliser must not delay the next callable after its start.
         if outcome is PLAIN_SUCCESS:
-            following = self.lock.run_pair(self._finish, attempt, value, worker)
+            following = self.lock.run_pair(self.succeed, attempt, value, worker)
         else:
             following = self.lock.run_pair(self._finish_as_classified, attempt, outcome, worker)
         if job.context is not NO_CONTEXT and job.state is states.DONE:
@@ -309,7 +311,7 @@ class Engine:
             return False
 
         def finish(_: object) -> None:
-            self.lock.run(self._finish, attempt, value, outcome)
+            self.lock.run(self.scheduler.finish, attempt, value, outcome)
             self._being_kept.discard(attempt)
             job.drop_arguments()
 
@@ -319,7 +321,7 @@ class Engine:
 
     def report_cancelled(self, attempt: Attempt, reason: object) -> None:
         """The coroutine ended by cancellation, whether ours or not."""
-        self.lock.run(self._finish, attempt, reason, None)
+        self.lock.run(self.scheduler.finish, attempt, reason, None)
         if attempt.job.state is states.DONE:
             attempt.job.drop_arguments()
 

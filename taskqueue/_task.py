@@ -7,8 +7,7 @@ import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError, Future, InvalidStateError, TimeoutError
 from contextlib import suppress
-from functools import partial
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from ._compat import LeanFuture, WaitListener, running_loop
@@ -122,7 +121,7 @@ class Task(LeanFuture[T]):
         """Call `fn(task)` when the task is done, or now if it is. What it raises is logged."""
         if type(fn) is FunctionType:
             if fn.__module__ == "asyncio.futures":
-                fn = partial(_call_with_standard_future, fn)
+                fn = MethodType(_call_with_standard_future, fn)
             elif fn.__module__ == "asyncio.tasks":
                 fn = _CalledOnLoop(fn)
         if not self._owner.read(self._add_callback, fn, sys.maxsize):
@@ -270,27 +269,39 @@ class Raised:
 
 
 def to_asyncio(task: Task[T], loop: asyncio.AbstractEventLoop) -> asyncio.Future[T]:
-    """For a task that nobody else has seen yet."""
+    """For a task that nobody else has seen yet.
+
+    `wrap_future` passes a cancel on to the task. The outcome takes a shorter way back than its own, which
+    writes to the loop's wake-up socket even from the loop's thread, and spoils a `TimeoutError`.
+    """
     future = asyncio.wrap_future(task, loop=loop)
     if callbacks := task._callbacks:
-        callbacks[0] = partial(_deliver, future, callbacks[0])
+        callbacks[0] = MethodType(_deliver, future)  # One object, where a `partial` is three.
     return future
 
 
-def _deliver(future: asyncio.Future[Any], general: Callable[[Any], object], task: Task[Any]) -> None:
-    # Before 3.13, `wrap_future` writes to the loop's wake-up socket even from the loop's own thread.
-    if task._status == RETURNED and running_loop() is future.get_loop() and not future.done():
-        future.set_result(task._value)
-    elif task._has_plain_timeout_error():
+def _deliver(future: asyncio.Future[Any], task: Task[Any]) -> None:
+    if running_loop() is not future.get_loop():
         with suppress(RuntimeError):  # The loop has closed.
-            future.get_loop().call_soon_threadsafe(_fail, future, task)
+            future.get_loop().call_soon_threadsafe(_deliver, future, task)
+    elif future.done():
+        pass
+    elif task._status == RETURNED:
+        future.set_result(task._value)
+    elif task._status == CANCELLED:
+        future.cancel()
     else:
-        general(task)
+        future.set_exception(_fit_for_asyncio(task._value.read()))
 
 
-def _fail(future: asyncio.Future[Any], task: Task[Any]) -> None:
-    if not future.done():
-        future.set_exception(task._value.read())
+def _fit_for_asyncio(error: BaseException) -> BaseException:
+    if isinstance(error, CancelledError):
+        return asyncio.CancelledError(*error.args)
+    if not isinstance(error, StopIteration):
+        return error
+    replacement = RuntimeError("the task raised StopIteration")  # No asyncio future can hold that.
+    replacement.__cause__ = error
+    return replacement
 
 
 def _call_with_standard_future(callback: Callable[[Any], object], task: Task[Any]) -> None:
@@ -300,12 +311,8 @@ def _call_with_standard_future(callback: Callable[[Any], object], task: Task[Any
         copy.cancel()
     elif (error := task.exception()) is None:
         copy.set_result(task.result())
-    elif isinstance(error, StopIteration):  # No asyncio future can hold this.
-        replacement = RuntimeError("the task raised StopIteration")
-        replacement.__cause__ = error
-        copy.set_exception(replacement)
     else:
-        copy.set_exception(error)
+        copy.set_exception(_fit_for_asyncio(error))
     with suppress(RuntimeError):  # It looks whether the loop is closed, but that can happen just after.
         callback(copy)
 

@@ -59,7 +59,7 @@ class Scheduler:
         *("blocked", "counters", "gates", "idle_waiters", "loans", "requests", "running", "tasks", "threads"),
         *("backoffs", "expiries", "head_ready_at", "uses_time", "wake_at"),
         *("after_unlock", "max_size", "patience", "reporter", "stalls"),
-        *("_classify_timeout", "_failure_traceback", "_halted_at", "_has_several_lines", "_tickets"),
+        *("_classify_timeout", "_failure_traceback", "_halted_at", "has_several_lines", "_tickets"),
     )
 
     def __init__(
@@ -101,7 +101,7 @@ class Scheduler:
         self._classify_timeout = classify_timeout
         self._failure_traceback: TracebackType | None = None
         self._halted_at = NEVER
-        self._has_several_lines = False
+        self.has_several_lines = False
         self._tickets = 0
 
     # Adding
@@ -123,10 +123,8 @@ class Scheduler:
         """
         job.task = task
         job.runner = runner = runner or self.threads
-        is_ordinary = self.state is _OPEN and self.max_size is None and adder is None
-        is_full = not is_ordinary and self._has_no_room_for(job)
-        is_follow_up = not is_ordinary and may_follow_up and adder in self.running
-        if not is_ordinary and self._refuse(now, job, is_follow_up, is_full and room is None):
+        is_ordinary = self.state is _OPEN and self.max_size is None
+        if not is_ordinary and self._refuse(now, job, may_follow_up and adder in self.running, room):
             return True
         if not runner.jobs:
             self.gates.runners.add(runner)
@@ -135,8 +133,8 @@ class Scheduler:
         if options.deadline is not None:
             self.uses_time = True
             job.deadline_timer = self.expiries.set(now + options.deadline, partial(self._miss_deadline, job))
-        if is_full:
-            self.blocked[job] = room, is_follow_up
+        if not is_ordinary and self._has_no_room_for(job):
+            self.blocked[job] = room, may_follow_up and adder in self.running
             job.state = states.BLOCK[job.state]
         else:
             self._accept(now, job, room)
@@ -148,9 +146,9 @@ class Scheduler:
             return NOTHING_TO_START
         return False
 
-    def _refuse(self, now: float, job: Job, is_follow_up: bool, cannot_wait_for_room: bool) -> bool:
+    def _refuse(self, now: float, job: Job, is_follow_up: bool, room: Promise | None) -> bool:
         error = self.refusal(job, is_follow_up)
-        if error is None and cannot_wait_for_room and not job.options.is_call:
+        if error is None and room is None and not job.options.is_call and self._has_no_room_for(job):
             name, size = self.reporter.name, self.max_size
             error = QueueFull(f"{name!r} holds its max_size of {size} tasks; put() waits for room")
         if error is None:
@@ -213,7 +211,7 @@ class Scheduler:
     def _after_lining_up(self, now: float, job: Job) -> None:
         options, parent = job.options, job.options.parent
         job.queued_at = now
-        self._has_several_lines |= options.is_request or options.lender is not None
+        self.has_several_lines |= options.is_request or options.lender is not None
         if options.is_call and parent is not None and parent.unrecorded and parent.job.state is RUNNING:
             self.gates.refund(now, parent)
         if options.lender is not None:
@@ -230,7 +228,7 @@ class Scheduler:
             self.head_ready_at = NEVER
             if self.gates.reviews.earliest <= now or self.backoffs.earliest <= now:
                 self._run_timers(now)
-        if self._has_several_lines or self.blocked:
+        if self.has_several_lines or self.blocked:
             while True:
                 if self.blocked:
                     self._admit_blocked(now)
@@ -374,7 +372,7 @@ class Scheduler:
         if job.options.timeout is not None:
             self.uses_time = True
             attempt.timer = self.expiries.set(now + job.options.timeout, partial(self._time_out, attempt))
-        elif self.tasks.running >= self.tasks.slots and not self._has_several_lines:
+        elif self.tasks.running >= self.tasks.slots and not self.has_several_lines:
             return NOTHING_TO_START
         return None
 
@@ -535,7 +533,7 @@ class Scheduler:
         del self.running[attempt]
         job.state = move[job.state]
         attempt.runner.running -= 1
-        if attempt.permits or job.options.has_extras or self._has_several_lines:
+        if attempt.permits or job.options.has_extras or self.has_several_lines:
             self.gates.release(now, attempt)
         else:
             self.tasks.running -= 1

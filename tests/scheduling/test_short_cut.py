@@ -1,0 +1,72 @@
+"""The scheduler's one short cut changes no outcome."""
+
+import asyncio
+import dataclasses
+import random
+
+import pytest
+
+from taskqueue import TaskQueue, current
+from taskqueue._scheduling.scheduler import Scheduler
+from taskqueue._scheduling.short_cut import ShortCut
+from taskqueue.testing import VirtualClock
+from tests.support.tasks import Boom
+
+
+def play(seed):
+    """Everything that a user can see of a random program, in order."""
+    draw, clock, seen = random.Random(seed), VirtualClock(), []
+    queue = TaskQueue(draw.randint(1, 3), retry=1, max_size=draw.choice([None, None, 9]), clock=clock)
+    views = [queue] * 6 + [queue.options(priority=1), queue.options(retry=0)]
+    rare = [queue.options(key="k"), queue.options(timeout=2), queue.options(deadline=5)]
+
+    async def work(number, seconds, failures):
+        seen.append(("start", number, clock.now(), dataclasses.astuple(queue.stats())))
+        await asyncio.sleep(seconds)
+        if current().attempt <= failures:
+            raise Boom
+        return number
+
+    async def as_task(view, *args):
+        return await (await view.put_async(work, *args))
+
+    async def as_block(view, *args):
+        async with view.slot():
+            return await work(*args)
+
+    async def main():
+        callers, way = [], draw.choice([as_task, as_block, None])
+        for number in range(60):
+            view = draw.choice(rare if draw.random() < 0.02 else views)
+            call = (way or draw.choice([as_task, as_block]))(
+                view, number, draw.randint(0, 3), draw.choice([0, 0, 0, 1, 2])
+            )
+            callers.append(asyncio.create_task(call))
+            await asyncio.sleep(draw.choice([0, 0, 0.3]))
+            roll = draw.random()
+            if roll < 0.1:
+                draw.choice(callers).cancel()
+            elif roll < 0.15:
+                queue.concurrency = draw.randint(1, 3)
+            elif roll < 0.25:
+                draw.choice([queue.pause, queue.resume, queue.resume])()
+        queue.resume()
+        seen.extend(map(repr, await asyncio.gather(*callers, return_exceptions=True)))
+        await queue.aclose()
+
+    clock.run(main())
+    return [*seen, clock.now(), queue.stats()]
+
+
+@pytest.mark.parametrize("first_seed", range(0, 60, 20))
+def test_a_random_program_goes_the_same_with_and_without_it(monkeypatch, first_seed):
+    def counted(*args):
+        long_ways.append(1)
+        finish(*args)
+
+    seeds, finish, long_ways = range(first_seed, first_seed + 20), Scheduler.finish, []
+    monkeypatch.setattr(Scheduler, "finish", counted)
+    with_it, times_with_it = [play(seed) for seed in seeds], len(long_ways)
+    monkeypatch.setattr(ShortCut, "finish", lambda self, *args: self._scheduler.finish(*args))
+    assert [play(seed) for seed in seeds] == with_it
+    assert len(long_ways) - 2 * times_with_it > 50, "the short cut was hardly taken"
