@@ -7,7 +7,7 @@ import sys
 
 from tests.support.scripts import ROOT
 
-NAMES = ["speed", "pacing", "scheduling", "unknown_limits", "in_flight", "simulation", "fleet", "journal"]
+NAMES = ["speed", "pacing", "scheduling", "unknown_limits", "in_flight", "simulation", "fleet"]
 NAMES += ["attach", "sdks", "outage", "journal"]
 
 if __name__ == "__main__":

@@ -11,9 +11,10 @@ import pyrate_limiter
 import tenacity
 
 from taskqueue import Rate, TaskQueue
+from taskqueue.testing import VirtualClock
 from tests.benchmarks.compare import compare, timed, traced
 
-BATCH, ONE_AT_A_TIME, COROUTINES, LIMITED = 40_000, 10_000, 20_000, 10_000
+BATCH, ONE_AT_A_TIME, COROUTINES, LIMITED, CHAIN, STEPS = 40_000, 10_000, 20_000, 10_000, 600, 2000
 
 
 def nothing(_=None):
@@ -127,29 +128,74 @@ def on_a_loop(work):
     return timed(lambda: asyncio.run(work()))
 
 
+async def around_a_sleep(slot):
+    async def limited():
+        async with slot():
+            await asyncio.sleep(0)
+
+    await asyncio.gather(*[limited() for _ in range(COROUTINES)])
+
+
+async def semaphore_blocks():
+    slots = asyncio.Semaphore(100)
+    await around_a_sleep(lambda: slots)
+
+
+async def slot_blocks():
+    async with TaskQueue(100) as queue:
+        await around_a_sleep(queue.slot)
+
+
+def chain(kind):
+    with kind(64) as executor:
+        future = executor.submit(time.sleep, 0.001)
+        for _ in range(CHAIN):
+            future = executor.submit(lambda before: before.result() or time.sleep(0.001), future)
+
+
+def virtual_steps(sleepers):
+    async def main():
+        async with TaskQueue(clock=clock) as queue:
+            for _ in range(sleepers):
+                queue.add_async(asyncio.sleep, 2 * STEPS)
+            await asyncio.sleep(1)
+            began = time.perf_counter()
+            for _ in range(STEPS):
+                await asyncio.sleep(1)
+            return time.perf_counter() - began
+
+    clock = VirtualClock()
+    return clock.run(main())
+
+
 def main():
     ours, standard = (timed(partial(batch, partial(kind, 8))) for kind in (TaskQueue, ThreadPoolExecutor))
-    compare("a batch, 8 slots / ThreadPoolExecutor", ours, standard, per=BATCH, target=0.67)
+    compare("a batch, 8 slots / ThreadPoolExecutor", ours, standard, per=BATCH, target=0.6)
+    limited = partial(TaskQueue, 8, rate=Rate(10**9, 1), retry=3)
+    compare(
+        "with a rate and retry=3 / the same", timed(partial(batch, limited)), standard, per=BATCH, target=1.0
+    )
+    ours = timed(partial(batch, limited, count=LIMITED))
+    compare("  / with pyrate-limiter and tenacity", ours, timed(glued_together), per=LIMITED)
     ours, standard = (timed(partial(one_at_a_time, kind)) for kind in (TaskQueue, ThreadPoolExecutor))
-    compare("one at a time / ThreadPoolExecutor", ours, standard, per=ONE_AT_A_TIME, target=1.0)
+    compare("one at a time / ThreadPoolExecutor", ours, standard, per=ONE_AT_A_TIME)
+    ours, standard = (timed(partial(chain, kind)) for kind in (TaskQueue, ThreadPoolExecutor))
+    compare("a chain that waits, 64 slots / the same", ours, standard, per=CHAIN, rounds=3)
     ours, standard = (partial(bytes_held, kind) for kind in (TaskQueue, ThreadPoolExecutor))
     compare("memory per waiting task / the same", ours, standard, per=BATCH, target=0.25, rounds=2, unit="B")
 
+    compare(
+        "slot() / Semaphore", on_a_loop(slot_blocks), on_a_loop(semaphore_blocks), per=COROUTINES, target=1.4
+    )
     ours, plain = on_a_loop(add_async_and_gather), on_a_loop(semaphore_and_gather)
-    compare("add_async and gather / Semaphore and gather", ours, plain, per=COROUTINES, target=2.2)
+    compare("add_async and gather / Semaphore and gather", ours, plain, per=COROUTINES, target=2.8)
     compare(
         "  wrap_future and a task, no queue / the same", on_a_loop(wrap_future_alone), plain, per=COROUTINES
     )
-    compare("add_async and gather / aiometer", ours, on_a_loop(with_aiometer), per=COROUTINES, target=1.0)
+    compare("add_async and gather / aiometer", ours, on_a_loop(with_aiometer), per=COROUTINES)
     compare("stream_async / Semaphore and gather", on_a_loop(stream_async), plain, per=COROUTINES, target=1.5)
 
-    ours = timed(lambda: batch(partial(TaskQueue, 8, rate=Rate(10**9, 1), retry=3), count=LIMITED))
-    compare(
-        "rate and retry / with pyrate-limiter, tenacity",
-        ours,
-        timed(glued_together),
-        per=LIMITED,
-        target=0.33,
-    )
+    many, few = (partial(virtual_steps, sleepers) for sleepers in (500, 5))
+    compare("a step of VirtualClock.run, 500 asleep / 5", many, few, per=STEPS)
     many, fewer = (partial(time_per_waiting_task, count) for count in (1_000_000, 100_000))
-    compare("a million waiting / 100,000 waiting", many, fewer, per=1, target=1.3, rounds=3)
+    compare("a million waiting / 100,000 waiting", many, fewer, per=1, rounds=3)

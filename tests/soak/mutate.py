@@ -21,18 +21,13 @@ from pathlib import Path
 from tests.support.scripts import ROOT
 
 TARGETS = [
-    "_core/scheduler",
-    "_core/gates",
-    "_core/deadlock",
-    "_policy/rate/pacer",
-    "_policy/rate/window",
-    "_runtime/awaits",
-    "_runtime/task",
-    "_shell/awaiting",
-    "_shell/express",
+    *(f"_scheduling/{name}" for name in ("scheduler", "short_cut", "gatekeeper", "loans", "holds", "stall")),
+    *("_limits/outage", "_limits/pacer", "_limits/window", "_safety/deadlock", "_calls", "_task"),
 ]
-TESTS = "scheduling rate lifecycle cooldown interrupts time_limits adaptive executor_contract "
-TESTS += "cancelling asyncio slots waiting awaiting memory retry user_code state_machine streams process"
+# Those that are quickest to notice a break come first.
+TESTS = ["scheduling/test_states.py", "limits/test_outage.py", "runners/test_blocks.py", "test_events.py"]
+TESTS += ["scheduling", "limits/test_rate.py", "limits/test_adaptive.py", "runners/test_asyncio.py"]
+TESTS += ["runners/test_executor_contract.py", "safety", "streams", "http/test_attach.py"]
 PASSED = re.compile(r"\d+ passed(, \d+ (skipped|warnings?))* in ")
 SWAPS = {
     ast.Lt: ast.LtE,
@@ -77,7 +72,7 @@ def is_noticed(path, description, source):
         shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "__pycache__"), dirs_exist_ok=True)
         Path(folder, path).write_text(source)
         command = [sys.executable, "-m", "pytest", "-qx", "--timeout=20", "--timeout-method=thread"]
-        command += [f"tests/test_{name}.py" for name in TESTS.split()]
+        command += [f"tests/{name}" for name in TESTS]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         with subprocess.Popen(command, cwd=folder, start_new_session=True, **pipes) as tests:
             # Stop at the verdict: a broken queue may well hang at exit.
