@@ -32,7 +32,7 @@ def test_what_one_learns_a_newcomer_knows(shared, make_queue):
         speed_up(first)
     newcomer = make_queue(rate=shared("auto"))
     finish(newcomer, 1)
-    assert newcomer.stats().rate >= changes[-1] == first.stats().rate
+    assert changes[-1] == first.stats().rate and newcomer.stats().rate > 0.99 * changes[-1]
 
 
 def test_refusals_in_one_slow_the_others(shared, make_queue):

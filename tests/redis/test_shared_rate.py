@@ -192,7 +192,10 @@ def test_a_start_that_a_blocked_loop_makes_late_is_counted_again(shared, make_qu
 
 
 @pytest.mark.parametrize("evenly", [True, False])
-def test_processes_go_by_priority_and_then_in_turn(server, shared, make_queue, evenly):
+def test_processes_go_by_priority_and_then_in_turn(server, shared, make_queue, evenly, monkeypatch):
+    # A process that is some milliseconds late loses its turn, and a busy machine must not decide the order.
+    monkeypatch.setattr("taskqueue.redis._rate_limiter._LEAD", PATIENCE)
+    monkeypatch.setattr("taskqueue.redis._rate_limiter._LEAST_GRACE", PATIENCE)
     rate, started, go = shared(Rate(100, 3600, evenly_spaced=evenly)), [], cf.Future()
     first = make_queue(rate=rate)
     first.options(cost=100).add(lambda: (go.result(), current().set_cost(0)))
