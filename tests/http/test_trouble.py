@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from taskqueue import GaveUp, KeyLimits, TaskFailed, http_queue
+from taskqueue import GaveUp, KeyLimits, TaskFailed, current, http_queue
 from taskqueue.testing import VirtualClock
 
 from .server import Answer
@@ -118,6 +118,36 @@ def test_tasks_that_meet_a_second_outage_are_not_blamed(play, failure, first):
 @pytest.mark.parametrize("items", [70, 71, 72])
 def test_one_call_after_another_under_a_silent_window(play, items):
     assert not play(window(60, 60), items, one_by_one=True).errors
+
+
+def test_a_server_that_only_slows_down(play):
+    free_at = [0.0] * 4
+
+    async def answer(now, item):
+        free_at.append(done := max(now, free_at.pop(0)) + 0.2)
+        await asyncio.sleep(min(1, done - now))
+        return 200 if done - now <= 1 else httpx.ReadTimeout
+
+    assert not play(answer, 400).errors
+
+
+def test_a_gateway_that_times_out_above_two_a_second(play):
+    assert not play(window(2, 1, 504), 200).errors
+
+
+def test_costs_are_harmless_with_only_automatic_limits():
+    clock = VirtualClock()
+
+    async def call():
+        current().set_cost(tokens=900)
+        await asyncio.sleep(0.05)
+
+    async def main():
+        async with http_queue(clock=clock) as queue:
+            await asyncio.gather(*(queue.options(cost=500).add_async(call) for _ in range(50)))
+
+    clock.run(main())
+    assert clock.now() < 5
 
 
 def test_a_polite_cap_for_each_host_still_finds_the_rate(play):
