@@ -214,7 +214,10 @@ class Gatekeeper:
             self.unpark(job.runner)
         gate = job.key_gate
         if gate is not None and (gate.parked or not gate.jobs):
-            self._review(now, gate)
+            if gate.parked or gate.timer is None or gate.outage is None:
+                self._review(now, gate)
+            else:  # It is remembered for minutes, and the review that is planned will see that it is idle.
+                gate.outage.note_idle(now)
 
     def reopen_all(self, now: float) -> None:
         for runner in self.runners:
@@ -312,11 +315,13 @@ class Gatekeeper:
     def update_task_slots(self) -> None:
         """A task whose request is in flight does not count against an automatic cap on tasks.
 
-        The request's own host decides how many of those there are.
+        The request's own host decides how many of those there are. Among tasks with keys, which have caps
+        of their own, nor does one whose request waits: or one host that is held would hold all the others.
         """
         if self.most_tasks:
             tasks = self.tasks
-            tasks.slots = max(tasks.cap, min(tasks.cap + self.requests.running, self.most_tasks))
+            calling = self.requests.running + (self.requests.waiting if len(tasks.keys) > 1 else 0)
+            tasks.slots = max(tasks.cap, min(tasks.cap + calling, self.most_tasks))
 
     def retire_if_unused(self, runner: Runner) -> None:
         if not runner.jobs:

@@ -214,6 +214,8 @@ class Scheduler:
         self.has_several_lines |= options.is_request or options.lender is not None
         if options.is_call and parent is not None and parent.unrecorded and parent.job.state is RUNNING:
             self.gates.refund(now, parent)
+        if options.is_request and parent is not None:
+            self.gates.update_task_slots()
         if options.lender is not None:
             self.gates.offer_loan(now, job)
         if self.patience and (job.deadline_timer or options.patience):

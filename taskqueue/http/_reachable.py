@@ -198,6 +198,8 @@ def _is_library(fn: object) -> bool:
 def _is_stream(thing: object, origin: Origin) -> bool:
     if isinstance(thing, _COUNTERS) or callable(thing):  # A mock is an iterator too.
         return False
+    if hasattr(type(thing), "execute"):  # So is a database's cursor, which tasks write their results to.
+        return False
     if is_file(thing) or isinstance(thing, (Iterator, AsyncIterator)):
         return True
     code = attribute(type(thing), "read", "__code__")

@@ -102,6 +102,15 @@ def test_outside_a_task_a_request_sits_out_two_minutes(play, in_task, settings, 
     assert outlasts or 100 < times_of(sent)[-1] < 125
 
 
+def test_a_host_that_is_held_does_not_hold_the_tasks_of_other_keys(play):
+    def job(queue, client):
+        add = queue.options(key=lambda url: url).add_async
+        return asyncio.gather(*(add(client.get, f"https://{n % 5}.example") for n in range(1000)))
+
+    _, sent = play(job, lambda now, request: 502 if request.url.host[0] == "0" and 0.1 < now < 600 else 200)
+    assert max(at for at, request in sent if request.url.host[0] != "0") < 30
+
+
 def test_a_paging_task_outlasts_an_outage_without_starting_again(play):
     async def job(queue, client):
         async def pages():
@@ -183,6 +192,7 @@ def test_httpx_keeps_its_mounts_hooks_auth_and_timing(queue, server, package, st
 def test_requests_keeps_its_adapters_and_cookies(queue, server, session):
     adapter = pytest.importorskip("requests").adapters.HTTPAdapter()
     queue.attach(session).mount(server.url, adapter)
+    assert isinstance(session.get_adapter(server.url), type(adapter))
     session.get_adapter(server.url).config = "mine"
     endpoint = server.script(429, Answer(404, {"Set-Cookie": "a=b"}))
     assert session.get(endpoint.url).json() == {}

@@ -4,12 +4,14 @@ import asyncio
 import csv
 import io
 import itertools
+import sqlite3
 import sys
 import tempfile
 import urllib.request
 import zipfile
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -261,6 +263,13 @@ def test_an_input_file_that_the_task_leaves_alone(
 ) -> None:
     job = SimpleNamespace(url=endpoint.url, file=file)
     assert_retried(queue.add(lambda: session.post(job.url, data=PAYLOAD)), endpoint)
+
+
+def test_a_cursor(queue: TaskQueue, session: Any, endpoint: Endpoint) -> None:
+    with closing(sqlite3.connect(":memory:", check_same_thread=False)) as database:
+        cursor = database.cursor()
+        task = queue.add(lambda: cursor.execute("select 1") and session.post(endpoint.url, data=PAYLOAD))
+        assert_retried(task, endpoint)
 
 
 def test_a_mock(queue: TaskQueue) -> None:

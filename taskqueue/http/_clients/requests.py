@@ -37,6 +37,10 @@ class _Adapter:
             response.connection = self  # Digest auth sends its second request through this.
         return response
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._adapter)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_adapter"), name)
 
