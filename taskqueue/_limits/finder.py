@@ -188,7 +188,7 @@ class Finder(Limiter):
         self._overload.failed(start.level, slots, start.at, now)
         if is_news:
             self._timeouts = 0.0
-            queue.restart()
+            queue.restart(self._overload.slots)
         self._update_slots()
 
     def _record_refusal(self, start: Start, outcome: Outcome, now: float) -> None:
@@ -274,7 +274,7 @@ class Finder(Limiter):
     def recount(self, held: list[Permit], unentered: list[Permit]) -> None:
         self._in_flight = sum(isinstance(start, Start) and start.level > 0 for start in held)
         if self._queue is not None:
-            self._queue.restart()
+            self._queue.restart(self.slots)
 
     def quiet_at(self) -> float:
         return self._started_at + REMEMBER_FOR

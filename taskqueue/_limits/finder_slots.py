@@ -110,7 +110,7 @@ class QueueEstimator:
     compared with the quickest. Calls can also just get slower, which shows when fewer slots do not help.
     """
 
-    __slots__ = ("_before_cut", "_first", "_most", "_round", "_rounds_held", "quickest", "slots", "stretch")
+    __slots__ = ("_before_cut", "_early", "_first", "_most", "_round", "_rounds_held", "quickest", "slots", "stretch")
 
     GROW_BELOW = 1.4  # Times the quickest. Chance explains that much.
     HALVE_ABOVE = 2.2  # Then half as many still keep the server's workers busy.
@@ -121,6 +121,8 @@ class QueueEstimator:
     PRECISION = 0.12  # Of a round's mean. The more that calls differ, the more of them that takes,
     FEWEST_CALLS, MOST_CALLS = 12, 200
     FIRST_CALLS = 4  # but only the very first ones are sure to meet no queue.
+    # A small server may time out before a call that fills the slots ends. An early round warns of that.
+    EARLY_LEVEL, EARLY_CALLS = 10, 6
     JITTER = 0.005  # Seconds. Differences below this come from our own threads.
 
     def __init__(self, most: int) -> None:
@@ -129,20 +131,29 @@ class QueueEstimator:
         self.stretch = 1.0  # How many times longer the calls of the last round took.
         self._most = most
         self._first, self._round = Round(self.FIRST_CALLS), Round(self.FEWEST_CALLS)
+        self._early: Round | None = Round(self.EARLY_CALLS)
         self._before_cut = NEVER
         self._rounds_held = 0
 
     def join(self, level: int, slots: float) -> Round | None:
         """The round that a call which starts now is part of. `slots` is the cap in force."""
-        chosen = self._first if self._first.room else self._round
-        if not chosen.room or (chosen is self._round and level < 0.9 * slots):
+        if self._first.room:
+            chosen = self._first
+        elif level >= 0.9 * slots:
+            chosen = self._round
+        elif level >= self.EARLY_LEVEL and self._early:
+            chosen = self._early
+        else:
+            return None
+        if not chosen.room:
             return None
         chosen.room -= 1
         return chosen
 
-    def restart(self) -> None:
-        """Something else has changed the slots, so this round no longer speaks for them."""
-        self._round, self.stretch = Round(self.FEWEST_CALLS), 1.0
+    def restart(self, slots: float) -> None:
+        """Something else has lowered the slots, so this round no longer speaks for them."""
+        self.slots = int(min(self.slots, slots))
+        self._round, self._early, self.stretch = Round(self.FEWEST_CALLS), None, 1.0
 
     def ended(self, joined: Round, seconds: float | None, slots: float) -> None:
         """`seconds` is `None` unless the call succeeded."""
@@ -160,7 +171,10 @@ class QueueEstimator:
         # A round that was quick by luck must not make all later ones look slow.
         at_most = math.exp(mean + math.sqrt(variance / (joined.count - 1)))
         self.quickest = min(self.quickest, at_most)
-        if joined is self._round:
+        if joined is self._early and math.exp(mean) > self.HALVE_ABOVE * self.quickest:
+            self.restart(math.ceil(self.slots / 2))
+        elif joined is self._round:
+            self._early = None
             self._decide(math.exp(mean), at_most, slots)
             self._round = Round(
                 int(min(max(self.FEWEST_CALLS, variance / self.PRECISION**2), self.MOST_CALLS))
@@ -171,7 +185,7 @@ class QueueEstimator:
             self.quickest = at_most
         self.stretch, self._before_cut = max(1.0, seconds / self.quickest), NEVER
         if self.stretch < self.GROW_BELOW:
-            self.slots = min(max(self.slots, math.ceil(2 * slots / self.stretch)), self._most)
+            self.slots = min(max(self.slots, round(2 * slots / self.stretch)), self._most)
         elif self.stretch > self.HALVE_ABOVE or self._rounds_held >= self.ROUNDS_TO_RECHECK:
             self.slots, self._before_cut, self._rounds_held = math.ceil(slots / 2), seconds, 0
         else:
