@@ -30,7 +30,7 @@ DEEPEST_DIP = 0.85  # An average that is lower still is mostly time wasted in a 
 PROBE_AFTER_DOUBT = 0.2  # For a limit that rests on a few calls, or on what may have been an outage.
 
 # The seconds in which the probe doubles.
-QUICKEST_DOUBLING = 0.4  # Any quicker, and a window of one second is far overrun before it objects.
+QUICKEST_DOUBLING = 0.3  # Any quicker, and a window of one second is far overrun before it objects.
 ROUND_TRIPS = 2  # Slow enough to hear of an overshoot before it doubles,
 CALLS_PER_DOUBLING = 32  # to lose about one call in a hundred to refusals,
 DOUBLING_PER_SECOND_LOST = 8  # and a thirtieth of the time to cooldowns,

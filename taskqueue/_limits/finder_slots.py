@@ -110,7 +110,17 @@ class QueueEstimator:
     compared with the quickest. Calls can also just get slower, which shows when fewer slots do not help.
     """
 
-    __slots__ = ("_before_cut", "_early", "_first", "_most", "_round", "_rounds_held", "quickest", "slots", "stretch")
+    __slots__ = (
+        "_before_cut",
+        "_early",
+        "_first",
+        "_most",
+        "_round",
+        "_rounds_held",
+        "quickest",
+        "slots",
+        "stretch",
+    )
 
     GROW_BELOW = 1.4  # Times the quickest. Chance explains that much.
     HALVE_ABOVE = 2.2  # Then half as many still keep the server's workers busy.
@@ -175,10 +185,14 @@ class QueueEstimator:
             self.restart(math.ceil(self.slots / 2))
         elif joined is self._round:
             self._early = None
+            before = self.slots
             self._decide(math.exp(mean), at_most, slots)
-            self._round = Round(
-                int(min(max(self.FEWEST_CALLS, variance / self.PRECISION**2), self.MOST_CALLS))
-            )
+            size = max(self.FEWEST_CALLS, variance / self.PRECISION**2)
+            if (
+                self.slots <= before or slots < before
+            ):  # Growth is in a hurry. Otherwise there is time for more.
+                size = max(size, min(slots, self.slots))
+            self._round = Round(int(min(size, self.MOST_CALLS)))
 
     def _decide(self, seconds: float, at_most: float, slots: float) -> None:
         if seconds * self.HELPED > self._before_cut:

@@ -17,9 +17,14 @@ ROUNDING = 1.0  # Most servers give a reset in whole seconds.
 UNSTATED_RESET = 1.0  # Seconds between tries when nothing remains, and the server does not say for how long.
 RECENT_REPLIES = 8  # A quota applies while most of about this many replies state it.
 MOST_QUOTAS = 32
+REFILL_MEMORY = 0.98  # For each reply. The best bound on a bucket's refill fades, in case the limit falls.
 
 COST_MEMORY = 0.98  # For each call, so a learnt cost is the mean of about the last 50.
-CALLS_TO_LEARN = 4
+CALLS_TO_LEARN, MOST_AT_FIRST = (
+    4,
+    1 / 8,
+)  # Until then, a call is taken to cost at most this share of the limit.
+MOST_FOR_A_REQUEST = 0.02  # Of a quota of requests. If more is gone for each call, others are using it.
 # Calls differ in cost, so room is kept for one large call, and for chance among those under way.
 LARGE_CALL = 4  # Times the mean.
 SPREAD = 1.5  # Times the mean and the root of their number, which is two or three standard deviations.
@@ -80,34 +85,25 @@ class Allowance:
         self._since_renewal += cost
 
     def read(self, quota: Quota, start: Position, now: float) -> None:
-        last = self._read_at
-        is_later = start.number >= last.number
-        if abs(start.at - last.at) < OVERTAKING and last.at >= self._renewed_at:
-            is_later = quota.remaining <= self.quota.remaining
-        if start.at < self._renewed_at or not is_later:
+        """Take in what the reply to `start` stated, unless something newer is known."""
+        if not self._is_news(quota, start):
             return
+        is_renewed = self._read_at.at < self._renewed_at
+        is_same_window = not is_renewed and now < self.resets_at and quota.remaining <= self.quota.remaining
         if quota.is_bucket and quota.limit and quota.reset:
             # The reset may count from the call or from the reply. This is the least that the refill can be.
             at_least = (quota.limit - quota.remaining) / (quota.reset + now - start.at)
-            self._refill = max(at_least, COST_MEMORY * self._refill)
-        reset = quota.reset
-        if reset is None:
-            reset = quota.window / quota.limit if quota.window and quota.limit else UNSTATED_RESET
-        is_same_window = now < self.resets_at and quota.remaining <= self.quota.remaining
-        if last.at < self._renewed_at:
-            self._renews_whole = quota.reset is not None and quota.remaining + self._since_renewal >= (
-                quota.limit or NEVER
-            )
-            is_same_window = False
+            self._refill = max(at_least, REFILL_MEMORY * self._refill)
+        if is_renewed:
+            was_full = quota.remaining + self._since_renewal >= (quota.limit or NEVER)
+            self._renews_whole = was_full and quota.reset is not None
         elif self._refill or (is_same_window and now < self.resets_at - ROUNDING):
             self._learn_cost(quota, start)
         if self._calls < CALLS_TO_LEARN and quota.unit and quota.limit:
             # At first, take all that is gone for ours. Others may have used it, so there is a bound.
-            self._cost = max(1.0, min((quota.limit - quota.remaining) / start.number, quota.limit / 8))
-        # Each reply overstates the wait, by rounding and by its own delay, so the earliest is the best.
-        if not (is_same_window and 0 < now + reset - self.resets_at < ROUNDING + now - start.at):
-            self.resets_at = now + reset
-        self._window = quota.window or max(self._window, reset)
+            gone = quota.limit - quota.remaining
+            self._cost = max(1.0, min(gone / start.number, quota.limit * MOST_AT_FIRST))
+        self._read_reset(quota, now, now - start.at, is_same_window)
         self.quota, self._read_at = quota, start
 
     def update(self, latest: Position, in_flight: int) -> None:
@@ -127,6 +123,23 @@ class Allowance:
             spare = min(spare, (self.quota.limit or NEVER) / 2)
         self._left, self._left_at = self.quota.remaining - cost - unknown * self._cost - spare, read_at.at
 
+    def _is_news(self, quota: Quota, start: Position) -> bool:
+        last = self._read_at
+        if min(start.at, last.at) < self._renewed_at:
+            return start.at >= self._renewed_at
+        if abs(start.at - last.at) < OVERTAKING:
+            return quota.remaining <= self.quota.remaining
+        return start.number > last.number
+
+    def _read_reset(self, quota: Quota, now: float, took: float, is_same_window: bool) -> None:
+        reset = quota.reset
+        if reset is None:
+            reset = quota.window / quota.limit if quota.window and quota.limit else UNSTATED_RESET
+        # Each reply overstates the wait, by rounding and by its own delay, so the earliest is the best.
+        if not (is_same_window and 0 < now + reset - self.resets_at < ROUNDING + took):
+            self.resets_at = now + reset
+        self._window = quota.window or max(self._window, reset)
+
     def _learn_cost(self, quota: Quota, start: Position) -> None:
         last = self._read_at
         had = min(quota.limit or NEVER, self.quota.remaining + self._refill * (start.at - last.at))
@@ -136,7 +149,9 @@ class Allowance:
             kept = COST_MEMORY ** max(0, calls)
             self._used = kept * self._used + had - quota.remaining - cost
             self._calls = kept * self._calls + calls
-            self._cost = max(1.0, self._used / self._calls) if self._calls >= 1 else self._cost
+        if calls and self._calls >= 1:
+            most = NEVER if quota.unit else (quota.limit or NEVER) * MOST_FOR_A_REQUEST
+            self._cost = max(1.0, min(self._used / self._calls, most))
 
     def _given_between(self, first: Position, second: Position) -> tuple[int, float]:
         """How many of the calls after the first gave a cost, and their sum."""

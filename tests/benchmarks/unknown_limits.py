@@ -122,6 +122,7 @@ class Target(NamedTuple):
     capacity: float  # Successes a second.
     timeout: float = 30
     head_start: float = 0  # Seconds' worth of calls that it admits at once.
+    side_by_side: int = RUNS  # Most runs are asleep for most of the time.
 
 
 SERVERS = {
@@ -129,7 +130,7 @@ SERVERS = {
     "limit_conn": Target(lambda: capped_by_nginx(10, 0.5), 10 / 0.5),
     "flask-limiter": Target(lambda: gunicorn("limited_app('100 per 10 seconds')", "--threads=4"), 10, 30, 5),
     "gunicorn": Target(lambda: gunicorn("new_app(0.2)", "--workers=4"), 4 / 0.2, timeout=1),
-    "sliding": Target(lambda: modelled(SlidingWindow(500, 2)), 250),
+    "sliding": Target(lambda: modelled(SlidingWindow(500, 2)), 250, side_by_side=1),
     "moving": Target(lambda: modelled(MovingLimit(STAGES, 10, time.monotonic())), (100 + 40 + 150) / 3),
     "window": Target(lambda: modelled(FixedWindow(100, 1, random.random()), retry_after=True), 100),
     "noisy": Target(lambda: modelled(LeakyBucket(100, 10), noise=0.05), 100),
@@ -169,7 +170,7 @@ def main(servers=()):
         if server.startswith("limit_") and not find("nginx"):
             print(f"skipped, as nginx is not installed: {name}")
             continue
-        with get_context("spawn").Pool(RUNS) as pool:  # Side by side: each is mostly asleep.
+        with get_context("spawn").Pool(SERVERS[server].side_by_side) as pool:
             runs = sorted(pool.starmap(run, [(server, count, contender)] * RUNS), key=lambda run: run[0])
         goodputs, refused, lost, clients = zip(*runs, strict=True)
         print(

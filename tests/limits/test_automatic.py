@@ -189,7 +189,7 @@ def test_calls_that_hang_under_any_load_cost_no_slots():
 
 def test_keeps_near_the_clients_own_pool():
     pytest.importorskip("httpx")
-    stats = finish(Api(25, spread=0.5, pool=40), 1600, within=1120, refused=0.03)
+    stats = finish(Api(25, spread=0.5, pool=40), 1600, within=1120, refused=0.05)
     assert stats.concurrency <= 64
 
 

@@ -89,3 +89,10 @@ def test_a_quota_that_few_replies_state_holds_nothing(other_host):
 
     clock.run(job())
     assert clock.now() < 5
+
+
+def test_what_others_spend_is_not_taken_for_the_cost_of_a_request():
+    api = Api(2, stated=StatedWindow(5000, 86_400, shared=100))
+    result = run_job(api, 30, callers=1)
+    assert len(api.successes) >= 22  # The others leave room for 25.
+    assert {type(error) for error in result.errors} == {GaveUp}
