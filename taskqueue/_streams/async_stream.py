@@ -2,7 +2,8 @@
 
 import asyncio
 import sys
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
+from collections import deque
+from collections.abc import AsyncIterable, Iterable
 from contextlib import suppress
 from types import TracebackType
 from typing import Any, Generic, TypeVar
@@ -90,6 +91,8 @@ class _Reader(Generic[Item, T]):
         self._items = items
         self._task: asyncio.Task[None] | None = None
         self._resumed: asyncio.Future[None] | None = None  # While it waits for room.
+        self._unchecked: deque[tuple[Item, bytes]] = deque()  # Read, but not yet looked up in the journal.
+        self._look_ups: asyncio.Task[None] | None = None
 
     def resume(self) -> None:
         if (resumed := self._resumed) is not None:
@@ -105,46 +108,67 @@ class _Reader(Generic[Item, T]):
                 task.get_loop().call_soon_threadsafe(task.cancel)
 
     async def _run(self) -> None:
-        buffer, items, loop = self._buffer, self._items, asyncio.get_running_loop()
+        buffer = self._buffer
         if buffer.journal is not None:
             await asyncio.to_thread(buffer.journal.open)
-        source = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
-        is_async, reads = isinstance(source, AsyncIterator), 0
+        try:
+            try:
+                is_all_read = await self._read()
+            except Exception:
+                await self._finish_look_ups()  # The items before one that raises still run.
+                raise
+            await self._finish_look_ups()
+        finally:
+            if self._look_ups is not None:
+                self._look_ups.cancel()
+        if is_all_read:
+            buffer.note_end_of_items()
+
+    async def _read(self) -> bool:
+        """Returns whether it came to the end of the items."""
+        buffer, items, loop = self._buffer, self._items, asyncio.get_running_loop()
+        source: Any = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
+        journal, is_async, reads = buffer.journal, isinstance(items, AsyncIterable), 0
         while buffer.is_reading:
-            if (room := min(buffer.room(), _READS_PER_TURN)) <= 0:
-                self._resumed, reads = loop.create_future(), 0
-                await self._resumed
-                continue
-            if is_async:
-                # What is read must be added before the source gets to wait, so there is one item at a time.
-                item = await anext(source, _END)  # type: ignore[arg-type]
-                await self._add(iter(() if item is _END else (item,)), 1, loop)
-            else:
-                await self._add(source, room, loop)  # type: ignore[arg-type]
-            reads += 1 if is_async else room
             if reads >= _READS_PER_TURN:
                 reads = 0
                 await asyncio.sleep(0)
+            elif (room := min(buffer.room() - len(self._unchecked), _READS_PER_TURN)) <= 0:
+                self._resumed, reads = loop.create_future(), 0
+                await self._resumed
+            else:
+                reads += room
+                for _ in range(room):
+                    item = await anext(source, _END) if is_async else next(source, _END)
+                    if item is _END or not buffer.is_reading:
+                        return item is _END
+                    if journal is None:
+                        buffer.add(item, loop)
+                    else:
+                        self._unchecked.append((item, journal.identify(item)))
+                        if self._look_ups is None:
+                            self._look_ups = asyncio.ensure_future(self._look_up(journal, loop))
+        return False
 
-    async def _add(self, source: Iterator[Item], count: int, loop: object) -> None:
-        buffer, journal = self._buffer, self._buffer.journal
-        items, fingerprints = [], []
-        item: Any = None
+    async def _look_up(self, journal: Journal, loop: object) -> None:
+        """The items that are read during one trip to the journal share the next."""
+        unchecked = self._unchecked
         try:
-            while count and buffer.is_reading and (item := next(source, _END)) is not _END:
-                count -= 1
-                if journal is None:
-                    buffer.add(item, loop)
-                else:
-                    fingerprints.append(journal.identify(item))
-                    items.append(item)
-        finally:  # Those before an item that raises still run.
-            if journal is not None and items:
-                entries = await asyncio.to_thread(list, map(journal.look_up, fingerprints))
-                for earlier, entry in zip(items, entries, strict=True):
-                    buffer.add(earlier, loop, entry)
-        if item is _END:
-            buffer.note_end_of_items()
+            while unchecked:
+                fingerprints = [fingerprint for _, fingerprint in unchecked]
+                for entry in await asyncio.to_thread(list, map(journal.look_up, fingerprints)):
+                    if self._buffer.is_closed:
+                        return
+                    self._buffer.add(unchecked.popleft()[0], loop, entry)
+        except Exception as error:
+            self._buffer.stop_reading(error)
+        finally:
+            self._look_ups = None
+            self._buffer.wake()
+
+    async def _finish_look_ups(self) -> None:
+        if self._look_ups is not None:
+            await self._look_ups
 
     def _ended(self, task: "asyncio.Task[None]") -> None:
         error = asyncio.CancelledError() if task.cancelled() else task.exception()
