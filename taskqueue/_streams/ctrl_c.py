@@ -30,10 +30,15 @@ class PostponedCtrlC:
         self._handler(number, frame)
 
 
-class CtrlCWhenFreed:
-    """Python ignores what a finaliser raises, and would handle a signal inside one that is written in Python.
-
-    This finaliser is not, so the `KeyboardInterrupt` comes in the code that dropped the object.
-    """
-
+class _Interrupter:
     __del__ = staticmethod(interrupt_main)
+
+
+def interrupt_when_freed(owner: object) -> None:
+    """For `owner`'s finaliser: have `KeyboardInterrupt` raised in the code that dropped it.
+
+    Python ignores what a finaliser raises, and that includes a signal which it handles there. So the signal
+    comes from a finaliser that is not written in Python, and nothing is left to be freed after it.
+    """
+    vars(owner).clear()
+    vars(owner)["interrupter"] = _Interrupter()

@@ -10,7 +10,7 @@ from typing_extensions import Self
 from .._task import Task
 from .._wakeup import Wakeup
 from .buffer import Buffer
-from .ctrl_c import CtrlCWhenFreed, PostponedCtrlC
+from .ctrl_c import PostponedCtrlC, interrupt_when_freed
 from .settings import StreamSettings
 
 Item = TypeVar("Item")
@@ -51,7 +51,7 @@ class Stream(Generic[Item, T]):
     def __del__(self) -> None:
         """Leaving a `for` loop drops the stream, unless a variable holds it."""
         if not sys.is_finalizing() and hasattr(self, "_reader") and self._reader.close():
-            self._freed_last = CtrlCWhenFreed()
+            interrupt_when_freed(self)
 
 
 class _Loop(Generic[Item, T]):
@@ -71,7 +71,7 @@ class _Loop(Generic[Item, T]):
 
     def __del__(self) -> None:
         if not sys.is_finalizing() and self._reader.ctrl_c is not None and self._reader.close():
-            self._freed_last = CtrlCWhenFreed()
+            interrupt_when_freed(self)
 
 
 class _Reader(Generic[Item, T]):
