@@ -172,6 +172,10 @@ class Limiter(ABC):
     def recount(self, held: list[Permit], unentered: list[Permit]) -> None:
         """Ctrl-C cut a step short. These are all of its permits not yet released, and not yet entered."""
 
+    def ceiling(self) -> float:
+        """With no `rate` of its own: the starts a second that it holds the work to now, for stats."""
+        return NEVER
+
     def quiet_at(self) -> float:
         """When a new limiter would do as well as this one, if nothing more starts."""
         return -NEVER

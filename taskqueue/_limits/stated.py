@@ -72,6 +72,15 @@ class Allowance:
             return self._left_at + missing / self._refill
         return now if missing < 0.5 else self.resets_at
 
+    def ceiling(self) -> float:
+        """The calls a second that it allows in the long run, once it has run low enough to set the pace."""
+        limit = self.quota.limit or 0
+        if self._refill and self._left < limit / 2:
+            return self._refill / self._cost
+        return (
+            limit / self._window / self._cost if limit and self._window and self._left < self._cost else NEVER
+        )
+
     def spend(self, demand: Demand, now: float) -> None:
         cost, limit = self._cost_of(demand), self.quota.limit
         if self._refill and limit:
@@ -217,6 +226,9 @@ class StatedLimiter(Limiter):
 
     def recount(self, held: list[Permit], unentered: list[Permit]) -> None:
         self._in_flight = len(held)
+
+    def ceiling(self) -> float:
+        return min([NEVER, *[allowance.ceiling() for allowance in self._in_force]])
 
     def quiet_at(self) -> float:
         return max([-NEVER, *[allowance.resets_at for allowance in self._in_force]])

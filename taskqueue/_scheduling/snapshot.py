@@ -36,12 +36,22 @@ def queue_stats(now: float, scheduler: Scheduler) -> Stats:
 
 def queue_rate(scheduler: Scheduler) -> tuple[float | None, float]:
     """The starts that are allowed now, and in how many seconds."""
-    first, requests = first_rate(scheduler.tasks), scheduler.requests
+    tasks, requests = scheduler.tasks, scheduler.requests
+    first = first_rate(tasks)
     if requests.keys and (first is None or first.is_automatic):  # It is the hosts' rates that pace the work.
-        hosts = [first_rate(gate) for gate in islice(requests.keys.values(), _MOST_HOSTS_SUMMED)]
-        if rate := sum(host.rate / host.period for host in hosts if host and host.rate):
-            return rate, 1.0
-    return (first.rate, first.period) if first else (None, 1.0)
+        hosts = [_rate_of(gate, gate) for gate in islice(requests.keys.values(), _MOST_HOSTS_SUMMED)]
+        if total := sum(rate / period for rate, period in hosts if rate):
+            return total, 1.0
+    return _rate_of(tasks, tasks.keys.get(None))
+
+
+def _rate_of(gate: LimitedGate, key_gate: LimitedGate | None) -> tuple[float | None, float]:
+    """An automatic rate that is never refused goes on rising, while a stated quota sets the real pace."""
+    first = first_rate(gate)
+    if first is None or first.rate is None:
+        return None, 1.0
+    limiters = key_gate.limiters if key_gate and first.is_automatic else ()
+    return min([first.rate, *[limiter.ceiling() * first.period for limiter in limiters]]), first.period
 
 
 def describe_limit(scheduler: Scheduler, stats: Stats) -> str:
@@ -71,7 +81,7 @@ def key_stats(now: float, scheduler: Scheduler, key: Hashable) -> Stats:
     if gate is None:
         counters = asdict(lane.forgotten.get(key) or Counters())
         return Stats(scheduler.state, None, None, None, 0, 0, 0.0, **counters)
-    first, waiting = first_rate(gate), max(0, gate.jobs - gate.running)
+    waiting = max(0, gate.jobs - gate.running)
     reason: Reason | None = None
     if waiting:
         reason = (
@@ -79,7 +89,7 @@ def key_stats(now: float, scheduler: Scheduler, key: Hashable) -> Stats:
         )
     return Stats(
         state=scheduler.state,
-        rate=first.rate if first else None,
+        rate=_rate_of(gate, gate)[0],
         concurrency=_count(gate.cap),
         limited_by=reason,
         waiting=waiting,

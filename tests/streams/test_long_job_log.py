@@ -55,6 +55,34 @@ def test_a_night_of_trouble_logs_a_readable_amount_and_no_secret(clock, lines):
         assert part in log
 
 
+@pytest.mark.parametrize("key", [None, "a"])
+def test_the_rate_that_is_shown_is_a_stated_quotas_when_that_sets_the_pace(clock, key):
+    httpx, bucket = pytest.importorskip("httpx"), {"level": 60.0, "at": 0.0}
+
+    async def call(_):
+        level = min(60, bucket["level"] + 5 * (clock.now() - bucket["at"]))
+        bucket.update(level=level - (level >= 1), at=clock.now())
+        stated = {
+            "limit": 60,
+            "remaining": int(bucket["level"]),
+            "reset": f"{(60 - bucket['level']) / 5:.3f}s",
+        }
+        headers = {f"x-ratelimit-{name}-requests": str(value) for name, value in stated.items()}
+        await asyncio.sleep(0.1)
+        return httpx.Response(
+            200 if level >= 1 else 429, headers=headers, request=httpx.Request("GET", "http://a")
+        )
+
+    async def main():
+        queue = http_queue(clock=clock, per_key=key and KeyLimits(8))
+        async with queue.options(key=key).stream_async(call, range(400)) as results:
+            async for n, _ in results:
+                if n == 200:
+                    return queue.stats(key=key).rate
+
+    assert clock.run(main()) == pytest.approx(5, rel=0.1)
+
+
 @pytest.mark.parametrize("sdk", ["openai", "anthropic"])
 def test_spent_credit_stops_a_journalled_job_which_goes_on_later(sdk, lines, tmp_path):
     module = pytest.importorskip(sdk)
