@@ -89,7 +89,11 @@ class Engine:
         room: Latch | None = None,
         task: Task[Any] | None = None,
     ) -> Task[Any]:
-        """Raises what refuses the job. With `room`, a full queue keeps it blocked instead."""
+        """Raises what refuses the job. With `room`, a full queue keeps it blocked instead.
+
+        If Ctrl-C cuts this short, a `task` that the caller made goes on, as the caller still has it.
+        """
+        is_given = task is not None
         if task is None:
             task = Task(self, job)
         running = RUNNING.get()
@@ -104,7 +108,8 @@ class Engine:
                     command, job, task, None, running and running[1], may_follow_up, room
                 )
         except BaseException:
-            task.abort()
+            if not is_given:
+                task.abort()
             raise
         if is_refused is True:
             task.result()

@@ -17,7 +17,7 @@ from .._errors import GaveUp
 from .._log import logger, name_of
 from .._scheduling import controls, snapshot
 from .._scheduling.job import Group, Job
-from .._scheduling.states import CANCELLED, RAISED, RETURNED
+from .._scheduling.states import CANCELLED, NEW, RAISED, RETURNED
 from .._task import Latch, Task
 from .journal.journal import Entry
 from .read_ahead import MOST_UNYIELDED, ReadAhead
@@ -67,7 +67,7 @@ class Buffer(Generic[Item, T]):
         )
         self._tasks: dict[Task[T], Args] = {}
         self._in_turn: deque[Task[T]] = deque()  # All the tasks if ordered; else those that are done.
-        self._settled = self._taken = 0  # Only if ordered. The difference is how many are done.
+        self._settled = self._taken = 0  # If ordered, the difference is how many are done.
         self._keys: dict[Task[T], Hashable] = {}  # Only if items are set aside.
         self._entries: dict[int, Entry] = {}  # By the `id` of the arguments. Only with a journal.
         self._blocked: Latch | None = None  # Of the latest job, if the queue has a `max_size`.
@@ -139,8 +139,9 @@ class Buffer(Generic[Item, T]):
             elif self._read_ahead.sets_aside:
                 self._keys[task] = job.options.key
             engine.add(job, self._is_on_loop, True, blocked, task)
-        except BaseException:
-            self._tasks.pop(task, None)
+        except BaseException as error:
+            if isinstance(error, Exception) or job.state is NEW:  # After Ctrl-C, it may have begun to run.
+                self._tasks.pop(task, None)
             raise
         self._blocked = blocked
 
@@ -189,22 +190,24 @@ class Buffer(Generic[Item, T]):
         in_turn = self._in_turn
         while in_turn:
             task = in_turn[0]
-            if not task._status and task in self._tasks:
+            args, status = self._tasks.get(task), task._status
+            if args is not None and not status:
                 return None
-            args = self._tasks.pop(task, None)
-            in_turn.popleft()
-            if self._is_ordered:
-                self._taken += 1
-            if args is None or (task._status == CANCELLED and _was_stopped(task)):
-                continue
+            is_yielded = args is not None and not (status == CANCELLED and _was_stopped(task))
+            is_unrun = is_yielded and status != RETURNED and not has_run(task)
             if self._entries:
                 self._entries.pop(id(args), None)
             if self._keys and task in self._keys:
                 self._read_ahead.note_yielded(self._keys.pop(task))
-            self._tally.yielded += 1
-            if task._status != RETURNED and not has_run(task):
-                self._tally.yielded_unrun += 1
-            return args[0], task
+            # Ctrl-C lands at calls, so from here on there is none, and a result is never lost halfway.
+            del in_turn[0]
+            self._taken += 1
+            if args is not None:
+                del self._tasks[task]
+                if is_yielded:
+                    self._tally.yielded += 1
+                    self._tally.yielded_unrun += is_unrun
+                    return args[0], task
         return None
 
     def is_next_done(self) -> bool:

@@ -62,9 +62,9 @@ def assert_refused(make_queue, consume, path):
     return check
 
 
-@pytest.mark.parametrize("style", ["threads", "asyncio"])
-def test_after_kill_9_only_what_was_in_flight_is_run_twice(tmp_path, style):
-    report = kill_and_resume(tmp_path, style, kills=4)
+@pytest.mark.parametrize("kind", ["threads", "asyncio"])
+def test_after_kill_9_only_what_was_in_flight_is_run_twice(tmp_path, kind):
+    report = kill_and_resume(tmp_path, kind, kills=4)
     assert report.is_complete and report.most_repeated <= report.slots and report.yielded_then_repeated == 0
 
 
