@@ -92,6 +92,7 @@ def test_the_last_refusal_is_handed_on_whole(attach, server, size, zipped):
     )
     endpoint = server.script(answer)
     assert client.fetch("GET", endpoint.url) == (429, body)
+    queue, client = attach()  # The first queue now holds this server.
     assert client.read(client.open("GET", endpoint.url)) == body
     until(lambda: queue.pending == 0)
     assert endpoint.hits == 6
