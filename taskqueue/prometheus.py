@@ -25,7 +25,6 @@ _GAUGES = [
     ("waiting", "waiting", "Tasks waiting, for a first attempt or a retry."),
     ("running", "running", "Tasks that hold a slot."),
     ("concurrency", "concurrency", "The cap now in force."),
-    ("concurrency", "concurrency", "The cap now in force."),
     ("rate", "rate", "Starts per interval that the first limit allows now."),
     ("cooldown_remaining", "cooldown_remaining_seconds", "Time until the cooldown ends."),
 ]
@@ -33,7 +32,6 @@ _COUNTERS = [
     ("started", "started", "Attempts begun."),
     ("succeeded", "succeeded", "Attempts that succeeded."),
     ("failed", "failed", "Attempts that failed."),
-    ("throttled", "throttled", "Failed attempts that meant too fast."),
     ("throttled", "throttled", 'Failed attempts that meant "too fast".'),
     ("retried", "retried", "Failed attempts that were given another try."),
     ("cancelled", "cancelled", "Tasks cancelled one by one."),

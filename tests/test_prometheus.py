@@ -29,6 +29,7 @@ def test_every_figure_is_exported_under_its_queues_name(timeline):
     t.advance(1).queue.pause()
 
     samples = scrape(QueueCollector(t.queue, TaskQueue(name="plain")))
+    assert len({(s.name, *s.labels.values()) for s in samples}) == len(samples)
     figures = {s.name.removeprefix("taskqueue_"): s.value for s in samples if s.labels == {"queue": name}}
     assert {name: value for name, value in figures.items() if value} == {
         "waiting": 3,
