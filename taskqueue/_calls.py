@@ -123,7 +123,8 @@ class Call:
         if self._engine.scheduler.state in (State.ABORTED, State.CLOSED):
             what = f"{self.job.fn.__name__}()" if self.job.fn is slot else "call"
             return QueueClosed(
-                f"{self._engine.name!r} was {self._engine.scheduler.state}, which ended this {what}"
+                f"{self._engine.name!r} was {self._engine.scheduler.state}, which ended this {what}; "
+                "to let it finish, shut the queue down with no timeout and no cancel_futures"
             )
         return concurrent.futures.CancelledError(reason)
 
@@ -322,7 +323,7 @@ def request_call(
             (reason,) = around[0].stop_reason
             if isinstance(reason, TaskTimeout):
                 raise TaskTimeout(*reason.args)
-            raise concurrent.futures.CancelledError("its task was stopped")
+            raise concurrent.futures.CancelledError("this request was not sent, as its task was aborted")
         options.priority, options.group = inherited.priority, around[-1].job.options.group
         options.retry, options.has_default_retry = inherited.retry, inherited.has_default_retry
         if inherited.is_call:  # A block is never retried, but its requests are.

@@ -15,7 +15,7 @@ from ._log import logger, name_of
 from ._outcome import Kind, Outcome
 from ._reporter import describe
 from ._safety.interrupts import came_from_signal
-from ._scheduling.job import Attempt
+from ._scheduling.job import Attempt, Job
 
 _NEVER_RETRIED = (KeyboardInterrupt, SystemExit, asyncio.CancelledError, concurrent.futures.CancelledError)
 _TIMEOUTS = (TimeoutError, asyncio.TimeoutError)
@@ -106,14 +106,15 @@ class Classifier:
         if outcome.error is None:
             what = describe(outcome) if outcome.status else _brief(value)  # A response's repr has its URL.
             message = f"{name_of(job.fn)} returned {what}, a failure, on attempt {attempt.number}"
+            message += "; what it returned is this error's .value"
             outcome.error = TaskFailed(message, value)
-        if (asked := self._users_cooldown(failure)) is not None:
+        if (asked := self._users_cooldown(job, failure)) is not None:
             outcome.wait = max(asked, outcome.wait or 0)
         listening = (permit.limiter for permit in attempt.permits if permit.limiter.hears_refusals)
-        outcome.refused_by = [limiter for limiter in listening if self._is_refusal(limiter, outcome, failure)]
+        outcome.refused_by = [it for it in listening if self._is_refusal(job, it, outcome, failure)]
         retry, spent = job.options.retry, attempt.history.spent if attempt.history else 0
         may_retry = may_retry and (spent < retry.times or job.options.has_default_retry)
-        if may_retry and not outcome.is_final and self._is_retryable(retry.on, outcome, failure):
+        if may_retry and not outcome.is_final and self._is_retryable(job, retry.on, outcome, failure):
             outcome.retry_in = retry.backoff.delay(spent + 1) if retry.backoff else 0
         return outcome
 
@@ -132,26 +133,26 @@ class Classifier:
         outcome.kind = Kind.FAILED
         return True
 
-    def _users_cooldown(self, failure: Failure) -> float | None:
+    def _users_cooldown(self, job: Job, failure: Failure) -> float | None:
         if self.cooldown_from is None:
             return None
         try:
             seconds = self.cooldown_from(failure)
             return None if seconds is None else self.capped_cooldown("what cooldown_from returns", seconds)
         except BaseException as mistake:
-            _log(mistake, "cooldown_from failed, so it adds no cooldown")
+            _log(mistake, f"cooldown_from failed for {name_of(job.fn)}, so it adds no cooldown")
             return None
 
-    def _is_refusal(self, limiter: Limiter, outcome: Outcome, failure: Failure) -> bool:
+    def _is_refusal(self, job: Job, limiter: Limiter, outcome: Outcome, failure: Failure) -> bool:
         if limiter.on is None:
             return self.rules is None or outcome.kind is Kind.REFUSED
         try:
             return bool(ask(limiter.on, failure))
         except BaseException as mistake:
-            _log(mistake, "the rate's `on` raised, so the failure counts as a rate error")
+            _log(mistake, f"the rate's `on` raised for {name_of(job.fn)}, so that counts as a rate error")
             return True
 
-    def _is_retryable(self, on: On | None, outcome: Outcome, failure: Failure) -> bool:
+    def _is_retryable(self, job: Job, on: On | None, outcome: Outcome, failure: Failure) -> bool:
         if isinstance(failure.error, _NEVER_RETRIED):
             return False
         if on is None:
@@ -159,9 +160,10 @@ class Classifier:
         try:
             answer = ask(on, failure)
             if answer is not True and answer:
-                logger.error("Retry's `on` returned %s; only True itself retries", _brief(answer))
+                message = "Retry's `on` returned %s for %s, which is not retried; only True itself retries"
+                logger.error(message, _brief(answer), name_of(job.fn))
         except BaseException as mistake:
-            _log(mistake, "Retry's `on` raised, so the task is retried")
+            _log(mistake, f"Retry's `on` raised for {name_of(job.fn)}, so the task is retried")
             return True
         return answer is True
 

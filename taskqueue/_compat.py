@@ -26,7 +26,9 @@ try:
     _ = threading.RLock()._is_owned, threading._active_limbo_lock, threading.Thread()._started  # type: ignore[attr-defined]
     _ = Future()._condition, Future()._state, Future()._waiters
 except AttributeError as missing:
-    raise ImportError(f"taskqueue does not work on Python {sys.version.split()[0]}: {missing}") from missing
+    raise ImportError(
+        f"taskqueue does not work on Python {sys.version.split()[0]} ({missing}): use CPython 3.10 to 3.14"
+    ) from missing
 
 
 def never_report_as_pending(task: "asyncio.Task[Any]") -> None:

@@ -64,13 +64,9 @@ class Reporter:
     def retrying(self, job: Job, attempt: Attempt, outcome: Outcome, now: float) -> None:
         if self.listeners:
             self._send_about("retrying", job, now, failure=outcome.failure, delay=attempt.retry_in)
-        who = name_of(job.fn)
-        if job.options.is_request:
-            parent = job.options.parent and job.options.parent.job
-            who = f"a request of {name_of(parent.fn)}" if parent and parent.task else "a request"
         when = f"in {attempt.retry_in:.2g} s" if attempt.retry_in else "as soon as it may"
         self.last_retry_cause = cause = describe(outcome)
-        what = f"attempt {attempt.number} of {who} failed ({cause}), and is retried {when}"
+        what = f"attempt {attempt.number} of {name_of_job(job)} failed ({cause}), and is retried {when}"
         self._log_some("retry", logging.INFO, what)
 
     def failed(
@@ -173,7 +169,7 @@ class Reporter:
         self.after_unlock.append(partial(logger.error, message, self.name, seconds, names))
 
     def queue_failed(self, error: BaseException) -> None:
-        message = "%r has failed, and so do all its tasks"
+        message = "%r has failed, and so do all its tasks; mend the cause below, and make a new queue"
         self.after_unlock.append(partial(logger.error, message, self.name, exc_info=error))
 
     # Delivery
@@ -209,6 +205,17 @@ class Reporter:
                     call_each(*self._undelivered.popleft())
             finally:
                 self._delivering.release()
+
+
+def name_of_job(job: Job) -> str:
+    """Such as "'fetch'", "a slot() block" or "a request of 'fetch'"."""
+    if not job.options.is_call:
+        return name_of(job.fn)
+    what = "a request" if job.options.is_request else "a slot() block"
+    parent = job.options.parent and job.options.parent.job
+    return (
+        f"{what} of {name_of(parent.fn)}" if parent and parent.task and not parent.options.is_call else what
+    )
 
 
 def describe(outcome: Outcome) -> str:

@@ -299,7 +299,7 @@ def _fit_for_asyncio(error: BaseException) -> BaseException:
         return asyncio.CancelledError(*error.args)
     if not isinstance(error, StopIteration):
         return error
-    replacement = RuntimeError("the task raised StopIteration")  # No asyncio future can hold that.
+    replacement = RuntimeError("the task raised StopIteration, which asyncio cannot pass on: catch it there")
     replacement.__cause__ = error
     return replacement
 

@@ -97,4 +97,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def _when_idle(self, timeout: float | None) -> None:
         self._has_news = False
         if not self._jump(self, NEVER if timeout is None else self._now() + timeout):
-            raise RuntimeError("nothing can ever happen: every coroutine waits, and no timer is due")
+            raise RuntimeError(
+                "nothing can ever happen: every coroutine waits, and no timer is due. Look for a deadlock, "
+                "a paused queue, or a queue that was not given this clock"
+            )

@@ -101,7 +101,8 @@ class Outage(Limiter):
         give_up_at = (self._first_wait_ends or self.held_since) + self._paused_for + self._patience.hold
         if now < give_up_at:
             return min(probe_at, give_up_at)
-        self._give_up(f"it has turned everything away for {now - self.held_since:.0f} s", now)
+        reason = f"it has turned everything away for {now - self.held_since:.0f} s"
+        self._give_up(f"{reason}; try again when it is back, or raise patience=", now)
         return self._probe_at
 
     def rejection(self, demand: Demand, now: float) -> BaseException | None:
@@ -131,9 +132,7 @@ class Outage(Limiter):
     def error(self, reason: str) -> GaveUp:
         failure = self.last_failure
         assert failure is not None
-        error = GaveUp(
-            f"gave up on {failure.host or 'the server'}, and did not send this: {reason}", failure.value
-        )
+        error = GaveUp(f"gave up on {failure.host or 'the server'}, as {reason}", failure.value)
         error.__cause__ = failure.error
         return error
 
@@ -225,11 +224,11 @@ class Outage(Limiter):
         if count:
             self.last_failure = replace(outcome)
         if outcome.kind is Kind.EXHAUSTED:
-            reason = "its credit or quota is used up"
+            reason = "its credit or quota is used up; add credit, or wait until the quota is renewed"
         elif count >= UNAUTHORIZED_TO_GIVE_UP:
-            reason = f"it has turned down the credentials of {count} tasks in a row"
+            reason = f"it has turned down the credentials of {count} tasks in a row; check the key or token"
         elif (outcome.wait or 0) > self._patience.named_wait:
-            reason = f"it asks for a wait of {outcome.wait:.0f} s, which is more than max_cooldown"
+            reason = f"it asks for a wait of {outcome.wait:.0f} s; to wait that long, raise max_cooldown="
         else:
             return False
         self.last_failure = replace(outcome)

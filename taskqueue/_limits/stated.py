@@ -194,8 +194,8 @@ class StatedLimiter(Limiter):
             wait = allowance.ready_at(demand, now) - now
             if wait > self._longest_wait and not self._in_flight:
                 return GaveUp(
-                    f"gave up, and did not send this: the server's quota is used up for the next "
-                    f"{wait:.0f} s, which is more than max_cooldown"
+                    f"gave up, as the server's quota is used up for the next "
+                    f"{wait:.0f} s; to wait that long, raise max_cooldown="
                 )
         return None
 

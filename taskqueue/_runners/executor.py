@@ -76,7 +76,10 @@ def _run_pickled(call: bytes, dumps: Callable[[object], bytes], nonce: str) -> b
         for form in (error, _Remade(error, dumps)):
             if _can_cross(form, dumps):
                 return dumps((where, form))
-        message = f"the task raised a {type(error).__qualname__}, which cannot be pickled: {error}"
+        message = (
+            f"the task raised a {type(error).__qualname__}, which cannot be pickled ({error}): "
+            "catch it in the task, and raise a plain exception"
+        )
         return dumps((where, pickle.PicklingError(message)))
 
 

@@ -23,8 +23,11 @@ from .deadlock import Goal, Wait, is_deadlocked
 _FIRST_LOOK, _LAST_LOOK = 0.05, 2.0
 _LOOP_MAY_MOVE = 0.5  # Seconds in which a loop that this thread has just stopped may start on another.
 
-INTERRUPTED = "a signal handler or finaliser cannot wait on the queue that it interrupted"
-_FORKED = "this task was added before a fork, and runs only in the parent process"
+INTERRUPTED = (
+    "a signal handler or finaliser cannot wait on the queue that it interrupted: "
+    "add the work without waiting for it, or set a flag and wait elsewhere"
+)
+_FORKED = "this task was added before a fork, and runs only in the parent process: add it again here"
 _LOOP = (
     "this blocks the thread of an event loop that the awaited work needs: use `await` instead "
     "(`await task`, `await queue.put_async(...)`, `async with queue`)"

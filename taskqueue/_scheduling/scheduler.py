@@ -18,9 +18,8 @@ from .._clock import NEVER
 from .._errors import QueueClosed, QueueFull, TaskTimeout
 from .._limits.interface import CATCH_UP
 from .._limits.outage import Blame, History, Outage, Patience
-from .._log import name_of
 from .._outcome import Kind, Outcome
-from .._reporter import Reporter
+from .._reporter import Reporter, name_of_job
 from .._stats import State
 from . import holds, states
 from .gatekeeper import Gatekeeper
@@ -150,7 +149,10 @@ class Scheduler:
         error = self.refusal(job, is_follow_up)
         if error is None and room is None and not job.options.is_call and self._has_no_room_for(job):
             name, size = self.reporter.name, self.max_size
-            error = QueueFull(f"{name!r} holds its max_size of {size} tasks; put() waits for room")
+            error = QueueFull(
+                f"{name!r} did not take {name_of_job(job)}, as it holds its max_size of {size} tasks; "
+                "put() waits for room"
+            )
         if error is None:
             self.apply(now, "add")
         else:
@@ -158,15 +160,20 @@ class Scheduler:
         return error is not None
 
     def refusal(self, job: Job, is_follow_up: bool) -> BaseException | None:
-        name = self.reporter.name
         if self.failure is not None:
             return self.failure.with_traceback(self._failure_traceback)  # Or it would grow with each raise.
         if self.state is State.ABORTED:
-            return QueueClosed(f"{name!r} takes no more tasks: it was aborted")
+            return self._closed_to(job, "it was aborted")
         is_nested = job.options.parent in self.running and self.allows_retries
         if self.state is State.CLOSED and not (is_nested or (is_follow_up and self.allows_follow_ups)):
-            return QueueClosed(f"{name!r} takes no more tasks: {self.closed_because}")
+            return self._closed_to(job, self.closed_because)
         return None
+
+    def _closed_to(self, job: Job, reason: str) -> QueueClosed:
+        return QueueClosed(
+            f"{self.reporter.name!r} did not take {name_of_job(job)}, as {reason}; add work before "
+            "the queue ends, such as inside its `with` block"
+        )
 
     def _has_no_room_for(self, job: Job) -> bool:
         if self.max_size is None or job.options.is_request or job.options.parent is not None:
@@ -633,7 +640,7 @@ class Scheduler:
 
     def _reject(self, now: float, job: Job, error: BaseException) -> bool:
         self.reporter.gave_up(job.options.key, error)
-        self.fail(now, job, error, is_logged=True)
+        self.fail(now, job, _unsent(job, error), is_logged=True)
         return True
 
     def _stop_callable(self, job: Job, reason: object, interrupt: bool) -> None:
@@ -672,13 +679,19 @@ class Scheduler:
         """A timeout is a failure like any other, so the user's rules look at it, outside the lock."""
         job, attempt.timer = attempt.job, None
         if job.state is RUNNING:
-            error = TaskTimeout(f"{name_of(job.fn)} ran for its timeout of {job.options.timeout:g} s")
+            error = TaskTimeout(
+                f"{name_of_job(job)} ran for its timeout of {job.options.timeout:g} s; "
+                "if it needs longer, raise timeout="
+            )
             self.after_unlock.append(partial(self._classify_timeout, attempt, error))
             job.state = states.TIME_OUT[job.state]
             self._stop_callable(job, error, True)
 
     def _miss_deadline(self, job: Job, now: float, why: str = "was not done by") -> None:
-        error = TaskTimeout(f"{name_of(job.fn)} {why} its deadline of {job.options.deadline:g} s")
+        error = TaskTimeout(
+            f"{name_of_job(job)} {why} its deadline of {job.options.deadline:g} s; "
+            "that includes all its waits, so raise deadline= or its priority"
+        )
         attempt = job.attempt
         if attempt is not None and job.state in (STARTING, RUNNING, TIMED_OUT, TIMED_OUT_AND_ENDED):
             for counters in self._counters_of(job):
@@ -719,8 +732,11 @@ class Scheduler:
         if job.task is None or (outage := job.key_gate.outage).held_since != held_since:
             return
         if job.state in (WAITING, BACKING_OFF) and outage.is_unexplained(now):
-            reason = f"a request outside any task waits {job.options.patience:g} s at most"
-            self.fail(now, job, outage.error(reason))
+            reason = (
+                f"it is down, and a request outside any task waits {job.options.patience:g} s at most; "
+                "to wait longer, give the queue a patience="
+            )
+            self.fail(now, job, _unsent(job, outage.error(reason)))
         else:
             self.expiries.set(now + 1, partial(self._lose_patience, job, held_since))
 
@@ -779,3 +795,9 @@ class Scheduler:
 
     def _counters_of(self, job: Job) -> list[Counters]:
         return [self.counters] if job.key_gate is None else [self.counters, job.key_gate.counters]
+
+
+def _unsent(job: Job, error: BaseException) -> BaseException:
+    """A limit's error says why it gave up. This adds whose error it is."""
+    error.args = (f"{name_of_job(job)} was not sent: {error}",)
+    return error

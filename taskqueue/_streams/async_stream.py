@@ -188,7 +188,7 @@ class _AsyncWakeup:
 
     async def wait(self) -> None:
         if self._waiter is not None:
-            raise RuntimeError("a stream can have only one consumer at a time")
+            raise RuntimeError("a stream can have only one consumer at a time: read it in one loop")
         try:
             self._waiter = waiter = asyncio.get_running_loop().create_future()
             if not self._is_rung:

@@ -231,7 +231,8 @@ class Buffer(Generic[Item, T]):
 
     def stop_reading(self, error: BaseException) -> None:
         if isinstance(error, StopIteration | StopAsyncIteration):  # It would pass for the end of the items.
-            cause, error = error, RuntimeError(f"adding an item raised {type(error).__name__}")
+            advice = "look for a bare next() in the functions that the stream was given"
+            cause, error = error, RuntimeError(f"adding an item raised {type(error).__name__}: {advice}")
             error.__cause__ = cause
         if self.error is None:
             self.error = error

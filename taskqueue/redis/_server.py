@@ -83,8 +83,8 @@ class Server:
             said = said.replace(password, "***")
         if is_temporary:
             raise Unreachable(said)
-        hint = " (check the user name and password)" if is_login else ""
-        raise SharedRateError(f"Redis at {self.address} turned us away{hint}: {said}")
+        hint = "the user name and password" if is_login else "that this user's ACL allows it"
+        raise SharedRateError(f"Redis at {self.address} turned the queue away (check {hint}): {said}")
 
 
 def text(value: object) -> str:
