@@ -5,7 +5,7 @@ SAFE_SHARE = 0.98  # Of the limit. The server has shown that it keeps up with th
 # Cooldowns break up a limit's refusals until they look random too. So with those, only a rate is safe that
 # the server kept up on average until a probe met its limit. Each refusal above it weakens the evidence.
 FADE_WITH_WAIT = 0.9
-FIRST_STRAYS = 2  # Excused before any limit is known, since a false one would be far too low.
+FIRST_STRAYS = 1  # Excused before any limit is known, since a false one would be far too low.
 MOST_STRAYS = 4  # In excess of the expected number. Chance rarely brings more.
 PROOF = 0.5  # One stray is none: the limit may have been set a little too high.
 FADE = 0.7  # What is left of the evidence after a probe that met no stray.

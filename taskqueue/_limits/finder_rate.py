@@ -30,16 +30,16 @@ DEEPEST_DIP = 0.85  # An average that is lower still is mostly time wasted in a 
 PROBE_AFTER_DOUBT = 0.2  # For a limit that rests on a few calls, or on what may have been an outage.
 
 # The seconds in which the probe doubles.
-QUICKEST_DOUBLING = 0.3  # Any quicker, and a window of one second is far overrun before it objects.
+QUICKEST_DOUBLING = 0.35  # Any quicker, and a window of one second is far overrun before it objects.
 ROUND_TRIPS = 2  # Slow enough to hear of an overshoot before it doubles,
-CALLS_PER_DOUBLING = 32  # to lose about one call in a hundred to refusals,
+CALLS_PER_DOUBLING = 40  # to lose about one call in a hundred to refusals,
 DOUBLING_PER_SECOND_LOST = 8  # and a thirtieth of the time to cooldowns,
 SLOWEST_DOUBLING = 20.0  # but quick enough to find within minutes that the limit has risen.
 DOUBLING_AFTER_DOUBT = 8.0
-SURPRISE = 0.15  # A limit that has moved by this share is checked twice as soon.
+SURPRISE = 0.25  # A limit that has moved by this share is checked twice as soon.
 
 # A measurement needs this many seconds and starts, or else a cooldown, which is too dear to wait for more.
-FEWEST_SECONDS, FEWEST_STARTS = 0.25, 10
+FEWEST_SECONDS, FEWEST_STARTS = 0.25, 6
 RECENT_SECONDS, RECENT_CALLS = 1.0, 16  # "Just before". Most limits count by the second.
 LONG_SHUT = 2.5  # Seconds. No limit that counts by the second is shut for so long, even with rounding.
 ALIKE = 1.5  # Counts within this factor of each other are the same window's.
