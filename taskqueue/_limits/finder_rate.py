@@ -23,11 +23,12 @@ LOWEST_RATE, HIGHEST_RATE = 0.01, 1e6
 SMALLEST_STEP = 0.01  # Of the rate, since each change calls a user's hook.
 
 # Shares of the limit.
-CRUISE = 0.98
+CRUISE = 0.98  # Room for calls that bunch up on their way.
 FIRST_PROBE = 0.003  # So a test of the limit lies about four doublings away.
 BOLD_PROBE = 0.4  # One that gets this far shows that the limit has risen, and grows twice as fast.
 DEEPEST_DIP = 0.85  # An average that is lower still is mostly time wasted in a cooldown.
 PROBE_AFTER_DOUBT = 0.2  # For a limit that rests on a few calls, or on what may have been an outage.
+LEAST_PROBE_AFTER_DOUBT = 0.3  # Starts a second. An outage early in a job leaves a limit of almost nothing.
 
 # The seconds in which the probe doubles.
 QUICKEST_DOUBLING = 0.35  # Any quicker, and a window of one second is far overrun before it objects.
@@ -35,17 +36,18 @@ ROUND_TRIPS = 2  # Slow enough to hear of an overshoot before it doubles,
 CALLS_PER_DOUBLING = 40  # to lose about one call in a hundred to refusals,
 DOUBLING_PER_SECOND_LOST = 8  # and a thirtieth of the time to cooldowns,
 SLOWEST_DOUBLING = 20.0  # but quick enough to find within minutes that the limit has risen.
-DOUBLING_AFTER_DOUBT = 8.0
-SURPRISE = 0.25  # A limit that has moved by this share is checked twice as soon.
+DOUBLING_AFTER_DOUBT = 8.0  # Back at speed soon after an outage, yet no burst into a second window.
+SURPRISE = 0.15  # A limit that has moved by this share is checked twice as soon.
 
 # A measurement needs this many seconds and starts, or else a cooldown, which is too dear to wait for more.
-FEWEST_SECONDS, FEWEST_STARTS = 0.25, 6
+FEWEST_SECONDS, FEWEST_STARTS = 0.25, 10
 RECENT_SECONDS, RECENT_CALLS = 1.0, 16  # "Just before". Most limits count by the second.
 LONG_SHUT = 2.5  # Seconds. No limit that counts by the second is shut for so long, even with rounding.
 ALIKE = 1.5  # Counts within this factor of each other are the same window's.
 DOUBLINGS_PER_WINDOW = 3  # So the probe takes a window to reach the limit.
 USUAL_WINDOW = 60.0  # A first long shut counts for no more than this.
-SHUT_GAP_SHARE, LONGEST_SHUT_GAP = 1.5, 1.0  # Of the time shut so far, and in seconds.
+# While the server is shut, a start waits this share of the time so far, up to so many seconds.
+SHUT_GAP_SHARE, LONGEST_SHUT_GAP = 1.5, 1.0
 
 
 @dataclass(slots=True)
@@ -170,7 +172,8 @@ class RateEstimator:
         elif not self._limit:
             average = calls / (min(at, shut.began + USUAL_WINDOW) - began)
             self._set_limit(average, average, shut, at)
-            self._probe, self._doubling = PROBE_AFTER_DOUBT * self._limit, DOUBLING_AFTER_DOUBT
+            self._probe = max(PROBE_AFTER_DOUBT * self._limit, LEAST_PROBE_AFTER_DOUBT)
+            self._doubling = DOUBLING_AFTER_DOUBT
         self._measured, self._refusals = (at, self._calls), 0
 
     def _set_limit(self, limit: float, average: float, shut: Shut, at: float) -> None:

@@ -110,24 +110,11 @@ class QueueEstimator:
     compared with the quickest. Calls can also just get slower, which shows when fewer slots do not help.
     """
 
-    __slots__ = (
-        "_before_cut",
-        "_early",
-        "_first",
-        "_most",
-        "_round",
-        "_rounds_held",
-        "quickest",
-        "slots",
-        "stretch",
-    )
-
     GROW_BELOW = 1.4  # Times the quickest. Chance explains that much.
     HALVE_ABOVE = 2.2  # Then half as many still keep the server's workers busy.
     HELPED = 1.4  # Halving a queue makes calls twice as quick. This is halfway there.
-    ROUNDS_TO_RECHECK = (
-        12  # The quickest round may have queued too. Halving for one round in so many costs 3%.
-    )
+    # The quickest round may have queued too. Halving for one round in so many costs 3% at most.
+    ROUNDS_TO_RECHECK = 12
     PRECISION = 0.12  # Of a round's mean. The more that calls differ, the more of them that takes,
     FEWEST_CALLS, MOST_CALLS = 12, 200
     FIRST_CALLS = 4  # but only the very first ones are sure to meet no queue.
@@ -188,9 +175,8 @@ class QueueEstimator:
             before = self.slots
             self._decide(math.exp(mean), at_most, slots)
             size = max(self.FEWEST_CALLS, variance / self.PRECISION**2)
-            if (
-                self.slots <= before or slots < before
-            ):  # Growth is in a hurry. Otherwise there is time for more.
+            is_growing = slots == before < self.slots
+            if not is_growing:  # Then there is time for a larger sample.
                 size = max(size, min(slots, self.slots))
             self._round = Round(int(min(size, self.MOST_CALLS)))
 

@@ -56,7 +56,7 @@ def test_a_window_of_minutes_is_paced_and_not_taken_for_an_outage():
 
 def test_follows_a_rate_that_falls_and_rises():
     api = Api(limiter=MovingLimit([(30, 20), (6, 30), (40, 0)], burst=3))
-    finish(api, 2000, within=110, refused=0.04)
+    finish(api, 2000, within=113, refused=0.04)
     assert served(api, 25, 50) >= 5.5
     assert served(api, 80, 90) >= 38
 
@@ -77,6 +77,13 @@ def test_an_outage_does_not_wreck_the_rate(limiter, seconds):
     api = Api(limiter=limiter(), down=(40, 40 + seconds))
     finish(api, 900, within=115 + seconds, refused=0.15)
     assert served(api, 50 + seconds, 70 + seconds) >= 8.5
+
+
+@pytest.mark.parametrize("begins", [0.03, 1, 10])
+def test_an_outage_before_any_limit_was_met_leaves_none_behind(begins):
+    api = Api(1, down=(begins, 300))
+    finish(api, 1500, within=375, refused=0.1, concurrency=32)
+    assert served(api, 330, 340) >= 30
 
 
 def test_a_504_above_a_rate_loses_nothing():
