@@ -29,7 +29,8 @@ def run(*command, **how):
 def site(request, tmp_path_factory):
     home = tmp_path_factory.mktemp("install")
     clone, site, pip = home / "clone", home / "site", [sys.executable, "-m", "pip"]
-    shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(".*", "__pycache__", "build", "*.egg-info"))
+    untracked = shutil.ignore_patterns(".*", "__pycache__", "build", "*.egg-info")
+    shutil.copytree(ROOT, clone, symlinks=True, ignore=untracked)
     if request.param == "wheel":
         run(*pip, "wheel", *OFFLINE, "--wheel-dir", home, clone)
         (source,) = home.glob("taskqueue-*-py3-none-any.whl")
@@ -43,11 +44,13 @@ def site(request, tmp_path_factory):
 
 
 def test_it_runs_the_readme(site):
+    pytest.importorskip("openai")
     # -S leaves out the editable install; the dependencies are still on the path.
     path = os.pathsep.join([str(site), str(Path(find_spec("typing_extensions").origin).parent)])
     with with_live_api(code_of(ROOT / "README.md") + "\nimport taskqueue; print(taskqueue.__file__)") as code:
         said = run(sys.executable, "-S", "-c", code, cwd=site.parent, env={**os.environ, "PYTHONPATH": path})
-    assert said.split()[-1] == str(site / "taskqueue" / "__init__.py") and "failed:" not in said
+    assert said.split()[-1] == str(site / "taskqueue" / "__init__.py")
+    assert said.count("positive or negative?") == 3  # The mock echoes each prompt.
 
 
 def test_it_holds_every_file_of_the_package_and_nothing_else(site):
@@ -56,6 +59,12 @@ def test_it_holds_every_file_of_the_package_and_nothing_else(site):
 
     assert files(site / "taskqueue") == files(ROOT / "taskqueue")
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"taskqueue"}
+
+
+def test_the_skill_carries_its_own_copy_of_the_pages_that_it_shares(site):
+    pages = list(site.glob("taskqueue/skills/*/references/*.md"))
+    assert pages and not any(page.is_symlink() for page in pages)
+    assert all(page.read_text() == (ROOT / "docs" / page.name).read_text() for page in pages)
 
 
 TYPED = """
