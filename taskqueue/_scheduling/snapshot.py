@@ -104,10 +104,13 @@ def first_rate(gate: LimitedGate) -> Limiter | None:
 
 
 def given_up(now: float, scheduler: Scheduler, group: Group) -> BaseException | None:
-    """The `GaveUp`, if every key that a stream has used has given up. Its requests' keys come first."""
-    lane, keys = (
-        (scheduler.requests, group.request_keys) if group.request_keys else (scheduler.tasks, group.task_keys)
+    """The `GaveUp`, if every key that a stream has used has given up, for its requests or its tasks."""
+    return _all_given_up(now, scheduler.requests, group.request_keys) or _all_given_up(
+        now, scheduler.tasks, group.task_keys
     )
+
+
+def _all_given_up(now: float, lane: Lane, keys: set[Hashable]) -> BaseException | None:
     error, demand = None, JobOptions(cost=ONE_START)
     for key in keys:
         limiters = lane.keys[key].asked if key in lane.keys else []

@@ -77,6 +77,21 @@ def test_a_request_inherits_its_tasks_priority(play):
     assert paths == ["/slow"] + ["/urgent"] * 5 + ["/slow"] * 4
 
 
+def test_a_stream_stops_when_its_tasks_raise_for_a_revoked_key(play):
+    items = iter(range(5000))
+
+    async def job(queue, client):
+        async def fetch(_):
+            (await client.get("/")).raise_for_status()
+
+        with pytest.raises(GaveUp, match="credentials"):
+            async for _, task in queue.stream_async(fetch, items):
+                task.exception()
+
+    _, sent = play(job, lambda *_: 401)
+    assert len(sent) < 200 and len(list(items)) > 4000
+
+
 def test_per_key_limits_each_host_and_not_the_tasks_together(play):
     def job(queue, client):
         return asyncio.gather(*(queue.add_async(client.get, f"https://{n % 10}.example") for n in range(30)))
