@@ -13,7 +13,7 @@ from ._failure import Failure, On, ask
 from ._limits.interface import Limiter
 from ._log import logger, name_of
 from ._outcome import Kind, Outcome
-from ._reporter import describe
+from ._reporter import describe, name_of_job
 from ._safety.interrupts import came_from_signal
 from ._scheduling.job import Attempt, Job
 
@@ -105,7 +105,7 @@ class Classifier:
         failure = outcome.failure = Failure(outcome.error, value, attempt.number)
         if outcome.error is None:
             what = describe(outcome) if outcome.status else _brief(value)  # A response's repr has its URL.
-            message = f"{name_of(job.fn)} returned {what}, a failure, on attempt {attempt.number}"
+            message = f"{name_of_job(job)} returned {what}, a failure, on attempt {attempt.number}"
             message += "; what it returned is this error's .value"
             outcome.error = TaskFailed(message, value)
         if (asked := self._users_cooldown(job, failure)) is not None:
