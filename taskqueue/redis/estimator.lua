@@ -15,6 +15,7 @@ local DEEPEST_CUT = 8  -- Times, in one step.
 local STARTS_PER_DOUBLING, COSTS_PER_DOUBLING = 24, 7
 local KEEPING_UP = 1.25  -- Starts this much further apart than planned still show that the rate is wanted.
 local OVERTAKING = 0.02  -- Seconds within which requests may swap places on their way to the server.
+local STALL = 0.25  -- Seconds for which a busy machine may keep a start waiting. Any longer is idle time.
 local LONGEST_GAP = 5  -- Between starts, while the server refuses them all.
 local LONG_WINDOW = 5  -- A server that remembers for so many seconds refuses too late for any guess.
 local OUTAGE = 120  -- A server that is shut for longer is down, which says nothing about its limit.
@@ -54,7 +55,7 @@ local function lag_memory(state) return math.max(8, 2 * state.latency * state.ra
 -- Returns the sample to give to `ended` with the outcome.
 function estimator.started(state, since_last)
   if state.starts > 0 then
-    state.clock = state.clock + math.min(since_last, state.gap + state.latency + state.named_wait + OVERTAKING)
+    state.clock = state.clock + math.min(since_last, state.gap + state.latency + state.named_wait + STALL)
     state.named_wait = math.max(0, state.named_wait - since_last)
     local memory = lag_memory(state)
     state.lag = state.lag + (math.min(since_last / state.gap, memory) - state.lag) / memory

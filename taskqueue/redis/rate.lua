@@ -51,18 +51,20 @@ local function earliest_fit(limit, start)
 end
 
 local function correct(limit, fix)
+  if fix.debt > 0 then return record(limit, math.max(now, limit.latest), fix.debt) end
   local expiry, amount = entry(limit, fix.index)
-  if fix.debt > 0 then
-    record(limit, math.max(now, limit.latest), fix.debt)
-  elseif math.abs(expiry - fix.expiry) < 1e-6 and fix.amount < amount then
+  local freed = math.abs(expiry - fix.expiry) < 1e-6 and math.max(0, amount - fix.amount) or 0
+  if freed > 0 then
     redis.call('HSET', limit.key, fix.index, text(expiry) .. ' ' .. text(fix.amount))
-    limit.used = limit.used - (amount - fix.amount)
-    local seconds = (amount - fix.amount) * limit.gap
-    limit.next = limit.next - seconds
-    if fix.was_used then limit.refunded_at = now end
-    if fix.is_call then limit.next_call = limit.next_call - seconds end
-    if limit.estimate then estimator.unused(limit.estimate) end
+    limit.used = limit.used - freed
   end
+  if limit.estimate then  -- Its log is too short to tell, and it only ever gives back a whole start.
+    estimator.unused(limit.estimate)
+    freed = 1
+  end
+  limit.next = limit.next - freed * limit.gap
+  if fix.is_call then limit.next_call = limit.next_call - freed * limit.gap end
+  if fix.was_used and freed > 0 then limit.refunded_at = now end
 end
 
 -- Loading

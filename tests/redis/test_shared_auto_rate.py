@@ -1,5 +1,6 @@
 """One automatic rate for many queues. How well it is found is tested on simulated time."""
 
+import json
 import time
 from urllib.request import ProxyHandler, build_opener
 
@@ -56,6 +57,19 @@ def test_a_given_limit_is_never_exceeded(shared, make_queue, as_max):
     rate = shared(AutoRate(12)) if as_max else [shared("auto"), shared("12/s", "ceiling")]
     began = time.monotonic()
     assert_paced(finish(make_queue(rate=rate), 10, time.monotonic), began, 12, 1)
+
+
+def test_a_start_that_is_given_back_late_is_not_measured_as_accepted(server, shared, make_queue):
+    def parent():
+        time.sleep(0.1)
+        finish(other, 1)  # Its call makes the server forget the parent's start.
+        with queue.slot():
+            pass
+
+    queue, other = make_queue(rate=shared("auto")), make_queue(rate=shared("auto"))
+    finish(queue, 1, parent)
+    queue.shutdown(), other.shutdown()
+    assert json.loads(server.client().hget("taskqueue:auto:v1:api", "estimate"))["starts"] == 2
 
 
 def test_the_rate_outlasts_a_restart(server, shared, make_queue):
