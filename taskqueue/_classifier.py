@@ -111,7 +111,11 @@ class Classifier:
         if (asked := self._users_cooldown(job, failure)) is not None:
             outcome.wait = max(asked, outcome.wait or 0)
         listening = (permit.limiter for permit in attempt.permits if permit.limiter.hears_refusals)
-        outcome.refused_by = [it for it in listening if self._is_refusal(job, it, outcome, failure)]
+        refused_by = [it for it in listening if self._is_refusal(job, it, outcome, failure)]
+        if any(limiter.is_found_for_all for limiter in refused_by):
+            # An automatic cap sees only its own process's calls, and would blame them for the fleet's rate.
+            refused_by = [limiter for limiter in refused_by if limiter.rate or not limiter.is_automatic]
+        outcome.refused_by = refused_by
         retry, spent = job.options.retry, attempt.history.spent if attempt.history else 0
         may_retry = may_retry and (spent < retry.times or job.options.has_default_retry)
         if may_retry and not outcome.is_final and self._is_retryable(job, retry.on, outcome, failure):

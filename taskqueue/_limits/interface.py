@@ -120,6 +120,7 @@ class Limiter(ABC):
     on: On | None = None  # The user's rule for which failures mean "too fast".
     hears_refusals = False  # Whether to work out `outcome.refused_by` for it.
     is_automatic = False
+    is_found_for_all = False  # As its `Limit` is.
     # Its permit stands for a slot, so a nested call that borrows the slot shares the permit.
     is_lease = False
     next_decision = NEVER  # When to call `decide`. It is read again after `acquire`, `record` and `decide`.

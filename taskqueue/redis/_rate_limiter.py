@@ -50,7 +50,8 @@ class SharedRateLimiter(Limiter):
         self._auto = next((rate for rate in rates.values() if isinstance(rate, AutoRate)), None)
         if self._auto:
             self.rate = self._found_rate = min(_FIRST_RATE, self._auto.max or NEVER)
-            self.on, self.hears_refusals = self._auto.on, True
+            self.on = self._auto.on
+            self.hears_refusals = self.is_found_for_all = True
         else:
             self.rate, self.period = self._limits[0]["count"], self._limits[0]["per"]
         self._owner = owner

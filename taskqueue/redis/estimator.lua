@@ -71,9 +71,10 @@ end
 
 local function grow_probe(state, sample)
   -- Slow enough to hear of an overshoot before it grows, and to pay for one only rarely.
-  local doubling = math.max(0.25, 1.5 * state.latency)
+  local feedback = state.refusal_latency or state.latency
+  local doubling = math.max(0.25, 1.5 * feedback)
   if state.limit > 0 then
-    local thrifty = math.min(math.max(STARTS_PER_DOUBLING / state.limit, state.window, 1), 30)
+    local thrifty = math.min(math.max(STARTS_PER_DOUBLING / state.limit, state.window, 6 * feedback, 1), 30)
     -- A probe that gets far suggests that the limit rose.
     doubling = math.max(doubling, thrifty / (1 + 10 * state.probe / state.limit))
     if state.was_quota_spent then doubling = math.max(doubling, thrifty / 3) end
@@ -154,7 +155,10 @@ function estimator.ended(state, outcome)
     state.noise = state.noise + ((outcome.refused and 1 or 0) - state.noise) / 60
   end
   state.noise = 0.9995 * state.noise  -- So that a mistaken belief in it cannot last.
-  if outcome.refused then return note_refusal(state, sample, outcome.wait) end
+  if outcome.refused then
+    state.refusal_latency = 0.8 * (state.refusal_latency or outcome.duration) + 0.2 * outcome.duration
+    return note_refusal(state, sample, outcome.wait)
+  end
   state.latency = state.latency + (outcome.duration - state.latency) * (state.latency > 0 and 0.1 or 1)
   state.excess = math.max(0, state.excess - 0.02 - 2 * state.noise)
   local run = state.run

@@ -1,6 +1,8 @@
 """One automatic rate for many queues. How well it is found is tested on simulated time."""
 
+import concurrent.futures as cf
 import json
+import threading
 import time
 from urllib.request import ProxyHandler, build_opener
 
@@ -44,6 +46,23 @@ def test_refusals_in_one_slow_the_others(shared, make_queue):
         finish(refused, 4, lambda: current().attempt > 3 or boom())
     finish(other, 1)
     assert other.stats().rate < before and other.stats().rate_decreases
+
+
+def test_refusals_are_not_blamed_on_one_processs_concurrency(shared, make_queue):
+    def refused_in_a_crowd():
+        with crowd:
+            running.append(None)
+            is_refused = len(running) > 2
+        time.sleep(0.25)
+        running.pop()
+        return is_refused and boom()
+
+    crowd, running = threading.Lock(), []
+    queue = make_queue("auto", rate=shared("auto"))
+    speed_up(queue)
+    before = queue.concurrency
+    cf.wait([queue.add(refused_in_a_crowd) for _ in range(20)])
+    assert queue.stats().failed and queue.concurrency >= before
 
 
 def test_other_failures_and_costs_change_nothing(shared, make_queue):
