@@ -20,6 +20,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from taskqueue import Backoff, Retry, TaskQueue, current, http_queue
+from taskqueue._streams.journal import copies
 from tests.streams.plain_values import VALUES, shape
 from tests.support.scripts import output_of
 from tests.support.tasks import Boom, Coroutines
@@ -80,6 +81,16 @@ def test_the_third_copy_matches_the_third(run):
     answers = iter([1, 0, 3])
     run(Work(lambda _: 3 // next(answers)), "aaa")
     assert run(Work(lambda _: "new"), "aaaa") == [3, "new", 1, "new"]
+
+
+@pytest.mark.parametrize("bits", [8, copies._FILTER_BITS], ids=["a full filter", "an empty filter"])
+def test_copies_are_counted_however_far_apart(make_queue, path, monkeypatch, bits):
+    def results(work):
+        return [task.result() for _, task in make_queue(1).stream(work, items, journal=path, ordered=True)]
+
+    monkeypatch.setattr(copies, "_FILTER_BITS", bits)
+    items, numbers = [*range(600), 599, 0, 300, 0], iter(range(999))
+    assert results(Work(lambda _: next(numbers))) == results(Work(lambda _: "new")) == list(range(604))
 
 
 def test_an_item_is_known_by_its_content_before_the_call(run):

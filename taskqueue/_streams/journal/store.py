@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..._compat import holding
+from .copies import Copies
 
 APPLICATION_ID = int.from_bytes(b"tskq", "big")
 VERSION = 1
@@ -23,13 +24,7 @@ _TABLES = (
     "CREATE TABLE results (item BLOB NOT NULL, copy INTEGER NOT NULL, encoding TEXT NOT NULL,"
     " result BLOB NOT NULL, checksum INTEGER NOT NULL, PRIMARY KEY (item, copy))",
 )
-# How often this run has met each item. It is a scratch table on disk, so that memory stays flat.
-_SEEN = "CREATE TEMP TABLE seen (item BLOB PRIMARY KEY, copies INTEGER NOT NULL) WITHOUT ROWID"
-_COUNT = "INSERT INTO seen VALUES (?, 1) ON CONFLICT (item) DO UPDATE SET copies = copies + 1"
-_FIND = (
-    "SELECT copies, encoding, result, checksum FROM seen"
-    " LEFT JOIN results ON results.item = seen.item AND copy = copies WHERE seen.item = ?"
-)
+_FIND = "SELECT encoding, result, checksum FROM results WHERE item = ? AND copy = ?"
 
 
 class Row(NamedTuple):
@@ -69,11 +64,13 @@ class Store:
     def find(self, item: bytes) -> tuple[int, Row | None]:
         """Count one more copy of the item. Returns that copy's number, and its row if it has one."""
         try:
-            copy, encoding, result, checksum = holding(self._lock, self._count_and_find, item)
+            copy = self._copies.count(item)
+            found = self._query(_FIND, (item, copy)) if self._had_results else None
         except sqlite3.Error as error:
             raise self._explain(error) from error
-        if encoding is None:
+        if not found:
             return copy, None
+        encoding, result, checksum = found[0]
         if type(result) is not bytes or zlib.crc32(result) != checksum:
             raise self._damaged()
         return copy, Row(item, copy, encoding, result)
@@ -83,16 +80,15 @@ class Store:
         statement = "INSERT OR REPLACE INTO results VALUES " + ",".join(["(?,?,?,?,?)"] * len(rows))
         values = [value for row in rows for value in (*row, zlib.crc32(row.result))]
         try:
-            holding(self._lock, self._db.execute, statement, values)
+            self._query(statement, values)
         except (sqlite3.Error, OverflowError) as error:
             raise self._explain(error) from error
 
     def close(self) -> None:
         holding(self._lock, self._db.close)
 
-    def _count_and_find(self, item: bytes) -> tuple[int, str | None, bytes, int]:
-        self._db.execute(_COUNT, (item,))
-        return self._db.execute(_FIND, (item,)).fetchall()[0]  # type: ignore[no-any-return]
+    def _query(self, statement: str, values: Sequence[Any]) -> list[Any]:
+        return holding(self._lock, lambda: self._db.execute(statement, values).fetchall())
 
     def _prepare_file(self) -> None:
         """Never opens a file that exists: closing it would drop the locks that this process has on it."""
@@ -140,7 +136,9 @@ class Store:
         db.execute("PRAGMA synchronous = NORMAL")  # A power cut may lose the last rows, but never the file.
         db.execute("PRAGMA temp_store = FILE")
         db.execute("PRAGMA temp.journal_mode = OFF")
-        db.execute(_SEEN)
+        db.execute("PRAGMA wal_autocheckpoint = 4000")  # Pages. Each checkpoint waits for the disk.
+        self._copies = Copies(self._query)
+        self._had_results = bool(self._query("SELECT 1 FROM results LIMIT 1", ()))
         return created
 
     def _set_up(self) -> None:

@@ -1,0 +1,45 @@
+"""Counting how often a run has met each item, in flat memory."""
+
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+_FILTER_BITS = 1 << 25  # 4 MB. After a million items, it sends one new item in 300 to the table.
+_ITEMS_PER_INSERT = 512
+_TWO_NUMBERS = struct.Struct("<II")
+
+
+class Copies:
+    """The counts are in a scratch table on disk. A Bloom filter spares most items the trip there.
+
+    One thread at a time calls it.
+    """
+
+    def __init__(self, query: Callable[[str, Sequence[Any]], list[Any]]) -> None:
+        self._query = query
+        self._filter = bytearray(_FILTER_BITS // 8)
+        self._new: list[bytes] = []  # Met once, and not yet in the table.
+        query("CREATE TEMP TABLE seen (item BLOB PRIMARY KEY, copies INTEGER NOT NULL) WITHOUT ROWID", ())
+
+    def count(self, item: bytes) -> int:
+        """Which copy of the item this is, from 1. The item is a hash, so its bytes serve the filter."""
+        is_new = False
+        for number in _TWO_NUMBERS.unpack_from(item):
+            index, bit = divmod(number % _FILTER_BITS, 8)
+            is_new |= not self._filter[index] & 1 << bit
+            self._filter[index] |= 1 << bit
+        if is_new:
+            self._new.append(item)
+            if len(self._new) == _ITEMS_PER_INSERT:
+                self._insert_new()
+            return 1
+        self._insert_new()
+        self._query(
+            "INSERT INTO seen VALUES (?, 1) ON CONFLICT (item) DO UPDATE SET copies = copies + 1", (item,)
+        )
+        return int(self._query("SELECT copies FROM seen WHERE item = ?", (item,))[0][0])
+
+    def _insert_new(self) -> None:
+        if self._new:
+            self._query("INSERT INTO seen VALUES " + ",".join(["(?,1)"] * len(self._new)), self._new)
+            self._new = []
