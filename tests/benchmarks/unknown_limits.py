@@ -5,6 +5,7 @@ python -m tests.benchmarks.unknown_limits [server ...]
 
 import asyncio
 import itertools
+import logging
 import random
 import sys
 import threading
@@ -25,7 +26,6 @@ from docs.examples.servers import serve
 from taskqueue import http_queue
 from tests.benchmarks.flask_apps import gunicorn
 from tests.benchmarks.limiters import FixedWindow, LeakyBucket, MovingLimit, Server, SlidingWindow
-from tests.benchmarks.plot import draw_moving_limit
 from tests.support.nginx import nginx, nginx_with_cap
 from tests.support.programs import find
 
@@ -38,7 +38,7 @@ class Client:
 
     def __init__(self, url, timeout):
         self.url, self.timeout, self.began = url, timeout, time.monotonic()
-        self.successes, self.refusals, self.rates = [], [], []
+        self.successes, self.refusals = [], []
 
     def now(self):
         return time.monotonic() - self.began
@@ -56,11 +56,7 @@ class Client:
 
 
 def ours(client, count, **options):
-    def note_rate(event):
-        if event.kind == "limit_changed" and event.limit == "rate":
-            client.rates.append((client.now(), event.value))
-
-    with http_queue(on_event=None if count else note_rate, **options) as queue:
+    with http_queue(**options) as queue:
         for _, task in queue.stream(client.get, range(count) if count else itertools.count()):
             task.exception()
             if not count and client.now() > sum(seconds for _, seconds in STAGES):
@@ -154,13 +150,14 @@ ROWS = [
 
 
 def run(server, count, contender):
+    logging.getLogger("taskqueue").setLevel(logging.ERROR)
     target = SERVERS[server]
     with target.start() as url:
         contender(client := Client(url, target.timeout), count)
         took = max(client.successes + client.refusals)
     goodput = len(client.successes) / (target.capacity * (took + target.head_start))
     refused = len(client.refusals) / (len(client.successes) + len(client.refusals))
-    return goodput, refused, max(0, count - len(client.successes)), client
+    return goodput, refused, max(0, count - len(client.successes))
 
 
 def main(servers=()):
@@ -172,15 +169,13 @@ def main(servers=()):
             continue
         with get_context("spawn").Pool(SERVERS[server].side_by_side) as pool:
             runs = sorted(pool.starmap(run, [(server, count, contender)] * RUNS), key=lambda run: run[0])
-        goodputs, refused, lost, clients = zip(*runs, strict=True)
+        goodputs, refused, lost = zip(*runs, strict=True)
         print(
             f"{server:<14}{count or '45 s':>6}  {name:<30} goodput {median(goodputs):6.1%} "
             f"({goodputs[0]:.1%} to {goodputs[-1]:.1%}), "
             f"refused {median(refused):5.1%} (at most {max(refused):.1%}), lost {max(lost)}",
             flush=True,
         )
-        if server == "moving":
-            draw_moving_limit(STAGES, clients[RUNS // 2])
 
 
 if __name__ == "__main__":
