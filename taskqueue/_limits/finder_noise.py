@@ -5,8 +5,9 @@ SAFE_SHARE = 0.98  # Of the limit. The server has shown that it keeps up with th
 # Cooldowns break up a limit's refusals until they look random too. So with those, only a rate is safe that
 # the server kept up on average until a probe met its limit. Each refusal above it weakens the evidence.
 FADE_WITH_WAIT = 0.9
-FIRST_STRAYS = 1  # Excused before any limit is known, since a false one would be far too low.
-MOST_STRAYS = 4  # In excess of the expected number. Chance rarely brings more.
+RAMP = 1.3  # Times the limit. A rate this far above it is ramping up, and a real limit refuses it often.
+EXPECTED = 1.5  # Times as many refusals as there have been strays.
+MOST_STRAYS = 3.5  # In excess of the expected number. Chance rarely brings more.
 PROOF = 0.5  # One stray is none: the limit may have been set a little too high.
 FADE = 0.7  # What is left of the evidence after a probe that met no stray.
 
@@ -21,24 +22,27 @@ class Noise:
         self._strays = 0.0
         self._has_new_stray = False
         self._spacing = 100.0  # Calls from one stray to the next.
-        self._excess = 0.0  # Refusals beyond twice the expected number.
+        self._excess = 0.0  # Refusals beyond the expected number.
         self._calls = 0
 
     def excuses(self, calls: int, rate: float, *, names_wait: bool) -> bool:
         """Count a refusal, which came after so many accepted calls in all."""
         apart, self._calls = max(0, calls - self._calls), calls
-        self._excess = max(0.0, self._excess - 2 * apart / self._spacing)
-        safe_rate = SAFE_SHARE * (self._kept_up if names_wait else self._limit)
-        is_stray = apart >= FEWEST_APART and rate <= safe_rate
+        self._excess = max(0.0, self._excess - EXPECTED * apart / self._spacing)
+        is_lone, is_ramping = apart >= FEWEST_APART, rate > RAMP * self._limit and not names_wait
+        if is_ramping:  # The last refusal did not stop the first ramp-up, so that one was a stray.
+            is_stray = is_lone and apart < calls and not self._limit
+        else:
+            is_stray = is_lone and rate <= SAFE_SHARE * (self._kept_up if names_wait else self._limit)
         if is_stray:
             self._strays, self._has_new_stray = min(self._strays + 1, MOST_STRAYS + PROOF), True
         elif names_wait:
             self._strays *= FADE_WITH_WAIT
         if is_stray or apart > self._spacing:
             self._spacing += (apart - self._spacing) / 5
-        allowed = max(0.0, self._strays - PROOF) if self._limit or names_wait else FIRST_STRAYS
+        allowed = max(0.0, self._strays - PROOF)
         self._excess = min(self._excess, allowed) + 1
-        return self._excess <= allowed
+        return self._excess <= allowed or (is_ramping and is_lone)
 
     def limit_measured(self, limit: float, average: float, *, was_probing: bool) -> None:
         self._limit = limit

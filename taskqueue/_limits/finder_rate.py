@@ -27,7 +27,7 @@ CRUISE = 0.98  # Room for calls that bunch up on their way.
 FIRST_PROBE = 0.003  # So a test of the limit lies about four doublings away.
 BOLD_PROBE = 0.4  # One that gets this far shows that the limit has risen, and grows twice as fast.
 DEEPEST_DIP = 0.85  # An average that is lower still is mostly time wasted in a cooldown.
-PROBE_AFTER_DOUBT = 0.2  # For a limit that rests on a few calls, or on what may have been an outage.
+PROBE_AFTER_DOUBT = 0.2  # For a limit that is likely to be too low.
 LEAST_PROBE_AFTER_DOUBT = 0.3  # Starts a second. An outage early in a job leaves a limit of almost nothing.
 
 # The seconds in which the probe doubles.
@@ -153,9 +153,11 @@ class RateEstimator:
             return
         self._forget_all_but_recent()
         just_before = len(self._recent) / max(RECENT_SECONDS, shut.latest - self._recent[0])
-        is_guess = not self._limit and calls < FEWEST_STARTS
+        before = self._limit
         self._set_limit(max(calls / seconds, just_before), calls / seconds, shut, at)
-        if is_guess:
+        # A measure that was taken while the rate rose falls short. Check it at once, unless that is dear.
+        has_risen = self._limit > (1 + SURPRISE) * before
+        if has_risen and (not shut.wait or (calls < FEWEST_STARTS and not before)):
             self._probe = PROBE_AFTER_DOUBT * self._limit
 
     def _measure_window(self, shut: Shut, at: float) -> None:
