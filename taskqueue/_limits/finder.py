@@ -113,7 +113,7 @@ class Finder(Limiter):
         else:
             self._anchor = now
         if self._queue is not None:
-            start.round = self._queue.join(level, self.slots)
+            start.round, start.mark = self._queue.join(level, self.slots), demand.key
             if self._cap.slots < NEVER:
                 self._cap.passed(level)
                 self._update_slots()
@@ -141,7 +141,7 @@ class Finder(Limiter):
         else:
             self._record_failure(start, outcome, now)
         if start.round is not None and self._queue is not None:
-            self._queue.ended(start.round, seconds, self.slots)
+            self._queue.ended(start.round, seconds, self.slots, (start.mark, outcome and outcome.host))
             self._update_slots()
         self._count_in_order(now)
 

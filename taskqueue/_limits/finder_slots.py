@@ -126,7 +126,8 @@ class QueueEstimator:
         self.slots = min(FIRST_SLOTS, most)
         self.quickest = NEVER  # Seconds that a call takes when it meets no queue.
         self.stretch = 1.0  # How many times longer the calls of the last round took.
-        self._most = most
+        self._fewest, self._most = 1, most
+        self._server: object = None
         self._first, self._round = Round(self.FIRST_CALLS), Round(self.FEWEST_CALLS)
         self._early: Round | None = Round(self.EARLY_CALLS)
         self._before_cut = NEVER
@@ -149,14 +150,18 @@ class QueueEstimator:
 
     def restart(self, slots: float) -> None:
         """Something else has lowered the slots, so this round no longer speaks for them."""
-        self.slots = int(min(self.slots, slots))
+        self.slots = math.ceil(min(self.slots, slots))
         self._round, self._early, self.stretch = Round(self.FEWEST_CALLS), None, 1.0
 
-    def ended(self, joined: Round, seconds: float | None, slots: float) -> None:
-        """`seconds` is `None` unless the call succeeded."""
+    def ended(self, joined: Round, seconds: float | None, slots: float, server: object) -> None:
+        """`seconds` is `None` unless the call succeeded. `server` tells one that was called from another."""
         if seconds is None:
             joined.room += 1
             return
+        if self._server is not None and server != self._server:
+            # Servers differ in speed, and a queue at one is no reason to starve the others.
+            self._fewest = min(FIRST_SLOTS, self._most)
+        self._server = server
         value = math.log(seconds + self.JITTER)
         joined.count += 1
         joined.total += value
@@ -169,7 +174,7 @@ class QueueEstimator:
         at_most = math.exp(mean + math.sqrt(variance / (joined.count - 1)))
         self.quickest = min(self.quickest, at_most)
         if joined is self._early and math.exp(mean) > self.HALVE_ABOVE * self.quickest:
-            self.restart(math.ceil(self.slots / 2))
+            self.restart(max(self.slots / 2, self._fewest))
         elif joined is self._round:
             self._early = None
             before = self.slots
@@ -187,6 +192,7 @@ class QueueEstimator:
         if self.stretch < self.GROW_BELOW:
             self.slots = min(max(self.slots, round(2 * slots / self.stretch)), self._most)
         elif self.stretch > self.HALVE_ABOVE or self._rounds_held >= self.ROUNDS_TO_RECHECK:
-            self.slots, self._before_cut, self._rounds_held = math.ceil(slots / 2), seconds, 0
+            self.slots = max(math.ceil(slots / 2), self._fewest)
+            self._before_cut, self._rounds_held = seconds, 0
         else:
             self._rounds_held += 1

@@ -41,6 +41,9 @@ class Demand(Protocol):
     expects_refund: bool  # The last task of its function left the calling to nested calls.
 
     @property
+    def key(self) -> object: ...
+
+    @property
     def parent(self) -> object:
         """The attempt that it is nested in, or `None`."""
 

@@ -32,9 +32,7 @@ def draw(stages, changes, refusals):
     axes = figure.subplots()
     axes.stairs(limits, edges, baseline=None, color="#bbbbbb", linewidth=5, label="the server's limit")
     times, rates = zip(*changes, strict=True)
-    axes.step(
-        times, rates, where="post", color="#1f6fb4", label="the queue's rate"
-    )
+    axes.step(times, rates, where="post", color="#1f6fb4", label="the queue's rate")
     axes.hist(refusals, range(edges[-1] + 1), color="#d1495b", label="refused, per second")
     axes.set(xlim=(0, edges[-1]), ylim=(0, None), xlabel="seconds", ylabel="requests per second")
     axes.set_title("http_queue(), told nothing, follows a limit that moves (simulated)", loc="left")

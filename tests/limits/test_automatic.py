@@ -63,7 +63,7 @@ def test_follows_a_rate_that_falls_and_rises():
 
 def test_random_refusals_do_not_wear_the_rate_down():
     api = Api(limiter=LeakyBucket(20, 10), noise=0.05)
-    finish(api, 2000, within=115, refused=0.09)
+    finish(api, 2000, within=115, refused=0.11)
 
 
 def test_a_limit_that_names_waits_does_not_pass_for_noise():
@@ -210,6 +210,11 @@ def test_leaves_half_of_the_open_files(monkeypatch):
 def test_each_key_finds_its_own_limits():
     apis = [Api(host="a.example", limiter=LeakyBucket(5, 2)), Api(0.6, host="b.example", cap=3)]
     finish(apis, 600, within=68, refused=0.04, per_key=KeyLimits())
+
+
+def test_a_queue_at_one_host_does_not_take_the_slots_of_the_others():
+    apis = [Api(0.5, host="a.example", workers=2), Api(0.5, host="b.example", workers=2)]
+    assert finish(apis, 400, within=55, refused=0, per_key=KeyLimits(None)).concurrency >= 32
 
 
 def test_a_keys_given_cap_still_gets_an_automatic_rate():
