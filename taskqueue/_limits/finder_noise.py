@@ -45,8 +45,10 @@ class Noise:
         return self._excess <= allowed or (is_ramping and is_lone)
 
     def limit_measured(self, limit: float, average: float, *, was_probing: bool) -> None:
+        # What a server takes at first may be a burst that it has saved up.
+        if self._limit and (was_probing or not self._kept_up):
+            self._kept_up = average
         self._limit = limit
         if was_probing:
-            self._kept_up = average
             self._strays *= 1 if self._has_new_stray else FADE
         self._excess, self._has_new_stray = 0.0, False

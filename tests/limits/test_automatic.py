@@ -66,6 +66,10 @@ def test_random_refusals_do_not_wear_the_rate_down():
     finish(api, 2000, within=115, refused=0.11)
 
 
+def test_a_deep_bucket_that_names_waits_does_not_pass_for_noise():
+    finish(Api(limiter=TokenBucket(2.3, 15), retry_after=True), 600, within=600 / 2.3, refused=0.04)
+
+
 def test_a_limit_that_names_waits_does_not_pass_for_noise():
     api = Api(0.02, limiter=FixedWindow(19, 1, -0.6), retry_after=True)
     finish(api, 1500, within=1500 / 19 / 0.85, refused=0.015)
