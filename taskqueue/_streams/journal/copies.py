@@ -41,5 +41,8 @@ class Copies:
 
     def _insert_new(self) -> None:
         if self._new:
-            self._query("INSERT INTO seen VALUES " + ",".join(["(?,1)"] * len(self._new)), self._new)
+            # It is padded to a power of two, as the connection keeps each statement of another length.
+            size = 1 << (len(self._new) - 1).bit_length()
+            padded = self._new + self._new[-1:] * (size - len(self._new))
+            self._query("INSERT OR IGNORE INTO seen VALUES " + ",".join(["(?,1)"] * size), padded)
             self._new = []
