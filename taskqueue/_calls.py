@@ -59,24 +59,16 @@ class Call:
         self._has_cancelled_itself = False
 
     def wait(self) -> None:
-        """Block until there is a slot and a start. Raises what ended the wait instead."""
-        try:
-            if isinstance(wakeup := self._line_up(None), Wakeup):
-                self._sleep(wakeup)
-            self._enter()
-        except BaseException:
-            self.abandon()
-            raise
+        """Block until there is a slot and a start. If it raises, the caller must `abandon` the call."""
+        if isinstance(wakeup := self._line_up(None), Wakeup):
+            self._sleep(wakeup)
+        self._enter()
 
     async def wait_async(self) -> None:
         loop = asyncio.get_running_loop()
-        try:
-            if (woken := self._line_up(loop)) is not None:
-                await woken
-            self._enter()
-        except BaseException:
-            self.abandon()
-            raise
+        if (woken := self._line_up(loop)) is not None:
+            await woken
+        self._enter()
         self._asyncio_task = asyncio.current_task(loop)
 
     def record(self, outcome: Outcome) -> bool:
@@ -121,7 +113,7 @@ class Call:
         if self._status == RAISED or isinstance(reason, TaskTimeout):
             return reason  # type: ignore[return-value]
         if self._engine.scheduler.state in (State.ABORTED, State.CLOSED):
-            what = f"{self.job.fn.__name__}()" if self.job.fn is slot else "call"
+            what = "slot()" if self.job.fn is slot else "call"
             return QueueClosed(
                 f"{self._engine.name!r} was {self._engine.scheduler.state}, which ended this {what}; "
                 "to let it finish, shut the queue down with no timeout and no cancel_futures"
@@ -164,7 +156,7 @@ class Call:
     def _add(self, now: float, job: Job, loop: asyncio.AbstractEventLoop | None) -> object:
         engine = self._engine
         runner = engine.calling_threads if loop is None else engine.loops.runner(CallingCoroutines, loop)
-        answer = engine.scheduler.add(now, job, self, runner, job.options.parent)
+        answer = engine.scheduler.add(now, job, self, job.options.parent, True, None, runner)
         if answer is NOTHING_TO_START:
             self._make_waker(loop)
         return answer
@@ -246,14 +238,22 @@ class Slot(Call):
     def __enter__(self) -> None:
         if self.thread:
             raise RuntimeError(_USED)
-        self.wait()
-        self._become_current()
+        try:
+            self.wait()
+            self._become_current()
+        except BaseException:
+            self.abandon()
+            raise
 
     async def __aenter__(self) -> None:
         if self.thread:
             raise RuntimeError(_USED)
-        await self.wait_async()
-        self._become_current()
+        try:
+            await self.wait_async()
+            self._become_current()
+        except BaseException:
+            self.abandon()
+            raise
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None

@@ -23,11 +23,10 @@ from ._outcome import Outcome
 from ._reporter import Reporter
 from ._runners import executor
 from ._runners.caller import CallingThreads
-from ._runners.loops import LoopRunner, Loops, OnLoop
+from ._runners.loops import Loops, OnLoop
 from ._runners.threads import Pool
 from ._safety.blocking import BlockingWaits
 from ._scheduling import controls, snapshot, states
-from ._scheduling.gates import Runner
 from ._scheduling.job import NO_CONTEXT, Attempt, Job, Promise
 from ._scheduling.lifecycle import ENDED
 from ._scheduling.repair import repair_after_interrupt
@@ -104,9 +103,7 @@ class Engine:
             if running is None and room is None:
                 is_refused = self.lock.run_pair(command, job, task)
             else:
-                is_refused = self.lock.run(
-                    command, job, task, None, running and running[1], may_follow_up, room
-                )
+                is_refused = self.lock.run(command, job, task, running and running[1], may_follow_up, room)
         except BaseException:
             if not is_given:
                 task.abort()
@@ -120,13 +117,11 @@ class Engine:
         now: float,
         job: Job,
         task: Promise,
-        runner: Runner | None = None,
         adder: Attempt | None = None,
         may_follow_up: bool = True,
         room: Promise | None = None,
     ) -> object:
-        runner = self.loops.runner(LoopRunner, job.loop)
-        return self.scheduler.add(now, job, task, runner, adder, may_follow_up, room)
+        return self.scheduler.add(now, job, task, adder, may_follow_up, room, self.loops.runner_of(job))
 
     # After every command
 
@@ -256,7 +251,7 @@ class Engine:
         scheduler, (coroutine, context) = self.scheduler, returned
         if attempt.job.state is states.RUNNING:
             try:
-                runner = self.loops.runner(LoopRunner, attempt.job.loop)
+                runner = self.loops.runner_of(attempt.job)
             except (RuntimeError, OSError) as refusal:  # No thread or no sockets for the library's own loop.
                 scheduler.fail(now, attempt.job, refusal)
             else:

@@ -333,7 +333,11 @@ class Submitter:
         @functools.wraps(fn)
         def blocking(*args: Any, **kwargs: Any) -> Any:
             job = self._job(fn, args, kwargs, None)
-            job.options = nested(self._engine, job.options)
+            job.options = options = nested(self._engine, job.options)
+            if self._engine.settings.executor is not None and options.lender is not None:
+                # A parent that runs in the executor can lend its slot, but not the executor's worker.
+                is_in_executor = any(it[1].runner is self._engine.pool for it in options.enclosing)
+                options.lender = None if is_in_executor and not is_async(fn) else options.lender
             return self._put(job, is_async(fn)).result()
 
         @functools.wraps(fn)

@@ -54,7 +54,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         return self._now()
 
     def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> asyncio.TimerHandle:  # type: ignore[override]
-        if isinstance(callback, CloseDetector):  # It would always be due, and this loop never closes unseen.
+        # A `CloseDetector` would always be due, and this loop never closes unseen.
+        if when == NEVER or isinstance(callback, CloseDetector):
             return asyncio.TimerHandle(when, callback, args, self, context)
         self._has_news = True
         return super().call_at(when, callback, *args, context=context)

@@ -118,3 +118,8 @@ def test_run_says_what_is_wrong_with_its_call(clock):
         clock.run(main)
     with pytest.raises(RuntimeError, match="advance_async"):
         asyncio.run(main())
+
+
+def test_a_sleep_for_ever_is_nothing_to_jump_to(clock):
+    with pytest.raises(RuntimeError, match="nothing can ever happen"):
+        clock.run(asyncio.sleep(float("inf")))

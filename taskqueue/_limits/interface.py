@@ -38,7 +38,7 @@ class Demand(Protocol):
     cost: Cost
     priority: float
     is_call: bool  # A `slot()` or an attached request, which goes to the server the moment that it starts.
-    expects_refund: bool  # The last task of its function left the calling to nested calls.
+    expects_refund: bool  # Its function's tasks have all called their server through `slot()` or a client.
 
     @property
     def key(self) -> object: ...

@@ -45,7 +45,8 @@ class History:
     """One task's failures so far."""
 
     spent: int = 0  # The retries that they have used up.
-    last_serial: int | None = None  # Of the attempt that failed last.
+    last_kind: Kind | None = None
+    failing_since: int = 0  # A success with a higher serial number overtakes its failures of that kind.
     overtaken: int = 0
     pardons: int = 0
     keeps_place: bool = False  # At the back of a long line, its next try would say nothing about this one.
@@ -149,13 +150,16 @@ class Outage(Limiter):
 
     # The evidence
 
+    def note_served(self, host: str | None) -> None:
+        self._served[host] = None
+        if len(self._served) > RECENT_REPLIES:
+            del self._served[next(iter(self._served))]
+
     def note_success(self, outcome: Outcome, serial: int) -> bool:
         """Returns whether the reply speaks for all the key's tasks."""
         host, recent = outcome.host, self._recent_hosts
         if host not in self._served:
-            self._served[host] = None
-            if len(self._served) > RECENT_REPLIES:
-                del self._served[next(iter(self._served))]
+            self.note_served(host)
         if recent is not None:
             recent.append(host)
             if host is not None and recent.count(host) < len(recent) and not self._speaks_for_all(host):
@@ -175,13 +179,9 @@ class Outage(Limiter):
         self, outcome: Outcome, serial: int, history: History, task: object, latest_serial: int, now: float
     ) -> Blame:
         """`task` is the same for all attempts of one task, and for calls nested in it."""
-        kind, is_first = outcome.kind, history.last_serial is None
+        kind, is_first = outcome.kind, history.last_kind is None
         self._latest_serial = latest_serial
-        is_overtaken = history.last_serial is not None and self._latest_success > history.last_serial
-        if is_overtaken and (history.last_serial or 0) <= self._outage_ended_at_serial:
-            history.pardons += 1
-            is_overtaken = history.pardons > MOST_PARDONS
-        history.last_serial, history.keeps_place = serial, kind in _TROUBLE and kind is not Kind.REFUSED
+        is_overtaken = self._add_to_history(history, kind, serial)
         if kind is Kind.CLIENT_BUSY or (kind is Kind.FAILED and outcome.status is None):
             return Blame.TASK
         if kind is Kind.FAILED:  # A 404, say. The server is doing its job.
@@ -203,6 +203,19 @@ class Outage(Limiter):
         history.keeps_place |= self.held_since is not None
         is_excused = self.held_since is not None or (kind is Kind.REFUSED and not is_overtaken)
         return Blame.SERVER if is_excused else Blame.TASK
+
+    def _add_to_history(self, history: History, kind: Kind, serial: int) -> bool:
+        """Returns whether the task failed in this way before, and another has succeeded since."""
+        is_overtaken = kind is history.last_kind and self._latest_success > history.failing_since
+        is_pardonable = history.failing_since <= self._outage_ended_at_serial
+        if is_overtaken or kind is not history.last_kind:
+            # A server that goes down breaks its slowest calls, though it has answered later ones.
+            history.failing_since = max(serial, self._latest_success) if kind is Kind.UNREACHABLE else serial
+        history.last_kind, history.keeps_place = kind, kind in _TROUBLE and kind is not Kind.REFUSED
+        if is_overtaken and is_pardonable:
+            history.pardons += 1
+            return history.pardons > MOST_PARDONS
+        return is_overtaken
 
     def _speaks_for_all(self, host: str | None) -> bool:
         recent = self._recent_hosts or deque()

@@ -11,7 +11,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from contextvars import Context
+from contextvars import Context, ContextVar
 from functools import partial
 from inspect import isawaitable
 from sys import is_finalizing
@@ -23,10 +23,15 @@ from .._current import RUNNING, Supervisor
 from .._safety.interrupts import came_from_signal
 from .._scheduling import states
 from .._scheduling.gates import Runner
-from .._scheduling.job import Attempt
+from .._scheduling.job import Attempt, Job
 from .own_loop import OwnLoop, own_loop_for, own_loop_of
 
 _A_DAY = 86400.0  # Some loops cannot set a timer much further off.
+
+# The coroutine task on one of the library's own loops that this code descends from: its queue and its loop.
+_ANCESTOR: ContextVar["tuple[weakref.ref[Reports], OwnLoop] | None"] = ContextVar(
+    "taskqueue.ancestor", default=None
+)
 
 
 class Reports(Supervisor, Protocol):
@@ -259,6 +264,8 @@ class LoopRunner(OnLoop):
         if job.state is not states.RUNNING:
             return
         RUNNING.set((reports, attempt, self.thread))
+        if self.own_loop is not None:
+            _ANCESTOR.set((weakref.ref(reports), self.own_loop))
         try:
             value = self._handed_over.pop(attempt, None) or reports.call(attempt)
             if type(value) is CoroutineType or isawaitable(value):
@@ -304,9 +311,22 @@ class Loops:
         self._open: dict[tuple[type, object], Any] = {}
         self._reports = reports
 
-    def runner(self, kind: type[Kind], loop: asyncio.AbstractEventLoop | None) -> Kind:
-        """With no loop, the library's own. Raises if the system refuses a thread or a socket for that."""
-        loop = loop or own_loop_for(running_loop()).loop
+    def runner_of(self, job: Job) -> LoopRunner:
+        """Raises if the job needs the library's own loop, and the system refuses a thread or a socket."""
+        return self.runner(LoopRunner, job.loop or self._own_loop_for(job).loop)
+
+    def _own_loop_for(self, job: Job) -> OwnLoop:
+        """The caller may block its loop until the job is done, and so may an ancestor of another queue."""
+        blocked = running_loop()
+        queue, own_loop = job.context.get(_ANCESTOR) or (None, None)
+        # A forked child has none of its parent's loops.
+        if queue and own_loop and own_loop_of(own_loop.loop) and not own_loop_of(blocked):
+            if queue() is self._reports:  # Its clients are tied to that loop, and its waits are checked.
+                return own_loop
+            blocked = own_loop.loop
+        return own_loop_for(blocked)
+
+    def runner(self, kind: type[Kind], loop: asyncio.AbstractEventLoop) -> Kind:
         runner: Kind | None = self._open.get((kind, loop))
         if runner is None:
             runner = kind(loop, self._reports, self)

@@ -93,7 +93,7 @@ def own_loop_for(blocked: asyncio.AbstractEventLoop | None) -> OwnLoop:
     return _by_depth[depth]
 
 
-def own_loop_of(loop: asyncio.AbstractEventLoop) -> OwnLoop | None:
+def own_loop_of(loop: asyncio.AbstractEventLoop | None) -> OwnLoop | None:
     return next((own for own in _by_depth.copy().values() if own.loop is loop), None)
 
 

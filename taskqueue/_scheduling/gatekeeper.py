@@ -17,11 +17,11 @@ from .gates import Counters, Gate, KeyGate, Lane, LimitedGate, Runner
 from .job import Attempt, Job, JobOptions
 from .line import Line, outranks
 from .loans import Loans
+from .refunds import Refunds
 from .timers import Timers
 
 # While this many nested calls wait, a task competes with them for its start, so that tasks do not pile up.
 _MOST_CALLS_AHEAD = 32
-_MOST_FUNCTIONS = 1000
 
 # The time at which a job may start, or the error to fail it with.
 Answer: TypeAlias = float | BaseException
@@ -43,7 +43,7 @@ class Gatekeeper:
         self.limiter_error: BaseException | None = None
         self.is_listening = True  # To changes of limits. The counters stop with the queue.
         self.update = update
-        self._refunding: set[object] = set()  # The functions whose last task refunded its start.
+        self._refunds = Refunds()
         self._reporter = reporter
         self._patience = patience
 
@@ -72,12 +72,12 @@ class Gatekeeper:
                 return NEVER  # A cheap job must not slip past a costly one.
         return self.ask(now, job, gate, gate.cooldown_until, False)
 
-    def ask(self, now: float, job: Job, gate: LimitedGate, ready_at: float, has_lease: bool) -> Answer:
+    def ask(self, now: float, job: Job, gate: LimitedGate, ready_at: float, is_borrower: bool) -> Answer:
         """What the gate's limiters say, if the job cannot start before `ready_at` in any case."""
         reason: Reason | None = "cooldown" if ready_at > now else None
-        demand = self._demand_of(job) if self._refunding else job.options
+        demand = self._demand_of(job) if self._refunds.trials else job.options
         for limiter in gate.asked:
-            if limiter.is_remote and (ready_at > now or (has_lease and limiter.is_lease)):
+            if limiter.is_remote and (ready_at > now or (is_borrower and limiter.is_lease)):
                 continue  # Asking costs a round trip, and what it granted would expire unused.
             answer = limiter.ready_at(demand, now)
             if answer > now:
@@ -92,8 +92,9 @@ class Gatekeeper:
         return ready_at
 
     def _demand_of(self, job: Job) -> JobOptions:
-        is_backed_up = self.requests.waiting + self.tasks.borrowers.size() >= _MOST_CALLS_AHEAD
-        if job.options.is_call or is_backed_up or identity_of(job.fn) not in self._refunding:
+        if job.options.is_call or not self._refunds.is_expected(job):
+            return job.options
+        if self.requests.waiting + self.tasks.borrowers.size() >= _MOST_CALLS_AHEAD:
             return job.options
         demand = job.options.copy()
         demand.expects_refund = True
@@ -101,22 +102,28 @@ class Gatekeeper:
 
     # Telling
 
-    def acquire(self, now: float, attempt: Attempt, lane: Lane, has_lease: bool) -> None:
+    def acquire(self, now: float, attempt: Attempt, lane: Lane, is_borrower: bool) -> None:
         job, permits = attempt.job, []
-        demand = self._demand_of(job) if self._refunding else job.options
+        demand = self._demand_of(job) if self._refunds.trials else job.options
         for limiter in lane.asked if job.key_gate is None else (*lane.asked, *job.key_gate.asked):
-            if not (has_lease and limiter.is_lease) and (permit := limiter.acquire(demand, now)):
+            if not (is_borrower and limiter.is_lease) and (permit := limiter.acquire(demand, now)):
                 permits.append(permit)
                 if permit.spacing > attempt.spacing:
                     attempt.spacing = permit.spacing
                 if limiter.next_decision < NEVER:
                     self._plan_decision(job, limiter)
         attempt.permits = attempt.unrecorded = permits
+        if (self._refunds.trials or job.options.parent is not None) and not job.options.is_request:
+            attempt.function = identity_of(job.fn)
+            if permits:
+                self._refunds.note_start(attempt)
 
-    def record(self, now: float, attempt: Attempt, outcome: Outcome | None) -> None:
+    def record(
+        self, now: float, attempt: Attempt, outcome: Outcome | None, is_refunded: bool = False
+    ) -> None:
         job, permits, attempt.unrecorded = attempt.job, attempt.unrecorded, ()
-        if self._refunding and permits and outcome is not None:
-            self._refunding.discard(identity_of(job.fn))
+        if attempt.function and permits and not is_refunded:
+            self._refunds.note_no_refund(attempt, outcome is not None and outcome.error is None)
         muted = None
         if outcome is not None and outcome.error is not None and holds.is_keys_own(job, outcome):
             muted = replace(outcome, kind=Kind.FAILED, refused_by=(), wait=None)
@@ -131,12 +138,10 @@ class Gatekeeper:
 
     def refund(self, now: float, attempt: Attempt) -> None:
         """The attempt leaves the calling to its nested calls, and they are charged instead."""
-        if len(self._refunding) >= _MOST_FUNCTIONS:
-            self._refunding.clear()
-        self._refunding.add(identity_of(attempt.job.fn))
+        self._refunds.note_refund(attempt)
         for permit in attempt.unrecorded:
             permit.limiter.refund(permit, now)
-        self.record(now, attempt, None)
+        self.record(now, attempt, None, is_refunded=True)
         self.reopen(now, attempt.job)
 
     def cool(self, now: float, gate: KeyGate | None, seconds: float, cause: Outcome | None) -> bool:
@@ -178,14 +183,14 @@ class Gatekeeper:
         self.unpark(job.runner)
 
     def unpark(self, gate: Gate) -> None:
-        """Send back the best job of each line. All borrowers go, as each has a lender of its own to ask."""
+        """Send back the best job of each line. At a full gate all borrowers go, to ask their lenders."""
         for line, parked in list(gate.parked.items()):
             while (job := parked.head()) is not None:
                 line.push(job)
                 parked.remove(job)
                 if gate is job.key_gate:
                     self.count_held_back(job, -1)
-                if line is self.lane_of(job).line:
+                if gate.running < gate.slots or line is self.lane_of(job).line:
                     break
             if parked.head() is None:
                 del gate.parked[line]
@@ -269,7 +274,7 @@ class Gatekeeper:
 
     def offer_loan(self, now: float, job: Job) -> None:
         """A nested call waits. It gets its parent's slot now, or when its turn comes."""
-        if lender := self.loans.apply(job):
+        if lender := self.loans.add_applicant(job):
             self._lend(now, lender)
 
     def _lend(self, now: float, lender: Job) -> None:

@@ -1,4 +1,4 @@
-"""Applies the rules for a server in trouble, which are in `_limits/outage.py`, to jobs."""
+"""Whether a failed job is tried again, and how the rules in `_limits/outage.py` apply to jobs."""
 
 from functools import partial
 from itertools import islice
@@ -36,6 +36,26 @@ def choose_probe(head: Job, outage: Outage, lines: list[Line[Job]]) -> Job:
     nearest = (job for line in lines for job in islice(line, _CANDIDATES))
     alike = (job for job in nearest if job.key_gate is head.key_gate and job.runner is head.runner)
     return min([head, *(job for job in alike if job.options.lender is None)], key=rank)
+
+
+def note_success(now: float, attempt: Attempt, outcome: Outcome, reporter: Reporter) -> None:
+    """Put a success before its key's `Outage`, and report if that ends a hold."""
+    job, gate = attempt.job, attempt.job.key_gate
+    outage: Outage = gate.outage
+    is_nested = job.options.parent is not None and not job.options.is_request
+    if is_nested and outcome.status is None and attempt.function not in outage.repeatable:
+        # It may be a helper that calls no server, or a block whose task has yet to look at the reply.
+        outage.note_served(outcome.host)
+        return
+    held_since = outage.held_since
+    if outage.last_failure is not None:
+        reporter.after_unlock.append(
+            partial(id, outage.last_failure)
+        )  # So that it is freed outside the lock.
+    if not outage.note_success(outcome, attempt.serial):
+        outcome.quotas = ()
+    elif held_since is not None and outage.held_since is None:
+        reporter.recovered(gate.key, outcome.host, now - held_since)
 
 
 def blame_for(

@@ -146,6 +146,7 @@ class Attempt:
 
     spacing = 0.0  # The most that any of its permits took from an even schedule.
     retry_in = 0.0
+    function = 0  # Its function's identity, where that is needed after the job has let go of the function.
     history: History | None = None  # The job's failures so far.
     stop_reason: tuple[object] | None = None  # Set once its callable has been asked to stop.
     bodies: object = None  # The classifier's note of its request bodies. The scheduler only passes it on.

@@ -4,7 +4,7 @@ A slot that has been lent has a stack of holders. Only the one on top may lend i
 slot is free once they have all left, in whatever order.
 """
 
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -36,20 +36,25 @@ def lenders(job: Job) -> Iterator[Job]:
 class Loans:
     def __init__(self) -> None:
         self.shared: dict[Job, dict[Gate, SharedSlot]] = {}
-        self.applicants: dict[Job, deque[Job]] = {}  # Waiting nested calls, by their lender.
+        self.applicants: dict[Job, OrderedDict[Job, None]] = {}  # Waiting nested calls, by their lender.
 
-    def apply(self, job: Job) -> Job | None:
+    def add_applicant(self, job: Job) -> Job | None:
         """Note that a nested call waits. Returns its lender, if it has one left."""
         lender = next(lenders(job), None)
         if lender is not None:
-            self.applicants.setdefault(lender, deque()).append(job)
+            self.applicants.setdefault(lender, OrderedDict())[job] = None
         return lender
+
+    def remove_applicant(self, job: Job) -> None:
+        lender = next(lenders(job), None)
+        if lender in self.applicants:
+            self.applicants[lender].pop(job, None)
 
     def lend_to_next(self, lender: Job, lane: Gate) -> Job | None:
         """Lend the slot to the longest-waiting nested call, if it is not lent already."""
         applicants = self.applicants.get(lender)
         while applicants and self.can_lend(lender, lane):
-            job = applicants.popleft()
+            job, _ = applicants.popitem(last=False)
             if job.state is WAITING and job not in self.shared:
                 self.lend(lender, job, lane)
                 return job
@@ -68,8 +73,9 @@ class Loans:
         return next((it for it in lenders(job) if it.key_gate is gate and self.can_lend(it, gate)), None)
 
     def lend(self, lender: Job, borrower: Job, gate: Gate) -> None:
-        slot = self.shared.setdefault(lender, {}).setdefault(gate, SharedSlot([lender]))
-        self.shared.setdefault(borrower, {})[gate] = slot
+        slot = self.shared.get(lender, {}).get(gate) or SharedSlot([lender])
+        for job in (lender, borrower):  # Ctrl-C must not leave either with an empty entry.
+            self.shared[job] = {**self.shared.get(job, {}), gate: slot}
         slot.holders.append(borrower)
 
     def leave(self, job: Job) -> dict[Gate, SharedSlot]:

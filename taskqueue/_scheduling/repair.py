@@ -78,6 +78,11 @@ def _recount_slots(scheduler: Scheduler) -> None:
             loans.leave(job)
         elif job.state is WAITING and job.line is scheduler.gates.lane_of(job).line:
             scheduler.gates.lane_of(job).borrowers.push(job)
+    for job, shared in loans.shared.items():
+        for gate, slot in shared.items():
+            slot.holders = [it for it in slot.holders if loans.shared.get(it, {}).get(gate) is slot]
+            if job not in slot.holders:
+                slot.holders.append(job)
     slots: set[tuple[Gate, object]] = {pair for shared in loans.shared.values() for pair in shared.items()}
     for attempt in scheduler.running:
         job = attempt.job

@@ -58,7 +58,14 @@ class Scheduler:
         *("blocked", "counters", "gates", "idle_waiters", "loans", "requests", "running", "tasks", "threads"),
         *("backoffs", "expiries", "head_ready_at", "uses_time", "wake_at"),
         *("after_unlock", "max_size", "patience", "reporter", "stalls"),
-        *("_classify_timeout", "_failure_traceback", "_halted_at", "has_several_lines", "_tickets"),
+        *(
+            "_classify_timeout",
+            "_failure_traceback",
+            "_halted_at",
+            "_has_deadlines",
+            "has_several_lines",
+            "_tickets",
+        ),
     )
 
     def __init__(
@@ -100,7 +107,7 @@ class Scheduler:
         self._classify_timeout = classify_timeout
         self._failure_traceback: TracebackType | None = None
         self._halted_at = NEVER
-        self.has_several_lines = False
+        self.has_several_lines = self._has_deadlines = False
         self._tickets = 0
 
     # Adding
@@ -110,10 +117,10 @@ class Scheduler:
         now: float,
         job: Job,
         task: Promise,
-        runner: Runner | None = None,
         adder: Attempt | None = None,
         may_follow_up: bool = True,
         room: Promise | None = None,
+        runner: Runner | None = None,
     ) -> object:
         """Returns `True` if the job was refused, in which case its task has the error.
 
@@ -130,7 +137,7 @@ class Scheduler:
         runner.jobs += 1
         options = job.options
         if options.deadline is not None:
-            self.uses_time = True
+            self.uses_time = self._has_deadlines = True
             job.deadline_timer = self.expiries.set(now + options.deadline, partial(self._miss_deadline, job))
         if not is_ordinary and self._has_no_room_for(job):
             self.blocked[job] = room, may_follow_up and adder in self.running
@@ -453,12 +460,8 @@ class Scheduler:
         if gate is not None:
             gate.counters.succeeded += 1
             gate.host = outcome.host
-            if (outage := gate.outage) is not None:
-                held_since = outage.held_since
-                if not outage.note_success(outcome, attempt.serial):
-                    outcome.quotas = ()
-                elif held_since is not None and outage.held_since is None:
-                    self.reporter.recovered(gate.key, outcome.host, now - held_since)
+            if gate.outage is not None:
+                holds.note_success(now, attempt, outcome, self.reporter)
         self.gates.record(now, attempt, outcome if self.is_starting else None)  # A pause moves no limit.
 
     def _record_failure(self, now: float, attempt: Attempt, outcome: Outcome) -> None:
@@ -586,6 +589,8 @@ class Scheduler:
         runner, gate = job.runner, job.key_gate
         runner.jobs -= 1
         job.attempt = None
+        if job.options.lender is not None:
+            self.loans.remove_applicant(job)
         if gate is not None:
             gate.jobs -= 1
             if gate.parked or not gate.jobs:
@@ -708,11 +713,8 @@ class Scheduler:
     def cool(self, now: float, gate: KeyGate | None, seconds: float, cause: Outcome | None = None) -> None:
         """Start nothing, or nothing of one key, for so long."""
         self.uses_time = True
-        if (
-            self.gates.cool(now, gate, seconds, cause)
-            and self.patience
-            and self.expiries.earliest <= now + seconds
-        ):
+        is_news = self.gates.cool(now, gate, seconds, cause)
+        if is_news and self.patience and self._has_deadlines and self.expiries.earliest <= now + seconds:
             self._bound_waits_in_hold(now, gate)
 
     def _bound_waits_in_hold(self, now: float, gate: KeyGate | None) -> None:

@@ -53,11 +53,14 @@ class StallWatch:
         self._is_set = False
         if self.last_added and progress != self._progress():
             self._look_later(now)
-        elif self.last_added and all(map(self._has_added_work_with_no_slot, self._running)):
+        elif self.last_added and all(map(self._has_no_slot, self._awaited_jobs())):
             self._reporter.stalled([name_of(attempt.job.fn) for attempt in self._running], STALL_SECONDS)
 
-    def _has_added_work_with_no_slot(self, attempt: Attempt) -> bool:
-        job = self.last_added.get(attempt)
+    def _awaited_jobs(self) -> list[Job | None]:
+        borrowers = [job for job in self._gates.loans.shared if job.state is WAITING]
+        return [*map(self.last_added.get, self._running), *borrowers]
+
+    def _has_no_slot(self, job: Job | None) -> bool:
         if job is None or job.state is not WAITING:
             return job is not None and job.state is BLOCKED
         is_borrower = job in self._gates.loans.shared

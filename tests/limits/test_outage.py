@@ -55,6 +55,7 @@ def play(story):
         # Tasks that fail while others succeed stay at fault once those are done.
         ("a:500 b:500 ok a:500 b:500 a:500 b:500 a:500 b:500", "T" * 8, "open"),
         ("a:down ok a:down a:down a:down a:down", "T" * 5, "open"),
+        ("a:500 ok a:down a:down a:down", "TTTS", "held"),
         ("a:500 ok a:500 a:down a:down a:down", "TTTTS", "held"),
         # An address that never answered.
         *[(f"a:{it} b:{it} c:{it} d:{it}", "TTTT", "open") for it in ("down", "slow", "500")],

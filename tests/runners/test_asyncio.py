@@ -494,3 +494,24 @@ def test_one_async_client_serves_the_streams_of_two_queues_in_turn():
             assert [reply.status_code for reply in replies] == [200] * 8
         TaskQueue().add(client.aclose).result()
         server.shutdown()
+
+
+def test_a_coroutine_may_block_on_a_thread_that_runs_a_coroutine_of_another_queue(make_queue):
+    outer, threads, inner = make_queue(), make_queue(), make_queue()
+
+    async def blocks():
+        return threads.add(lambda: inner.add(asyncio.sleep, 0, "done").result(PATIENCE)).result(PATIENCE)
+
+    assert outer.add(blocks).result(PATIENCE) == "done"
+
+
+def test_coroutines_that_one_queue_reaches_through_a_thread_share_their_loop(make_queue):
+    queue = make_queue()
+
+    async def loop_here():
+        return asyncio.get_running_loop()
+
+    async def outer():
+        return await loop_here() is await asyncio.to_thread(lambda: queue.add(loop_here).result(PATIENCE))
+
+    assert queue.add(outer).result(PATIENCE)

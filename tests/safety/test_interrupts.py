@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import gc
 import itertools
 import signal
@@ -67,6 +68,24 @@ def test_an_add_cut_short_anywhere_costs_no_slot_and_breaks_no_limit(ahead, rate
         return was_cut
 
     assert sum(1 for _ in itertools.takewhile(lambda at: asyncio.run(main(at)), itertools.count())) > 3
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3])
+@pytest.mark.parametrize("per_key", [None, KeyLimits(1)])
+def test_blocks_cut_short_anywhere_cost_no_slot(depth, per_key):
+    def nest(queue, depth):
+        if depth:
+            with queue.slot():
+                nest(queue, depth - 1)
+
+    def was_cut(at):
+        queue = TaskQueue(1, per_key=per_key)
+        is_reached = contextvars.Context().run(interrupted, lambda: nest(queue, depth), at)
+        assert (queue.pending, queue.size) == (0, 0) and queue.add(int).result(PATIENCE) == 0, at
+        queue.shutdown()
+        return is_reached
+
+    assert sum(1 for _ in itertools.takewhile(was_cut, itertools.count())) > 20
 
 
 EVENTS = {

@@ -9,7 +9,8 @@ import threading
 
 import pytest
 
-from taskqueue import DeadlockError, Retry, TaskTimeout
+from taskqueue import Backoff, DeadlockError, Retry, TaskTimeout, current, http_queue
+from tests.http.fakes import Response
 from tests.support.tasks import PATIENCE, Boom, Coroutines, Freed, Threads, boom
 
 
@@ -157,3 +158,19 @@ def test_code_that_interrupts_the_locks_holder_cannot_wait_on_the_queue(make_que
 
     assert queue.options(key=lambda: Key()).add(int).result(PATIENCE) == 0 and len(refusals) == 1
     assert queue.on_idle().result(PATIENCE) is None
+
+
+def test_a_refusal_that_a_success_makes_stale_is_freed_outside_the_lock(clock):
+    class Refusal(Response):
+        def __del__(self):
+            try:
+                with queue.slot():  # Under the lock, this is refused.
+                    freed.append(True)
+            except DeadlockError:
+                freed.append(False)
+
+    queue, freed = http_queue(rate=None, retry=Retry(1, backoff=Backoff.fixed(0)), clock=clock), []
+    assert queue.add(lambda: Refusal(429) if current().attempt == 1 else 1).result(PATIENCE) == 1
+    queue.on_idle().result(PATIENCE)
+    clock.advance(1)
+    assert freed == [True]

@@ -235,3 +235,52 @@ def test_a_probe_may_leave_its_call_to_other_work(clock, nested):
 
     api, queue = Api(clock, ends=300), http_queue(None, rate="10/s", clock=clock)
     assert len(clock.run(main())) == 90 and clock.now() < 350
+
+
+@pytest.mark.parametrize("trouble", [500, 429])
+@pytest.mark.parametrize("nested", ["a block around the call", "a helper that calls nothing"])
+def test_a_nested_success_does_not_hide_an_outage(clock, nested, trouble):
+    async def task():
+        if nested == "a block around the call":
+            async with queue.slot():
+                return await api.get()
+        await queue.wrap(asyncio.sleep)(0)
+        return await api.get()
+
+    async def main():
+        async with queue:
+            return await asyncio.gather(*(queue.add_async(task) for _ in range(300)))
+
+    api, queue = Api(clock, trouble, begins=2, ends=182), http_queue(clock=clock)
+    assert len(clock.run(main())) == 300 and len(api.between(5, 182)) < 60
+
+
+def test_wrapped_calls_that_return_data_inside_one_long_task_outlast_an_outage(clock, logged):
+    async def call():
+        await api.get()
+
+    async def main():
+        async with http_queue(rate="10/s", clock=clock) as queue, queue.slot():
+            return await asyncio.gather(*(queue.wrap(call)() for _ in range(200)))
+
+    api = Api(clock, ConnectionRefusedError, ends=300)
+    assert len(clock.run(main())) == 200 and clock.now() < 340 and len(logged()) == 2
+
+
+def test_poisoned_items_that_fail_faster_than_others_succeed_end_soon(clock):
+    async def get(item):
+        await asyncio.sleep(0.05 if item in (3, 9) else 3)
+        return Response(500 if item in (3, 9) else 200)
+
+    assert [type(error) for error in run_batch(clock, get, 20, rate="auto")] == [TaskFailed] * 2
+    assert clock.now() < 150
+
+
+def test_slow_calls_that_an_outage_breaks_at_the_end_of_a_batch_are_not_blamed(clock):
+    async def get(item):
+        await asyncio.sleep(5 - clock.now() if item < 3 and clock.now() < 5 else 0.1)
+        if 5 <= clock.now() < 300:
+            raise ConnectionRefusedError
+        return Response(200)
+
+    assert run_batch(clock, get, 20) == []

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import gc
 import random
 import threading
-from concurrent.futures import CancelledError
+import weakref
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import pytest
 
@@ -191,6 +193,70 @@ def test_tasks_that_call_the_server_themselves_share_the_rate_with_those_that_us
 
     clock.run(main())
     assert busiest_window([(at, 1) for at in sent], 1) == 10 and sent[-1] < 85 and max(inside) < 50
+
+
+@pytest.mark.parametrize("one_in", [2, 10])
+def test_a_function_that_only_sometimes_uses_blocks_keeps_to_the_rate(clock, one_in):
+    queue, sent = TaskQueue(rate="10/s", clock=clock), []
+
+    async def task(number):
+        if number % one_in:
+            sent.append(clock.now())
+        for _ in range(0 if number % one_in else 10):
+            async with queue.slot():
+                sent.append(clock.now())
+        await asyncio.sleep(5)
+
+    async def main():
+        await asyncio.gather(*(queue.add_async(task, number) for number in range(300)))
+
+    clock.run(main())
+    assert busiest_window([(at, 1) for at in sent], 1) == 10
+
+
+def test_a_function_that_has_once_called_directly_is_always_paced_with_the_blocks(clock):
+    queue, sent = TaskQueue(rate="10/s", clock=clock), []
+
+    async def task(number):
+        if number == 20 or (number > 100 and number % 2):
+            return sent.append(clock.now())
+        await asyncio.sleep(2)
+        async with queue.slot():
+            sent.append(clock.now())
+
+    async def main():
+        await asyncio.gather(*(queue.add_async(task, number) for number in range(300)))
+
+    clock.run(main())
+    assert busiest_window([(at, 1) for at in sent], 1) == 10
+
+
+def test_a_parent_in_an_executor_cannot_lend_its_worker_and_is_told_so(make_queue):
+    with ThreadPoolExecutor(1) as executor:
+        queue = make_queue(1, executor=executor)
+        child = queue.wrap(int)
+        assert isinstance(queue.add(lambda: child()).exception(PATIENCE), DeadlockError)
+        with queue.slot():
+            assert child() == 0
+
+
+def test_a_block_keeps_nothing_of_the_nested_calls_that_are_over(clock):
+    class Key:
+        pass
+
+    async def main():
+        async with TaskQueue(9, clock=clock) as queue, queue.slot():
+            borrower = asyncio.create_task(queue.wrap(asyncio.sleep)(9))
+            await asyncio.sleep(1)
+            async with queue.options(key=(key := Key())).slot():
+                seen = weakref.ref(key)
+            del key
+            await queue.wrap(asyncio.sleep)(0)
+            gc.collect()
+            assert seen() is None
+            await borrower
+
+    clock.run(main())
 
 
 def test_only_the_first_block_refunds_and_a_wrapped_call_never_does(clock):

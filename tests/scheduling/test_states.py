@@ -57,7 +57,7 @@ class Bench:
         self.scheduler.dispatch(self.now)
 
     def fill(self):
-        return "add", self.new_job(JobOptions()), Recorder(), Recorder()
+        return "add", self.new_job(JobOptions()), Recorder(), None, True, None, Recorder()
 
     def at(self, seconds):
         self.now += seconds
@@ -72,7 +72,7 @@ STEPS = {
     "pause": lambda b: ("apply", "pause"),
     "fill": Bench.fill,
     "add": lambda b: ("add", b.job, b.seen),
-    "put": lambda b: ("add", b.job, b.seen, None, None, True, Recorder()),
+    "put": lambda b: ("add", b.job, b.seen, None, True, Recorder()),
     "enter": lambda b: ("enter", b.attempt),
     "succeed": lambda b: ("finish", b.attempt, "result"),
     "fail": lambda b: ("finish", b.attempt, None, failure()),
