@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import Any
 
 from ._compat import running_loop
-from ._current import RUNNING, Running, enclosing
+from ._current import CURRENT_ATTEMPT, Running, enclosing
 from ._engine import Engine
 from ._errors import DeadlockError, QueueClosed, TaskTimeout
 from ._limits.interface import ONE_START
@@ -260,8 +260,10 @@ class Slot(Call):
     ) -> None:
         attempt, replacement = self._running[1], None
         try:
-            if RUNNING.get() is self._running:  # A block that is collected ends in somebody else's context.
-                RUNNING.set(self._outer)
+            if (
+                CURRENT_ATTEMPT.get() is self._running
+            ):  # A block that is collected ends in somebody else's context.
+                CURRENT_ATTEMPT.set(self._outer)
             if attempt.stop_reason is not None:
                 is_late = error is None and isinstance(attempt.stop_reason[0], TaskTimeout)
                 replacement = self.interruption(error) or (self.why_ended() if is_late else None)
@@ -284,9 +286,9 @@ class Slot(Call):
         self.__exit__(kind, error, traceback)
 
     def _become_current(self) -> None:
-        self._outer = RUNNING.get()
+        self._outer = CURRENT_ATTEMPT.get()
         self._running = self._engine, self.attempt, self.thread  # type: ignore[assignment]
-        RUNNING.set(self._running)
+        CURRENT_ATTEMPT.set(self._running)
 
 
 def nested(engine: Engine, options: JobOptions) -> JobOptions:
@@ -313,9 +315,11 @@ def request_call(
         if call._engine is engine:
             options.lender = call.attempt or options.lender
     options.is_call = options.is_request = True
-    around = [attempt for owner, attempt, _ in enclosing() if owner is engine] if RUNNING.get() else []
+    around = (
+        [attempt for owner, attempt, _ in enclosing() if owner is engine] if CURRENT_ATTEMPT.get() else []
+    )
     if not around or all(attempt.job.options.is_call for attempt in around):
-        options.patience = patience
+        options.longest_hold = patience
     if around:
         options.parent, inherited = around[0], around[0].job.options
         # Nothing else can stop a thread. A coroutine has had its cancel, and may be cleaning up.

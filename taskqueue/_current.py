@@ -22,12 +22,12 @@ class Supervisor(Protocol):
 # An attempt, with its queue and the thread that runs it. Code on other threads may inherit it.
 Running: TypeAlias = tuple[Supervisor, Attempt, int | None]
 
-RUNNING: ContextVar[Running | None] = ContextVar("taskqueue.current", default=None)
+CURRENT_ATTEMPT: ContextVar[Running | None] = ContextVar("taskqueue.current", default=None)
 
 
 def enclosing() -> tuple[Running, ...]:
     """The tasks and blocks that this code is nested in and that still hold a slot, innermost first."""
-    running = RUNNING.get()
+    running = CURRENT_ATTEMPT.get()
     if running is None:
         return ()
     return tuple(it for it in (running, *running[1].job.options.enclosing) if holds_slot(it[1]))
@@ -94,7 +94,7 @@ def current() -> Current:
     Raises:
         RuntimeError: It is not running in a task, or the task was sent to another process.
     """
-    running = RUNNING.get()
+    running = CURRENT_ATTEMPT.get()
     if running is None:
         raise RuntimeError(
             "current() works only inside a task or a slot(), in the process that owns its queue"

@@ -1,6 +1,6 @@
 """Connects the scheduler, which only decides, to the lock, the clock and the runners.
 
-    add -> the scheduler starts an attempt on a runner -> the runner makes the `call` -> report
+    add -> the scheduler starts an attempt on a runner -> the runner calls the function -> report
 
 Threads, loops and tasks refer to the engine, never to the `TaskQueue`, so that one can be dropped.
 A method whose first argument is `now` runs under the lock. The others are called without it.
@@ -13,12 +13,12 @@ from functools import lru_cache, partial
 from typing import Any
 
 from ._clock import NEVER
-from ._current import RUNNING
+from ._current import CURRENT_ATTEMPT
 from ._errors import TaskTimeout
 from ._events import Event
 from ._limits.interface import Cost
 from ._limits.keys import KeyLimits
-from ._lock import HURRIED, QueueLock
+from ._lock import CALLBACKS_ELSEWHERE, QueueLock
 from ._outcome import Outcome
 from ._reporter import Reporter
 from ._runners import executor
@@ -28,15 +28,14 @@ from ._runners.threads import Pool
 from ._safety.blocking import BlockingWaits
 from ._scheduling import controls, snapshot, states
 from ._scheduling.job import NO_CONTEXT, Attempt, Job, Promise
-from ._scheduling.lifecycle import ENDED
+from ._scheduling.lifecycle import ENDED, OPEN
 from ._scheduling.repair import repair_after_interrupt
 from ._scheduling.scheduler import NOTHING_TO_START, PLAIN_SUCCESS, Scheduler
 from ._scheduling.short_cut import ShortCut
 from ._settings import Settings
-from ._stats import State, Stats
+from ._stats import Stats
 from ._task import Latch, Task
 
-_OPEN = State.RUNNING
 _LIMIT_LOOK_GAP = 2.0
 
 
@@ -53,7 +52,7 @@ class Engine:
         self.classifier = settings.classifier
         self.reporter = Reporter(name, settings.clock.now, settings.on_event)
         self.lock = QueueLock(
-            name, settings.clock.now, self.reporter.after_unlock, self._follow_up, self._repair
+            name, settings.clock.now, self.reporter.after_unlock, self._after_command, self._repair
         )
         self.read: Callable[..., Any] = self.lock.read
         self.pool = Pool(name, self.lock.mutex, self._serve)
@@ -74,7 +73,7 @@ class Engine:
         self._alarm = settings.clock.alarm(self)
         self._alarm_at = NEVER
         self._look_at_limit_at = settings.clock.now() + _LIMIT_LOOK_GAP
-        self._being_kept: set[Attempt] = set()  # Successes that a stream's journal is still writing.
+        self._being_stored: set[Attempt] = set()  # Successes that a stream's journal is still writing.
         self._reads_successes = self.classifier.rules is not None or self.classifier.is_failure is not None
         controls.configure(0.0, self.scheduler, settings.limits)
 
@@ -95,7 +94,7 @@ class Engine:
         is_given = task is not None
         if task is None:
             task = Task(self, job)
-        running = RUNNING.get()
+        running = CURRENT_ATTEMPT.get()
         if running is None:
             self.waits.was_interrupted = False  # The program has carried on.
         command = self._add_on_loop if on_loop else self._add
@@ -125,7 +124,7 @@ class Engine:
 
     # After every command
 
-    def _follow_up(self, now: float, worker: int | None) -> Attempt | None:
+    def _after_command(self, now: float, worker: int | None) -> Attempt | None:
         """Start what can start. A worker gets its next attempt at once, without sleeping."""
         scheduler, pool, attempt = self.scheduler, self.pool, None
         scheduler.dispatch(now)
@@ -145,7 +144,7 @@ class Engine:
             self._set_alarm(now, scheduler.wake_at)
         if now >= self._look_at_limit_at:
             self._look_at_limit(now)
-        if not scheduler.running and scheduler.state is not _OPEN and self.last_threads is None:
+        if not scheduler.running and scheduler.state is not OPEN and self.last_threads is None:
             self._wind_up_if_idle()
         return attempt
 
@@ -163,10 +162,10 @@ class Engine:
             self._set_alarm(now, now + timeout)  # The timer gets its thread before the workers take them all.
         try:
             pool.staff()
-        except RuntimeError as refusal:
+        except RuntimeError as no_thread:
             while pool.ready:
                 attempt = pool.ready.popleft()
-                scheduler.fail(now, attempt.job, refusal)
+                scheduler.fail(now, attempt.job, no_thread)
                 scheduler.finish(now, attempt, None, None)
                 scheduler.dispatch(now)
 
@@ -174,13 +173,13 @@ class Engine:
         try:
             self._alarm.set(when)
             self._alarm_at = when
-        except RuntimeError as refusal:  # There is no thread for the timer. The next command tries again.
+        except RuntimeError as no_thread:  # There is no thread for the timer. The next command tries again.
             self._alarm_at = NEVER
             if self.pool.workers:
                 self.pool.wake_all()  # Those with nothing to do keep the time.
                 return
             for job in self.scheduler.waiting_jobs():
-                self.scheduler.fail(now, job, refusal)
+                self.scheduler.fail(now, job, no_thread)
             self.scheduler.dispatch(now)
 
     def _wind_up_if_idle(self) -> None:
@@ -192,8 +191,8 @@ class Engine:
             self.last_threads = [thread for part in parts for thread in part.close()]
 
     def _repair(self, now: float) -> None:
-        repair_after_interrupt(now, self.scheduler, [self.pool, *self.loops.runners], self._being_kept)
-        self._follow_up(now, None)
+        repair_after_interrupt(now, self.scheduler, [self.pool, *self.loops.runners], self._being_stored)
+        self._after_command(now, None)
 
     # Running
 
@@ -227,7 +226,7 @@ class Engine:
         job = attempt.job
         if job.state is not states.RUNNING:
             return None, None
-        RUNNING.set((self, attempt, worker))
+        CURRENT_ATTEMPT.set((self, attempt, worker))
         try:
             if self.classifier.rules is not None:
                 self.classifier.before_attempt(attempt)
@@ -238,8 +237,8 @@ class Engine:
         except BaseException as error:
             return None, error
 
-    def call(self, attempt: Attempt) -> Any:
-        """On a loop."""
+    def invoke(self, attempt: Attempt) -> Any:
+        """Call the job's function, on its loop."""
         job = attempt.job
         if self.classifier.rules is not None:
             self.classifier.before_attempt(attempt)
@@ -252,8 +251,11 @@ class Engine:
         if attempt.job.state is states.RUNNING:
             try:
                 runner = self.loops.runner_of(attempt.job)
-            except (RuntimeError, OSError) as refusal:  # No thread or no sockets for the library's own loop.
-                scheduler.fail(now, attempt.job, refusal)
+            except (
+                RuntimeError,
+                OSError,
+            ) as no_thread:  # No thread or no sockets for the library's own loop.
+                scheduler.fail(now, attempt.job, no_thread)
             else:
                 scheduler.hand_over(now, attempt, runner)
                 runner.take_over(attempt, coroutine, context)
@@ -278,7 +280,7 @@ class Engine:
                 if outcome.error is not None:
                     self._discard_if_retried(attempt, outcome)
             if outcome.error is None:
-                if options.group is not None and options.group.keep and self._keep(attempt, outcome, value):
+                if options.group is not None and options.group.store and self._store(attempt, outcome, value):
                     return None
                 if options.timeout is None and not self.reporter.listeners:
                     job.drop_arguments()  # A slow finaliser must not delay the next callable after its start.
@@ -303,20 +305,20 @@ class Engine:
         ):
             rules.discard(outcome)
 
-    def _keep(self, attempt: Attempt, outcome: Outcome, value: object) -> bool:
+    def _store(self, attempt: Attempt, outcome: Outcome, value: object) -> bool:
         """Returns whether the attempt is left to finish later, once its stream has stored the result."""
         job = attempt.job
-        kept = job.options.group.keep(job.args, value)  # type: ignore[union-attr, misc]
-        if kept is None:
+        stored = job.options.group.store(job.args, value)  # type: ignore[union-attr, misc]
+        if stored is None:
             return False
 
         def finish(_: object) -> None:
             self.lock.run(self.scheduler.finish, attempt, value, outcome)
-            self._being_kept.discard(attempt)
+            self._being_stored.discard(attempt)
             job.drop_arguments()
 
-        self._being_kept.add(attempt)
-        kept.add_done_callback(finish)
+        self._being_stored.add(attempt)
+        stored.add_done_callback(finish)
         return True
 
     def report_cancelled(self, attempt: Attempt, reason: object) -> None:
@@ -366,7 +368,7 @@ class Engine:
 
     def _ring(self, now: float, inline: bool) -> object:
         self.scheduler.expire(now)
-        return None if inline else HURRIED  # A slow callback must not hold up the next timeout.
+        return None if inline else CALLBACKS_ELSEWHERE  # A slow callback must not hold up the next timeout.
 
     def signal_of(self, attempt: Attempt) -> Latch:
         return self.read(controls.signal_of, attempt, attempt.signal or Latch(self, [None]))  # type: ignore[no-any-return]
@@ -423,6 +425,6 @@ class Engine:
                 idle.update(job.options.parent for job in jobs if job.options.parent and job.task)
             found = [pair for pair in found if pair[0] in scheduler.running and pair[0] not in idle]
             batches = [(number, thread) for number, (_, thread) in self.lock.batches.copy().items()]
-            return [*found, *batches, *((attempt, None) for attempt in self._being_kept.copy())]
+            return [*found, *batches, *((attempt, None) for attempt in self._being_stored.copy())]
 
         return self.lock.read(look)

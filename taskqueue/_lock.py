@@ -1,6 +1,6 @@
 """The queue's one lock, and the rules for holding it.
 
-1. Every change happens inside `run`.
+1. Whatever the scheduler must hear of happens inside `run`. `read` is for all the rest.
 2. No user code runs under the lock. It is left in `after_unlock`, and runs once the lock is let go.
 3. A signal handler or a finaliser can call in while its own thread holds the lock. Such a call is
    deferred until the lock is let go, so it never sees a half-changed queue.
@@ -22,7 +22,7 @@ T = TypeVar("T")
 # What one command left to do after unlocking, last first.
 Batch: TypeAlias = list[Callable[[], object]]
 
-HURRIED = object()  # A command returns this if its thread has no time for user code.
+CALLBACKS_ELSEWHERE = object()  # A command returns this if its thread has no time for user code.
 _YIELDS = range(20)
 
 
@@ -86,7 +86,7 @@ class QueueLock:
                     batch = self.after_unlock[::-1]
                     del self.after_unlock[:]
                     self.batches[id(batch)] = batch, threading.get_ident()
-                    if result is HURRIED:
+                    if result is CALLBACKS_ELSEWHERE:
                         self._move_to_callback_thread(batch)
         finally:
             try:  # noqa: SIM105 (Ctrl-C could land in `suppress`, and leave the lock held)
@@ -108,7 +108,7 @@ class QueueLock:
             mutex.acquire()
             return look(*args)
         finally:
-            try:  # noqa: SIM105 (as in `run`)
+            try:  # noqa: SIM105 (as in `run_pair`)
                 mutex.release()
             except RuntimeError:
                 pass

@@ -66,7 +66,7 @@ class Options:
         fixed = self.fixed.copy()
         for name, value in values.items():
             setattr(fixed, name, value)
-        return Options(fixed.finished(), self.computed if computed is None else computed)
+        return Options(fixed.for_sharing(), self.computed if computed is None else computed)
 
     def for_task(self, engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any]) -> JobOptions:
         """Runs user code, and raises if the task could never start."""

@@ -101,7 +101,7 @@ class TaskQueue(Submitter, Executor):
             timeout=checks.optional_seconds("timeout", timeout),
             deadline=checks.optional_seconds("deadline", deadline),
         )
-        self._use(Options(options.finished()))
+        self._use(Options(options.for_sharing()))
         self._adopt(Engine(settings))
 
     def _adopt(self, engine: Engine) -> None:
@@ -191,15 +191,15 @@ class TaskQueue(Submitter, Executor):
 
     def pause(self) -> None:
         """Start nothing until `resume()`. Running tasks finish, and retry delays are frozen."""
-        self._engine.lock.run(self._engine.scheduler.apply, "pause")
+        self._engine.lock.run(self._engine.scheduler.change_state, "pause")
 
     def resume(self) -> None:
         """End a pause."""
-        self._engine.lock.run(self._engine.scheduler.apply, "resume")
+        self._engine.lock.run(self._engine.scheduler.change_state, "resume")
 
     def stop(self) -> None:
         """As `pause()`, but until the next task is added."""
-        self._engine.lock.run(self._engine.scheduler.apply, "stop")
+        self._engine.lock.run(self._engine.scheduler.change_state, "stop")
 
     def abort(self, reason: object = None) -> None:
         """Abort every task and refuse new ones. Does not wait; `on_idle()` tells when all have ended."""

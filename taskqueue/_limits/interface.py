@@ -2,7 +2,9 @@
 
 A `Limit` is a frozen setting. Its `Limiter` keeps the count for one queue or one key.
 
-To add a kind of limit, subclass both. For each start, the scheduler calls a limiter in this order:
+To add a kind of limit, subclass both, and give an instance of the `Limit` as `rate=`, or with `is_cap` as
+`concurrency=`. Override `quiet_at` to keep an idle key's count, and `inherit` to keep it when the user
+changes a rate. For each start, the scheduler calls a limiter in this order:
 
 1. `ready_at` answers "now" or "later". After "later", `rejection` may turn that into "no".
 2. `acquire` takes the start's share, and gives a `Permit`.
@@ -127,9 +129,9 @@ class Limiter(ABC):
     # Its permit stands for a slot, so a nested call that borrows the slot shares the permit.
     is_lease = False
     next_decision = NEVER  # When to call `decide`. It is read again after `acquire`, `record` and `decide`.
-    is_remote = False
-    is_unreachable = False
-    remote_cooldown = -NEVER
+    is_remote = False  # As its `Limit` is.
+    is_unreachable = False  # Its server does not answer.
+    remote_cooldown = -NEVER  # The end of a cooldown that another process has begun.
 
     @abstractmethod
     def ready_at(self, demand: Demand, now: float) -> float:
@@ -153,7 +155,7 @@ class Limiter(ABC):
         """The start really cost this much, in the units that are named."""
 
     def refund(self, permit: Permit, now: float) -> None:
-        """The attempt leaves the calling to nested calls, which are charged instead of it."""
+        """The attempt calls its server through `slot()` or a client. Those calls are charged, not it."""
 
     def record(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
         """The outcome is known. It is `None` if it says nothing about the server, as for a cancel."""

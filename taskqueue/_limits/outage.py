@@ -284,9 +284,8 @@ class Outage(Limiter):
         self._plan_probe(now)
 
     def _recover(self) -> None:
-        self.held_since = self.gave_up_because = self.last_failure = self._first_wait_ends = self._probe = (
-            None
-        )
+        self.held_since = self.gave_up_because = self.last_failure = None
+        self._first_wait_ends = self._probe = None
         self._failures, self._paused_for, self._unauthorized = 0, 0.0, (None, 0)
         self._witnesses.clear()
         self.repeatable.clear()

@@ -12,7 +12,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from .._current import RUNNING, current
+from .._current import CURRENT_ATTEMPT, current
 
 
 class RemoteTraceback(Exception):
@@ -53,8 +53,8 @@ class _InContext:
         self._context = copy_context()
 
     def __call__(self) -> Any:
-        if running := self._context.get(RUNNING):  # So that a deadlock on this thread is seen.
-            self._context.run(RUNNING.set, (running[0], running[1], threading.get_ident()))
+        if running := self._context.get(CURRENT_ATTEMPT):  # So that a deadlock on this thread is seen.
+            self._context.run(CURRENT_ATTEMPT.set, (running[0], running[1], threading.get_ident()))
         return self._context.run(self._call)
 
     def __reduce__(self) -> tuple[Any, ...]:

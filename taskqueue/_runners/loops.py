@@ -19,7 +19,7 @@ from types import CoroutineType
 from typing import Any, Protocol, TypeVar, cast
 
 from .._compat import never_report_as_pending, running_loop
-from .._current import RUNNING, Supervisor
+from .._current import CURRENT_ATTEMPT, Supervisor
 from .._safety.interrupts import came_from_signal
 from .._scheduling import states
 from .._scheduling.gates import Runner
@@ -42,7 +42,7 @@ class Reports(Supervisor, Protocol):
 
     def enter(self, attempt: Attempt) -> None: ...
 
-    def call(self, attempt: Attempt) -> Any: ...
+    def invoke(self, attempt: Attempt) -> Any: ...
 
     def report(self, attempt: Attempt, value: object, error: BaseException | None) -> object: ...
 
@@ -263,11 +263,11 @@ class LoopRunner(OnLoop):
             reports.enter(attempt)
         if job.state is not states.RUNNING:
             return
-        RUNNING.set((reports, attempt, self.thread))
+        CURRENT_ATTEMPT.set((reports, attempt, self.thread))
         if self.own_loop is not None:
             _ANCESTOR.set((weakref.ref(reports), self.own_loop))
         try:
-            value = self._handed_over.pop(attempt, None) or reports.call(attempt)
+            value = self._handed_over.pop(attempt, None) or reports.invoke(attempt)
             if type(value) is CoroutineType or isawaitable(value):
                 value = await value
         except asyncio.CancelledError as cancelled:

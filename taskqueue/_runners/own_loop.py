@@ -56,18 +56,18 @@ class OwnLoop:
                     self.thread = None
                     return
 
-    def _close(self, patience: float) -> None:
+    def _close(self, seconds: float) -> None:
         """End as `asyncio.run` does."""
         with contextlib.suppress(RuntimeError):
             self.keep_running(self)
             thread, finished = self.thread, threading.Event()
             ending = asyncio.run_coroutine_threadsafe(_cancel_the_rest(self.loop), self.loop)
             ending.add_done_callback(lambda _: finished.set())
-            finished.wait(patience)
+            finished.wait(seconds)
             self._users.clear()
             self.stop_if_unused()
             if thread is not None:
-                thread.join(patience)
+                thread.join(seconds)
             self.loop.close()
 
 
@@ -97,9 +97,9 @@ def own_loop_of(loop: asyncio.AbstractEventLoop | None) -> OwnLoop | None:
     return next((own for own in _by_depth.copy().values() if own.loop is loop), None)
 
 
-def close_own_loops(patience: float) -> None:
+def close_own_loops(seconds: float) -> None:
     while _by_depth:
-        _by_depth.popitem()[1]._close(patience)
+        _by_depth.popitem()[1]._close(seconds)
 
 
 def forget_own_loops() -> list[OwnLoop]:

@@ -8,7 +8,7 @@ from typing import cast
 
 from .._clock import NEVER
 from .._compat import LINGER, Thread, start_thread
-from .._lock import HURRIED
+from .._lock import CALLBACKS_ELSEWHERE
 from .._scheduling.gates import Runner
 from .._scheduling.job import Attempt
 
@@ -26,6 +26,7 @@ class Pool(Runner):
     def __init__(self, name: str, lock: threading.RLock, serve: Callable[[], None]) -> None:
         super().__init__()
         self.ready: deque[Attempt] = deque()
+        # To start an attempt is to put it here. `staff` then wakes a worker for it.
         self.start = self.ready.append  # type: ignore[method-assign, assignment]
         # Workers with an attempt, or with callbacks. The rest will look at `ready` next.
         self.busy: dict[int, Attempt | None] = {}
@@ -62,7 +63,7 @@ class Pool(Runner):
 
     def replace_blocked_worker(self, now: float, waiter: object) -> object:
         self._blocked[waiter] += 1
-        return HURRIED  # `concurrent.futures.wait` has its futures locked.
+        return CALLBACKS_ELSEWHERE  # `concurrent.futures.wait` has its futures locked.
 
     def note_unblocked(self, waiter: object) -> None:
         """Needs no lock. `as_completed` begins once for each task, and ends likewise, one by one."""

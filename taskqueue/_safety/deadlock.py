@@ -116,4 +116,4 @@ class _WaitGraph:
         scheduler = self._scheduler
         due_at = min(scheduler.head_ready_at, scheduler.gates.reviews.earliest, scheduler.backoffs.earliest)
         is_remote = any(limiter.is_remote for limiter in scheduler.tasks.limiters)
-        return scheduler.is_starting and due_at == NEVER and not is_remote
+        return scheduler.may_start and due_at == NEVER and not is_remote

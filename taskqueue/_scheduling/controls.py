@@ -9,7 +9,7 @@ from .._limits.keys import KeyLimits
 from .._stats import State
 from .gates import Runner, in_asking_order
 from .job import Attempt, Group, Job, Promise
-from .lifecycle import FINAL, HALTED, Call
+from .lifecycle import FINAL, HALTED, Trigger
 from .scheduler import Scheduler
 from .states import BACKING_OFF, RAISED, RETRYING, RETURNED, TIMED_OUT_AND_ENDED, WAITING
 
@@ -114,7 +114,7 @@ def drop_all(
 
 
 def shut_down(now: float, scheduler: Scheduler, cancel_waiting: bool, *, is_logged: bool = False) -> None:
-    scheduler.apply(now, "shutdown")
+    scheduler.change_state(now, "shutdown")
     if cancel_waiting:
         scheduler.allows_follow_ups = scheduler.allows_retries = False
     _turn_away_blocked(now, scheduler)
@@ -124,7 +124,7 @@ def shut_down(now: float, scheduler: Scheduler, cancel_waiting: bool, *, is_logg
 
 
 def abort(now: float, scheduler: Scheduler, reason: object, *, is_logged: bool = False) -> None:
-    scheduler.apply(now, "abort")
+    scheduler.change_state(now, "abort")
     if scheduler.failure is None:
         _turn_away_blocked(now, scheduler)
         drop_all(now, scheduler, scheduler.unsettled_jobs(), reason, None if is_logged else "it was aborted")
@@ -160,9 +160,9 @@ def let_go(now: float, scheduler: Scheduler, why: str, allows_follow_ups: bool =
     shut_down(now, scheduler, is_halted, is_logged=True)
 
 
-def begin_as(now: float, scheduler: Scheduler, call: Call, failure: BaseException | None) -> None:
+def begin_as(now: float, scheduler: Scheduler, trigger: Trigger, failure: BaseException | None) -> None:
     """Put a forked child's new queue in the state that its parent's was in."""
-    scheduler.apply(now, call)
+    scheduler.change_state(now, trigger)
     scheduler.failure = failure
 
 
@@ -178,7 +178,7 @@ def jobs_of(scheduler: Scheduler, runner: Runner) -> list[Job]:
 
 def _turn_away_blocked(now: float, scheduler: Scheduler) -> None:
     for job, (room, is_follow_up) in list(scheduler.blocked.items()):
-        if error := scheduler.refusal(job, is_follow_up):
+        if error := scheduler.closed_error(job, is_follow_up):
             if room is not None:
                 scheduler.settle_latch(room, value=False)  # Which tells its `put` to raise.
             scheduler.settle(now, job, RAISED, error, is_logged=True)

@@ -137,7 +137,7 @@ class Gatekeeper:
             self.unpark(job.key_gate)
 
     def refund(self, now: float, attempt: Attempt) -> None:
-        """The attempt leaves the calling to its nested calls, and they are charged instead."""
+        """The attempt calls its server through `slot()` or a client. Those calls are charged, not it."""
         self._refunds.note_refund(attempt)
         for permit in attempt.unrecorded:
             permit.limiter.refund(permit, now)

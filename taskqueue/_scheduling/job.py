@@ -32,7 +32,7 @@ class Group:
 
     Attributes:
         source: The stream's own input, which is no task's request body.
-        keep: Called with a job's arguments and result, outside the lock, when it has succeeded. The job
+        store: Called with a job's arguments and result, outside the lock, when it has succeeded. The job
             keeps its slot, and its task stays unsettled, until any future that this returns is done.
         wake: Called outside the lock when the stream may want to read further.
         stop_reason: Set once nothing more of the stream may start.
@@ -43,7 +43,7 @@ class Group:
     """
 
     source: object = None
-    keep: Callable[[tuple[Any, ...], object], "Future[Any] | None"] | None = None
+    store: Callable[[tuple[Any, ...], object], "Future[Any] | None"] | None = None
     wake: Callable[[], object] | None = None
     stop_reason: str | None = None
     held_back: int = 0
@@ -64,7 +64,7 @@ class JobOptions:
     has_default_retry: bool = False  # Then failures that are the server's fault do not count against it.
     timeout: float | None = None
     deadline: float | None = None
-    patience: float | None = None  # How long it sits out an unexplained hold, if less than its key would.
+    longest_hold: float | None = None  # How long it sits out an unexplained hold, if less than its key.
     is_fired: bool = False
     is_call: bool = False  # Its caller runs it: a `slot()` or an attached request.
     is_request: bool = False
@@ -73,10 +73,11 @@ class JobOptions:
     lender: "Attempt | None" = None  # The attempt whose slot it may borrow.
     enclosing: tuple[Any, ...] = ()  # Everything that it is nested in, of any queue, innermost first.
     expects_refund: bool = False  # Only ever set on the copy that limiters are shown.
-    has_extras: bool = True  # False lets the scheduler skip its checks for what `finished` looks at.
+    # False promises no key, time limit or parent, and no fired task or request, so those checks are skipped.
+    has_extras: bool = True
 
-    def finished(self) -> "JobOptions":
-        """Worth calling on options that many jobs will share, once they are all set."""
+    def for_sharing(self) -> "JobOptions":
+        """Work out `has_extras`. That pays for options that many jobs will use, once they are all set."""
         extras = self.key_limits, self.timeout, self.deadline, self.parent, self.lender
         self.has_extras = self.is_fired or self.is_request or any(extra is not None for extra in extras)
         return self
@@ -92,7 +93,7 @@ class JobOptions:
             self.has_default_retry,
             self.timeout,
             self.deadline,
-            self.patience,
+            self.longest_hold,
             self.is_fired,
             self.is_call,
             self.is_request,
@@ -130,7 +131,7 @@ class Job:
         self.options = options
         self.loop = loop  # Where a coroutine of this job runs. `None` is the library's own loop.
         self.state = NEW
-        self.task: Promise | None = None  # Until it is accepted, and again once it is settled.
+        self.task: Promise | None = None  # `None` before it is added, and again once it is settled.
         self.line: Line[Job] | None = None
         self.attempt: Attempt | None = None  # The latest.
         self.key_gate: Any = None  # A `KeyGate`.
@@ -151,7 +152,9 @@ class Attempt:
     stop_reason: tuple[object] | None = None  # Set once its callable has been asked to stop.
     bodies: object = None  # The classifier's note of its request bodies. The scheduler only passes it on.
     has_side_effects = False  # An attached client has sent a request for it that is unsafe to repeat.
-    signal: Promise | None = None  # Settled at the same moment, if the callable has asked for it.
+    signal: Promise | None = (
+        None  # Behind `current().signal`, if it was asked for. Settled with `stop_reason`.
+    )
 
     def __init__(self, job: Job, serial: int, now: float) -> None:
         self.job = job

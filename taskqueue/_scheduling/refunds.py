@@ -1,4 +1,4 @@
-"""Which functions can be expected to leave all their calling to nested calls, and so refund their start.
+"""Which functions always call their server through `slot()` or a client, and so refund their start.
 
 A rate paces the starts of such a function apart from its calls. If one of them called the server itself
 after all, the rate would be exceeded. So a function must first pass a trial, and one that has ever

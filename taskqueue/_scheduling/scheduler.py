@@ -1,6 +1,9 @@
 """A job's whole life, from the top of this file down. `states.py` has the table of its moves.
 
-    add -> dispatch -> enter -> record_outcome -> release_slot, and for a retry round again
+    add -> dispatch -> _start -> enter -> finish -> settle -> release_slot
+
+`enter` is skipped when no rate or timeout counts from that moment. A failure that will be retried is not
+settled, and `release_slot` lines it up again.
 
 Every command takes the time, and is called under the queue's lock. The engine calls `dispatch` after
 each one. No user code runs here: it is left in `after_unlock`.
@@ -25,7 +28,7 @@ from . import holds, states
 from .gatekeeper import Gatekeeper
 from .gates import Counters, KeyGate, Lane, Runner
 from .job import Attempt, Job, Promise
-from .lifecycle import ENDED, FINAL, TRANSITIONS, Call
+from .lifecycle import ENDED, FINAL, OPEN, TRANSITIONS, Trigger
 from .line import Line
 from .stall import StallWatch
 from .states import (
@@ -48,13 +51,12 @@ from .timers import Timers
 PLAIN_SUCCESS = Outcome(Kind.SUCCEEDED)
 NOTHING_TO_START = object()  # A command may return this, to spare the `dispatch` after it.
 _MOST_GROUP_KEYS = 1000
-_OPEN = State.RUNNING
 
 
 class Scheduler:
     # With this many attributes, Python finds them quickly only in slots.
     __slots__ = (
-        *("allows_follow_ups", "allows_retries", "closed_because", "failure", "is_starting", "state"),
+        *("allows_follow_ups", "allows_retries", "closed_because", "failure", "may_start", "state"),
         *("blocked", "counters", "gates", "idle_waiters", "loans", "requests", "running", "tasks", "threads"),
         *("backoffs", "expiries", "head_ready_at", "uses_time", "wake_at"),
         *("after_unlock", "max_size", "patience", "reporter", "stalls"),
@@ -79,7 +81,7 @@ class Scheduler:
     ) -> None:
         """`patience` turns on the rules for a server in trouble. The two callables run without the lock."""
         self.state = State.RUNNING
-        self.is_starting = True
+        self.may_start = True
         self.closed_because = "it was shut down"
         self.allows_follow_ups = True
         self.allows_retries = True  # Also nested calls, once the queue is closed.
@@ -129,7 +131,7 @@ class Scheduler:
         """
         job.task = task
         job.runner = runner = runner or self.threads
-        is_ordinary = self.state is _OPEN and self.max_size is None
+        is_ordinary = self.state is OPEN and self.max_size is None
         if not is_ordinary and self._refuse(now, job, may_follow_up and adder in self.running, room):
             return True
         if not runner.jobs:
@@ -153,7 +155,7 @@ class Scheduler:
         return False
 
     def _refuse(self, now: float, job: Job, is_follow_up: bool, room: Promise | None) -> bool:
-        error = self.refusal(job, is_follow_up)
+        error = self.closed_error(job, is_follow_up)
         if error is None and room is None and not job.options.is_call and self._has_no_room_for(job):
             name, size = self.reporter.name, self.max_size
             error = QueueFull(
@@ -161,12 +163,12 @@ class Scheduler:
                 "put() waits for room"
             )
         if error is None:
-            self.apply(now, "add")
+            self.change_state(now, "add")
         else:
             self.settle(now, job, RAISED, error, is_logged=error is self.failure)
         return error is not None
 
-    def refusal(self, job: Job, is_follow_up: bool) -> BaseException | None:
+    def closed_error(self, job: Job, is_follow_up: bool) -> BaseException | None:
         if self.failure is not None:
             return self.failure.with_traceback(self._failure_traceback)  # Or it would grow with each raise.
         if self.state is State.ABORTED:
@@ -232,7 +234,7 @@ class Scheduler:
             self.gates.update_task_slots()
         if options.lender is not None:
             self.gates.offer_loan(now, job)
-        if self.patience and (job.deadline_timer or options.patience):
+        if self.patience and (job.deadline_timer or options.longest_hold):
             self._bound_wait_in_hold(now, job)
 
     # Starting
@@ -248,13 +250,13 @@ class Scheduler:
             while True:
                 if self.blocked:
                     self._admit_blocked(now)
-                if not (self.is_starting and self._advance_best_line(now)):
+                if not (self.may_start and self._advance_best_line(now)):
                     break
-        elif self.is_starting:
+        elif self.may_start:
             while tasks.running < tasks.slots and tasks.waiting and self._advance(now, tasks, tasks.line):
                 pass
         if self.uses_time:
-            retry_at = self.backoffs.earliest if self.is_starting else NEVER
+            retry_at = self.backoffs.earliest if self.may_start else NEVER
             self.wake_at = min(
                 self.head_ready_at, self.gates.reviews.earliest, self.expiries.earliest, retry_at
             )
@@ -307,7 +309,7 @@ class Scheduler:
             if isinstance(answer, BaseException):
                 return self._reject(now, job, answer)
             if answer > now:
-                return self._hold_at_key(job, line, answer)
+                return self._wait_at_key(job, line, answer)
             if gate.outage is not None and gate.outage.held_since is not None and not is_borrower:
                 job = holds.choose_probe(
                     job, gate.outage, [line, *gate.parked.values(), *runner.parked.values()]
@@ -322,7 +324,7 @@ class Scheduler:
         self._start(now, job, lane, is_borrower)
         return True
 
-    def _hold_at_key(self, job: Job, line: Line[Job], ready_at: float) -> bool:
+    def _wait_at_key(self, job: Job, line: Line[Job], ready_at: float) -> bool:
         gate = job.key_gate
         lane = gate.lane
         lane.last_shut_key = gate
@@ -462,7 +464,7 @@ class Scheduler:
             gate.host = outcome.host
             if gate.outage is not None:
                 holds.note_success(now, attempt, outcome, self.reporter)
-        self.gates.record(now, attempt, outcome if self.is_starting else None)  # A pause moves no limit.
+        self.gates.record(now, attempt, outcome if self.may_start else None)  # A pause moves no limit.
 
     def _record_failure(self, now: float, attempt: Attempt, outcome: Outcome) -> None:
         job, gate, blame = attempt.job, attempt.job.key_gate, Blame.TASK
@@ -484,7 +486,7 @@ class Scheduler:
             heard = Outcome(Kind.FAILED, error=outcome.error, duration=outcome.duration)
         elif outcome.wait is not None and outcome.wait <= longest_wait:
             self.cool(now, None if job.options.key is None else gate, outcome.wait, outcome)
-        self.gates.record(now, attempt, heard if self.is_starting else None)
+        self.gates.record(now, attempt, heard if self.may_start else None)
         if retry_in is None:
             self.fail(now, job, outcome.error, outcome, interrupt=False)
             return
@@ -612,12 +614,12 @@ class Scheduler:
 
     def cancel_if_stream_stopped(self, now: float, job: Job) -> None:
         """For a job that would have to start. A nested call takes its task along, which cannot end well."""
-        task = job
-        while task.options.parent is not None:
-            task = task.options.parent.job
-        group = task.options.group
+        outermost = job
+        while outermost.options.parent is not None:
+            outermost = outermost.options.parent.job
+        group = outermost.options.group
         if group is not None and group.stop_reason is not None:
-            self.cancel(now, task, group.stop_reason)
+            self.cancel(now, outermost, group.stop_reason)
             self.cancel(now, job, group.stop_reason)
 
     def drop(self, now: float, job: Job, reason: object, *, interrupt: bool = True) -> None:
@@ -665,7 +667,7 @@ class Scheduler:
     # Time
 
     def _run_timers(self, now: float) -> None:
-        for job in self.backoffs.due(now) if self.is_starting else ():
+        for job in self.backoffs.due(now) if self.may_start else ():
             if job.state is BACKING_OFF:
                 self._push_retry(job)
                 job.state = states.LINE_UP[job.state]
@@ -701,7 +703,7 @@ class Scheduler:
         if attempt is not None and job.state in (STARTING, RUNNING, TIMED_OUT, TIMED_OUT_AND_ENDED):
             for counters in self._counters_of(job):
                 counters.failed += 1
-            if job.state is not STARTING and self.is_starting:
+            if job.state is not STARTING and self.may_start:
                 limiters = [permit.limiter for permit in attempt.permits if permit.limiter.hears_refusals]
                 refused_by = [] if self.patience else [limiter for limiter in limiters if limiter.on is None]
                 outcome = Outcome(Kind.FAILED, None, error, now - attempt.entered_at, refused_by=refused_by)
@@ -722,20 +724,20 @@ class Scheduler:
             self._bound_wait_in_hold(now, job)
 
     def _bound_wait_in_hold(self, now: float, job: Job) -> None:
-        gate, patience, deadline = job.key_gate, job.options.patience, job.deadline_timer
+        gate, longest, deadline = job.key_gate, job.options.longest_hold, job.deadline_timer
         if gate is None or job.task is None:
             return
         if deadline is not None and deadline[0] <= max(gate.cooldown_until, self.tasks.cooldown_until):
             self._miss_deadline(job, now, "would be held by a cooldown beyond")
-        elif patience is not None and gate.outage.held_since is not None:
-            self.expiries.set(now + patience, partial(self._lose_patience, job, gate.outage.held_since))
+        elif longest is not None and gate.outage.held_since is not None:
+            self.expiries.set(now + longest, partial(self._lose_patience, job, gate.outage.held_since))
 
     def _lose_patience(self, job: Job, held_since: float, now: float) -> None:
         if job.task is None or (outage := job.key_gate.outage).held_since != held_since:
             return
         if job.state in (WAITING, BACKING_OFF) and outage.is_unexplained(now):
             reason = (
-                f"it is down, and a request outside any task waits {job.options.patience:g} s at most; "
+                f"it is down, and a request outside any task waits {job.options.longest_hold:g} s at most; "
                 "to wait longer, give the queue a patience="
             )
             self.fail(now, job, _unsent(job, outage.error(reason)))
@@ -744,18 +746,18 @@ class Scheduler:
 
     # The queue as a whole. `controls.py` has the rest.
 
-    def apply(self, now: float, call: Call) -> bool:
+    def change_state(self, now: float, trigger: Trigger) -> bool:
         """Follow the lifecycle table. Returns whether the state changed."""
-        state = TRANSITIONS[self.state].get(call)
+        state = TRANSITIONS[self.state].get(trigger)
         if state is None:
             return False
-        was_starting = self.is_starting
-        self.state, self.is_starting = state, state in (State.RUNNING, State.CLOSED)
+        could_start = self.may_start
+        self.state, self.may_start = state, state in (State.RUNNING, State.CLOSED)
         self.gates.is_listening = state not in FINAL
-        if was_starting and not self.is_starting:
+        if could_start and not self.may_start:
             self._halted_at = now
             self.gates.pause()
-        elif self.is_starting and not was_starting:
+        elif self.may_start and not could_start:
             halted_at, self._halted_at = self._halted_at, NEVER
             self.backoffs.postpone(now - halted_at)
             self.gates.resume(now, halted_at)
@@ -764,7 +766,7 @@ class Scheduler:
     def _fail_queue(self, now: float) -> None:
         """A limiter cannot go on, so the tasks fail. Callables that are running are left to finish."""
         error, self.gates.limiter_error = self.gates.limiter_error, None
-        if error is None or not self.apply(now, "fail"):
+        if error is None or not self.change_state(now, "fail"):
             return
         self.failure, self._failure_traceback = error, error.__traceback__
         self.reporter.queue_failed(error)

@@ -31,7 +31,7 @@ class ShortCut:
             or scheduler.blocked
             or scheduler.has_several_lines
             or scheduler.reporter.listeners
-            or not scheduler.is_starting
+            or not scheduler.may_start
         ):
             return scheduler.finish(now, attempt, value)
 

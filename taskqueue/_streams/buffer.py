@@ -56,7 +56,7 @@ class Buffer(Generic[Item, T]):
         self.is_reading, self.is_closed = True, False
         self.error: BaseException | None = None  # What stopped the stream. It is raised last.
         self.wake = wake
-        self._group = group = Group(source, self._keep if self.journal else None, wake)
+        self._group = group = Group(source, self._store if self.journal else None, wake)
         self._options = options.with_fixed({"group": group})
         self._fn, self._is_on_loop, self._is_ordered = settings.fn, settings.is_on_loop, settings.is_ordered
         self._shares_options = options.are_the_same_for_all
@@ -160,7 +160,7 @@ class Buffer(Generic[Item, T]):
     def _room_found(self, _: object) -> None:
         self.wake()
 
-    def _keep(self, args: tuple[Any, ...], value: object) -> Future[None] | None:
+    def _store(self, args: tuple[Any, ...], value: object) -> Future[None] | None:
         entry = self._entries.get(id(args))
         return self.journal.save(entry, value) if self.journal and entry else None
 
@@ -273,7 +273,7 @@ class Buffer(Generic[Item, T]):
         self._tasks, self._keys, self._entries = {}, {}, {}
         self._in_turn.clear()
         self._read_ahead.clear()
-        group.source = group.keep = None
+        group.source = group.store = None
         if self.journal is not None:
             self.journal.close()
         if self._progress is not None:

@@ -284,17 +284,17 @@ def test_importing_loads_no_extra():
 @pytest.mark.parametrize("where", ["in a new thread's first steps", "inside the threading module"])
 def test_a_finaliser_may_call_the_queue_while_it_starts_a_thread(where):
     assert output_of(f"""
-        queue, is_starting, is_inside = TaskQueue(), threading.Event(), threading.Event()
+        queue, may_start, is_inside = TaskQueue(), threading.Event(), threading.Event()
         def finaliser():
             is_inside.set()
-            is_starting.wait()
+            may_start.wait()
             print(queue.pending)
         def census():
             with threading._active_limbo_lock:  # As `enumerate` does, and every thread as it ends.
                 finaliser()
         def spy(frame, event, _):
             if event == "call" and frame.f_code.co_name == "start_thread":
-                is_starting.set()
+                may_start.set()
         if "first steps" in {where!r}:
             first_step = threading.Thread._set_native_id
             threading.Thread._set_native_id = lambda thread: (finaliser(), first_step(thread))

@@ -69,7 +69,7 @@ class Bench:
 
 
 STEPS = {
-    "pause": lambda b: ("apply", "pause"),
+    "pause": lambda b: ("change_state", "pause"),
     "fill": Bench.fill,
     "add": lambda b: ("add", b.job, b.seen),
     "put": lambda b: ("add", b.job, b.seen, None, True, Recorder()),

@@ -16,6 +16,7 @@ import random
 import re
 import sys
 import threading
+import warnings
 
 import httpx
 
@@ -341,6 +342,8 @@ def main():
     )  # All are true.
     listener.emit = lambda record: complaints.append(listener.format(record))
     logging.root.addHandler(listener)
+    # A loop that is closed with no notice drops the storm's own callers before their first step.
+    warnings.filterwarnings("ignore", r"coroutine '(Round\.block|AsyncClient\.get)' was never awaited")
     threading.excepthook = sys.unraisablehook = complaints.append
 
     try:
