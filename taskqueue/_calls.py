@@ -161,14 +161,16 @@ class Call:
             self._make_waker(loop)
         return answer
 
-    def _finish(self, now: float, attempt: Attempt, outcome: Outcome | None) -> None:
+    def _finish(self, now: float, attempt: Attempt, outcome: Outcome | None) -> object:
+        answer = None
         if outcome is PLAIN_SUCCESS:
-            self._engine.succeed(now, attempt, None)
+            answer = self._engine.succeed(now, attempt, None)
         else:
             self._engine.scheduler.finish(now, attempt, None, outcome)
         self.job.runner.callers.pop(attempt, None)
         if self.attempt is attempt:
             self.attempt = None
+        return answer
 
     def _leave(self, now: float) -> None:
         attempt = self.job.attempt

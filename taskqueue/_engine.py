@@ -32,6 +32,7 @@ from ._scheduling.lifecycle import ENDED, OPEN
 from ._scheduling.repair import repair_after_interrupt
 from ._scheduling.scheduler import NOTHING_TO_START, PLAIN_SUCCESS, Scheduler
 from ._scheduling.short_cut import ShortCut
+from ._scheduling.states import DONE, RUNNING, STARTING
 from ._settings import Settings
 from ._stats import Stats
 from ._task import Latch, Task
@@ -52,7 +53,12 @@ class Engine:
         self.classifier = settings.classifier
         self.reporter = Reporter(name, settings.clock.now, settings.on_event)
         self.lock = QueueLock(
-            name, settings.clock.now, self.reporter.after_unlock, self._after_command, self._repair
+            name,
+            settings.clock.now,
+            self.reporter.after_unlock,
+            self._after_command,
+            self._claim,
+            self._repair,
         )
         self.read: Callable[..., Any] = self.lock.read
         self.pool = Pool(name, self.lock.mutex, self._serve)
@@ -64,15 +70,16 @@ class Engine:
             self._classify_timeout,
             self.lock.run,
         )
+        self._short_cut = ShortCut(self.scheduler)
         # These are bound once, not for each task.
-        self._add, self.succeed = self.scheduler.add, ShortCut(self.scheduler).finish
+        self._add, self.succeed = self.scheduler.add, self._short_cut.finish
         self.loops = Loops(self)
         self.calling_threads = CallingThreads()
         self.waits = BlockingWaits(self.lock, self.scheduler, self.pool, self.loops)
         self.last_threads: list[threading.Thread] | None = None  # Known once the queue is wound up.
         self._alarm = settings.clock.alarm(self)
         self._alarm_at = NEVER
-        self._look_at_limit_at = settings.clock.now() + _LIMIT_LOOK_GAP
+        self._look_at_limit_at = self._short_cut.closes_at = settings.clock.now() + _LIMIT_LOOK_GAP
         self._being_stored: set[Attempt] = set()  # Successes that a stream's journal is still writing.
         self._reads_successes = self.classifier.rules is not None or self.classifier.is_failure is not None
         controls.configure(0.0, self.scheduler, settings.limits)
@@ -126,20 +133,9 @@ class Engine:
 
     def _after_command(self, now: float, worker: int | None) -> Attempt | None:
         """Start what can start. A worker gets its next attempt at once, without sleeping."""
-        scheduler, pool, attempt = self.scheduler, self.pool, None
+        scheduler = self.scheduler
         scheduler.dispatch(now)
-        if worker is not None:
-            # Callbacks may be slow, so a worker that has some to run leaves what is ready to another.
-            if pool.ready and not scheduler.after_unlock:
-                attempt = pool.ready.popleft()
-                if (
-                    attempt.job.state is states.STARTING
-                    and scheduler.enter(now, attempt) is not NOTHING_TO_START
-                ):
-                    scheduler.dispatch(now)
-            pool.busy[worker] = attempt
-        if pool.ready and len(pool.ready) + len(pool.busy) + pool.sleeping > len(pool.workers):
-            self._staff_pool(now)
+        attempt = self._claim(now, worker) if worker is not None or self.pool.ready else None
         if scheduler.wake_at != self._alarm_at:
             self._set_alarm(now, scheduler.wake_at)
         if now >= self._look_at_limit_at:
@@ -148,9 +144,26 @@ class Engine:
             self._wind_up_if_idle()
         return attempt
 
+    def _claim(self, now: float, worker: int | None) -> Attempt | None:
+        """Give this worker, if any, its next attempt, and see that other workers come for the rest."""
+        scheduler, pool, attempt = self.scheduler, self.pool, None
+        if worker is not None:
+            # Callbacks may be slow, so a worker that has some to run leaves what is ready to another.
+            attempt = pool.ready.popleft() if pool.ready and not scheduler.after_unlock else None
+            pool.busy[worker] = attempt
+            if (
+                attempt
+                and attempt.job.state is STARTING
+                and scheduler.enter(now, attempt) is not NOTHING_TO_START
+            ):
+                self._after_command(now, None)
+        if pool.ready and len(pool.ready) + len(pool.busy) + pool.sleeping > len(pool.workers):
+            self._staff_pool(now)
+        return attempt
+
     def _look_at_limit(self, now: float) -> None:
         """A limit that the user gave never changes, so nothing else would show in the log that it binds."""
-        self._look_at_limit_at = now + _LIMIT_LOOK_GAP
+        self._look_at_limit_at = self._short_cut.closes_at = now + _LIMIT_LOOK_GAP
         if self.scheduler.waiting and (stats := snapshot.queue_stats(now, self.scheduler)).limited_by:
             details = snapshot.describe_limit(self.scheduler, stats)
             self.reporter.limited(stats.limited_by, details, stats.waiting, stats.running, now)
@@ -218,13 +231,15 @@ class Engine:
                     attempt = self.report(attempt, value, error, worker)
                 del context, value, error  # An idle worker must keep nothing of the user's.
 
-    def _look_for_work(self, now: float, is_timer: bool, _: None) -> None:
-        if is_timer:
-            self.scheduler.expire(now)
+    def _look_for_work(self, now: float, is_timer: bool, _: None) -> object:
+        if not is_timer:
+            return NOTHING_TO_START
+        self.scheduler.expire(now)
+        return None
 
     def _call_on_thread(self, attempt: Attempt, worker: int) -> tuple[object, BaseException | None]:
         job = attempt.job
-        if job.state is not states.RUNNING:
+        if job.state is not RUNNING:
             return None, None
         CURRENT_ATTEMPT.set((self, attempt, worker))
         try:
@@ -248,7 +263,7 @@ class Engine:
         self, now: float, attempt: Attempt, returned: tuple[Coroutine[Any, Any, Any], Context]
     ) -> None:
         scheduler, (coroutine, context) = self.scheduler, returned
-        if attempt.job.state is states.RUNNING:
+        if attempt.job.state is RUNNING:
             try:
                 runner = self.loops.runner_of(attempt.job)
             except (
@@ -274,7 +289,7 @@ class Engine:
         """The callable is over. Returns the worker's next attempt, if there is one at once."""
         job, outcome = attempt.job, PLAIN_SUCCESS
         options = job.options
-        if job.state is states.RUNNING:
+        if job.state is RUNNING:
             if error is not None or self._reads_successes or options.is_fired:
                 outcome = self.classifier.classify(attempt, value, error, self.scheduler.allows_retries)
                 if outcome.error is not None:
@@ -288,7 +303,7 @@ class Engine:
             following = self.lock.run_pair(self.succeed, attempt, value, worker)
         else:
             following = self.lock.run_pair(self._finish_as_classified, attempt, outcome, worker)
-        if job.context is not NO_CONTEXT and job.state is states.DONE:
+        if job.context is not NO_CONTEXT and job.state is DONE:
             job.drop_arguments()
         return following  # type: ignore[no-any-return]
 
@@ -324,7 +339,7 @@ class Engine:
     def report_cancelled(self, attempt: Attempt, reason: object) -> None:
         """The coroutine ended by cancellation, whether ours or not."""
         self.lock.run(self.scheduler.finish, attempt, reason, None)
-        if attempt.job.state is states.DONE:
+        if attempt.job.state is DONE:
             attempt.job.drop_arguments()
 
     def _classify_timeout(self, attempt: Attempt, error: TaskTimeout) -> None:

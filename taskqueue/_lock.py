@@ -33,9 +33,14 @@ class QueueLock:
         now: Callable[[], float],
         after_unlock: list[Callable[[], object]],
         after_command: Callable[[float, int | None], Any],
+        claim: Callable[[float, int], Any],
         repair: Callable[[float], None],
     ) -> None:
-        """`after_command` follows every command. `repair` follows one that was stopped halfway."""
+        """One of the last three follows each command.
+
+        That is `after_command` as a rule, `claim` for a worker whose command left nothing to start, and
+        `repair` if the command was stopped halfway.
+        """
         self.is_inherited = False  # It was copied by a fork, and belongs to the parent process.
         self.after_unlock = after_unlock
         self.deferred: deque[Callable[[], object]] = deque()
@@ -44,6 +49,7 @@ class QueueLock:
         self._name = name
         self._now = now
         self._after_command = after_command
+        self._claim = claim
         self._repair = repair
         self._draining: set[int] = set()
         self.renew()
@@ -68,7 +74,7 @@ class QueueLock:
             self.deferred.append(partial(self.run_pair, command, first, second))
             return None
         mutex = self.mutex
-        batch = result = None
+        batch = result = following = None
         try:
             if worker is None:
                 mutex.acquire()
@@ -77,7 +83,10 @@ class QueueLock:
             now = self._now()
             try:
                 result = command(now, first, second)
-                following = None if result is NOTHING_TO_START else self._after_command(now, worker)
+                if result is not NOTHING_TO_START:
+                    following = self._after_command(now, worker)
+                elif worker is not None:
+                    following = self._claim(now, worker)
             except BaseException:
                 self._repair(now)
                 raise

@@ -38,4 +38,10 @@ class Rate(Limit):
         return self.count
 
     def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter:
-        return Pacer(self.count, self.per, self.per / self.count if self.evenly_spaced else 0, self.unit)
+        return _FixedPacer(
+            self.count, self.per, self.per / self.count if self.evenly_spaced else 0, self.unit
+        )
+
+
+class _FixedPacer(Pacer):
+    hears_outcomes = False

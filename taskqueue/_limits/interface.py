@@ -123,6 +123,7 @@ class Limiter(ABC):
     period = 1.0
     slots = NEVER  # How many it allows in flight, now. The scheduler does that counting.
     on: On | None = None  # The user's rule for which failures mean "too fast".
+    hears_outcomes = True  # If not, a success need not be recorded.
     hears_refusals = False  # Whether to work out `outcome.refused_by` for it.
     is_automatic = False
     is_found_for_all = False  # As its `Limit` is.

@@ -108,13 +108,14 @@ class Gatekeeper:
         for limiter in lane.asked if job.key_gate is None else (*lane.asked, *job.key_gate.asked):
             if not (is_borrower and limiter.is_lease) and (permit := limiter.acquire(demand, now)):
                 permits.append(permit)
+                attempt.is_heard |= limiter.hears_outcomes
                 if permit.spacing > attempt.spacing:
                     attempt.spacing = permit.spacing
                 if limiter.next_decision < NEVER:
                     self._plan_decision(job, limiter)
         attempt.permits = attempt.unrecorded = permits
         if (self._refunds.trials or job.options.parent is not None) and not job.options.is_request:
-            attempt.function = identity_of(job.fn)
+            attempt.function, attempt.is_heard = identity_of(job.fn), True
             if permits:
                 self._refunds.note_start(attempt)
 

@@ -163,6 +163,7 @@ class Attempt:
         self.entered_at = now
         self.permits: Sequence[Permit] = ()
         self.unrecorded: Sequence[Permit] = ()  # Those whose limiters have yet to hear the outcome.
+        self.is_heard = False  # Something wants to hear even of a success.
         self.timer: Timer | None = None  # Its timeout, and later the delay before its retry.
         self.runner = job.runner  # It changes if a thread hands a coroutine over to a loop.
 

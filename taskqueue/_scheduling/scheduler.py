@@ -246,7 +246,7 @@ class Scheduler:
             self.head_ready_at = NEVER
             if self.gates.reviews.earliest <= now or self.backoffs.earliest <= now:
                 self._run_timers(now)
-        if self.has_several_lines or self.blocked:
+        if self.blocked or (self.has_several_lines and (tasks.waiting or self.requests.waiting)):
             while True:
                 if self.blocked:
                     self._admit_blocked(now)
@@ -256,10 +256,14 @@ class Scheduler:
             while tasks.running < tasks.slots and tasks.waiting and self._advance(now, tasks, tasks.line):
                 pass
         if self.uses_time:
-            retry_at = self.backoffs.earliest if self.may_start else NEVER
-            self.wake_at = min(
-                self.head_ready_at, self.gates.reviews.earliest, self.expiries.earliest, retry_at
-            )
+            wake_at = self.head_ready_at  # Comparing is several times quicker than `min`.
+            if self.gates.reviews.earliest < wake_at:
+                wake_at = self.gates.reviews.earliest
+            if self.expiries.earliest < wake_at:
+                wake_at = self.expiries.earliest
+            if self.backoffs.earliest < wake_at and self.may_start:
+                wake_at = self.backoffs.earliest
+            self.wake_at = wake_at
             if self.gates.limiter_error is not None:
                 self._fail_queue(now)
         if not tasks.running and self.idle_waiters and not self.waiting and self._only_responses_open(now):
@@ -281,6 +285,9 @@ class Scheduler:
 
     def _advance_best_line(self, now: float) -> bool:
         """Among equals, requests and nested calls go first, as they belong to work that has begun."""
+        if not (self.tasks.waiting or self.loans.shared):
+            lane = self.requests
+            return bool(lane.waiting) and lane.running < lane.slots and self._advance(now, lane, lane.line)
         heads: list[tuple[float, int, Lane, Line[Job]]] = []
         for lane in (self.requests, self.tasks):
             if lane.waiting:
@@ -442,8 +449,10 @@ class Scheduler:
             return self._record_failure(now, attempt, outcome)
         job = attempt.job
         self.counters.succeeded += 1
-        if attempt.unrecorded or job.key_gate is not None:
+        if attempt.is_heard or job.key_gate is not None:
             self._record_success(now, attempt, Outcome(outcome.kind) if outcome is PLAIN_SUCCESS else outcome)
+        else:
+            attempt.unrecorded = ()
         if self.reporter.listeners:
             self.reporter.ended("succeeded", job, now)
         self.settle(now, job, RETURNED, value)

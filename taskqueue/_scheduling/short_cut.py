@@ -4,16 +4,18 @@ It is `Scheduler.finish` and the start that would follow, without their checks f
 use. That saves a fifth of the cost of a task. A property test shows that it changes no outcome.
 """
 
+from .._clock import NEVER
 from .job import Attempt
-from .scheduler import Scheduler
+from .scheduler import NOTHING_TO_START, Scheduler
 from .states import ENTER, RELEASE, RETURNED, RUNNING, SETTLE, START
 
 
 class ShortCut:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
+        self.closes_at = NEVER  # From then on the engine has something to look at, so take the long way.
 
-    def finish(self, now: float, attempt: Attempt, value: object) -> None:
+    def finish(self, now: float, attempt: Attempt, value: object) -> object:
         scheduler, job = self._scheduler, attempt.job
         lane, runner, task = scheduler.tasks, attempt.runner, job.task
         following = None if scheduler.uses_time or job.options.has_extras else lane.line.head()
@@ -32,8 +34,10 @@ class ShortCut:
             or scheduler.has_several_lines
             or scheduler.reporter.listeners
             or not scheduler.may_start
+            or now >= self.closes_at
         ):
-            return scheduler.finish(now, attempt, value)
+            scheduler.finish(now, attempt, value)
+            return None
 
         if (callbacks := task._settle(RETURNED, value)) is not None:
             scheduler.after_unlock.append(callbacks)
@@ -51,3 +55,4 @@ class ShortCut:
         runner.jobs -= 1
         lane.line.remove(following)
         runner.start(started)
+        return NOTHING_TO_START

@@ -82,7 +82,7 @@ class Round:
             features["per_key"] = draw.choice([None, KeyLimits("auto", rate=None)])
             features["rate"] = draw.choice([None, "200000/s"])
             self.queue = http_queue(cap, patience=0.002, **features)
-            if features["rate"] is None:  # Otherwise each host's own rate would begin at ten a second.
+            if features["rate"] is None:  # Otherwise each host's own rate would begin at twenty a second.
                 self.client = self.queue.attach(httpx.Client(transport=httpx.MockTransport(self.answer)))
                 self.async_client = httpx.AsyncClient(transport=httpx.MockTransport(self.answer))
                 self.queue.attach(self.async_client)
@@ -126,9 +126,12 @@ class Round:
 
     async def parent(self, token, failures):
         """Its nested calls run at once, and are cancelled with it."""
-        nested = self.queue.wrap(self.on_loop)(object(), 0), self.block(self.queue, 0)
+        nested = self.queue.wrap(self.child)(), self.block(self.queue, 0)
         await asyncio.gather(*nested, return_exceptions=True)
         return await self.own_work(token, failures)
+
+    async def child(self):
+        await self.on_loop(object(), 0)
 
     async def own_work(self, token, failures):
         async with self.queue.slot():  # It may not work beside a nested call that has borrowed its slot.
@@ -343,7 +346,9 @@ def main():
     listener.emit = lambda record: complaints.append(listener.format(record))
     logging.root.addHandler(listener)
     # A loop that is closed with no notice drops the storm's own callers before their first step.
-    warnings.filterwarnings("ignore", r"coroutine '(Round\.block|AsyncClient\.get)' was never awaited")
+    warnings.filterwarnings(
+        "ignore", r"coroutine '(Round\.(block|child)|AsyncClient\.get)' was never awaited"
+    )
     threading.excepthook = sys.unraisablehook = complaints.append
 
     try:
