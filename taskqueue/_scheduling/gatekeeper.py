@@ -39,6 +39,7 @@ class Gatekeeper:
         self.most_tasks = 0.0  # How far requests in flight may raise an automatic cap on tasks.
         self.runners: set[Runner] = set()
         self.loans = Loans()
+        self.backoffs: Timers[Job] = Timers()
         self.reviews: Timers[LimitedGate] = Timers()
         self.limiter_error: BaseException | None = None
         self.is_listening = True  # To changes of limits. The counters stop with the queue.
@@ -321,12 +322,15 @@ class Gatekeeper:
     def update_task_slots(self) -> None:
         """A task whose request is in flight does not count against an automatic cap on tasks.
 
-        The request's own host decides how many of those there are. Among tasks with keys, which have caps
-        of their own, nor does one whose request waits: or one host that is held would hold all the others.
+        The request's own host decides how many of those there are. Nor does one whose request backs off, or
+        dead hosts would hold up the live ones. Among tasks with keys, which have caps of their own, that
+        goes for any wait.
         """
         if self.most_tasks:
-            tasks = self.tasks
-            calling = self.requests.running + (self.requests.waiting if len(tasks.keys) > 1 else 0)
+            tasks, waiting = self.tasks, self.requests.waiting
+            if waiting and len(tasks.keys) <= 1:
+                waiting = min(waiting, self.backoffs.size())
+            calling = self.requests.running + waiting
             tasks.slots = max(tasks.cap, min(tasks.cap + calling, self.most_tasks))
 
     def retire_if_unused(self, runner: Runner) -> None:

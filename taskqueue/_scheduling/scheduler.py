@@ -96,7 +96,7 @@ class Scheduler:
         self.blocked: OrderedDict[Job, tuple[Promise | None, bool]] = OrderedDict()
         self.idle_waiters: dict[Promise, bool] = {}  # With whether a failure of the queue is theirs too.
 
-        self.backoffs: Timers[Job] = Timers()
+        self.backoffs = gates.backoffs
         self.expiries: Timers[Callable[[float], None]] = Timers()  # These lead to user code.
         self.uses_time = False  # Until a feature that needs timers is used, nobody looks at them.
         self.head_ready_at = self.wake_at = NEVER
@@ -577,6 +577,7 @@ class Scheduler:
             self._after_lining_up(now, job)
         else:
             self.gates.count_held_back(job, 1)
+            self.gates.update_task_slots()
             if self.patience and job.deadline_timer:
                 self._bound_wait_in_hold(now, job)
         self.cancel_if_stream_stopped(now, job)

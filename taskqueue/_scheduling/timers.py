@@ -51,6 +51,9 @@ class Timers(Generic[T]):
         heapify(heap)
         self._heap, self._blanks, self.earliest = heap, 0, heap[0][0] if heap else NEVER
 
+    def size(self) -> int:
+        return len(self._heap) - self._blanks
+
     def before(self, when: float) -> list[T]:
         return [timer[2] for timer in self._heap if timer[2] is not None and timer[0] <= when]
 

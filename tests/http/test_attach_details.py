@@ -236,3 +236,18 @@ def test_aiohttp_keeps_a_requests_own_middlewares_and_a_body_outlives_its_respon
             return await content.read(), len(session.connector._acquired)
 
     assert (asyncio.run(main()), seen, queue.stats().started) == ((b"whole", 0), ["GET"], 2)
+
+
+def test_the_dead_hosts_of_a_link_check_do_not_hold_up_the_live_ones(play, httpx):
+    def answer(now, request):
+        if request.url.host.startswith("dead"):
+            raise httpx.ConnectError("refused") from ConnectionRefusedError()
+        return 200
+
+    async def check(queue, client):
+        links = [f"http://{'live' if number % 5 else 'dead'}{number}.example" for number in range(600)]
+        return [link async for link, task in queue.stream_async(client.get, links) if task.exception()]
+
+    failed, sent = play(check, answer)
+    assert len(failed) == 120 and all("dead" in link for link in failed)
+    assert max(at for at, request in sent if "live" in request.url.host) < 30
