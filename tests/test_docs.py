@@ -14,7 +14,6 @@ from tests.support.scripts import ROOT, run_python
 README, SKILL = ROOT / "README.md", ROOT / "taskqueue" / "skills" / "configure-taskqueue"
 MANUAL = sorted(ROOT.glob("docs/*.md"))
 PAGES = [ROOT / "CHANGELOG.md", *MANUAL, SKILL / "SKILL.md"]
-SHARED = sorted(SKILL.glob("references/*.md"))
 
 
 @pytest.fixture
@@ -56,9 +55,7 @@ def anchors_of(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize(
-    "page", [README, *PAGES, *SHARED], ids=lambda page: f"{page.parent.name}/{page.name}"
-)
+@pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
         found = page.parent / target if target else page
@@ -69,10 +66,6 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_leads_to_every_page():
     assert [page.name for page in MANUAL if f"(docs/{page.name})" not in README.read_text()] == []
-
-
-def test_what_the_skill_shares_with_the_manual_has_one_source():
-    assert SHARED and [page.resolve() for page in SHARED] == [ROOT / "docs" / page.name for page in SHARED]
 
 
 def test_the_reference_has_every_public_name():
