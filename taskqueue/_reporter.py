@@ -127,15 +127,20 @@ class Reporter:
             what = f"a failure holds {_whom(key)} for {seconds:.{0 if is_long else 1}f} s ({describe(cause)})"
             self._log_some(f"cooldown {is_long}", logging.WARNING if is_long else logging.INFO, what)
 
-    def holding(self, key: Hashable, outcome: Outcome, seconds: float, *, is_new: bool) -> None:
+    def holding(
+        self, key: Hashable, outcome: Outcome, seconds: float, doubt: str | None, *, is_new: bool
+    ) -> None:
         if is_new and self.listeners:
             self._deliver_later(self.listeners, Event("held", key=key, failure=outcome.failure))
         if seconds >= _LONG_HOLD and key not in self._troubles:
             _remember(self._troubles, key, "held")
             what = f"the server has turned everything away for {seconds:.0f} s ({describe(outcome)})"
-            self._log_some(
-                "hold", logging.WARNING, f"{what}; holding {_whom(key)}, and probing until it is back"
-            )
+            what += f"; holding {_whom(key)}, and probing until it is back"
+            self._log_some("hold", logging.WARNING, f"{what} ({doubt})" if doubt else what)
+
+    def never_answered(self, outcome: Outcome, tries: int) -> None:
+        what = f"{tries} tries have failed, and the server has never answered ({describe(outcome)})"
+        self._log_some("no answer", logging.WARNING, f"{what}; check its address, as its tasks will all fail")
 
     def recovered(self, key: Hashable, host: str | None, seconds: float) -> None:
         if self._troubles.pop(key, None):
@@ -244,7 +249,7 @@ def _plain(text: str) -> str:
 
 
 def _whom(key: Hashable) -> str:
-    return "every task" if key is None else "the tasks of its key"
+    return "every task" if key is None else "the work for that key or host"
 
 
 def _number(job: Job) -> int | None:

@@ -4,7 +4,8 @@
    Failing in two long outages proves nothing, though there were successes between them.
 2. When a server that has served a call turns everything away, it is in trouble. Its key is held, one
    probe goes at a time, and failures spend no retries. The next success ends the hold.
-3. One task alone is enough to show that, unless it gets a 500 or a timeout, which it may well have caused.
+3. One task alone is enough to show that, unless it gets a 500 or a timeout, which it may well have caused,
+   or a 502 before anything has succeeded.
 4. After `patience`, or when waiting cannot help, the key gives up, and what waits fails unsent.
 5. Tasks with no key may call many hosts. Then only the host that most of them call can hold them all.
 """
@@ -22,6 +23,7 @@ FAILURES_TO_HOLD = 3  # In a row. Two happen by chance too often.
 REFUSALS_TO_BLAME = 3  # A busy server refuses innocent tasks too, so one overtaken refusal proves nothing.
 MOST_PARDONS = 2  # Or a task that brings about each of those outages itself would never end.
 UNAUTHORIZED_TO_GIVE_UP = 50
+FEW_TASKS = 8  # If no more than these have failed, and with 500s or timeouts, they may all be bad.
 # The gap between probes is this share of the time held so far, so little is lost at the hold's end.
 GAP_SHARE, SHORTEST_GAP, LONGEST_GAP = 0.4, 0.25, 10.0
 RECENT_REPLIES = 20
@@ -70,6 +72,7 @@ class Outage(Limiter):
         self.last_failure: Outcome | None = None
         self.repeatable: dict[int, bool] = {}  # By function: whether all its recent failures were.
         self.probes = 0
+        self.unanswered = 0  # Failed connections to an address that has never answered.
         self._patience = patience
         self._recent_hosts: deque[str | None] | None = (
             deque(maxlen=RECENT_REPLIES) if has_many_hosts else None
@@ -103,7 +106,8 @@ class Outage(Limiter):
         if now < give_up_at:
             return min(probe_at, give_up_at)
         reason = f"it has turned everything away for {now - self.held_since:.0f} s"
-        self._give_up(f"{reason}; try again when it is back, or raise patience=", now)
+        advice = self.doubt() or "try again when it is back, or raise patience="
+        self._give_up(f"{reason}; {advice}", now)
         return self._probe_at
 
     def rejection(self, demand: Demand, now: float) -> BaseException | None:
@@ -141,8 +145,17 @@ class Outage(Limiter):
         """Whether it is held, with no word from the server on how long for."""
         return self.held_since is not None and now >= self._named_until
 
+    def doubt(self) -> str | None:
+        """Says so, if the tasks that were tried may be at fault rather than the server."""
+        failure, tried = self.last_failure, len(self._witnesses)
+        if failure is None or failure.kind not in _MAY_BE_THE_TASKS or tried > FEW_TASKS:
+            return None
+        return f"only {tried} tasks were tried, and if they are bad themselves, retry= ends them sooner"
+
     def note_idle(self, now: float) -> None:
         self._idle_since = max(now, self._named_until)
+        if self.gave_up_because is not None and self.doubt():
+            self._probe_at = self._idle_since  # Other work may well succeed.
 
     def note_pause(self, began: float, now: float) -> None:
         if self.held_since is not None:
@@ -197,7 +210,10 @@ class Outage(Limiter):
             history.overtaken += 1
             if kind is not Kind.REFUSED or history.overtaken >= REFUSALS_TO_BLAME:
                 history.own_kind = kind
-        if history.own_kind is kind or not self._has_answered(outcome):
+        if not self._has_answered(outcome):
+            self.unanswered += kind is Kind.UNREACHABLE
+            return Blame.TASK
+        if history.own_kind is kind:
             return Blame.TASK
         self._add_to_streak(outcome, history, task, now)
         history.keeps_place |= self.held_since is not None
@@ -252,7 +268,7 @@ class Outage(Limiter):
     def _add_to_streak(self, outcome: Outcome, history: History, task: object, now: float) -> None:
         self.last_failure = replace(outcome)  # A copy, as the scheduler goes on to fill in the original.
         self._failures += 1
-        if len(self._witnesses) < 2:
+        if len(self._witnesses) <= FEW_TASKS:
             self._witnesses.add(task)
         has_waited_in_vain = now - outcome.duration >= (self._first_wait_ends or NEVER)
         if outcome.wait:
@@ -260,7 +276,8 @@ class Outage(Limiter):
             if self._first_wait_ends is None:
                 self._first_wait_ends, self._paused_for = now + outcome.wait, 0.0
         if self.held_since is None and (self._failures >= FAILURES_TO_HOLD or has_waited_in_vain):
-            if outcome.kind in _MAY_BE_THE_TASKS and len(self._witnesses) < 2:
+            is_unproven = outcome.kind is Kind.UNREACHABLE and not self._served
+            if (is_unproven or outcome.kind in _MAY_BE_THE_TASKS) and len(self._witnesses) < 2:
                 history.own_kind = outcome.kind
                 self._recover()
             else:

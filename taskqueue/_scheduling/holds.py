@@ -11,6 +11,7 @@ from .job import Attempt, Job
 from .line import Line
 
 _CANDIDATES = 100  # Of each line.
+_UNANSWERED_TO_WARN = 20  # More than a dead link or two bring about.
 
 
 def choose_probe(head: Job, outage: Outage, lines: list[Line[Job]]) -> Job:
@@ -65,7 +66,7 @@ def blame_for(
     job, gate = attempt.job, attempt.job.key_gate
     outage: Outage = gate.outage
     assert attempt.history is not None
-    was_held = outage.held_since is not None
+    was_held, unanswered = outage.held_since is not None, outage.unanswered
     reporter.after_unlock.append(partial(id, outage.last_failure))  # So that it is freed outside the lock.
     blame = outage.note_failure(outcome, attempt.serial, attempt.history, _outermost(job), latest_serial, now)
     if outage.last_failure is not None:
@@ -74,7 +75,9 @@ def blame_for(
     if outage.gave_up_because is not None:
         reporter.gave_up(gate.key, outage.error(outage.gave_up_because))
     elif outage.held_since is not None:
-        reporter.holding(gate.key, outcome, now - outage.held_since, is_new=not was_held)
+        reporter.holding(gate.key, outcome, now - outage.held_since, outage.doubt(), is_new=not was_held)
+    elif unanswered < _UNANSWERED_TO_WARN <= outage.unanswered:
+        reporter.never_answered(outcome, outage.unanswered)
     return blame
 
 

@@ -813,5 +813,6 @@ class Scheduler:
 
 def _unsent(job: Job, error: BaseException) -> BaseException:
     """A limit's error says why it gave up. This adds whose error it is."""
-    error.args = (f"{name_of_job(job)} was not sent: {error}",)
+    again = " again" if job.attempt else ""
+    error.args = (f"{name_of_job(job)} was not sent{again}: {error}",)
     return error

@@ -60,6 +60,7 @@ def play(story):
         # An address that never answered.
         *[(f"a:{it} b:{it} c:{it} d:{it}", "TTTT", "open") for it in ("down", "slow", "500")],
         ("a:502 b:502 c:502", "TTS", "held"),
+        ("a:502 " * 9, "T" * 9, "open"),
         # Refusals.
         ("a:429 a:429 a:429 a:429", "SSSS", "held"),
         ("a:429 ok a:429 a:429 a:429", "STSS", "held"),

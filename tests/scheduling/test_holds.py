@@ -97,9 +97,10 @@ def test_a_server_that_refuses_every_items_first_tries_loses_nothing(clock, refu
     assert run_batch(clock, get, 200) == []
 
 
-def test_work_for_an_address_that_never_answered_is_not_held(clock):
+def test_work_for_an_address_that_never_answered_is_not_held(clock, logged):
     errors = run_batch(clock, Api(clock, ConnectionRefusedError, begins=0).get, 20)
     assert [type(error) for error in errors] == [ConnectionRefusedError] * 20 and clock.now() < 150
+    assert ["has never answered" in message for message in logged()] == [True]
 
 
 def test_a_hold_probes_with_what_can_be_repeated(clock):
@@ -284,3 +285,23 @@ def test_slow_calls_that_an_outage_breaks_at_the_end_of_a_batch_are_not_blamed(c
         return Response(200)
 
     assert run_batch(clock, get, 20) == []
+
+
+def test_a_lone_item_that_gets_a_502_as_a_job_resumes_ends_soon(clock):
+    assert [type(error) for error in run_batch(clock, Api(clock, 502, begins=0).get, 1)] == [TaskFailed]
+    assert clock.now() < 150
+
+
+def test_giving_up_on_a_few_bad_items_says_so_and_does_not_bar_other_work(clock, logged):
+    async def get(is_bad):
+        return Response(500 if is_bad else 200)
+
+    async def main():
+        async with http_queue(patience=60, clock=clock) as queue:
+            await queue.add_async(get, False)
+            bad = await asyncio.gather(*(queue.add_async(get, True) for _ in "ab"), return_exceptions=True)
+            return bad, await asyncio.gather(*(queue.add_async(get, False) for _ in range(20)))
+
+    bad, good = clock.run(main())
+    assert all("not sent again" in str(error) and "only 2 tasks" in str(error) for error in bad)
+    assert len(good) == 20 and "only 2 tasks" in logged()[0]
