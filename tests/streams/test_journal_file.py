@@ -191,6 +191,7 @@ def test_a_read_only_folder_is_refused(exists):
                 TaskQueue().stream(hex, [1], journal={str(path)!r})
             except PermissionError as error:
                 print(error)
+            os.seteuid(os.getuid())  # Coverage has a file to write.
         """)
         assert "folder" in words and contents(path.parent) == before
 
