@@ -61,6 +61,7 @@ class Engine:
             self._repair,
         )
         self.read: Callable[..., Any] = self.lock.read
+        self.to_wake = self.lock.to_wake
         self.pool = Pool(name, self.lock.mutex, self._serve)
         self.scheduler = Scheduler(
             self.pool,

@@ -43,6 +43,7 @@ class QueueLock:
         """
         self.is_inherited = False  # It was copied by a fork, and belongs to the parent process.
         self.after_unlock = after_unlock
+        self.to_wake: list[threading.Lock] = []  # Of threads that sleep until a task is settled.
         self.deferred: deque[Callable[[], object]] = deque()
         self.batches: dict[int, tuple[Batch, int | None]] = {}  # Those under way, and on which thread.
         self.callback_threads: list[Thread] = []
@@ -87,8 +88,11 @@ class QueueLock:
                     following = self._after_command(now, worker)
                 elif worker is not None:
                     following = self._claim(now, worker)
+                if self.to_wake:
+                    self._wake_sleepers()
             except BaseException:
                 self._repair(now)
+                self._wake_sleepers()
                 raise
             finally:
                 if self.after_unlock:
@@ -123,6 +127,13 @@ class QueueLock:
                 pass
             if self.deferred:
                 self.run_deferred()
+
+    def _wake_sleepers(self) -> None:
+        """This comes last. A thread that woke sooner would find the GIL taken, and sleep a second time."""
+        for sleeper in self.to_wake:
+            if sleeper.locked():
+                sleeper.release()
+        del self.to_wake[:]
 
     def _acquire_without_convoy(self) -> None:
         """Let a thread that lost the GIL while it held the lock finish first.

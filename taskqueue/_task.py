@@ -32,6 +32,7 @@ class Owner(Protocol):
 
     name: str
     read: Callable[..., Any]
+    to_wake: list[threading.Lock]  # These are released as the queue's lock is let go.
 
     @property
     def waits(self) -> Waits: ...
@@ -170,9 +171,7 @@ class Task(LeanFuture[T]):
                 value = Raised(value, unread)
             self._value, self._status, self._job = value, status, None
         if self._sleepers:
-            for sleeper in self._sleepers:
-                if sleeper.locked():
-                    sleeper.release()
+            self._owner.to_wake += self._sleepers
         # An unread failure is logged when its task is freed, which must not happen under the lock.
         return self._run_callbacks if self._callbacks is not None or status == RAISED else None
 

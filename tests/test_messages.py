@@ -44,6 +44,8 @@ def test_giving_up_names_the_task_the_host_and_the_way_out(clock):
             for _ in range(2):
                 await queue.add_async(get, "https://api.example/secret")
 
-    said = r"^a request of 'AsyncClient.get' was not sent again: gave up on api.example, .*raise max_cooldown=$"
+    said = (
+        r"^a request of 'AsyncClient.get' was not sent again: gave up on api.example, .*raise max_cooldown=$"
+    )
     with pytest.raises(GaveUp, match=said):
         clock.run(main())

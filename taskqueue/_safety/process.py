@@ -138,9 +138,9 @@ def _renew_in_child() -> None:
         _inherited.append(old)  # Freeing the parent's arguments here would run their finalisers twice.
         if queue is not None:
             new = Engine(old.settings)
-            for call, state in TRANSITIONS[State.RUNNING].items():
+            for trigger, state in TRANSITIONS[State.RUNNING].items():
                 if state is old.scheduler.state:
-                    controls.begin_as(new.settings.clock.now(), new.scheduler, call, old.scheduler.failure)
+                    controls.begin_as(new.settings.clock.now(), new.scheduler, trigger, old.scheduler.failure)
             queue._adopt(new)
 
 
