@@ -22,6 +22,7 @@ from tests.support.scripts import ROOT
 
 TARGETS = [
     *(f"_scheduling/{name}" for name in ("scheduler", "short_cut", "gatekeeper", "loans", "holds", "stall")),
+    "_scheduling/refunds",
     *("_limits/outage", "_limits/pacer", "_limits/window", "_safety/deadlock", "_calls", "_task"),
 ]
 # Those that are quickest to notice a break come first.
