@@ -69,6 +69,11 @@ class Record:
         return self.options.get("cost", 1)
 
     @property
+    def place(self):
+        is_thread = self.way in (*WAYS[:4], "returned coroutine")
+        return "pool" if is_thread else "caller" if self.way == "block" else "loop"
+
+    @property
     def rank(self):
         return -self.options.get("priority", 0), self.serial
 
@@ -312,10 +317,16 @@ class QueueMachine(RuleBasedStateMachine):
         return [(at, record.cost) for at, record, *_ in self.log[since:] if key in (..., record.key)]
 
     def check_order(self, new, waiting):
-        """No task first starts while one of its key that outranks it still waits for its own first start."""
-        for _, started, attempt, _ in new:
+        """No task first starts while one of its key that outranks it still waits for its own first start.
+
+        The exception is a loop or pool that has just been given a paced task, and takes no more until it
+        has entered that one.
+        """
+        for at, started, attempt, _ in new:
+            busy = {record.place for when, record, *_ in new if when == at} - {started.place}
             for other in waiting:
-                assert attempt > 1 or other.starts or other.key != started.key or started.rank < other.rank
+                if attempt == 1 and not other.starts and other.key == started.key:
+                    assert started.rank < other.rank or other.place in busy
 
     def check_nothing_waits_that_could_start(self, running, waiting):
         now = self.clock.now()

@@ -1,0 +1,185 @@
+"""Hypothesis drives an `http_queue` against a server whose mood changes, and checks it after every step.
+
+It covers what `tests/scheduling/test_state_machine.py` leaves out: nested calls, a moving cap, holds, giving
+up and an attached client.
+"""
+
+import asyncio
+import os
+import random
+from collections import Counter
+
+import pytest
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from taskqueue import AutoConcurrency, GaveUp, Rate, http_queue
+from taskqueue.testing import VirtualClock
+from tests.support.tasks import busiest_window
+
+httpx = pytest.importorskip("httpx")
+
+LONG = bool(os.environ.get("TASKQUEUE_SOAK"))
+LATENCY, NAMED_WAIT, DEFAULT_RETRIES = 0.25, 3, 8
+MOODS = ["well", "well", "refuses", "names a wait", "faulty", "down", "out of credit"]
+WAYS = ["task", "block in a task", "wrapped in a task", "two wrapped at once"]
+
+
+class HttpMachine(RuleBasedStateMachine):
+    @initialize(
+        most=st.sampled_from([1, 2, 4]),
+        is_cap_found=st.booleans(),
+        rate=st.sampled_from(["auto", Rate(4, 1)]),
+        patience=st.sampled_from([20, None]),
+        is_attached=st.booleans(),
+    )
+    def make(self, most, is_cap_found, rate, patience, is_attached):
+        random.seed(1)  # For the jitter of backoffs.
+        self.clock, self.loop = VirtualClock(patience=0), asyncio.new_event_loop()
+        self.events, self.futures, self.cancelled = Counter(), [], set()
+        self.most, self.rate, self.mood = most, rate, "well"
+        self.sent, self.served, self.faults = [], set(), []
+        self.in_flight, self.quiet_until, self.has_gone_broke = 0, 0, False
+        self.patience = patience
+        self.queue = http_queue(
+            AutoConcurrency(most) if is_cap_found else most,
+            rate=rate,
+            patience=patience,
+            on_event=lambda event: self.events.update([event.kind]),
+            clock=self.clock,
+        )
+        self.client = httpx.AsyncClient(transport=httpx.MockTransport(self.answer))
+        if is_attached:
+            self.queue.attach(self.client)
+
+    async def answer(self, request):
+        now, mood, item = self.clock.now(), self.mood, int(request.url.path[1:])
+        self.sent.append((now, item))
+        if now < self.quiet_until and now > self.quiet_until - NAMED_WAIT:
+            self.faults.append("it called before the time that the server had named")
+        self.in_flight += 1
+        if self.in_flight > self.most:
+            self.faults.append("the cap was exceeded")
+        try:
+            await self.clock.sleep_async(LATENCY)
+        finally:
+            self.in_flight -= 1
+        if mood == "well":
+            self.served.add(item)
+            return httpx.Response(200, json=item)
+        if mood == "down":
+            raise httpx.ConnectError("refused") from ConnectionRefusedError()
+        if mood == "names a wait":
+            self.quiet_until = self.clock.now() + NAMED_WAIT
+            return httpx.Response(429, headers={"Retry-After": str(NAMED_WAIT)})
+        if mood == "out of credit":
+            self.has_gone_broke = True
+            return httpx.Response(429, json={"error": {"code": "insufficient_quota"}})
+        return httpx.Response(429 if mood == "refuses" else 500)
+
+    def step(self, action=lambda: None, seconds=0):
+        async def main():
+            action()
+            await self.clock.advance_async(0)
+            await self.clock.advance_async(seconds)
+
+        self.loop.run_until_complete(main())
+
+    async def get(self, item):
+        return (await self.client.get(f"http://api.example/{item}")).raise_for_status().json()
+
+    async def get_in_a_block(self, item):
+        async with self.queue.slot():
+            return await self.get(item)
+
+    async def get_wrapped(self, item):
+        return await self.queue.wrap(self.get)(item)
+
+    async def get_twice(self, item):
+        results = await asyncio.gather(self.get_wrapped(item), self.get_wrapped(item), return_exceptions=True)
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result
+        return results[0]
+
+    @rule(way=st.sampled_from(WAYS), count=st.integers(1, 4))
+    def add(self, way, count):
+        fn = [self.get, self.get_in_a_block, self.get_wrapped, self.get_twice][WAYS.index(way)]
+        for _ in range(count):
+            self.step(lambda: self.futures.append(self.queue.add_async(fn, len(self.futures))))
+
+    @rule(mood=st.sampled_from(MOODS))
+    def change_the_server(self, mood):
+        self.mood = mood
+
+    @rule(seconds=st.sampled_from([0.25, 1, 5, 30]))
+    def advance(self, seconds):
+        self.step(seconds=seconds)
+
+    @precondition(lambda self: self.futures)
+    @rule(index=st.integers(0, 6))
+    def cancel(self, index):
+        self.cancelled.add(item := -1 - index % len(self.futures) + len(self.futures))
+        self.step(self.futures[item].cancel)
+
+    @rule(seconds=st.sampled_from([1, 30]))
+    def pause(self, seconds):
+        self.step(self.queue.pause, seconds)
+        self.step(self.queue.resume)
+
+    @invariant()
+    def check_limits(self):
+        stats = self.queue.stats()
+        assert not self.faults and 1 <= stats.concurrency <= self.most
+        if self.rate != "auto":
+            assert busiest_window([(at, 1) for at, _ in self.sent], 1) <= self.rate.count
+        told = [self.events[kind] for kind in ("started", "succeeded", "retrying")]
+        assert told == [stats.started, stats.succeeded, stats.retried]
+
+    @invariant()
+    def check_that_work_is_lost_only_with_cause(self):
+        tries = Counter(item for _, item in self.sent)
+        for item, future in enumerate(self.futures):
+            if future.cancelled():
+                assert item in self.cancelled
+            elif future.done() and future.exception() is None:
+                assert future.result() == item and item in self.served
+            elif future.done() and isinstance(future.exception(), GaveUp):
+                assert self.events["gave_up"] and (self.has_gone_broke or self.patience is not None)
+            elif future.done():
+                assert self.has_gone_broke or tries[item] > DEFAULT_RETRIES, future.exception()
+
+    def teardown(self):
+        if not hasattr(self, "queue"):
+            return
+        self.mood = "well"
+        self.step(seconds=3600)
+        assert all(future.done() for future in self.futures) and self.queue.size == self.queue.pending == 0
+        self.add("task", 1)
+        self.step(seconds=3600)
+        assert self.futures[-1].result() == len(self.futures) - 1, "it did not recover"
+        self.check_limits()
+        self.check_that_work_is_lost_only_with_cause()
+        self.loop.run_until_complete(self.queue.aclose())
+        self.loop.close()
+
+
+@pytest.mark.timeout(3600 if LONG else 300)
+def test_the_guarantees_hold_whatever_the_server_does():
+    chosen = settings(
+        max_examples=400 if LONG else 40,
+        stateful_step_count=30,
+        derandomize=not LONG,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(HttpMachine, settings=chosen)
