@@ -251,3 +251,29 @@ def test_the_dead_hosts_of_a_link_check_do_not_hold_up_the_live_ones(play, httpx
     failed, sent = play(check, answer)
     assert len(failed) == 120 and all("dead" in link for link in failed)
     assert max(at for at, request in sent if "live" in request.url.host) < 30
+
+
+def test_an_urgent_task_goes_ahead_of_requests_that_share_its_rate(play):
+    async def job(queue, client):
+        requests = asyncio.gather(*(client.get("/") for _ in range(20)))
+        await asyncio.sleep(0.5)
+        started_at = await queue.options(priority=1).add_async(asyncio.get_running_loop().time)
+        await requests
+        return started_at
+
+    assert play(job, rate="1/s")[0] == 1
+
+
+def test_a_request_outside_any_task_sits_out_a_named_wait_but_not_the_silence_after_it(httpx):
+    clock = VirtualClock()
+
+    def answer(request):
+        return httpx.Response(503, headers={"Retry-After": "300"} if 1 < clock.now() < 200 else {})
+
+    async def main():
+        async with http_queue(clock=clock) as queue:
+            with pytest.raises(GaveUp):
+                await queue.attach(httpx.AsyncClient(transport=httpx.MockTransport(answer))).get("http://a")
+
+    clock.run(main())
+    assert 300 < clock.now() < 310

@@ -10,7 +10,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import pytest
 
-from taskqueue import AdaptiveRate, Backoff, DeadlockError, KeyLimits, Retry, TaskQueue, current
+from taskqueue import AdaptiveRate, Backoff, DeadlockError, KeyLimits, Rate, Retry, TaskQueue, current
 from tests.support.scripts import output_of
 from tests.support.tasks import PATIENCE, Boom, busiest_window
 
@@ -173,6 +173,22 @@ def test_tasks_of_one_block_each_run_at_the_full_rate_and_never_above_it(clock, 
     clock.run(main())
     assert sent[-1] <= 30 + 2 * max(seconds_of_work)
     assert busiest_window([(at, 1) for at in sent], 0.099) == 1
+
+
+def test_tasks_whose_starts_are_refunded_still_start_at_the_rate(clock):
+    queue, starts = TaskQueue(rate=Rate(10, 1, evenly_spaced=False), clock=clock), []
+
+    async def task():
+        starts.append(clock.now())
+        await asyncio.sleep(2)
+        async with queue.slot():
+            pass
+
+    async def main():
+        await asyncio.gather(*(queue.add_async(task) for _ in range(300)))
+
+    clock.run(main())
+    assert busiest_window([(at, 1) for at in starts], 1) <= 20
 
 
 def test_tasks_that_call_the_server_themselves_share_the_rate_with_those_that_use_blocks(clock):

@@ -28,7 +28,8 @@ TARGETS = [
 # Those that are quickest to notice a break come first.
 TESTS = ["scheduling/test_states.py", "limits/test_outage.py", "runners/test_blocks.py", "test_events.py"]
 TESTS += ["scheduling", "limits/test_rate.py", "limits/test_adaptive.py", "runners/test_asyncio.py"]
-TESTS += ["runners/test_executor_contract.py", "safety", "streams", "http/test_attach.py"]
+TESTS += ["runners/test_executor_contract.py", "safety", "streams"]
+TESTS += [f"http/test_{name}.py" for name in ("attach_details", "queue", "trouble", "attach")]
 PASSED = re.compile(r"\d+ passed(, \d+ (skipped|warnings?))* in ")
 SWAPS = {
     ast.Lt: ast.LtE,

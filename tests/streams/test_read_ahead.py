@@ -42,6 +42,23 @@ def most_kept(clock, queue, view=None, count=1500, **how):
     return clock.run(main())
 
 
+def test_items_that_end_while_they_back_off_leave_the_window_as_it_was(clock):
+    async def fails_at_first(item):
+        if item < 200:
+            raise Boom
+        await asyncio.sleep(0.05)
+
+    async def main():
+        queue = TaskQueue(4, retry=Retry(1, backoff=Backoff.fixed(9)), deadline=1, clock=clock)
+        items, yielded = Counted(range(900)), 0
+        async for _ in queue.stream_async(fails_at_first, items):
+            if (yielded := yielded + 1) == 700:
+                await asyncio.sleep(0.5)
+                return items.read - yielded
+
+    assert clock.run(main()) <= 2 * 4 + 17
+
+
 @pytest.mark.parametrize("ordered", [False, True])
 @pytest.mark.parametrize("slots", [4, 50])
 def test_the_results_kept_for_a_slow_consumer_follow_the_slots(clock, slots, ordered):
