@@ -10,6 +10,9 @@ import threading
 
 from .._compat import LINGER, holding, start_thread
 
+# A queue takes a few turns of the loop to leave it. A callback left waiting would keep that queue alive.
+_LAST_TURNS = 4
+
 
 class OwnLoop:
     """Several queues call it, so it has a lock of its own."""
@@ -51,6 +54,9 @@ class OwnLoop:
             # asyncio lets these two out of any task, such as one that the user's coroutine made.
             with contextlib.suppress(SystemExit, KeyboardInterrupt):
                 self.loop.run_forever()
+                for _ in range(_LAST_TURNS):
+                    self.loop.stop()
+                    self.loop.run_forever()
             with self._lock:
                 if not self._users:
                     self.thread = None

@@ -11,6 +11,7 @@ import weakref
 import pytest
 
 from taskqueue import Backoff, KeyLimits, Retry, TaskQueue
+from tests.support.scripts import output_of
 from tests.support.tasks import PATIENCE, Freed, Threads, boom
 
 
@@ -186,3 +187,23 @@ def test_thousands_of_calls_made_under_the_lock_all_run(make_queue):
     hashed = []
     queue.options(key=lambda: Key()).add(int).result(PATIENCE)
     assert [task.result(PATIENCE) for task in tasks] == [0] * 3000
+
+
+def test_the_shared_loop_keeps_nothing_of_a_queue_that_has_ended():
+    assert (
+        output_of("""
+        import gc, weakref
+        class Hook:
+            def __call__(self, event): pass
+        for _ in range(20):
+            with TaskQueue(on_event=(hook := Hook())) as queue:
+                queue.add(asyncio.sleep, 0)
+            seen = weakref.ref(hook)
+            del queue, hook
+            for thread in set(threading.enumerate()) - {threading.current_thread()}:
+                thread.join()
+            gc.collect()
+            assert seen() is None
+    """)
+        == []
+    )
