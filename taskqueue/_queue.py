@@ -237,6 +237,8 @@ class TaskQueue(Submitter, Executor):
                 thread.join()
             while engine.has_callbacks_on_own_loop():
                 time.sleep(0.001)
+            for own_loop in engine.loops.own_loops.copy():
+                own_loop.join_if_unused()
 
     async def aclose(self, *, cancel_futures: bool = False, timeout: Duration | None = None) -> None:
         """`shutdown`, without blocking the loop."""

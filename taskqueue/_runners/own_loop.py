@@ -12,6 +12,7 @@ from .._compat import LINGER, holding, start_thread
 
 # A queue takes a few turns of the loop to leave it. A callback left waiting would keep that queue alive.
 _LAST_TURNS = 4
+_SECONDS_TO_END = 0.1
 
 
 class OwnLoop:
@@ -36,6 +37,12 @@ class OwnLoop:
     def stop_if_unused(self) -> None:
         with contextlib.suppress(RuntimeError):
             self.loop.call_soon_threadsafe(lambda: self._users or self.loop.stop())
+
+    def join_if_unused(self) -> None:
+        """Only for a moment, as another queue may take the thread on, or a stray task keep it busy."""
+        thread = self.thread
+        if thread is not None and not self._users and thread is not threading.current_thread():
+            thread.join(_SECONDS_TO_END)
 
     def _keep_running(self, user: object) -> None:
         self.thread = self.thread or start_thread("taskqueue-loop", self._serve, daemon=True)
