@@ -120,6 +120,6 @@ def test_run_says_what_is_wrong_with_its_call(clock):
         asyncio.run(main())
 
 
-def test_a_sleep_for_ever_is_nothing_to_jump_to(clock):
+def test_a_sleep_for_ever_is_nothing_to_jump_to():
     with pytest.raises(RuntimeError, match="nothing can ever happen"):
-        clock.run(asyncio.sleep(float("inf")))
+        VirtualClock().run(asyncio.sleep(float("inf")))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -154,7 +155,8 @@ def test_abort_ends_open_and_waiting_blocks_with_queue_closed(clock):
 def test_a_waiting_thread_hears_of_the_end_too(make_queue, end):
     queue = make_queue(1)
     with ThreadPoolExecutor(1) as other, queue.slot():
-        waiter = other.submit(lambda: queue.slot().__enter__())
+        # On a free-threaded build, a new thread would inherit the block and borrow its slot.
+        waiter = other.submit(contextvars.Context().run, lambda: queue.slot().__enter__())
         while not queue.size:
             assert not waiter.done()
         end(queue)

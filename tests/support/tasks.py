@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from concurrent.futures import Future
 
 from taskqueue import current
@@ -25,10 +26,20 @@ def outcome_of(outcome):
     return outcome
 
 
-class Freed(threading.Event):
+class Freed:
+    """An event with no lock, as a finaliser may set it on the very thread that waits."""
+
+    _is_set = False
+
+    def set(self):
+        self._is_set = True
+
+    def is_set(self):
+        return self._is_set
+
     def wait(self, timeout):
         # A free-threaded build leaves the last step to the thread that made the object, so that must wake.
-        return any(threading.Event.wait(self, 0.01) for _ in range(int(timeout * 100)))
+        return any(self._is_set or time.sleep(0.001) for _ in range(int(timeout * 1000)))
 
 
 class Hold:
