@@ -73,8 +73,8 @@ class OnLoop(Runner):
 
     def retire(self) -> None:
         self._is_retired = True
+        self._on_loop(self._stop_watching)  # First, as the library's own loop may stop once it is unused.
         self._loops.forget(self)
-        self._on_loop(self._stop_watching)
 
     def discard(self, attempt: Attempt) -> None:
         """Without the lock: the loop will never run again, so end the attempt."""

@@ -7,6 +7,7 @@ they were first used on. Its thread comes and goes with the work.
 import asyncio
 import contextlib
 import threading
+from contextvars import Context
 
 from .._compat import LINGER, holding, start_thread
 
@@ -31,12 +32,12 @@ class OwnLoop:
 
     def release(self, user: object) -> None:
         self._users.discard(user)
-        with contextlib.suppress(RuntimeError):
-            self.loop.call_soon_threadsafe(self._stop_later)
+        with contextlib.suppress(RuntimeError):  # The timer must not keep the caller's context alive.
+            self.loop.call_soon_threadsafe(self._stop_later, context=Context())
 
     def stop_if_unused(self) -> None:
         with contextlib.suppress(RuntimeError):
-            self.loop.call_soon_threadsafe(lambda: self._users or self.loop.stop())
+            self.loop.call_soon_threadsafe(lambda: self._users or self.loop.stop(), context=Context())
 
     def join_if_unused(self) -> None:
         """Only for a moment, as another queue may take the thread on, or a stray task keep it busy."""
@@ -58,16 +59,20 @@ class OwnLoop:
             if self.thread is not threading.current_thread():
                 return  # Ctrl-C cut `keep_running` short.
         while True:
+            was_unused = False
             # asyncio lets these two out of any task, such as one that the user's coroutine made.
             with contextlib.suppress(SystemExit, KeyboardInterrupt):
                 self.loop.run_forever()
+                was_unused = not self._users
                 for _ in range(_LAST_TURNS):
                     self.loop.stop()
                     self.loop.run_forever()
             with self._lock:
-                if not self._users:
+                if was_unused and not self._users:
                     self.thread = None
                     return
+                if not self._users:  # The last one left during those turns, so take them again.
+                    self.loop.stop()
 
     def _close(self, seconds: float) -> None:
         """End as `asyncio.run` does."""
