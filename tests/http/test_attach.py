@@ -1,5 +1,7 @@
 """One contract for every attached client, against real servers."""
 
+import asyncio
+import contextvars
 import gc
 import gzip
 import io
@@ -52,7 +54,8 @@ def rest():
 def aside():
     """Runs a call as another caller would: on a thread that has no response open."""
     with ThreadPoolExecutor(4) as pool:
-        yield pool.submit
+        # On a free-threaded build, a new thread would inherit the open response and borrow its slot.
+        yield lambda *call: pool.submit(contextvars.Context().run, *call)
         pool.shutdown(wait=False)
 
 
@@ -173,6 +176,8 @@ def test_a_streamed_reply_holds_its_slot(attach, server, rest, aside, ending):
             client.release(responses[0])
         else:
             responses.clear()
+            if client.loop:  # A free-threaded build frees it on the thread that made it, so that must wake.
+                client.wait(asyncio.sleep(0))
         assert waiting.result(PATIENCE) == (200, b"{}")
     finally:
         gc.enable()

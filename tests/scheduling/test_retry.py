@@ -130,7 +130,8 @@ def test_a_hundred_thousand_resting_tasks_cost_no_thread_each(make_queue):
     for _ in range(100_000):
         queue.add(int)
     queue.add(int, 1).result()
-    assert queue.size + queue.pending == 100_000 and threading.active_count() <= before + 5
+    stats = queue.stats()  # One instant, as tasks move from running to waiting.
+    assert stats.waiting + stats.running == 100_000 and threading.active_count() <= before + 5
 
 
 @pytest.mark.no_blocks
