@@ -5,29 +5,20 @@ up and an attached client.
 """
 
 import asyncio
-import os
 import random
 from collections import Counter
 
 import pytest
-from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import (
-    RuleBasedStateMachine,
-    initialize,
-    invariant,
-    precondition,
-    rule,
-    run_state_machine_as_test,
-)
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from taskqueue import AutoConcurrency, GaveUp, Rate, http_queue
 from taskqueue.testing import VirtualClock
+from tests.support.machines import machine_timeout, run_machine
 from tests.support.tasks import busiest_window
 
 httpx = pytest.importorskip("httpx")
 
-LONG = bool(os.environ.get("TASKQUEUE_SOAK"))
 LATENCY, NAMED_WAIT, DEFAULT_RETRIES = 0.25, 3, 8
 MOODS = ["well", "well", "refuses", "names a wait", "faulty", "down", "out of credit"]
 WAYS = ["task", "block in a task", "wrapped in a task", "two wrapped at once"]
@@ -172,14 +163,6 @@ class HttpMachine(RuleBasedStateMachine):
         self.loop.close()
 
 
-@pytest.mark.timeout(3600 if LONG else 300)
+@machine_timeout
 def test_the_guarantees_hold_whatever_the_server_does():
-    chosen = settings(
-        max_examples=400 if LONG else 40,
-        stateful_step_count=30,
-        derandomize=not LONG,
-        deadline=None,
-        database=None,
-        suppress_health_check=list(HealthCheck),
-    )
-    run_state_machine_as_test(HttpMachine, settings=chosen)
+    run_machine(HttpMachine, runs=40, soak_runs=400, steps=30)

@@ -1,29 +1,20 @@
 """Hypothesis drives the public API on the virtual clock, and checks the guarantees after every step."""
 
 import asyncio
-import os
 from collections import Counter
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 
 import pytest
-from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import (
-    RuleBasedStateMachine,
-    initialize,
-    invariant,
-    precondition,
-    rule,
-    run_state_machine_as_test,
-)
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from taskqueue import Backoff, KeyLimits, QueueClosed, QueueFull, Rate, Retry, TaskQueue, TaskTimeout, current
 from taskqueue.testing import VirtualClock
+from tests.support.machines import machine_timeout, run_machine
 from tests.support.tasks import Boom, busiest_window
 
-LONG = bool(os.environ.get("TASKQUEUE_SOAK"))
 # Binary fractions, so that the model's arithmetic is exact.
 SECONDS = st.sampled_from([0.25, 0.5, 1, 3])
 CAPS = st.sampled_from([1, 2, 4, None])
@@ -363,14 +354,6 @@ class QueueMachine(RuleBasedStateMachine):
             assert len(ends) == len(self.records)
 
 
-@pytest.mark.timeout(3600 if LONG else 300)
+@machine_timeout
 def test_the_guarantees_hold_after_every_step():
-    chosen = settings(
-        max_examples=1000 if LONG else 120,
-        stateful_step_count=40,
-        derandomize=not LONG,
-        deadline=None,
-        database=None,
-        suppress_health_check=list(HealthCheck),
-    )
-    run_state_machine_as_test(QueueMachine, settings=chosen)
+    run_machine(QueueMachine, runs=120, soak_runs=1000, steps=40)
