@@ -49,10 +49,7 @@ def note_success(now: float, attempt: Attempt, outcome: Outcome, reporter: Repor
         outage.note_served(outcome.host)
         return
     held_since = outage.held_since
-    if outage.last_failure is not None:
-        reporter.after_unlock.append(
-            partial(id, outage.last_failure)
-        )  # So that it is freed outside the lock.
+    _free_last_failure_later(outage, reporter)
     if not outage.note_success(outcome, attempt.serial):
         outcome.quotas = ()
     elif held_since is not None and outage.held_since is None:
@@ -67,7 +64,7 @@ def blame_for(
     outage: Outage = gate.outage
     assert attempt.history is not None
     was_held, unanswered = outage.held_since is not None, outage.unanswered
-    reporter.after_unlock.append(partial(id, outage.last_failure))  # So that it is freed outside the lock.
+    _free_last_failure_later(outage, reporter)
     blame = outage.note_failure(outcome, attempt.serial, attempt.history, _outermost(job), latest_serial, now)
     if outage.last_failure is not None:
         code = identity_of(job.fn)
@@ -94,6 +91,12 @@ def retry_delay(attempt: Attempt, outcome: Outcome, blame: Blame, longest_wait: 
         return None
     history.spent += 1
     return max(outcome.retry_in, own_wait)
+
+
+def _free_last_failure_later(outage: Outage, reporter: Reporter) -> None:
+    """The outage is about to drop it, and its response's finaliser must not run under the lock."""
+    if outage.last_failure is not None:
+        reporter.after_unlock.append(partial(id, outage.last_failure))
 
 
 def _outermost(job: Job) -> Job:
