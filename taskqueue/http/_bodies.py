@@ -19,6 +19,7 @@ from ._reachable import Origin, Search, is_file
 
 _FINISHED = -1  # The position of a stream that is closed or has run out.
 _MAX_SOURCE_DEPTH = 6
+_IN_MEMORY = (io.BytesIO, io.StringIO)
 
 
 class Mark(NamedTuple):
@@ -48,11 +49,13 @@ def put_back(search: Search, marks: Sequence[Mark], source: object, *, may_have_
         then, now = before.get(id(stream)), _mark(stream)
         if not may_have_body and (not is_file(stream) or (then and then.size != now.size)):
             continue
-        if _is_unspent(then, now):
+        # aiohttp closes a body on another thread, sent or not, so it may still look open.
+        is_doomed = search.uses_aiohttp and is_file(stream) and not isinstance(stream, _IN_MEMORY)
+        if _is_unspent(then, now) and not (is_doomed and origin is Origin.BODY):
             continue
         # A file that was read only in part may be shared by tasks that each take the next piece.
         is_body = origin is Origin.BODY or (origin is Origin.ARGUMENT and now.position == now.size)
-        if not (then and is_body and then.size == now.size and _ask(stream, "seekable")):
+        if is_doomed or not (then and is_body and then.size == now.size and _ask(stream, "seekable")):
             return stream
         to_rewind.append(then)
     for mark in to_rewind:
@@ -121,7 +124,7 @@ def _mark(stream: object) -> Mark:
 def _size(file: object, position: int) -> int | None:
     # Seeking to the end would disturb other threads that use the file.
     with suppress(Exception):
-        if isinstance(file, (io.BytesIO, io.StringIO)):
+        if isinstance(file, _IN_MEMORY):
             return len(file.getvalue())
         if isinstance(attribute(attribute(file, "buffer") or file, "raw") or file, io.FileIO):
             return max(os.fstat(_ask(file, "fileno")).st_size, position)  # Writes may still be buffered.

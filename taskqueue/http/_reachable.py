@@ -51,11 +51,12 @@ class Search:
     Attributes:
         streams: What it found, each with its origin.
         names_a_body: Some call in the code has a keyword such as `data`.
+        uses_aiohttp: It met that package, or one of its classes or objects.
     """
 
     def __init__(self, fn: object, args: tuple[object, ...], kwargs: Mapping[str, object]) -> None:
         self.streams: list[tuple[object, Origin]] = []
-        self.names_a_body = False
+        self.names_a_body = self.uses_aiohttp = False
         self._names: set[str] = set()
         self._functions = 0
         self._line: deque[tuple[object, Origin, int]] = deque()
@@ -106,6 +107,8 @@ class Search:
             self.streams.append((thing, origin))
         else:
             self._holders.append((thing, origin, depth))
+            module = thing.__name__ if isinstance(thing, ModuleType) else attribute(thing, "__module__")
+            self.uses_aiohttp |= package_of(module) == "aiohttp"
             # A client's own request or form keeps more of a body's state than we could put back.
             is_clients = package_of(type(thing).__module__) in CLIENTS
             self._add_attributes(thing, Origin.ELSEWHERE if is_clients else origin, depth)

@@ -7,6 +7,7 @@ import itertools
 import sqlite3
 import sys
 import tempfile
+import threading
 import urllib.request
 import zipfile
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -21,7 +22,7 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from taskqueue import TaskFailed, TaskQueue
+from taskqueue import Retry, TaskFailed, TaskQueue
 
 from .clients import urlopen
 from .server import Endpoint, Server
@@ -172,6 +173,60 @@ def test_an_httpx_request(queue: TaskQueue, endpoint: Endpoint, file: Any, packa
     with pytest.importorskip(package).Client(trust_env=False) as client:
         request = client.build_request("PUT", endpoint.url, content=file)
         assert_not_retried(queue.add(client.send, request), endpoint)
+
+
+class SlowToClose(io.BufferedReader):
+    """aiohttp closes a body on another thread, which may get to it only once a retry is under way."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path))
+        self.may_close = threading.Event()
+
+    def close(self) -> None:
+        self.may_close.wait()
+        super().close()
+
+
+@pytest.mark.parametrize("kind", ["method", "helper", "helper that raises its own error", "unsent"])
+def test_a_file_that_aiohttp_has_yet_to_close(
+    queue: TaskQueue, endpoint: Endpoint, refusing_url: str, path: Path, kind: str
+) -> None:
+    aiohttp = pytest.importorskip("aiohttp")
+
+    async def upload(session: Any, file: IO[bytes]) -> Any:
+        return await session.put(endpoint.url, data=file)
+
+    async def upload_and_time_out(session: Any, file: IO[bytes]) -> None:
+        await upload(session, file)
+        raise asyncio.TimeoutError
+
+    async def main(file: SlowToClose) -> None:
+        async with aiohttp.ClientSession() as session:
+            try:
+                if kind == "method":
+                    await queue.add_async(session.put, endpoint.url, data=file)
+                elif kind == "helper":
+                    await queue.add_async(upload, session, file)
+                elif kind == "unsent":
+                    await queue.add_async(session.put, refusing_url, data=file)
+                else:
+                    retry = Retry(1, on=asyncio.TimeoutError)
+                    await queue.options(retry=retry).add_async(upload_and_time_out, session, file)
+            finally:
+                file.may_close.set()
+
+    with SlowToClose(path) as file, pytest.raises(TaskFailed, match="inside the task"):
+        asyncio.run(main(file))
+    assert endpoint.hits == (kind != "unsent")
+
+
+def test_a_buffer_given_to_aiohttp(queue: TaskQueue, endpoint: Endpoint) -> None:
+    async def main() -> None:
+        async with pytest.importorskip("aiohttp").ClientSession() as session:
+            (await queue.add_async(session.put, endpoint.url, data=io.BytesIO(PAYLOAD))).close()
+
+    asyncio.run(main())
+    assert endpoint.bodies == [PAYLOAD, PAYLOAD]
 
 
 @pytest.mark.parametrize("kind", ["file", "form", "generator"])
