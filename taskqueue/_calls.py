@@ -21,7 +21,7 @@ from ._outcome import Outcome
 from ._runners.caller import CallingCoroutines
 from ._safety.blocking import INTERRUPTED
 from ._scheduling import states
-from ._scheduling.job import NO_CONTEXT, NO_KEYWORDS, Attempt, Job, JobOptions
+from ._scheduling.job import EMPTY_CONTEXT, NO_KEYWORDS, Attempt, Job, JobOptions
 from ._scheduling.scheduler import NOTHING_TO_START, PLAIN_SUCCESS
 from ._scheduling.states import RAISED, UNSETTLED
 from ._stats import State
@@ -49,7 +49,7 @@ class Call:
     _value: Any
 
     def __init__(self, engine: Engine, options: JobOptions) -> None:
-        self.job = Job(request if options.is_request else slot, (), NO_KEYWORDS, NO_CONTEXT, options, None)
+        self.job = Job(request if options.is_request else slot, (), NO_KEYWORDS, EMPTY_CONTEXT, options, None)
         self.attempt: Attempt | None = None  # While it holds a slot.
         self.thread = 0
         self._engine = engine
@@ -262,9 +262,8 @@ class Slot(Call):
     ) -> None:
         attempt, replacement = self._running[1], None
         try:
-            if (
-                CURRENT_ATTEMPT.get() is self._running
-            ):  # A block that is collected ends in somebody else's context.
+            # A block that is collected ends in somebody else's context.
+            if CURRENT_ATTEMPT.get() is self._running:
                 CURRENT_ATTEMPT.set(self._outer)
             if attempt.stop_reason is not None:
                 is_late = error is None and isinstance(attempt.stop_reason[0], TaskTimeout)
@@ -293,12 +292,17 @@ class Slot(Call):
         CURRENT_ATTEMPT.set(self._running)
 
 
-def nested(engine: Engine, options: JobOptions) -> JobOptions:
+def nested(engine: Engine, options: JobOptions, *, needs_worker: bool = False) -> JobOptions:
     """The options for a `slot()` or a call through `wrap`, which may borrow its parent's slot."""
     if around := enclosing():
         options = options.copy()
         options.enclosing = around
         options.parent = options.lender = next((it[1] for it in around if it[0] is engine), None)
+        is_for_executor = needs_worker and engine.settings.executor is not None
+        if is_for_executor and any(it[1].runner is engine.pool for it in around):
+            options.lender = (
+                None  # A parent in the executor can lend its slot, but not the executor's worker.
+            )
     return options
 
 
@@ -317,9 +321,7 @@ def request_call(
         if call._engine is engine:
             options.lender = call.attempt or options.lender
     options.is_call = options.is_request = True
-    around = (
-        [attempt for owner, attempt, _ in enclosing() if owner is engine] if CURRENT_ATTEMPT.get() else []
-    )
+    around = [it[1] for it in enclosing() if it[0] is engine] if CURRENT_ATTEMPT.get() else []
     if not around or all(attempt.job.options.is_call for attempt in around):
         options.longest_hold = patience
     if around:

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Coroutine, Hashable
 from contextvars import Context
 from functools import lru_cache, partial
+from types import MethodType
 from typing import Any
 
 from ._clock import NEVER
@@ -26,18 +27,15 @@ from ._runners.caller import CallingThreads
 from ._runners.loops import Loops, OnLoop
 from ._runners.threads import Pool
 from ._safety.blocking import BlockingWaits
-from ._scheduling import controls, snapshot, states
-from ._scheduling.job import NO_CONTEXT, Attempt, Job, Promise
+from ._scheduling import controls, short_cut, snapshot, states
+from ._scheduling.job import Attempt, Job, Promise
 from ._scheduling.lifecycle import ENDED, OPEN
 from ._scheduling.repair import repair_after_interrupt
 from ._scheduling.scheduler import NOTHING_TO_START, PLAIN_SUCCESS, Scheduler
-from ._scheduling.short_cut import ShortCut
 from ._scheduling.states import DONE, RUNNING, STARTING
 from ._settings import Settings
 from ._stats import Stats
 from ._task import Latch, Task
-
-_LIMIT_LOOK_GAP = 2.0
 
 
 @lru_cache(maxsize=256)
@@ -71,19 +69,18 @@ class Engine:
             self._classify_timeout,
             self.lock.run,
         )
-        self._short_cut = ShortCut(self.scheduler)
         # These are bound once, not for each task.
-        self._add, self.succeed = self.scheduler.add, self._short_cut.finish
+        self._add, self.succeed = self.scheduler.add, MethodType(short_cut.finish, self.scheduler)
         self.loops = Loops(self)
         self.calling_threads = CallingThreads()
         self.waits = BlockingWaits(self.lock, self.scheduler, self.pool, self.loops)
         self.last_threads: list[threading.Thread] | None = None  # Known once the queue is wound up.
         self._alarm = settings.clock.alarm(self)
         self._alarm_at = NEVER
-        self._look_at_limit_at = self._short_cut.closes_at = settings.clock.now() + _LIMIT_LOOK_GAP
         self._being_stored: set[Attempt] = set()  # Successes that a stream's journal is still writing.
         self._reads_successes = self.classifier.rules is not None or self.classifier.is_failure is not None
         controls.configure(0.0, self.scheduler, settings.limits)
+        controls.log_binding_limit(settings.clock.now(), self.scheduler)  # This only plans the first look.
 
     # Adding
 
@@ -139,8 +136,8 @@ class Engine:
         attempt = self._claim(now, worker) if worker is not None or self.pool.ready else None
         if scheduler.wake_at != self._alarm_at:
             self._set_alarm(now, scheduler.wake_at)
-        if now >= self._look_at_limit_at:
-            self._look_at_limit(now)
+        if now >= scheduler.next_look:
+            controls.log_binding_limit(now, scheduler)
         if not scheduler.running and scheduler.state is not OPEN and self.last_threads is None:
             self._wind_up_if_idle()
         return attempt
@@ -161,13 +158,6 @@ class Engine:
         if pool.ready and len(pool.ready) + len(pool.busy) + pool.sleeping > len(pool.workers):
             self._staff_pool(now)
         return attempt
-
-    def _look_at_limit(self, now: float) -> None:
-        """A limit that the user gave never changes, so nothing else would show in the log that it binds."""
-        self._look_at_limit_at = self._short_cut.closes_at = now + _LIMIT_LOOK_GAP
-        if self.scheduler.waiting and (stats := snapshot.queue_stats(now, self.scheduler)).limited_by:
-            details = snapshot.describe_limit(self.scheduler, stats)
-            self.reporter.limited(stats.limited_by, details, stats.waiting, stats.running, now)
 
     def _staff_pool(self, now: float) -> None:
         scheduler, pool = self.scheduler, self.pool
@@ -247,7 +237,7 @@ class Engine:
             if self.classifier.rules is not None:
                 self.classifier.before_attempt(attempt)
             if self.settings.executor is None:
-                return job.fn(*job.args, **job.kwargs), None
+                return job.fn(*job.args, **job.kwargs) if job.kwargs else job.fn(*job.args), None
             fn = self.classifier.rules.for_another_process(job.fn) if self.classifier.rules else job.fn
             return executor.run_on(self.settings.executor, fn, job.args, job.kwargs), None
         except BaseException as error:
@@ -267,11 +257,8 @@ class Engine:
         if attempt.job.state is RUNNING:
             try:
                 runner = self.loops.runner_of(attempt.job)
-            except (
-                RuntimeError,
-                OSError,
-            ) as no_thread:  # No thread or no sockets for the library's own loop.
-                scheduler.fail(now, attempt.job, no_thread)
+            except (RuntimeError, OSError) as no_thread_or_socket:
+                scheduler.fail(now, attempt.job, no_thread_or_socket)
             else:
                 scheduler.hand_over(now, attempt, runner)
                 runner.take_over(attempt, coroutine, context)
@@ -288,7 +275,7 @@ class Engine:
         self, attempt: Attempt, value: object, error: BaseException | None, worker: int | None = None
     ) -> Attempt | None:
         """The callable is over. Returns the worker's next attempt, if there is one at once."""
-        job, outcome = attempt.job, PLAIN_SUCCESS
+        job, outcome, has_arguments = attempt.job, PLAIN_SUCCESS, True
         options = job.options
         if job.state is RUNNING:
             if error is not None or self._reads_successes or options.is_fired:
@@ -300,11 +287,12 @@ class Engine:
                     return None
                 if options.timeout is None and not self.reporter.listeners:
                     job.drop_arguments()  # A slow finaliser must not delay the next callable after its start.
+                    has_arguments = False
         if outcome is PLAIN_SUCCESS:
             following = self.lock.run_pair(self.succeed, attempt, value, worker)
         else:
             following = self.lock.run_pair(self._finish_as_classified, attempt, outcome, worker)
-        if job.context is not NO_CONTEXT and job.state is DONE:
+        if has_arguments and job.state is DONE:
             job.drop_arguments()
         return following  # type: ignore[no-any-return]
 

@@ -28,13 +28,13 @@ from ._engine import Engine
 from ._options import Options
 from ._retry import Retry
 from ._runners.loops import LoopRunner
-from ._scheduling.job import NO_RETRY, Job, JobOptions
+from ._scheduling.job import EMPTY_CONTEXT, NO_RETRY, Job, JobOptions
 from ._streams.async_stream import AsyncStream
 from ._streams.journal.journal import Codec
 from ._streams.mapping import map_in_order
 from ._streams.settings import stream_settings
 from ._streams.stream import Stream
-from ._task import Latch, Task, to_asyncio
+from ._task import HiddenTask, Latch, Task
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -65,7 +65,7 @@ class Submitter:
         options = self._shared_options
         if options is None or self._engine.settings.checks_every_task:
             options = self._options.for_task(self._engine, args, kwargs)
-        return Job(fn, args, kwargs, copy_context(), options, loop)
+        return Job(fn, args, kwargs, copy_context() or EMPTY_CONTEXT, options, loop)
 
     def _put(
         self, job: Job, on_loop: bool, may_follow_up: bool = True, timeout: float | None = None
@@ -83,19 +83,16 @@ class Submitter:
             raise
         return task
 
-    async def _put_async(self, job: Job) -> Task[Any]:
+    async def _put_async(self, job: Job, task: Task[Any]) -> None:
         engine = self._engine
-        if engine.settings.max_size is None:
-            return engine.add(job, True)
-        room = Latch(engine, [job])
-        task = engine.add(job, True, True, room)
+        room = None if engine.settings.max_size is None else Latch(engine, [job])
         try:
-            if await room is False:
-                await task
+            engine.add(job, True, True, room, task)
+            if room is not None and await room is False:
+                task.result()
         except BaseException:
             task.abort()
             raise
-        return task
 
     def _put_blocking(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], **how: Any) -> Task[Any]:
         """For callers that will block for the result, so that a coroutine cannot have their loop."""
@@ -131,8 +128,17 @@ class Submitter:
         The task joins the line now, not at the `await`. Cancelling the future cancels the task.
         Raises as `add` does.
         """
-        loop = _needed_loop("add_async", "add")
-        return to_asyncio(self._engine.add(self._job(fn, args, kwargs, loop), True), loop)
+        loop = running_loop()
+        if loop is None:
+            raise RuntimeError("add_async needs a running event loop; from plain code, use add")
+        engine, job = self._engine, self._job(fn, args, kwargs, loop)
+        task: HiddenTask[Any] = HiddenTask(engine, job)
+        try:
+            engine.add(job, True, True, None, task)
+            return task.wrap()
+        except BaseException:
+            task.abort()
+            raise
 
     @overload
     def put(
@@ -159,8 +165,10 @@ class Submitter:
     ) -> asyncio.Future[T]: ...
     async def put_async(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> asyncio.Future[Any]:
         """`add_async`, but wait for room if the queue is full. Await the returned future for the result."""
-        loop = asyncio.get_running_loop()
-        return to_asyncio(await self._put_async(self._job(fn, args, kwargs, loop)), loop)
+        job = self._job(fn, args, kwargs, asyncio.get_running_loop())
+        task: HiddenTask[Any] = HiddenTask(self._engine, job)
+        await self._put_async(job, task)
+        return task.wrap()
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Task[T]:
         """`add`, under its standard name. After `shutdown` it is refused even inside a task."""
@@ -333,28 +341,23 @@ class Submitter:
         @functools.wraps(fn)
         def blocking(*args: Any, **kwargs: Any) -> Any:
             job = self._job(fn, args, kwargs, None)
-            job.options = options = nested(self._engine, job.options)
-            if self._engine.settings.executor is not None and options.lender is not None:
-                # A parent that runs in the executor can lend its slot, but not the executor's worker.
-                is_in_executor = any(it[1].runner is self._engine.pool for it in options.enclosing)
-                options.lender = None if is_in_executor and not is_async(fn) else options.lender
+            job.options = nested(self._engine, job.options, needs_worker=not is_async(fn))
             return self._put(job, is_async(fn)).result()
 
         @functools.wraps(fn)
         async def awaiting(*args: Any, **kwargs: Any) -> Any:
             job = self._job(fn, args, kwargs, asyncio.get_running_loop())
             job.options = nested(self._engine, job.options)
+            task: Task[Any] = Task(self._engine, job)
             try:
-                return await (await self._put_async(job))
+                await self._put_async(job, task)
+                return await task
             except asyncio.CancelledError:
                 # As with the bare coroutine, its clean-up is over before its caller hears of the cancel.
                 attempt = job.attempt
-                if (
-                    attempt
-                    and isinstance(attempt.runner, LoopRunner)
-                    and (task := attempt.runner.tasks.get(attempt))
-                ):
-                    await asyncio.wait([task])  # A bare await would pass on anyio's repeats.
+                runner = attempt and attempt.runner
+                if attempt and isinstance(runner, LoopRunner) and (running := runner.tasks.get(attempt)):
+                    await asyncio.wait([running])  # A bare await would pass on anyio's repeats.
                 raise
 
         return cast(Function, awaiting if _wraps_coroutine_function(fn) else blocking)
@@ -410,13 +413,6 @@ class QueueView(Submitter):
     @property
     def _engine(self) -> Engine:  # type: ignore[override]
         return self._queue._engine
-
-
-def _needed_loop(name: str, instead: str) -> asyncio.AbstractEventLoop:
-    loop = running_loop()
-    if loop is None:
-        raise RuntimeError(f"{name} needs a running event loop; from plain code, use {instead}")
-    return loop
 
 
 def _wraps_coroutine_function(fn: Any) -> bool:

@@ -267,30 +267,50 @@ class Raised:
 # From a `Task` to asyncio
 
 
-def to_asyncio(task: Task[T], loop: asyncio.AbstractEventLoop) -> asyncio.Future[T]:
-    """For a task that nobody else has seen yet.
+class HiddenTask(Task[T]):
+    """A task whose caller sees only an asyncio future.
 
     `wrap_future` passes a cancel on to the task. The outcome takes a shorter way back than its own, which
     writes to the loop's wake-up socket even from the loop's thread, and spoils a `TimeoutError`.
     """
-    future = asyncio.wrap_future(task, loop=loop)
-    if callbacks := task._callbacks:
-        callbacks[0] = MethodType(_deliver, future)  # One object, where a `partial` is three.
-    return future
 
+    __slots__ = ("_future", "_loop")
 
-def _deliver(future: asyncio.Future[Any], task: Task[Any]) -> None:
-    if running_loop() is not future.get_loop():
-        with suppress(RuntimeError):  # The loop has closed.
-            future.get_loop().call_soon_threadsafe(_deliver, future, task)
-    elif future.done():
-        pass
-    elif task._status == RETURNED:
-        future.set_result(task._value)
-    elif task._status == CANCELLED:
-        future.cancel()
-    else:
-        future.set_exception(_fit_for_asyncio(task._value.read()))
+    def __init__(self, owner: Owner, job: Job) -> None:
+        Task.__init__(self, owner, job)
+        self._loop: asyncio.AbstractEventLoop = job.loop
+        self._future: asyncio.Future[T] | None = None
+
+    def wrap(self) -> asyncio.Future[T]:
+        """Call it on the loop, once the queue has taken the task."""
+        self._future = future = asyncio.wrap_future(self, loop=self._loop)
+        if self._status != UNSETTLED:
+            self._deliver()
+        return future
+
+    def add_done_callback(self, fn: Callable[[Task[T]], object]) -> None:
+        """Only `wrap_future` asks, for its way back."""
+
+    def _settle(self, status: int, value: Any, is_logged: bool = False) -> Callable[[], object] | None:
+        Task._settle(self, status, value, is_logged)
+        if self._status == RAISED or running_loop() is not self._loop:
+            return self._deliver  # An error may be the user's code, and the loop's socket may block.
+        self._deliver()
+        return None
+
+    def _deliver(self) -> None:
+        future = self._future
+        if running_loop() is not self._loop:
+            with suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self._deliver)
+        elif future is None or future.done():
+            pass
+        elif self._status == RETURNED:
+            future.set_result(self._value)
+        elif self._status == CANCELLED:
+            future.cancel()
+        else:
+            future.set_exception(_fit_for_asyncio(self._value.read()))
 
 
 def _fit_for_asyncio(error: BaseException) -> BaseException:

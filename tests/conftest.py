@@ -21,6 +21,13 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("style", styles.values(), ids=styles, indirect=True)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Many tests collect garbage, and each would go through all that the SDKs have imported."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def style(request):
     style = request.param()

@@ -262,12 +262,8 @@ class Finder(Limiter):
         if self._bounds[0] == old._bounds[0]:
             self._pace, self.rate = old._pace, old.rate
         if self._bounds[1] == old._bounds[1]:
-            self._queue, self._cap, self._overload, self.slots = (
-                old._queue,
-                old._cap,
-                old._overload,
-                old.slots,
-            )
+            self._queue, self.slots = old._queue, old.slots
+            self._cap, self._overload = old._cap, old._overload
         old._pace = old._queue = None
         old._cap, old._overload = Ceiling(), Ceiling()
 

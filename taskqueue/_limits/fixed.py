@@ -38,10 +38,6 @@ class Rate(Limit):
         return self.count
 
     def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter:
-        return _FixedPacer(
-            self.count, self.per, self.per / self.count if self.evenly_spaced else 0, self.unit
-        )
-
-
-class _FixedPacer(Pacer):
-    hears_outcomes = False
+        pacer = Pacer(self.count, self.per, self.per / self.count if self.evenly_spaced else 0, self.unit)
+        pacer.hears_outcomes = False
+        return pacer

@@ -26,7 +26,7 @@ class Window:
         if not log:
             self.used = 0
         # A cost above an adaptive rate that has sunk waits for an empty window, not for ever.
-        excess = self.used + self.reserved + min(amount, count) - count * _ROUNDING
+        excess = self.used + self.reserved + (amount if amount < count else count) - count * _ROUNDING
         if excess <= 0:
             return now
         for permit in log:

@@ -23,8 +23,9 @@ class CallingThreads(Runner):
         self.callers: dict[Attempt, Caller] = {}  # Each removes itself when it gives its slot back.
 
     def start(self, attempt: Attempt) -> bool:
-        caller = self.callers[attempt] = cast(Any, attempt.job.task)
-        return caller._grant(attempt)  # type: ignore[no-any-return]
+        caller: Caller = attempt.job.task  # type: ignore[assignment]
+        self.callers[attempt] = caller
+        return caller._grant(attempt)
 
     def restart(self, attempts: list[Attempt]) -> None:
         for attempt in attempts:

@@ -199,12 +199,9 @@ class LoopRunner(OnLoop):
     # On the loop
 
     def _is_ending(self) -> bool:
-        sentinel, dismissal = self._sentinel, self._dismissal
-        if (dismissal is not None and dismissal.cancelled()) or (
-            sentinel is not None and sentinel.cancelled()
-        ):
+        if self._dismissal is not None and self._dismissal.cancelled():
             return True
-        return self.loop.is_closed()
+        return (self._sentinel is not None and self._sentinel.cancelled()) or self.loop.is_closed()
 
     def _watch(self) -> None:
         self._dismissal = self.loop.create_future()
@@ -234,7 +231,7 @@ class LoopRunner(OnLoop):
             self.loop.call_soon(self._give_up, attempt, context=Context())
             return
         # Not `create_task`: an eager task factory would run the user's code here, under the lock.
-        self.tasks[attempt] = task = context.run(asyncio.Task, self._run(attempt), loop=self.loop)
+        self.tasks[attempt] = task = context.copy().run(asyncio.Task, self._run(attempt), loop=self.loop)
         self._attempts[task] = attempt
         task.add_done_callback(self._task_cut_short, context=self._no_context)
 
@@ -313,7 +310,8 @@ class Loops:
 
     def runner_of(self, job: Job) -> LoopRunner:
         """Raises if the job needs the library's own loop, and the system refuses a thread or a socket."""
-        return self.runner(LoopRunner, job.loop or self._own_loop_for(job).loop)
+        loop = job.loop or self._own_loop_for(job).loop
+        return self._open.get((LoopRunner, loop)) or self.runner(LoopRunner, loop)
 
     def _own_loop_for(self, job: Job) -> OwnLoop:
         """The caller may block its loop until the job is done, and so may an ancestor of another queue."""

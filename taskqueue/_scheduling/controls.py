@@ -7,12 +7,14 @@ from .._limits.cost import check_fit
 from .._limits.interface import Cost, Limit
 from .._limits.keys import KeyLimits
 from .._stats import State
+from . import snapshot
 from .gates import Runner, in_asking_order
 from .job import Attempt, Group, Job, Promise
 from .lifecycle import FINAL, HALTED, Trigger
 from .scheduler import Scheduler
 from .states import BACKING_OFF, RAISED, RETRYING, RETURNED, TIMED_OUT_AND_ENDED, WAITING
 
+_LOOK_GAP = 2.0
 _CLEAN_UP_SECONDS = 0.5  # What callables get to end in, once a shutdown has timed out.
 
 
@@ -81,6 +83,14 @@ def watch_for_idle(now: float, scheduler: Scheduler, waiter: Promise, hears_fail
         scheduler.settle_latch(waiter, RAISED, scheduler.failure)
     else:
         scheduler.idle_waiters[waiter] = hears_failure
+
+
+def log_binding_limit(now: float, scheduler: Scheduler) -> None:
+    """A limit that the user gave never changes, so nothing else would show in the log that it binds."""
+    scheduler.next_look = now + _LOOK_GAP
+    if scheduler.waiting and (stats := snapshot.queue_stats(now, scheduler)).limited_by:
+        details = snapshot.describe_limit(scheduler, stats)
+        scheduler.reporter.limited(stats.limited_by, details, stats.waiting, stats.running, now)
 
 
 def cancel_all(now: float, scheduler: Scheduler, jobs: Iterable[Job], reason: object) -> None:

@@ -288,9 +288,9 @@ class Gatekeeper:
             self.reopen(now, job)
 
     def release(self, now: float, attempt: Attempt) -> None:
-        job = attempt.job
+        job, loans = attempt.job, self.loans
         lane = self.requests if job.options.is_request else self.tasks
-        if job in self.loans.shared or job in self.loans.applicants:
+        if job in loans.shared or job in loans.applicants:
             self.release_shared(now, job, attempt)
         else:
             lane.running -= 1

@@ -139,7 +139,7 @@ class Job:
 
     def drop_arguments(self) -> None:
         """Let go of the user's objects. Finalisers may run, so not under the lock."""
-        self.fn, self.args, self.kwargs, self.context = _dropped, (), NO_KEYWORDS, NO_CONTEXT
+        self.fn, self.args, self.kwargs, self.context = _dropped, (), NO_KEYWORDS, EMPTY_CONTEXT
 
 
 class Attempt:
@@ -172,7 +172,7 @@ class Attempt:
 
 
 NO_KEYWORDS: dict[str, Any] = {}
-NO_CONTEXT = Context()
+EMPTY_CONTEXT = Context()  # Shared, to save memory. Each attempt runs in a copy of its job's context.
 
 
 def _dropped() -> None:

@@ -58,16 +58,9 @@ class Scheduler:
     __slots__ = (
         *("allows_follow_ups", "allows_retries", "closed_because", "failure", "may_start", "state"),
         *("blocked", "counters", "gates", "idle_waiters", "loans", "requests", "running", "tasks", "threads"),
-        *("backoffs", "expiries", "head_ready_at", "uses_time", "wake_at"),
-        *("after_unlock", "max_size", "patience", "reporter", "stalls"),
-        *(
-            "_classify_timeout",
-            "_failure_traceback",
-            "_halted_at",
-            "_has_deadlines",
-            "has_several_lines",
-            "_tickets",
-        ),
+        *("backoffs", "expiries", "head_ready_at", "next_look", "uses_time", "wake_at"),
+        *("after_unlock", "has_several_lines", "max_size", "patience", "reporter", "stalls"),
+        *("_classify_timeout", "_failure_traceback", "_halted_at", "_has_deadlines", "_tickets"),
     )
 
     def __init__(
@@ -100,6 +93,7 @@ class Scheduler:
         self.expiries: Timers[Callable[[float], None]] = Timers()  # These lead to user code.
         self.uses_time = False  # Until a feature that needs timers is used, nobody looks at them.
         self.head_ready_at = self.wake_at = NEVER
+        self.next_look = NEVER  # When the engine next looks whether a limit binds, for the log.
 
         self.reporter = reporter
         self.after_unlock = reporter.after_unlock

@@ -3,7 +3,7 @@
 import asyncio
 import sys
 from collections import deque
-from collections.abc import AsyncIterable, Iterable
+from collections.abc import AsyncIterable, Callable, Iterable
 from contextlib import suppress
 from types import TracebackType
 from typing import Any, Generic, TypeVar
@@ -47,7 +47,7 @@ class AsyncStream(Generic[Item, T]):
                     return pair
                 if buffer.is_over():
                     break
-                await self._wakeup.wait()
+                await self._wakeup.wait(reader.wake)  # Or the slots would idle for a turn.
         finally:
             del self  # A traceback keeps this frame, which must not keep the stream open.
         try:
@@ -95,12 +95,16 @@ class _Reader(Generic[Item, T]):
         self._look_ups: asyncio.Task[None] | None = None
 
     def resume(self) -> None:
-        if (resumed := self._resumed) is not None:
-            self._resumed = None
-            _set_unless_done(resumed)
+        if self._resumed is not None:
+            self.wake()
         elif self._task is None and self._buffer.is_reading:
             self._task = asyncio.ensure_future(self._run())
             self._task.add_done_callback(self._ended)
+
+    def wake(self) -> None:
+        if (resumed := self._resumed) is not None:
+            self._resumed = None
+            _set_unless_done(resumed)
 
     def stop(self) -> None:
         if task := self._task:
@@ -185,16 +189,19 @@ class _AsyncWakeup:
     def __init__(self) -> None:
         self._is_rung = False
         self._waiter: asyncio.Future[None] | None = None
+        self._then: Callable[[], None] | None = None
 
-    async def wait(self) -> None:
+    async def wait(self, then: Callable[[], None]) -> None:
+        """A ring on the loop calls `then` too, so that what it wakes runs in the waiter's turn."""
         if self._waiter is not None:
             raise RuntimeError("a stream can have only one consumer at a time: read it in one loop")
         try:
             self._waiter = waiter = asyncio.get_running_loop().create_future()
+            self._then = then
             if not self._is_rung:
                 await waiter
         finally:
-            self._is_rung, self._waiter = False, None
+            self._is_rung, self._waiter, self._then = False, None, None
 
     def ring(self) -> None:
         if self._is_rung:
@@ -204,6 +211,8 @@ class _AsyncWakeup:
             return
         if running_loop() is waiter.get_loop():
             _set_unless_done(waiter)
+            if self._then is not None:
+                self._then()
         else:
             with suppress(RuntimeError):  # The loop has closed.
                 waiter.get_loop().call_soon_threadsafe(_set_unless_done, waiter)

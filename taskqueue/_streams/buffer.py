@@ -16,8 +16,8 @@ from typing import Any, Generic, TypeAlias, TypeVar
 from .._errors import GaveUp
 from .._log import logger, name_of
 from .._scheduling import controls, snapshot
-from .._scheduling.job import Group, Job
-from .._scheduling.states import CANCELLED, NEW, RAISED, RETURNED
+from .._scheduling.job import EMPTY_CONTEXT, NO_KEYWORDS, Group, Job
+from .._scheduling.states import NEW, RAISED, RETURNED
 from .._task import Latch, Task
 from .journal.journal import Entry
 from .read_ahead import MOST_UNYIELDED, ReadAhead
@@ -93,7 +93,7 @@ class Buffer(Generic[Item, T]):
             self._add_settled(args, RETURNED, self.journal.load(entry.row))
             self._tally.reused += 1
             return
-        job = Job(self._fn, args, {}, copy_context(), options.fixed, loop)
+        job = Job(self._fn, args, NO_KEYWORDS, copy_context() or EMPTY_CONTEXT, options.fixed, loop)
         if not self._shares_options or engine.settings.checks_every_task:
             try:
                 job.options = options.for_task(engine, args, {})
@@ -190,11 +190,11 @@ class Buffer(Generic[Item, T]):
         in_turn = self._in_turn
         while in_turn:
             task = in_turn[0]
-            args, status = self._tasks.get(task), task._status
-            if args is not None and not status:
-                return None
-            is_yielded = args is not None and not (status == CANCELLED and _was_stopped(task))
-            is_unrun = is_yielded and status != RETURNED and not has_run(task)
+            args, is_yielded, is_unrun = self._tasks.get(task), True, False
+            if args is not None and task._status != RETURNED:
+                if not task.done():
+                    return None
+                is_yielded, is_unrun = not _was_stopped(task), not has_run(task)
             if self._entries:
                 self._entries.pop(id(args), None)
             if self._keys and task in self._keys:
@@ -206,7 +206,8 @@ class Buffer(Generic[Item, T]):
                 del self._tasks[task]
                 if is_yielded:
                     self._tally.yielded += 1
-                    self._tally.yielded_unrun += is_unrun
+                    if is_unrun:
+                        self._tally.yielded_unrun += 1
                     return args[0], task
         return None
 

@@ -128,9 +128,8 @@ class SharedRateLimiter(Limiter):
             report = {"refused": is_refused, "duration": outcome.duration, "wait": outcome.wait or 0}
             self._outcomes.append({"sample": permit.mark.sample, **report})
             self._link.call_in(0 if is_refused else _REPORT_WITHIN)
-        if (
-            is_refused and outcome.wait
-        ):  # The queue cools only the key or host, but this rate is for them all.
+        # The queue cools only the key or host, but this rate is for them all.
+        if is_refused and outcome.wait:
             self.cool(now + min(outcome.wait, _LONGEST_KEY_WAIT), now)
 
     def cool(self, until: float, now: float) -> None:

@@ -7,8 +7,8 @@ import random
 import pytest
 
 from taskqueue import TaskQueue, current
+from taskqueue._scheduling import short_cut
 from taskqueue._scheduling.scheduler import Scheduler
-from taskqueue._scheduling.short_cut import ShortCut
 from taskqueue.testing import VirtualClock
 from tests.support.tasks import Boom
 
@@ -67,6 +67,6 @@ def test_a_random_program_goes_the_same_with_and_without_it(monkeypatch, first_s
     seeds, finish, long_ways = range(first_seed, first_seed + 20), Scheduler.finish, []
     monkeypatch.setattr(Scheduler, "finish", counted)
     with_it, times_with_it = [play(seed) for seed in seeds], len(long_ways)
-    monkeypatch.setattr(ShortCut, "finish", lambda self, *args: self._scheduler.finish(*args))
+    monkeypatch.setattr(short_cut, "finish", counted)
     assert [play(seed) for seed in seeds] == with_it
     assert len(long_ways) - 2 * times_with_it > 50, "the short cut was hardly taken"

@@ -42,9 +42,8 @@ def attach(session: Any, sender: Sender) -> None:
         try:
             return await request(*args, middlewares=(*(theirs or ()), ours), timeout=timeout, **kwargs)
         except aiohttp.ClientOSError as error:
-            if isinstance(
-                error.__cause__, TaskTimeout
-            ):  # Before Python 3.11, aiohttp takes it for a socket's.
+            # Before Python 3.11, aiohttp takes our timeout for a socket's.
+            if isinstance(error.__cause__, TaskTimeout):
                 raise error.__cause__ from None
             raise
 
