@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import Any
 
 from ._compat import running_loop
-from ._current import CURRENT_ATTEMPT, Running, enclosing
+from ._current import Running, enclosing, get_running, set_running
 from ._engine import Engine
 from ._errors import DeadlockError, QueueClosed, TaskTimeout
 from ._limits.interface import ONE_START
@@ -263,8 +263,8 @@ class Slot(Call):
         attempt, replacement = self._running[1], None
         try:
             # A block that is collected ends in somebody else's context.
-            if CURRENT_ATTEMPT.get() is self._running:
-                CURRENT_ATTEMPT.set(self._outer)
+            if get_running() is self._running:
+                set_running(self._outer)
             if attempt.stop_reason is not None:
                 is_late = error is None and isinstance(attempt.stop_reason[0], TaskTimeout)
                 replacement = self.interruption(error) or (self.why_ended() if is_late else None)
@@ -287,9 +287,9 @@ class Slot(Call):
         self.__exit__(kind, error, traceback)
 
     def _become_current(self) -> None:
-        self._outer = CURRENT_ATTEMPT.get()
+        self._outer = get_running()
         self._running = self._engine, self.attempt, self.thread  # type: ignore[assignment]
-        CURRENT_ATTEMPT.set(self._running)
+        set_running(self._running)
 
 
 def nested(engine: Engine, options: JobOptions, *, needs_worker: bool = False) -> JobOptions:
@@ -321,7 +321,7 @@ def request_call(
         if call._engine is engine:
             options.lender = call.attempt or options.lender
     options.is_call = options.is_request = True
-    around = [it[1] for it in enclosing() if it[0] is engine] if CURRENT_ATTEMPT.get() else []
+    around = [it[1] for it in enclosing() if it[0] is engine] if get_running() else []
     if not around or all(attempt.job.options.is_call for attempt in around):
         options.longest_hold = patience
     if around:

@@ -23,11 +23,13 @@ class Supervisor(Protocol):
 Running: TypeAlias = tuple[Supervisor, Attempt, int | None]
 
 CURRENT_ATTEMPT: ContextVar[Running | None] = ContextVar("taskqueue.current", default=None)
+# Python would bind these anew for each call on an imported name, and every task needs them.
+get_running, set_running = CURRENT_ATTEMPT.get, CURRENT_ATTEMPT.set
 
 
 def enclosing() -> tuple[Running, ...]:
     """The tasks and blocks that this code is nested in and that still hold a slot, innermost first."""
-    running = CURRENT_ATTEMPT.get()
+    running = get_running()
     if running is None:
         return ()
     return tuple(it for it in (running, *running[1].job.options.enclosing) if holds_slot(it[1]))
@@ -94,7 +96,7 @@ def current() -> Current:
     Raises:
         RuntimeError: It is not running in a task, or the task was sent to another process.
     """
-    running = CURRENT_ATTEMPT.get()
+    running = get_running()
     if running is None:
         raise RuntimeError(
             "current() works only inside a task or a slot(), in the process that owns its queue"

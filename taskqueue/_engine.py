@@ -14,7 +14,7 @@ from types import MethodType
 from typing import Any
 
 from ._clock import NEVER
-from ._current import CURRENT_ATTEMPT
+from ._current import get_running, set_running
 from ._errors import TaskTimeout
 from ._events import Event
 from ._limits.interface import Cost
@@ -99,7 +99,7 @@ class Engine:
         is_given = task is not None
         if task is None:
             task = Task(self, job)
-        running = CURRENT_ATTEMPT.get()
+        running = get_running()
         if running is None:
             self.waits.was_interrupted = False  # The program has carried on.
         command = self._add_on_loop if on_loop else self._add
@@ -232,7 +232,7 @@ class Engine:
         job = attempt.job
         if job.state is not RUNNING:
             return None, None
-        CURRENT_ATTEMPT.set((self, attempt, worker))
+        set_running((self, attempt, worker))
         try:
             if self.classifier.rules is not None:
                 self.classifier.before_attempt(attempt)

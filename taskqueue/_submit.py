@@ -23,7 +23,7 @@ from . import _checks as checks
 from ._calls import Slot, nested
 from ._checks import Duration, is_async
 from ._compat import running_loop
-from ._current import CURRENT_ATTEMPT
+from ._current import get_running
 from ._engine import Engine
 from ._options import Options
 from ._retry import Retry
@@ -383,7 +383,7 @@ class Submitter:
             options = self._options.for_task(engine, (), {})
             options.is_call, options.retry, options.has_default_retry = True, NO_RETRY, False
             self._slot_options = options.for_sharing() if self._shared_options else None
-        return Slot(engine, options if CURRENT_ATTEMPT.get() is None else nested(engine, options))
+        return Slot(engine, options if get_running() is None else nested(engine, options))
 
     def options(self, **options: Unpack[TaskOptions]) -> "QueueView":
         """A view of the queue whose tasks have these options. It has all the ways to add work.

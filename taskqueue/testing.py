@@ -14,7 +14,7 @@ from . import _checks as checks
 from ._checks import Duration
 from ._clock import NEVER, Clock, Sleeper
 from ._compat import running_loop
-from ._current import CURRENT_ATTEMPT
+from ._current import get_running
 from ._safety.process import is_exiting
 from ._scheduling.job import Attempt
 from ._virtual_loop import VirtualLoop
@@ -113,7 +113,7 @@ class VirtualClock(Clock):
         until = self._now + checks.seconds("seconds", seconds, zero=True)
         woken: Future[None] = Future()
         woken.set_running_or_notify_cancel()  # So that only the clock can settle it.
-        running = CURRENT_ATTEMPT.get()
+        running = get_running()
         with self._lock:
             if until > self._now:
                 self._naps[woken] = _Nap(until, running and running[1], thread)

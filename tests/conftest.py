@@ -5,6 +5,7 @@ import pytest
 
 from taskqueue import TaskQueue
 from taskqueue.testing import VirtualClock
+from tests.support.programs import IS_FREE_THREADED
 from tests.support.tasks import CoroutineBlocks, Coroutines, ThreadBlocks, Threads, Timeline
 
 STYLES = {"threads": Threads, "coroutines": Coroutines}
@@ -21,11 +22,18 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("style", styles.values(), ids=styles, indirect=True)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def quick_collections():
-    """Many tests collect garbage, and each would go through all that the SDKs have imported."""
+@pytest.fixture(autouse=IS_FREE_THREADED)
+def no_automatic_collections(collection_between_modules):
+    """Free-threaded 3.14 can crash if it collects while one thread frees another's asyncio task.
+
+    That is python/cpython#153809. Tests that run many loops at once would meet it now and then.
+    """
+    gc.disable()
+
+
+@pytest.fixture(scope="module")
+def collection_between_modules():
     gc.collect()
-    gc.freeze()
 
 
 @pytest.fixture
@@ -33,6 +41,7 @@ def style(request):
     style = request.param()
     yield style
     style.release_all()
+    style.join_blocks()
 
 
 @pytest.fixture

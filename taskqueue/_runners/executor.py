@@ -12,7 +12,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from .._current import CURRENT_ATTEMPT, current
+from .._current import CURRENT_ATTEMPT, current, set_running
 
 
 class RemoteTraceback(Exception):
@@ -54,7 +54,7 @@ class _InContext:
 
     def __call__(self) -> Any:
         if running := self._context.get(CURRENT_ATTEMPT):  # So that a deadlock on this thread is seen.
-            self._context.run(CURRENT_ATTEMPT.set, (running[0], running[1], threading.get_ident()))
+            self._context.run(set_running, (running[0], running[1], threading.get_ident()))
         return self._context.run(self._call)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -19,7 +19,7 @@ from types import CoroutineType
 from typing import Any, Protocol, TypeVar, cast
 
 from .._compat import never_report_as_pending, running_loop
-from .._current import CURRENT_ATTEMPT, Supervisor
+from .._current import Supervisor, set_running
 from .._safety.interrupts import came_from_signal
 from .._scheduling import states
 from .._scheduling.gates import Runner
@@ -260,7 +260,7 @@ class LoopRunner(OnLoop):
             reports.enter(attempt)
         if job.state is not states.RUNNING:
             return
-        CURRENT_ATTEMPT.set((reports, attempt, self.thread))
+        set_running((reports, attempt, self.thread))
         if self.own_loop is not None:
             _ANCESTOR.set((weakref.ref(reports), self.own_loop))
         try:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from .._compat import running_loop
-from .._current import CURRENT_ATTEMPT, enclosing
+from .._current import enclosing, get_running
 from .._errors import DeadlockError
 from .._lock import QueueLock
 from .._log import logger, name_of
@@ -75,7 +75,7 @@ class BlockingWaits:
         if lock.deferred:
             lock.run_deferred()
         is_worker = this_thread.pool is self._pool
-        attempts = self._attempts_here() if is_worker or CURRENT_ATTEMPT.get() else []
+        attempts = self._attempts_here() if is_worker or get_running() else []
         try:
             if is_worker or lock.batches:
                 self.wait_began(sleep)

@@ -20,6 +20,12 @@ pytest.importorskip("redis")
 from taskqueue.redis import SharedRate, SharedRateError
 
 
+@pytest.fixture
+def long_grace(monkeypatch):
+    """A start that is some milliseconds late is lost or counted again. A busy machine must not cause that."""
+    monkeypatch.setattr("taskqueue.redis._rate_limiter._LEAST_GRACE", PATIENCE)
+
+
 def worker(url, rate, tasks):
     return process(f"""
         with TaskQueue(8, rate=SharedRate({rate!r}, redis={url!r}, name="api")) as queue:
@@ -97,6 +103,7 @@ def test_costs_several_shared_limits_and_a_local_one(shared, make_queue):
 
 
 @pytest.mark.parametrize("evenly", [True, False])
+@pytest.mark.usefixtures("long_grace")
 def test_a_refund_reaches_the_fleet(shared, make_queue, evenly):
     rate = shared(Rate(100, 3600, unit="tokens", evenly_spaced=evenly))
     with make_queue(rate=rate) as first:
@@ -106,11 +113,8 @@ def test_a_refund_reaches_the_fleet(shared, make_queue, evenly):
 
 @pytest.mark.parametrize("evenly", [True, False])
 def test_a_reservation_that_expires_unused_does_not_cost_a_whole_window(server, shared, make_queue, evenly):
-    queue, client = (
-        make_queue(rate=shared(Rate(1, 3600, evenly_spaced=evenly))),
-        server.client(),
-    )
-    client.client_pause(300)  # The answer comes too late to be trusted.
+    queue = make_queue(rate=shared(Rate(1, 3600, evenly_spaced=evenly)))
+    server.client().client_pause(300)  # The answer comes too late to be trusted.
     assert queue.add(int).result(PATIENCE) == 0
 
 
@@ -192,10 +196,9 @@ def test_a_start_that_a_blocked_loop_makes_late_is_counted_again(shared, make_qu
 
 
 @pytest.mark.parametrize("evenly", [True, False])
+@pytest.mark.usefixtures("long_grace")
 def test_processes_go_by_priority_and_then_in_turn(server, shared, make_queue, evenly, monkeypatch):
-    # A process that is some milliseconds late loses its turn, and a busy machine must not decide the order.
-    monkeypatch.setattr("taskqueue.redis._rate_limiter._LEAD", PATIENCE)
-    monkeypatch.setattr("taskqueue.redis._rate_limiter._LEAST_GRACE", PATIENCE)
+    monkeypatch.setattr("taskqueue.redis._rate_limiter._LEAD", PATIENCE)  # A late process keeps its turn.
     rate, started, go = shared(Rate(100, 3600, evenly_spaced=evenly)), [], cf.Future()
     first = make_queue(rate=rate)
     first.options(cost=100).add(lambda: (go.result(), current().set_cost(0)))
@@ -209,6 +212,7 @@ def test_processes_go_by_priority_and_then_in_turn(server, shared, make_queue, e
     assert started == [3, 0, 2, 1]
 
 
+@pytest.mark.usefixtures("long_grace")
 def test_a_cancelled_task_leaves_the_line_and_takes_no_start(server, shared, make_queue):
     rate = shared(Rate(1, 3600))
     queue = make_queue(rate=rate)
@@ -220,6 +224,7 @@ def test_a_cancelled_task_leaves_the_line_and_takes_no_start(server, shared, mak
     assert server.client().hget("taskqueue:v1:api", "used") == b"1"
 
 
+@pytest.mark.usefixtures("long_grace")
 def test_a_nested_call_takes_over_its_parents_start_ahead_of_the_line(server, shared, make_queue):
     def parent():
         other.add(int)
@@ -231,6 +236,7 @@ def test_a_nested_call_takes_over_its_parents_start_ahead_of_the_line(server, sh
     assert queue.add(parent).result(PATIENCE) == "called" and other.size == 1
 
 
+@pytest.mark.usefixtures("long_grace")
 def test_a_nested_call_refunds_no_tokens(server, shared, make_queue):
     def parent():
         with queue.options(cost={"tokens": 1}).slot():

@@ -42,6 +42,33 @@ def test_add_async_joins_the_line_at_the_call(run):
     run(main())
 
 
+@pytest.mark.parametrize("ending", ["result", "error", "abort"])
+def test_put_async_gives_the_outcome_of_a_task_that_ended_before_it_returned(run, ending):
+    async def main():
+        async with TaskQueue(1, max_size=1) as queue:
+            first = queue.add_async(forever)
+            body = {"result": int, "error": boom, "abort": queue.abort}[ending]
+            putting = asyncio.ensure_future(queue.put_async(body))
+            await asyncio.sleep(0)
+            first.cancel()
+            future = await putting
+            assert future.done()
+            return (await asyncio.gather(future, return_exceptions=True))[0]
+
+    assert type(run(main())) is {"result": int, "error": Boom, "abort": asyncio.CancelledError}[ending]
+
+
+def test_an_abort_on_another_thread_reaches_the_futures_of_add_async(run):
+    async def main():
+        queue = TaskQueue(1)
+        futures = [queue.add_async(forever) for _ in range(2)]
+        await asyncio.to_thread(queue.abort)
+        await asyncio.wait(futures)
+        return [future.cancelled() for future in futures]
+
+    assert run(main()) == [True, True]
+
+
 def test_a_failure_is_followed_by_a_success(run):
     async def main():
         queue = TaskQueue(1)

@@ -105,6 +105,7 @@ def test_a_finaliser_may_call_the_queue_at_any_moment(make_queue):
 
     thresholds = gc.get_threshold()
     gc.set_threshold(1)
+    gc.enable()
     try:
         for _ in range(2000):
             Litter()

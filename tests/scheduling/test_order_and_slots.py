@@ -180,6 +180,16 @@ def test_a_task_sees_the_context_of_its_adder_and_leaks_nothing(make_queue, styl
     assert seen == ["adder", "adder", "unset"] and variable.get() == "adder"
 
 
+def test_tasks_added_in_an_empty_context_do_not_share_their_changes(make_queue, style):
+    variable, queue = contextvars.ContextVar("variable", default="unset"), make_queue(4)
+
+    def change():
+        return variable.set("changed").old_value
+
+    tasks = [contextvars.Context().run(queue.add, style(change)) for _ in range(20)]
+    assert {task.result() for task in tasks} == {contextvars.Token.MISSING}
+
+
 @pytest.mark.parametrize("error", [SystemExit, KeyboardInterrupt])
 def test_an_exit_from_a_task_or_callback_harms_nothing(make_queue, style, error, logged):
     def leave(*_):

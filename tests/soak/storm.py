@@ -35,10 +35,10 @@ from taskqueue import (
     current,
     http_queue,
 )
+from tests.support.programs import IS_FREE_THREADED
 
 STEPS = 600  # For each of six actors, in each round.
 HANG = 120
-IS_FREE_THREADED = not getattr(sys, "_is_gil_enabled", lambda: True)()
 
 
 class Flaky(ConnectionRefusedError):

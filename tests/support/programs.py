@@ -1,9 +1,11 @@
 import os
 import shutil
 import socket
+import sysconfig
 
 import pytest
 
+IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 _PACKAGES = {"nginx": "nginx-light", "redis-server": "redis-server", "git": "git", "openssl": "openssl"}
 
 

@@ -78,6 +78,7 @@ class CoroutineHold(Hold):
 class Style:
     def __init__(self):
         self._holds = []
+        self._block_threads = []
 
     def hold(self):
         self._holds.append(self.hold_class())
@@ -89,6 +90,17 @@ class Style:
     def release_all(self):
         for hold in self._holds:
             hold.release()
+
+    def join_blocks(self):
+        """Or their threads and loops would go on ending during the next test."""
+        for thread in self._block_threads:
+            thread.join(PATIENCE)
+            assert not thread.is_alive()
+
+    def _start_block(self, slot, run):
+        block = Block(slot, run)
+        self._block_threads.append(block.thread)
+        return block
 
 
 class Threads(Style):
@@ -132,10 +144,10 @@ class Block(Future):
 
     def __init__(self, slot, run):
         super().__init__()
-        self._slot, self._thread = slot, threading.Thread(target=self._settle, args=[run], daemon=True)
-        self._thread.start()
+        self._slot, self.thread = slot, threading.Thread(target=self._settle, args=[run], daemon=True)
+        self.thread.start()
         while not hasattr(slot.job, "runner"):  # So that blocks line up in the order in which they are made.
-            self._thread.join(0.0001)
+            self.thread.join(0.0001)
 
     def _settle(self, run):
         try:
@@ -145,7 +157,7 @@ class Block(Future):
 
     def done(self):
         if self._slot.done() and self._slot.attempt is None:  # No clock can see it between those two.
-            self._thread.join(PATIENCE)
+            self.thread.join(PATIENCE)
         return super().done()
 
     def result(self, timeout=None):
@@ -162,7 +174,7 @@ class ThreadBlocks(Threads):
                 return task()
 
         slot = queue.slot()
-        return Block(slot, run)
+        return self._start_block(slot, run)
 
 
 class CoroutineBlocks(Coroutines):
@@ -172,7 +184,7 @@ class CoroutineBlocks(Coroutines):
                 return await task()
 
         slot = queue.slot()
-        return Block(slot, lambda: asyncio.run(run()))
+        return self._start_block(slot, lambda: asyncio.run(run()))
 
 
 class Timeline:
