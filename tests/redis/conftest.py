@@ -44,12 +44,12 @@ def cap(server):
 
 
 @pytest.fixture
-def outage():
-    """Set when the queue logs that the server is unreachable."""
+def outage(server):
+    """Set when a queue logs that this server is unreachable, and not that an earlier test's is."""
 
     class Listener(logging.Handler):
         def emit(self, record):
-            if "unreachable" in record.msg:
+            if f":{server.port}/0 is unreachable" in record.getMessage():
                 noticed.set()
 
     noticed, listener = threading.Event(), Listener()

@@ -84,13 +84,12 @@ def test_a_command_that_the_acl_forbids_is_a_clear_error(server, make_queue):
 
 def test_the_users_client_keeps_its_settings_and_stays_open(server, make_queue):
     client = server.client(db=3, client_name="mine", decode_responses=True, protocol=3)
-    own_connection = client.client_id()
-    with make_queue(**limits_on(client)) as queue:
-        connections = queue.add(server.client().client_list).result(PATIENCE)
+    with client.client() as own:  # It keeps one connection of the pool to itself.
+        own_id = own.client_id()
+        with make_queue(**limits_on(client)) as queue:
+            connections = queue.add(server.client().client_list).result(PATIENCE)
+        assert own.client_id() == own_id and client.exists("taskqueue:v1:api")
     assert {(it["name"], it["db"]) for it in connections if it["cmd"] == "evalsha"} == {("mine", "3")}
-    assert client.exists("taskqueue:v1:api") and own_connection in [
-        int(it["id"]) for it in client.client_list()
-    ]
 
 
 def test_the_connections_for_a_url_end_with_the_queue(server, make_queue):

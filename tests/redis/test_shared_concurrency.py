@@ -109,11 +109,8 @@ def test_a_lease_that_waits_for_a_rate_goes_to_a_more_urgent_process(server, cap
 
 
 def test_a_rate_and_a_cap_may_share_a_name(cap, shared, make_queue):
-    queues, gauge, began = (
-        [make_queue(cap(2), rate=shared("100/s")) for _ in range(4)],
-        Gauge(),
-        time.monotonic(),
-    )
+    queues = [make_queue(cap(2), rate=shared("100/s")) for _ in range(4)]
+    gauge, began = Gauge(), time.monotonic()
     tasks = [queue.add(lambda: (time.monotonic(), gauge(0.02))[0]) for queue in queues for _ in range(8)]
     assert_paced([task.result(PATIENCE) for task in tasks], began, 100, 1)
     assert gauge.most <= 2

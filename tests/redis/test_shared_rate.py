@@ -142,7 +142,8 @@ def test_no_loss_or_burst_on_restart(server, shared, make_queue, outage, evenly,
     server.start()
     assert_paced([task.result() for task in tasks + later], began, 10, 1, at_once=1 if evenly else 10)
     assert_paced([task.result() for task in later], back, 10, 1, at_once=1 if evenly else 10)
-    assert ["unreachable" in logged()[0], "is back" in logged()[1]] == [True, True]
+    went, came = (message for message in logged() if f":{server.port}/" in message)
+    assert "unreachable" in went and "is back" in came
 
 
 def test_one_name_at_two_rates_is_an_error(shared, make_queue):
