@@ -33,10 +33,8 @@ def check_on(on: object) -> None:
         )
 
 
-def ask(on: On | None, failure: Failure) -> object:
+def ask(on: On, failure: Failure) -> object:
     """What `on` says about this failure. May run user code."""
-    if on is None:
-        return True
     if isinstance(on, type | tuple):
         return isinstance(failure.error, on)
     return on(failure)

@@ -1,4 +1,5 @@
 import asyncio
+import logging
 import socket
 import threading
 import time
@@ -7,7 +8,7 @@ import pytest
 
 from taskqueue import TaskQueue
 from taskqueue.testing import VirtualClock
-from tests.support.tasks import Boom
+from tests.support.tasks import Boom, ThreadHold
 
 
 def test_it_lets_the_callers_own_coroutines_add_more_at_each_stop(clock):
@@ -123,3 +124,20 @@ def test_run_says_what_is_wrong_with_its_call(clock):
 def test_a_sleep_for_ever_is_nothing_to_jump_to():
     with pytest.raises(RuntimeError, match="nothing can ever happen"):
         VirtualClock().run(asyncio.sleep(float("inf")))
+
+
+@pytest.mark.parametrize("is_virtual", [True, False])
+def test_a_shutdown_that_may_look_like_a_hang_says_why(clock, is_virtual, monkeypatch, caplog):
+    def release_on_warning(record):
+        if record.args[:1] == (queue.name,) and record.levelno == logging.WARNING:
+            hold.release()
+        return True
+
+    queue, hold = TaskQueue(**{"clock": clock} if is_virtual else {}), ThreadHold()
+    monkeypatch.setattr("taskqueue._safety.process.EXPLAIN_AFTER", 0.01)
+    monkeypatch.setattr(logging.getLogger("taskqueue"), "filters", [release_on_warning])
+    queue.add(hold)
+    hold.wait()
+    queue.abort()
+    queue.shutdown()
+    assert ("VirtualClock to be advanced" if is_virtual else "waits for 1 running call") in caplog.text

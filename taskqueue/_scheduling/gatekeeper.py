@@ -55,6 +55,8 @@ class Gatekeeper:
         if key not in lane.keys:
             outage = Outage(self._patience, has_many_hosts=key is None) if self._patience else None
             lane.keys[key] = KeyGate(self, lane, key, limits, outage)
+            if lane is self.requests and key in self.tasks.keys:  # It may be held before its first request.
+                lane.keys[key].cooldown_until = self.tasks.keys[key].cooldown_until
         return lane.keys[key]
 
     def key_gates(self) -> list[KeyGate]:

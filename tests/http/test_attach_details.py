@@ -277,3 +277,15 @@ def test_a_request_outside_any_task_sits_out_a_named_wait_but_not_the_silence_af
 
     clock.run(main())
     assert 300 < clock.now() < 310
+
+
+@pytest.mark.parametrize("has_been_called", [False, True])
+def test_a_cooldown_for_a_host_holds_its_requests_and_no_others(play, has_been_called):
+    async def job(queue, client):
+        if has_been_called:
+            await client.get("/")
+        queue.cooldown_for(30, key="api.example")
+        await asyncio.gather(client.get("/held"), client.get("https://other.example/free"))
+
+    times = {request.url.path: at for at, request in play(job)[1]}
+    assert times["/free"] < 1 and 30 <= times["/held"] < 31

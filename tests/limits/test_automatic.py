@@ -281,6 +281,32 @@ def test_changing_the_concurrency_keeps_the_rate_that_was_found():
     assert stats.concurrency == 4 and stats.rate == pytest.approx(5, rel=0.15)
 
 
+def test_changing_the_rate_keeps_the_cap_that_was_found():
+    clock, api = VirtualClock(), Api(1, cap=4)
+    api.begin(clock, random.Random(0))
+
+    async def job():
+        async with http_queue(clock=clock) as queue:
+            await asyncio.gather(*(queue.add_async(api.get, n) for n in range(200)))
+            queue.rate = AutoRate(max=50)
+            return queue.concurrency
+
+    assert clock.run(job()) in (4, 5)
+
+
+def test_a_new_max_counts_the_starts_made_under_the_old_one():
+    clock, starts = VirtualClock(), []
+
+    async def job():
+        async with TaskQueue(rate=AutoRate(max=10), clock=clock) as queue:
+            futures = [queue.add_async(lambda: starts.append(clock.now())) for _ in range(20)]
+            await futures[9]
+            queue.rate = AutoRate(max=5)
+
+    clock.run(job())
+    assert starts[10] >= starts[5] + 1 - 1e-9
+
+
 def test_the_rate_changes_in_steps_and_tells_the_hook():
     rates = []
     stats = finish(Api(), 300, within=3, refused=0, rate=AutoRate(on_change=rates.append))

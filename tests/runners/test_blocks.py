@@ -193,6 +193,18 @@ def test_a_view_gives_its_key_and_cost(clock):
     assert starts == [0, 0, 1]
 
 
+def test_an_async_block_cannot_be_entered_twice_either(make_queue):
+    async def main():
+        async with (slot := queue.slot()):
+            with pytest.raises(RuntimeError, match="only once"):
+                await slot.__aenter__()
+            assert queue.pending == 1
+
+    queue = make_queue(1)
+    asyncio.run(main())
+    assert queue.pending == 0
+
+
 def test_what_cannot_work_is_refused_with_the_reason(make_queue):
     queue = make_queue(1)
     with pytest.raises(TypeError, match="no arguments to compute its key"):

@@ -7,11 +7,12 @@ import gc
 import itertools
 import signal
 import sys
+from functools import partial
 from inspect import CO_GENERATOR
 
 import pytest
 
-from taskqueue import Backoff, KeyLimits, Rate, Retry, TaskQueue
+from taskqueue import AutoRate, Backoff, KeyLimits, Rate, Retry, TaskQueue, http_queue
 from taskqueue.testing import VirtualClock
 from tests.support.tasks import PATIENCE, Boom, busiest_window
 
@@ -102,15 +103,16 @@ EVENTS = {
 @pytest.mark.parametrize("event", EVENTS.values(), ids=EVENTS)
 @pytest.mark.parametrize("count", [1, 4])
 @pytest.mark.parametrize(
-    "settings",
+    "make",
     [
-        {},
-        {"per_key": KeyLimits(3), "retry": 1, "timeout": 99},
-        {"rate": "9999/s", "retry": Retry(1, backoff=Backoff.fixed(1))},
+        TaskQueue,
+        partial(TaskQueue, per_key=KeyLimits(3), retry=1, timeout=99),
+        partial(TaskQueue, rate="9999/s", retry=Retry(1, backoff=Backoff.fixed(1))),
+        partial(http_queue, rate=AutoRate(max=9999)),
     ],
-    ids=["plain", "keyed", "paced"],
+    ids=["plain", "keyed", "paced", "http"],
 )
-def test_a_loop_that_goes_on_after_ctrl_c_anywhere_loses_no_task(event, count, settings):
+def test_a_loop_that_goes_on_after_ctrl_c_anywhere_loses_no_task(event, count, make):
     """As in a notebook. The task that it lands in may fail or be cancelled, but each one settles."""
 
     async def turns(first=lambda: None):
@@ -121,7 +123,7 @@ def test_a_loop_that_goes_on_after_ctrl_c_anywhere_loses_no_task(event, count, s
 
     def survives(at):
         clock = VirtualClock(patience=0)
-        queue = TaskQueue(2, clock=clock, **settings)
+        queue = make(2, clock=clock)
         with contextlib.closing(asyncio.new_event_loop()) as loop:
             gates = [loop.create_future() for _ in range(count)]
             tasks = loop.run_until_complete(turns(lambda: [queue.add(await_it, gate) for gate in gates]))
@@ -140,6 +142,33 @@ def test_a_loop_that_goes_on_after_ctrl_c_anywhere_loses_no_task(event, count, s
         return was_cut
 
     assert sum(1 for _ in itertools.takewhile(survives, itertools.count())) > 3
+
+
+@pytest.mark.parametrize("ending", ["result", "cancel"])
+def test_ctrl_c_anywhere_leaves_no_future_of_add_async_pending(ending):
+    async def turns():
+        for _ in range(8):
+            await asyncio.sleep(0)
+
+    async def set_up(queue, gate):
+        return [queue.add_async(await_it, gate) for _ in range(3)]
+
+    def survives(at):
+        with contextlib.closing(asyncio.new_event_loop()) as loop:
+            queue, gate = TaskQueue(1), loop.create_future()
+            futures = loop.run_until_complete(set_up(queue, gate))
+            loop.run_until_complete(turns())
+            gate.set_result(None) if ending == "result" else gate.cancel()
+            happening = loop.create_task(turns())
+            was_cut = interrupted(lambda: loop.run_until_complete(happening), at)
+            for _ in range(3):
+                loop.run_until_complete(turns())
+            assert all(future.done() for future in futures) and queue.on_idle().done(), at
+            for future in futures:
+                future.cancelled() or future.exception()
+        return was_cut
+
+    assert sum(1 for _ in itertools.takewhile(survives, itertools.count())) > 20
 
 
 async def await_it(future):

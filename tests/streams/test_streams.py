@@ -297,3 +297,17 @@ def test_an_item_that_finds_room_as_its_stream_closes_is_aborted_too(turns):
         assert queue.stats().succeeded == 1
 
     asyncio.run(asyncio.wait_for(main(), PATIENCE))
+
+
+def test_a_second_consumer_of_an_async_stream_is_refused_and_harms_nothing(make_queue):
+    async def main():
+        gate = asyncio.Event()
+        async with make_queue().stream_async(lambda _: gate.wait(), ["item"]) as stream:
+            first = asyncio.ensure_future(anext(stream))
+            await asyncio.sleep(0)
+            with pytest.raises(RuntimeError, match="one consumer"):
+                await anext(stream)
+            gate.set()
+            return (await first)[0]
+
+    assert asyncio.run(main()) == "item"
