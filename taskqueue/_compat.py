@@ -181,6 +181,8 @@ class _Mirror:
 class LeanFuture(Future[T]):
     """A future without the standard one's fields, which the standard library can use all the same."""
 
+    _asyncio_future_blocking = None  # Tells `asyncio.isfuture` "no", which a missing name does slowly.
+
     def _wait_listener(self) -> WaitListener:
         raise NotImplementedError
 
