@@ -20,10 +20,9 @@ from ._limits.interface import ONE_START
 from ._outcome import Outcome
 from ._runners.caller import CallingCoroutines
 from ._safety.blocking import INTERRUPTED
-from ._scheduling import states
 from ._scheduling.job import EMPTY_CONTEXT, NO_KEYWORDS, Attempt, Job, JobOptions
 from ._scheduling.scheduler import NOTHING_TO_START, PLAIN_SUCCESS
-from ._scheduling.states import RAISED, UNSETTLED
+from ._scheduling.states import NEW, RAISED, STARTING, UNSETTLED
 from ._stats import State
 from ._wakeup import Wakeup
 
@@ -60,16 +59,27 @@ class Call:
 
     def wait(self) -> None:
         """Block until there is a slot and a start. If it raises, the caller must `abandon` the call."""
-        if isinstance(wakeup := self._line_up(None), Wakeup):
+        if (wakeup := self.line_up(None)) is not None:
             self._sleep(wakeup)
-        self._enter()
+        self.enter(None)
 
-    async def wait_async(self) -> None:
-        loop = asyncio.get_running_loop()
-        if (woken := self._line_up(loop)) is not None:
-            await woken
-        self._enter()
-        self._asyncio_task = asyncio.current_task(loop)
+    def line_up(self, loop: asyncio.AbstractEventLoop | None) -> Any:
+        """Returns what to wait on before `enter`, unless the wait is over already. A loop gets a future."""
+        lock = self._engine.lock
+        if lock.is_held_here():
+            raise DeadlockError(INTERRUPTED)
+        if self.job.state is NEW:
+            self.thread = threading.get_ident()
+            lock.run_pair(self._add, self.job, loop, None)
+        return self._waker or (None if self.attempt else lock.read(self._make_waker, loop))
+
+    def enter(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        if self.job.state is STARTING and self.attempt is not None:
+            self._engine.enter(self.attempt)
+        if self._status != UNSETTLED:
+            raise self.why_ended()
+        if loop is not None:
+            self._asyncio_task = asyncio.current_task(loop)
 
     def record(self, outcome: Outcome) -> bool:
         """Tell how the attempt went, and keep its slot. Returns whether a retry follows the `release`."""
@@ -84,7 +94,7 @@ class Call:
         """Give the slot back, from any thread. If no outcome was ever given, the call counts as cancelled."""
         attempt, self._asyncio_task = self.attempt, None
         if attempt is not None and not self._engine.lock.is_inherited:
-            self._engine.lock.run_pair(self._finish, attempt, outcome)
+            self._engine.lock.run_pair(self._finish, attempt, outcome, None)
 
     def note_side_effect(self) -> None:
         """This call must not be made twice, so the tasks around it are no longer safe to repeat."""
@@ -120,16 +130,6 @@ class Call:
             )
         return concurrent.futures.CancelledError(reason)
 
-    def _line_up(self, loop: asyncio.AbstractEventLoop | None) -> Any:
-        """Returns what to wait on, unless the wait is over already."""
-        lock = self._engine.lock
-        if lock.is_held_here():
-            raise DeadlockError(INTERRUPTED)
-        if self.job.state is states.NEW:
-            self.thread = threading.get_ident()
-            lock.run_pair(self._add, self.job, loop)
-        return self._waker or (None if self.attempt else lock.read(self._make_waker, loop))
-
     def _sleep(self, wakeup: Wakeup) -> None:
         """Nothing can cancel a thread's wait from outside, so the signal of its task has to."""
         engine, parent = self._engine, self.job.options.parent
@@ -144,12 +144,6 @@ class Call:
 
     def _cancel_with_parent(self, signal: object) -> None:
         self._engine.lock.run(self._engine.scheduler.cancel, self.job, "its task was stopped")
-
-    def _enter(self) -> None:
-        if self.attempt is not None and self.job.state is states.STARTING:
-            self._engine.enter(self.attempt)
-        if self._status != UNSETTLED:
-            raise self.why_ended()
 
     # Under the lock
 
@@ -251,7 +245,10 @@ class Slot(Call):
         if self.thread:
             raise RuntimeError(_USED)
         try:
-            await self.wait_async()
+            loop = asyncio.get_running_loop()
+            if (woken := self.line_up(loop)) is not None:
+                await woken
+            self.enter(loop)
             self._become_current()
         except BaseException:
             self.abandon()

@@ -5,6 +5,7 @@ import math
 from datetime import timedelta
 from decimal import Decimal
 from functools import partial
+from inspect import CO_COROUTINE
 from numbers import Real
 from types import BuiltinFunctionType, FunctionType
 from typing import TypeAlias
@@ -93,7 +94,7 @@ def task_function(fn: object) -> None:
 def is_async(fn: object) -> bool:
     """Whether calling `fn` is sure to do nothing but make a coroutine."""
     if type(fn) is FunctionType:  # Asked for every task, and `inspect` takes five times as long.
-        return fn.__code__.co_flags & inspect.CO_COROUTINE != 0
+        return fn.__code__.co_flags & CO_COROUTINE != 0
     if type(fn) is BuiltinFunctionType or isinstance(fn, type):
         return False
     if isinstance(fn, partial):

@@ -105,7 +105,7 @@ class Engine:
         command = self._add_on_loop if on_loop else self._add
         try:
             if running is None and room is None:
-                is_refused = self.lock.run_pair(command, job, task)
+                is_refused = self.lock.run_pair(command, job, task, None)
             else:
                 is_refused = self.lock.run(command, job, task, running and running[1], may_follow_up, room)
         except BaseException:

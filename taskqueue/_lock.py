@@ -65,14 +65,12 @@ class QueueLock:
 
         Returns the command's result, or `None` if it had to be deferred.
         """
-        return self.run_pair(_spread, command, args)
+        return self.run_pair(_spread, command, args, None)
 
-    def run_pair(
-        self, command: Callable[..., object], first: Any, second: Any, worker: int | None = None
-    ) -> Any:
+    def run_pair(self, command: Callable[..., object], first: Any, second: Any, worker: int | None) -> Any:
         """`run` for two arguments, which Python passes much faster. A `worker` gets its next attempt."""
         if self.is_held_here():
-            self.deferred.append(partial(self.run_pair, command, first, second))
+            self.deferred.append(partial(self.run_pair, command, first, second, None))
             return None
         mutex = self.mutex
         batch = result = following = None

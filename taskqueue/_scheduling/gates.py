@@ -122,19 +122,10 @@ class LimitedGate(Gate):
     def _replace_limiters(self, limits: tuple[Limit, ...]) -> None:
         # Leases are held by running calls, so a change of rate must leave their limiter alone.
         keeps_cap = bool(limits) and limits[-1:] == self._limits[-1:]
-        kept = [old for old in self.limiters if old.is_lease and keeps_cap]
-        replaced = [old for old in self.limiters if old not in kept]
+        kept = [old for old in self.limiters if old.is_lease] if keeps_cap else []
         made = [new for limit in (limits[:-1] if kept else limits) if (new := limit.limiter(self, limits))]
-        inherited: list[Limiter] = []
-        for heir in made:
-            # The limiter that stays busy longest is the one that remembers most.
-            if kin := [old for old in replaced if old.unit == heir.unit and old.is_lease == heir.is_lease]:
-                old = max(kin, key=lambda limiter: limiter.quiet_at())
-                heir.inherit(old, sole_heir=old not in inherited)
-                inherited.append(old)
-        for old in replaced:
-            if old.is_remote:
-                old.close()
+        if self.limiters:
+            _hand_down([old for old in self.limiters if old not in kept], made)
         self.limiters, self._limits = made + kept, limits
 
     def _update_cap(self) -> None:
@@ -185,11 +176,24 @@ class LimitedGate(Gate):
         self._listener.update(action)
 
 
+def _hand_down(replaced: list[Limiter], heirs: list[Limiter]) -> None:
+    inherited: list[Limiter] = []
+    for heir in heirs:
+        # The limiter that stays busy longest is the one that remembers most.
+        if kin := [old for old in replaced if old.unit == heir.unit and old.is_lease == heir.is_lease]:
+            old = max(kin, key=lambda limiter: limiter.quiet_at())
+            heir.inherit(old, sole_heir=old not in inherited)
+            inherited.append(old)
+    for old in replaced:
+        if old.is_remote:
+            old.close()
+
+
 def in_asking_order(limiters: list[Limiter]) -> list[Limiter]:
     """What a server grants expires if it is not used, so it is asked last. A rate expires soonest."""
-    return sorted(
-        limiters, key=lambda limiter: (limiter.is_remote, limiter.is_remote and not limiter.is_lease)
-    )
+    if len(limiters) < 2:
+        return limiters  # As for most keys, of which there may be very many.
+    return sorted(limiters, key=lambda it: (it.is_remote, it.is_remote and not it.is_lease))
 
 
 class KeyGate(LimitedGate):
@@ -205,7 +209,7 @@ class KeyGate(LimitedGate):
         self.outage = outage
         self.configure(limits.rate, limits.concurrency)
         if outage is not None:
-            self.asked.insert(0, outage)
+            self.asked = [outage, *self.asked]
 
     def quiet_at(self) -> float:
         """When a new gate would do as well as this one, if nothing more starts."""

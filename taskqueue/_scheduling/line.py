@@ -43,21 +43,21 @@ class Line(Generic[T]):
 
     def head(self) -> T | None:
         ordinary, ranked = self._ordinary, self._ranked
-        while ordinary and ordinary[0].line is not self:
+        while (first := ordinary[0] if ordinary else None) is not None and first.line is not self:
             ordinary.popleft()
             self._gaps -= 1
         while ranked:
             best = ranked[0][2]
             if best.line is self:
-                return ordinary[0] if ordinary and outranks(ordinary[0], best) else best
+                return first if first is not None and outranks(first, best) else best
             heappop(ranked)
             self._gaps -= 1
-        return ordinary[0] if ordinary else None
+        return first
 
     def remove(self, item: T) -> None:
         """Call this once the item's `line` has changed. In that order, Ctrl-C cannot lose the item."""
-        if self._ordinary and self._ordinary[0] is item:
-            self._ordinary.popleft()
+        if (ordinary := self._ordinary) and ordinary[0] is item:
+            ordinary.popleft()
         elif self._ranked and self._ranked[0][2] is item:
             heappop(self._ranked)
         else:

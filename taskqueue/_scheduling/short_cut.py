@@ -35,7 +35,7 @@ def finish(scheduler: Scheduler, now: float, attempt: Attempt, value: object) ->
         scheduler.finish(now, attempt, value)
         return None
 
-    if (callbacks := task._settle(RETURNED, value)) is not None:
+    if (callbacks := task._settle(RETURNED, value, False)) is not None:
         scheduler.after_unlock.append(callbacks)
     counters = scheduler.counters
     started = Attempt(following, counters.started + 1, now)

@@ -3,6 +3,7 @@
 wait for a slot -> send -> read the reply -> record it -> hand the response over, or round again
 """
 
+import asyncio
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from typing import Any, Protocol
@@ -59,7 +60,10 @@ class Attachment:
                 if exchange.is_blocking:
                     call.wait()
                 else:
-                    await call.wait_async()
+                    loop = asyncio.get_running_loop()
+                    if (woken := call.line_up(loop)) is not None:
+                        await woken
+                    call.enter(loop)
                 try:
                     response = await exchange.send()
                 except Exception as error:
