@@ -295,11 +295,10 @@ def nested(engine: Engine, options: JobOptions, *, needs_worker: bool = False) -
         options = options.copy()
         options.enclosing = around
         options.parent = options.lender = next((it[1] for it in around if it[0] is engine), None)
+        # A parent that runs in the executor can lend its slot, but not the executor's worker.
         is_for_executor = needs_worker and engine.settings.executor is not None
         if is_for_executor and any(it[1].runner is engine.pool for it in around):
-            options.lender = (
-                None  # A parent in the executor can lend its slot, but not the executor's worker.
-            )
+            options.lender = None
     return options
 
 
