@@ -114,11 +114,11 @@ def _mark(stream: object) -> Mark:
         with suppress(Exception):
             left = operator.length_hint(stream, -1)
         return Mark(stream, None if left < 0 else _FINISHED - left, None)
-    if attribute(stream, "closed"):
-        return Mark(stream, _FINISHED, None)
     file = _unwrapped(stream)
     position = _ask(file, "tell") if _ask(file, "seekable") else None
-    return Mark(stream, position, _size(file, position or 0))
+    size = _size(file, position or 0)
+    # This comes last, as a file that another thread is closing can give any position.
+    return Mark(stream, _FINISHED, None) if attribute(stream, "closed") else Mark(stream, position, size)
 
 
 def _size(file: object, position: int) -> int | None:

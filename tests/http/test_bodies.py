@@ -220,6 +220,20 @@ def test_a_file_that_aiohttp_has_yet_to_close(
     assert endpoint.hits == (kind != "unsent")
 
 
+def test_a_file_that_is_closed_while_it_is_looked_at(
+    queue: TaskQueue, session: Any, endpoint: Endpoint, path: Path
+) -> None:
+    class ClosedMeanwhile(io.BufferedReader):
+        def tell(self) -> int:
+            """Once it has been read, answer as a real one can if another thread closes it just then."""
+            if super().tell():
+                self.close()
+            return 0
+
+    with ClosedMeanwhile(io.FileIO(path)) as file:
+        assert_not_retried(queue.add(lambda: session.put(endpoint.url, data=file.read())), endpoint)
+
+
 def test_a_buffer_given_to_aiohttp(queue: TaskQueue, endpoint: Endpoint) -> None:
     async def main() -> None:
         async with pytest.importorskip("aiohttp").ClientSession() as session:
