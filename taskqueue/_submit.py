@@ -340,9 +340,9 @@ class Submitter:
 
         @functools.wraps(fn)
         def blocking(*args: Any, **kwargs: Any) -> Any:
-            job = self._job(fn, args, kwargs, None)
-            job.options = nested(self._engine, job.options, needs_worker=not is_async(fn))
-            return self._put(job, is_async(fn)).result()
+            job, on_loop = self._job(fn, args, kwargs, None), is_async(fn)
+            job.options = nested(self._engine, job.options, needs_worker=not on_loop)
+            return self._put(job, on_loop).result()
 
         @functools.wraps(fn)
         async def awaiting(*args: Any, **kwargs: Any) -> Any:

@@ -115,12 +115,6 @@ EVENTS = {
 def test_a_loop_that_goes_on_after_ctrl_c_anywhere_loses_no_task(event, count, make):
     """As in a notebook. The task that it lands in may fail or be cancelled, but each one settles."""
 
-    async def turns(first=lambda: None):
-        outcome = first()
-        for _ in range(8):
-            await asyncio.sleep(0)
-        return outcome
-
     def survives(at):
         clock = VirtualClock(patience=0)
         queue = make(2, clock=clock)
@@ -146,18 +140,12 @@ def test_a_loop_that_goes_on_after_ctrl_c_anywhere_loses_no_task(event, count, m
 
 @pytest.mark.parametrize("ending", ["result", "cancel"])
 def test_ctrl_c_anywhere_leaves_no_future_of_add_async_pending(ending):
-    async def turns():
-        for _ in range(8):
-            await asyncio.sleep(0)
-
-    async def set_up(queue, gate):
-        return [queue.add_async(await_it, gate) for _ in range(3)]
-
     def survives(at):
         with contextlib.closing(asyncio.new_event_loop()) as loop:
             queue, gate = TaskQueue(1), loop.create_future()
-            futures = loop.run_until_complete(set_up(queue, gate))
-            loop.run_until_complete(turns())
+            futures = loop.run_until_complete(
+                turns(lambda: [queue.add_async(await_it, gate) for _ in range(3)])
+            )
             gate.set_result(None) if ending == "result" else gate.cancel()
             happening = loop.create_task(turns())
             was_cut = interrupted(lambda: loop.run_until_complete(happening), at)
@@ -169,6 +157,13 @@ def test_ctrl_c_anywhere_leaves_no_future_of_add_async_pending(ending):
         return was_cut
 
     assert sum(1 for _ in itertools.takewhile(survives, itertools.count())) > 20
+
+
+async def turns(first=lambda: None):
+    outcome = first()
+    for _ in range(8):
+        await asyncio.sleep(0)
+    return outcome
 
 
 async def await_it(future):
