@@ -39,8 +39,8 @@ class Rules(Protocol):
         fn: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any],
-    ) -> None:
-        """Put those bodies back, or raise to fail the task instead."""
+    ) -> Callable[[], None] | None:
+        """Put those bodies back, or raise to fail the task instead. Returns any last check of them."""
 
     def for_another_process(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """What to give an executor in place of `fn`, so that its errors can still be read."""
@@ -57,13 +57,16 @@ class Classifier:
     rules: Rules | None
 
     def before_attempt(self, attempt: Attempt) -> None:
-        job, rules = attempt.job, self.rules
+        """The last attempt left a check of the bodies, or their snapshot if it timed out while using them."""
+        job, rules, left = attempt.job, self.rules, attempt.bodies
         assert rules is not None
-        if attempt.bodies is not None:  # The last attempt timed out, and was still using them at the time.
+        if left is not None and not callable(left):
             timeout = Outcome(Kind.TIMED_OUT, error=TaskTimeout(f"{name_of(job.fn)} timed out"))
-            rules.prepare_retry(timeout, attempt.bodies, job.fn, job.args, job.kwargs)
+            rules.prepare_retry(timeout, left, job.fn, job.args, job.kwargs)
         group = job.options.group
         attempt.bodies = rules.before_attempt(job.fn, job.args, job.kwargs, group and group.source)
+        if callable(left):
+            left()
 
     def classify(
         self,
@@ -90,11 +93,11 @@ class Classifier:
         outcome.is_repeatable &= not attempt.has_side_effects
         self.complete(attempt, outcome, may_retry)
         if self.rules is not None and outcome.retry_in is not None and has_ended:
+            snapshot, attempt.bodies = attempt.bodies, None
             try:
-                self.rules.prepare_retry(outcome, attempt.bodies, job.fn, job.args, job.kwargs)
+                attempt.bodies = self.rules.prepare_retry(outcome, snapshot, job.fn, job.args, job.kwargs)
             except Exception as objection:
                 outcome.error, outcome.retry_in = objection, None
-            attempt.bodies = None
         return outcome
 
     def complete(self, attempt: Attempt, outcome: Outcome, may_retry: bool) -> Outcome:

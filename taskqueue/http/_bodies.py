@@ -49,8 +49,7 @@ def put_back(search: Search, marks: Sequence[Mark], source: object, *, may_have_
         then, now = before.get(id(stream)), _mark(stream)
         if not may_have_body and (not is_file(stream) or (then and then.size != now.size)):
             continue
-        # aiohttp closes a body on another thread, sent or not, so it may still look open.
-        is_doomed = search.uses_aiohttp and is_file(stream) and not isinstance(stream, _IN_MEMORY)
+        is_doomed = _aiohttp_would_close(search, stream)
         if _is_unspent(then, now) and not (is_doomed and origin is Origin.BODY):
             continue
         # A file that was read only in part may be shared by tasks that each take the next piece.
@@ -62,6 +61,17 @@ def put_back(search: Search, marks: Sequence[Mark], source: object, *, may_have_
         if mark.position is None or _ask(mark.stream, "seek", mark.position) is None:
             return mark.stream
     return None
+
+
+def files_at_risk(search: Search) -> list[object]:
+    """The open files that may turn out to have been an unsent body, by being closed before the retry."""
+    streams = (stream for stream, _ in search.streams if search.names_a_body and not _is_output(stream))
+    return [it for it in streams if _aiohttp_would_close(search, it) and not attribute(it, "closed")]
+
+
+def _aiohttp_would_close(search: Search, stream: object) -> bool:
+    """It closes a body on another thread, sent or not, so the file may still look open."""
+    return search.uses_aiohttp and is_file(stream) and not isinstance(stream, _IN_MEMORY)
 
 
 def _is_unspent(then: Mark | None, now: Mark) -> bool:

@@ -106,12 +106,13 @@ class Search:
         elif _is_stream(thing, origin):
             self.streams.append((thing, origin))
         else:
+            # A client's own request or form keeps more of a body's state than we could put back.
+            if package_of(type(thing).__module__) in CLIENTS:
+                origin = Origin.ELSEWHERE
             self._holders.append((thing, origin, depth))
             module = thing.__name__ if isinstance(thing, ModuleType) else attribute(thing, "__module__")
             self.uses_aiohttp |= package_of(module) == "aiohttp"
-            # A client's own request or form keeps more of a body's state than we could put back.
-            is_clients = package_of(type(thing).__module__) in CLIENTS
-            self._add_attributes(thing, Origin.ELSEWHERE if is_clients else origin, depth)
+            self._add_attributes(thing, origin, depth)
 
     def _add_call(
         self, fn: object, args: tuple[object, ...], kwargs: Mapping[str, object], origin: Origin, depth: int

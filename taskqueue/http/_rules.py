@@ -11,10 +11,10 @@ from .._errors import TaskFailed
 from .._log import logger, name_of
 from .._outcome import Kind, Outcome
 from .._reporter import describe
-from ._bodies import marks_of, put_back
+from ._bodies import files_at_risk, marks_of, put_back
 from ._classify import MOST_BESIDE_A_RESPONSE, read_outcome, result_in
 from ._close import close_response
-from ._foreign import host_of
+from ._foreign import attribute, host_of
 from ._given_up import was_given_up
 from ._quotas import TELLTALE
 from ._reachable import PLAIN_TYPES, Search
@@ -86,28 +86,20 @@ class HttpRules:
         fn: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any],
-    ) -> None:
-        """Put the task's bodies back where they were.
+    ) -> Callable[[], None] | None:
+        """Put the task's bodies back where they were. Returns what is left to check as the retry begins.
 
         Raises:
             TaskFailed: A retry could send a spent body.
         """
         marks, source = snapshot
-        spent = put_back(
-            Search(fn, args, kwargs),
-            marks,
-            source,
-            may_have_body=route_of(_result_of(outcome)).may_have_body,
-        )
+        search, may_have_body = Search(fn, args, kwargs), route_of(_result_of(outcome)).may_have_body
+        at_risk = files_at_risk(search) if may_have_body else []  # First, so that no closing goes unseen.
+        spent = put_back(search, marks, source, may_have_body=may_have_body)
         if spent is not None:
-            was_returned = outcome.value is not None
-            raise TaskFailed(
-                f"{name_of(fn)} got {describe(outcome)} and was not retried: it uses a "
-                f"{type(spent).__name__} that can be read only once, so a retry could send an empty or "
-                "partial body. Open the file inside the task, make the generator there, or pass bytes. Or "
-                "give the client to queue.attach(), which repeats the request and not the task.",
-                outcome.value,
-            ) from (None if was_returned else outcome.error)
+            cause = outcome.error if outcome.value is None else None
+            raise TaskFailed(_why_not_retried(fn, describe(outcome), spent), outcome.value) from cause
+        return partial(_check_still_open, fn, describe(outcome), at_risk) if at_risk else None
 
     def for_another_process(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         return partial(call_and_note_route, fn)
@@ -115,6 +107,22 @@ class HttpRules:
     def discard(self, outcome: Outcome) -> None:
         """A retry is certain, so the response's connection can go back to its client."""
         close_response(_result_of(outcome))
+
+
+def _check_still_open(fn: Callable[..., Any], failure: str, files: list[object]) -> None:
+    for file in files:
+        if attribute(file, "closed"):
+            # It carries no cause, or the server's one failure would be counted twice.
+            raise TaskFailed(_why_not_retried(fn, failure, file))
+
+
+def _why_not_retried(fn: Callable[..., Any], failure: str, spent: object) -> str:
+    return (
+        f"{name_of(fn)} got {failure} and was not retried: it uses a "
+        f"{type(spent).__name__} that can be read only once, so a retry could send an empty or "
+        "partial body. Open the file inside the task, make the generator there, or pass bytes. Or "
+        "give the client to queue.attach(), which repeats the request and not the task."
+    )
 
 
 def _result_of(outcome: Outcome) -> object:

@@ -22,7 +22,7 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from taskqueue import Retry, TaskFailed, TaskQueue
+from taskqueue import Event, Retry, TaskFailed, TaskQueue, http_queue
 
 from .clients import urlopen
 from .server import Endpoint, Server
@@ -218,6 +218,45 @@ def test_a_file_that_aiohttp_has_yet_to_close(
     with SlowToClose(path) as file, pytest.raises(TaskFailed, match="inside the task"):
         asyncio.run(main(file))
     assert endpoint.hits == (kind != "unsent")
+
+
+@pytest.mark.parametrize("kind", ["form", "closure"])
+def test_an_unsent_file_that_aiohttp_closes_before_the_retry(
+    refusing_url: str, path: Path, kind: str
+) -> None:
+    aiohttp = pytest.importorskip("aiohttp")
+
+    def close_on_retry(event: Event) -> None:
+        if event.kind == "retrying":
+            file.may_close.set()
+            file.close()
+
+    async def main() -> None:
+        async with aiohttp.ClientSession() as session:
+            try:
+                if kind == "form":
+                    await queue.add_async(session.put, refusing_url, data=aiohttp.FormData({"upload": file}))
+                else:
+                    await queue.add_async(lambda: session.put(refusing_url, data=file))
+            finally:
+                file.may_close.set()
+
+    fails_clearly = pytest.raises(TaskFailed, match=r"got ClientConnectorError.*inside the task")
+    with SlowToClose(path) as file, http_queue(on_event=close_on_retry) as queue, fails_clearly:
+        asyncio.run(main())
+
+
+def test_an_open_file_that_aiohttp_is_not_given(queue: TaskQueue, endpoint: Endpoint, path: Path) -> None:
+    aiohttp = pytest.importorskip("aiohttp")
+
+    async def main() -> None:
+        async with aiohttp.ClientSession() as session:
+            task = queue.add_async(lambda: session.put(endpoint.url, data=Path(file.name).read_bytes()))
+            (await task).close()
+
+    with path.open("rb") as file:
+        asyncio.run(main())
+    assert endpoint.bodies == [PAYLOAD, PAYLOAD]
 
 
 def test_a_file_that_is_closed_while_it_is_looked_at(
