@@ -10,7 +10,8 @@ class Response:
     headers: dict[str, str] = field(default_factory=dict)
     method: str = "GET"
     _content: bytes = b""
+    host: str = "api.example"
 
     @property
     def request(self) -> object:
-        return SimpleNamespace(method=self.method, url="https://user:SECRET@api.example/SECRET?key=SECRET")
+        return SimpleNamespace(method=self.method, url=f"https://user:SECRET@{self.host}/SECRET?key=SECRET")

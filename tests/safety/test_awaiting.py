@@ -7,7 +7,7 @@ from concurrent.futures import Future
 
 import pytest
 
-from taskqueue import Backoff, KeyLimits, Retry, TaskQueue, current
+from taskqueue import Backoff, KeyLimits, Retry, TaskQueue, current, http_queue
 from taskqueue.testing import VirtualClock
 from tests.support.tasks import PATIENCE
 
@@ -32,6 +32,25 @@ def test_a_queue_whose_holders_all_await_added_work_logs_one_error_and_fails_not
 
     queue = TaskQueue(clock=clock, **settings)
     assert clock.run(main()) == "child"
+
+
+def test_a_request_made_meanwhile_does_not_hide_what_a_task_awaits(clock, logged):
+    httpx = pytest.importorskip("httpx")
+
+    async def parent(client):
+        added = queue.add_async(child)
+        await client.get("https://api.example")
+        return await added
+
+    async def main():
+        client = httpx.AsyncClient(transport=httpx.MockTransport(lambda _: httpx.Response(200)))
+        stuck = queue.add_async(parent, queue.attach(client))
+        await asyncio.sleep(3600)
+        stuck.cancel()
+
+    queue = http_queue(1, clock=clock)
+    clock.run(main())
+    assert ["parent'" in message for message in logged()] == [True]
 
 
 @pytest.mark.parametrize("hold", ["a slow task that added nothing", "the rate"])

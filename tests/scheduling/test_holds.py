@@ -218,6 +218,25 @@ def test_each_key_is_held_alone(clock):
     assert len(clock.run(main())) == 200
 
 
+def test_a_probe_that_another_host_answers_is_not_waited_after(clock):
+    async def get(host=None):
+        return Response(200, host=host) if host else await api.get()
+
+    async def main():
+        async with http_queue(rate=None, clock=clock) as queue:
+            await asyncio.gather(*(queue.add_async(get) for _ in range(20)))
+            held = [queue.add_async(get) for _ in range(3)]
+            await asyncio.sleep(100)
+            await asyncio.gather(
+                *(queue.options(priority=1).add_async(get, "other.example") for _ in range(5))
+            )
+            assert clock.now() < 112 and queue.stats().limited_by == "outage"
+            return await asyncio.gather(*held)
+
+    api = Api(clock, begins=0.05, ends=300)
+    assert len(clock.run(main())) == 3
+
+
 @pytest.mark.parametrize("nested", ["slot", "wrap", "add_async"])
 def test_a_probe_may_leave_its_call_to_other_work(clock, nested):
     async def call():
