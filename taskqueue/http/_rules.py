@@ -15,7 +15,7 @@ from ._bodies import files_at_risk, marks_of, put_back
 from ._classify import MOST_BESIDE_A_RESPONSE, read_outcome, result_in
 from ._close import close_response
 from ._foreign import attribute, host_of
-from ._given_up import was_given_up
+from ._given_up import note_given_up, was_given_up
 from ._quotas import TELLTALE
 from ._reachable import PLAIN_TYPES, Search
 from ._refusals import GRAPHQL_TELLTALE
@@ -51,7 +51,10 @@ class HttpRules:
             except Exception:  # An unusual response, which the long way reads.
                 pass
         outcome = read_outcome(value, error, self.idempotent, self.own_rule)
-        if outcome.kind is not _SUCCEEDED and was_given_up(result_in(value, error)):
+        if outcome.kind is _SUCCEEDED:
+            return outcome
+        result = result_in(value, error)
+        if was_given_up(error if result is None else result):
             # The request's own limits have heard of it, and the task's must not hear of it again.
             outcome.kind, outcome.wait, outcome.quotas, outcome.is_final = Kind.FAILED, None, (), True
         return outcome
@@ -94,7 +97,7 @@ class HttpRules:
         """
         marks, source = snapshot
         search, may_have_body = Search(fn, args, kwargs), route_of(_result_of(outcome)).may_have_body
-        at_risk = files_at_risk(search) if may_have_body else []  # First, so that no closing goes unseen.
+        at_risk = files_at_risk(search, source) if may_have_body else []  # First, so no closing goes unseen.
         spent = put_back(search, marks, source, may_have_body=may_have_body)
         if spent is not None:
             cause = outcome.error if outcome.value is None else None
@@ -113,7 +116,9 @@ def _check_still_open(fn: Callable[..., Any], failure: str, files: list[object])
     for file in files:
         if attribute(file, "closed"):
             # It carries no cause, or the server's one failure would be counted twice.
-            raise TaskFailed(_why_not_retried(fn, failure, file))
+            error = TaskFailed(_why_not_retried(fn, failure, file))
+            note_given_up(error)
+            raise error
 
 
 def _why_not_retried(fn: Callable[..., Any], failure: str, spent: object) -> str:

@@ -220,9 +220,10 @@ def test_a_file_that_aiohttp_has_yet_to_close(
     assert endpoint.hits == (kind != "unsent")
 
 
+@pytest.mark.parametrize("on", [None, Exception])
 @pytest.mark.parametrize("kind", ["form", "closure"])
 def test_an_unsent_file_that_aiohttp_closes_before_the_retry(
-    refusing_url: str, path: Path, kind: str
+    refusing_url: str, path: Path, kind: str, on: Any
 ) -> None:
     aiohttp = pytest.importorskip("aiohttp")
 
@@ -242,7 +243,8 @@ def test_an_unsent_file_that_aiohttp_closes_before_the_retry(
                 file.may_close.set()
 
     fails_clearly = pytest.raises(TaskFailed, match=r"got ClientConnectorError.*inside the task")
-    with SlowToClose(path) as file, http_queue(on_event=close_on_retry) as queue, fails_clearly:
+    queue = http_queue(retry=Retry(5, on=on), on_event=close_on_retry)
+    with SlowToClose(path) as file, queue, fails_clearly:
         asyncio.run(main())
 
 
@@ -257,6 +259,21 @@ def test_an_open_file_that_aiohttp_is_not_given(queue: TaskQueue, endpoint: Endp
     with path.open("rb") as file:
         asyncio.run(main())
     assert endpoint.bodies == [PAYLOAD, PAYLOAD]
+
+
+def test_a_streams_own_input_may_close_before_an_aiohttp_retry(endpoint: Endpoint, path: Path) -> None:
+    aiohttp = pytest.importorskip("aiohttp")
+
+    async def main() -> list[int]:
+        def send(row: bytes) -> Any:
+            return session.put(endpoint.url, data=row, headers={"From": file.name})
+
+        async with aiohttp.ClientSession() as session, queue:
+            return [task.result().status async for _, task in queue.stream_async(send, file)]
+
+    queue = http_queue(on_event=lambda event: event.kind == "retrying" and file.close())
+    with path.open("rb") as file:
+        assert asyncio.run(main()) == [200]
 
 
 def test_a_file_that_is_closed_while_it_is_looked_at(
