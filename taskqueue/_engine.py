@@ -27,6 +27,7 @@ from ._runners.caller import CallingThreads
 from ._runners.loops import Loops, OnLoop
 from ._runners.threads import Pool
 from ._safety.blocking import BlockingWaits
+from ._safety.interrupts import wake_own_loop
 from ._scheduling import controls, short_cut, snapshot, states
 from ._scheduling.job import Attempt, Job, Promise
 from ._scheduling.lifecycle import ENDED, OPEN
@@ -106,6 +107,8 @@ class Engine:
         try:
             if running is None and room is None:
                 is_refused = self.lock.run_pair(command, job, task, None)
+                if on_loop:
+                    wake_own_loop()
             else:
                 is_refused = self.lock.run(command, job, task, running and running[1], may_follow_up, room)
         except BaseException:

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from ._compat import Thread, ownership_test, start_thread
-from ._safety.interrupts import call_each, log_unless_signal
+from ._safety.interrupts import call_each, log_unless_signal, wake_own_loop
 from ._scheduling.scheduler import NOTHING_TO_START
 
 T = TypeVar("T")
@@ -65,7 +65,9 @@ class QueueLock:
 
         Returns the command's result, or `None` if it had to be deferred.
         """
-        return self.run_pair(_spread, command, args, None)
+        result = self.run_pair(_spread, command, args, None)
+        wake_own_loop()
+        return result
 
     def run_pair(self, command: Callable[..., object], first: Any, second: Any, worker: int | None) -> Any:
         """`run` for two arguments, which Python passes much faster. A `worker` gets its next attempt."""

@@ -1,10 +1,13 @@
-"""We catch everything that user code raises, but must not swallow what a signal threw into it."""
+"""Living with signal handlers. We catch all that user code raises, but must not swallow what they throw."""
 
+import asyncio
 import signal
 import threading
 import traceback
 from collections.abc import Callable, Iterable
+from contextvars import Context
 
+from .._compat import running_loop
 from .._log import logger, name_of
 
 
@@ -35,3 +38,9 @@ def log_unless_signal(error: BaseException, callback: object) -> BaseException |
         return error
     logger.error("the callback %s raised", name_of(callback), exc_info=error)
     return None
+
+
+def wake_own_loop() -> None:
+    """A handler runs while its thread's loop sleeps, and the loop would sleep on past what it scheduled."""
+    if (loop := running_loop()) is not None and asyncio.current_task(loop) is None:
+        loop.call_soon_threadsafe(int, context=Context())

@@ -193,6 +193,36 @@ def test_a_signal_handler_may_end_the_queue_in_the_middle_of_an_add(call):
     """) == ["ended"]
 
 
+@pytest.mark.parametrize(
+    ("awaited", "call"),
+    [
+        ("queue.add_async(abs, 1)", "queue.abort()"),
+        ("queue.add_async(abs, 1)", "queue.resume()"),
+        ("block()", "queue.resume()"),
+        ("anext(queue.stream_async(abs, [1]))", "queue.abort()"),
+        ("woken.wait()", "TaskQueue().add(wake)"),
+    ],
+)
+def test_a_call_from_a_signal_handler_wakes_a_sleeping_loop(awaited, call):
+    assert output_of(f"""
+        async def block():
+            async with queue.slot():
+                pass
+        async def wake():
+            woken.set()
+        async def main():
+            waiter = asyncio.ensure_future({awaited})
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            await asyncio.wait([waiter])
+            waiter.cancelled() or waiter.exception()
+            print("woke")
+        queue, woken = TaskQueue(), asyncio.Event()
+        queue.pause()
+        signal.signal(signal.SIGALRM, lambda *_: {call})
+        asyncio.run(main())
+    """) == ["woke"]
+
+
 @pytest.mark.parametrize("settings", ["", "rate='1000000/s', per_key=KeyLimits(2), deadline=99, timeout=99"])
 def test_an_add_cut_short_by_ctrl_c_leaves_the_queue_whole(settings):
     assert output_of(f"""
