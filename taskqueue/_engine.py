@@ -382,7 +382,7 @@ class Engine:
 
     def set_cost(self, attempt: Attempt, cost: Cost) -> None:
         self.settings.check_units(cost, attempt.job.options.key_limits)
-        self.lock.run(controls.correct_cost, self.scheduler, attempt, cost)
+        self.lock.run(self.scheduler.gates.correct, attempt, cost)
 
     # Looking on
 

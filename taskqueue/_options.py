@@ -68,12 +68,15 @@ class Options:
             setattr(fixed, name, value)
         return Options(fixed.for_sharing(), self.computed if computed is None else computed)
 
-    def for_task(self, engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any]) -> JobOptions:
-        """Runs user code, and raises if the task could never start."""
+    def for_task(
+        self, engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any], is_paid_for: bool = False
+    ) -> JobOptions:
+        """Runs user code, and raises if the task could never start. A nested block needs no cost."""
         options, settings = self.fixed.copy(), engine.settings
         for name, fn in self.computed.items():
             setattr(options, name, _CHECKS[name](fn(*args, **kwargs)))
         if options.key is not None or settings.per_key is not None:
             options.key_limits = engine.key_limits(options.key)
-        settings.check_cost(options.cost, options.key_limits)
+        if not (is_paid_for and options.cost is ONE_START):
+            settings.check_cost(options.cost, options.key_limits)
         return options

@@ -11,7 +11,7 @@ from ._clock import NEVER, Clock
 from ._events import Event
 from ._limits.automatic import AutoConcurrency, AutoRate, most_slots
 from ._limits.cost import check_fit, check_units
-from ._limits.fixed import Rate
+from ._limits.fixed import StartsOnly
 from ._limits.interface import Cost, Limit
 from ._limits.keys import KeyLimits
 from ._limits.outage import Patience
@@ -103,7 +103,7 @@ class Settings:
     def use_limits(self, rates: tuple[Limit, ...], cap: int | Limit | None) -> None:
         # Attached requests find their own limits for each host, under the ceilings that the user gave.
         ceilings = [rate.max for rate in rates if isinstance(rate, AutoRate) and rate.max is not None]
-        request_rates = tuple(Rate(1, 1 / ceiling) for ceiling in ceilings if self.server)
+        request_rates = tuple(StartsOnly(1, 1 / ceiling) for ceiling in ceilings if self.server)
         request_cap = most_slots(cap) if isinstance(cap, AutoConcurrency) else cap
         if isinstance(request_cap, Limit):
             is_unchanged = hasattr(self, "limits") and self.limits.cap is cap

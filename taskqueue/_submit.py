@@ -23,7 +23,7 @@ from . import _checks as checks
 from ._calls import Slot, nested
 from ._checks import Duration, is_async
 from ._compat import running_loop
-from ._current import get_running
+from ._current import enclosing, get_running
 from ._engine import Engine
 from ._options import Options
 from ._retry import Retry
@@ -380,7 +380,8 @@ class Submitter:
                 raise TypeError(
                     f"a slot() has no arguments to compute its {names} from: give options() a value"
                 )
-            options = self._options.for_task(engine, (), {})
+            is_nested = any(supervisor is engine for supervisor, *_ in enclosing())
+            options = self._options.for_task(engine, (), {}, is_paid_for=is_nested)
             options.is_call, options.retry, options.has_default_retry = True, NO_RETRY, False
             self._slot_options = options.for_sharing() if self._shared_options else None
         return Slot(engine, options if get_running() is None else nested(engine, options))

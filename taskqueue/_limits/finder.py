@@ -16,7 +16,7 @@ from .._failure import On
 from .._outcome import Kind, Outcome, Quota
 from .adaptive import REMEMBER_FOR
 from .finder_rate import RateEstimator
-from .finder_slots import CapDetector, Ceiling, QueueEstimator, Round
+from .finder_slots import FIRST_SLOTS, CapDetector, Ceiling, QueueEstimator, Round
 from .interface import CATCH_UP, Demand, Limiter, Owner, Permit
 
 # A start counts as accepted once its refusal is overdue, since its success may take far longer.
@@ -73,6 +73,7 @@ class Finder(Limiter):
         self._detector, self._cap, self._overload = CapDetector(), Ceiling(), Ceiling()
         self.rate = self._pace.rate if self._pace else None
         self.slots = self._queue.slots if self._queue else NEVER
+        self.spare_slots = min(FIRST_SLOTS, most_slots or 0)
         self.reason = "rate" if self._pace else "concurrency"
         self._uncounted: list[Start] = []
         self._in_flight = 0

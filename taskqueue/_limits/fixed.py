@@ -41,3 +41,12 @@ class Rate(Limit):
         pacer = Pacer(self.count, self.per, self.per / self.count if self.evenly_spaced else 0, self.unit)
         pacer.hears_outcomes = False
         return pacer
+
+
+class StartsOnly(Rate):
+    """Charges every start 1, whatever its cost, as an automatic rate does."""
+
+    def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter:
+        pacer = Pacer(self.count, self.per, self.per / self.count, unit="")  # No cost can name that unit.
+        pacer.hears_outcomes, pacer.unnamed_cost = False, 1
+        return pacer

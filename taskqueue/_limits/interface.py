@@ -53,7 +53,8 @@ class Demand(Protocol):
 class Permit:
     """One start's claim on one limiter."""
 
-    __slots__ = ("amount", "at", "limiter", "mark", "spacing")
+    __slots__ = ("amount", "at", "debts", "limiter", "mark", "spacing")
+    debts: tuple["Permit", ...]  # What corrections have added. Few have any, so it is unset until then.
 
     def __init__(self, limiter: "Limiter", amount: float, at: float, spacing: float = 0.0) -> None:
         self.limiter = limiter
@@ -122,6 +123,7 @@ class Limiter(ABC):
     rate: float | None = None  # Starts per `period`, now.
     period = 1.0
     slots = NEVER  # How many it allows in flight, now. The scheduler does that counting.
+    spare_slots = 0  # How far `slots` gives way if tasks that wait for their own work have them all.
     on: On | None = None  # The user's rule for which failures mean "too fast".
     hears_outcomes = True  # If not, a success need not be recorded.
     hears_refusals = False  # Whether to work out `outcome.refused_by` for it.
@@ -156,7 +158,7 @@ class Limiter(ABC):
         """The start really cost this much, in the units that are named."""
 
     def refund(self, permit: Permit, now: float) -> None:
-        """The attempt calls its server through `slot()` or a client. Those calls are charged, not it."""
+        """Its call through `slot()` or a client is charged the start. `correct` gives back other units."""
 
     def record(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
         """The outcome is known. It is `None` if it says nothing about the server, as for a cancel."""

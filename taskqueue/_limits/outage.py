@@ -8,6 +8,9 @@
    or a 502 before anything has succeeded.
 4. After `patience`, or when waiting cannot help, the key gives up, and what waits fails unsent.
 5. Tasks with no key may call many hosts. Then only the host that most of them call can hold them all.
+6. Attached requests keep their tasks' slots, so a few bad ones can keep out the work that would clear the
+   server. While tasks wait behind them, a second lone failure is not the task's own, and requests
+   that have never been tried may go before the key gives up for good: one, or until FEW_TASKS have failed.
 """
 
 from collections import deque
@@ -72,6 +75,9 @@ class Outage(Limiter):
         self.last_failure: Outcome | None = None
         self.repeatable: dict[int, bool] = {}  # By function: whether all its recent failures were.
         self.probes = 0
+        self.probe: Permit | None = None  # While one is out.
+        self.has_backlog = False  # Tasks waited to start when one of these requests last failed.
+        self.owes_probe = False  # It has given up, but a request that has never been tried may still go.
         self.unanswered = 0  # Failed connections to an address that has never answered.
         self._patience = patience
         self._recent_hosts: deque[str | None] | None = (
@@ -88,7 +94,7 @@ class Outage(Limiter):
         self._first_wait_ends: float | None = None
         self._named_until = self._probe_at = self._active_at = -NEVER
         self._paused_for = 0.0
-        self._probe: Permit | None = None
+        self._has_blamed_lone_task = False  # Since the latest success.
         self._idle_since = NEVER
 
     # As a limit
@@ -99,7 +105,7 @@ class Outage(Limiter):
         self._idle_since = NEVER
         if self.held_since is None:
             return now
-        probe_at = self._probe_at if self._probe is None else NEVER
+        probe_at = self._probe_at if self.probe is None else NEVER
         if self.gave_up_because is not None:
             return probe_at
         give_up_at = (self._first_wait_ends or self.held_since) + self._paused_for + self._patience.hold
@@ -108,28 +114,34 @@ class Outage(Limiter):
         reason = f"it has turned everything away for {now - self.held_since:.0f} s"
         advice = self.doubt() or "try again when it is back, or raise patience="
         self._give_up(f"{reason}; {advice}", now)
+        self.owes_probe = self.may_hide_good_work()
         return self._probe_at
 
     def rejection(self, demand: Demand, now: float) -> BaseException | None:
         """Work that comes while a probe is out waits to hear how that went."""
-        return self.error(self.gave_up_because) if self.gave_up_because and self._probe is None else None
+        return self.error(self.gave_up_because) if self.gave_up_because and self.probe is None else None
 
     def acquire(self, demand: Demand, now: float) -> Permit | None:
         self._active_at = now
-        if self.held_since is None:
+        if self.held_since is None or self.probe is not None:  # A probe's nested call is part of it.
             return None
-        self._probe = Permit(self, 1, now)
+        self.probe, self.owes_probe = Permit(self, 1, now), False
         self.probes += 1
         self._plan_probe(now)
-        return self._probe
+        return self.probe
 
     def record(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
-        if permit is self._probe:
-            self._probe = None
+        # One that is refunded has yet to hear from its server, and until then nothing must be rejected.
+        if outcome is not None or self.gave_up_because is None:
+            self.release(permit, now)
+
+    def release(self, permit: Permit, now: float) -> None:
+        if permit is self.probe:
+            self.probe = None
 
     def recount(self, held: list[Permit], unentered: list[Permit]) -> None:
-        if self._probe not in held:
-            self._probe = None
+        if self.probe not in held:
+            self.probe = None
 
     def quiet_at(self) -> float:
         return max(self._active_at + REMEMBER_FOR, self._named_until)
@@ -151,6 +163,20 @@ class Outage(Limiter):
         if failure is None or failure.kind not in _MAY_BE_THE_TASKS or tried > FEW_TASKS:
             return None
         return f"only {tried} tasks were tried, and if they are bad themselves, retry= ends them sooner"
+
+    def may_be_bad_items(self) -> bool:
+        failure = self.last_failure
+        return failure is not None and (failure.kind in _MAY_BE_THE_TASKS or failure.status == 502)
+
+    def may_hide_good_work(self) -> bool:
+        return self.has_backlog and self.may_be_bad_items()
+
+    def note_probes_child(self, is_nested: bool, now: float) -> None:
+        """A probe may wait for what it adds, so it must not bar that, nor have it rejected."""
+        if self.gave_up_because is None:
+            self.probe = None
+        elif not is_nested:
+            self.probe, self._probe_at = None, now
 
     def note_idle(self, now: float) -> None:
         self._idle_since = max(now, self._named_until)
@@ -180,7 +206,7 @@ class Outage(Limiter):
                     self._probe_at = self._named_until  # That probe told nothing of the host in trouble.
                 return False
         if serial > self._latest_success:
-            self._latest_success = serial
+            self._latest_success, self._has_blamed_lone_task = serial, False
         # Calls that were under way when the credit ran out do not show that it is back.
         if self.last_failure is not None and serial > self._gave_up_at_serial:
             if self.held_since is not None and self._active_at - self.held_since >= LONGEST_GAP:
@@ -270,6 +296,7 @@ class Outage(Limiter):
         self._failures += 1
         if len(self._witnesses) <= FEW_TASKS:
             self._witnesses.add(task)
+        self.owes_probe = self.gave_up_because is not None and self.has_backlog and self.doubt() is not None
         has_waited_in_vain = now - outcome.duration >= (self._first_wait_ends or NEVER)
         if outcome.wait:
             self._named_until = max(self._named_until, now + outcome.wait)
@@ -277,8 +304,9 @@ class Outage(Limiter):
                 self._first_wait_ends, self._paused_for = now + outcome.wait, 0.0
         if self.held_since is None and (self._failures >= FAILURES_TO_HOLD or has_waited_in_vain):
             is_unproven = outcome.kind is Kind.UNREACHABLE and not self._served
-            if (is_unproven or outcome.kind in _MAY_BE_THE_TASKS) and len(self._witnesses) < 2:
-                history.own_kind = outcome.kind
+            is_alone = len(self._witnesses) < 2 and not (self.has_backlog and self._has_blamed_lone_task)
+            if (is_unproven or outcome.kind in _MAY_BE_THE_TASKS) and is_alone:
+                history.own_kind, self._has_blamed_lone_task = outcome.kind, True
                 self._recover()
             else:
                 self.held_since = now
@@ -297,12 +325,13 @@ class Outage(Limiter):
         if self.held_since is None:
             self.held_since = now
         self.gave_up_because = self.gave_up_because or reason
-        self._gave_up_at_serial, self._probe = self._latest_serial, None
+        self._gave_up_at_serial, self.probe = self._latest_serial, None
         self._plan_probe(now)
 
     def _recover(self) -> None:
         self.held_since = self.gave_up_because = self.last_failure = None
-        self._first_wait_ends = self._probe = None
+        self._first_wait_ends = self.probe = None
         self._failures, self._paused_for, self._unauthorized = 0, 0.0, (None, 0)
+        self.owes_probe = False
         self._witnesses.clear()
         self.repeatable.clear()

@@ -18,6 +18,7 @@ class Pacer(Limiter):
     """
 
     rate: float
+    unnamed_cost = 0  # Of a start whose cost leaves out the unit, as a task's later calls do.
 
     def __init__(self, count: float, per: float, gap: float, unit: str | None) -> None:
         self.rate = self.count = count
@@ -29,22 +30,26 @@ class Pacer(Limiter):
         self._owed: float = 0  # What it cost. The gap is applied late, as the rate may change.
         self._credit: float = 0  # Refunds that the schedule has yet to make use of. Idle time forfeits them.
         # Nested calls keep their own distance, or tasks that refund together would send together.
+        # That is not done for tokens and the like, where a distance would go by estimates.
         self._next_nested_at = -NEVER
         self._latest_nested: Permit | None = None
         self._refundable: Window | None = None
         self._next_refundable_at = -NEVER
 
     def ready_at(self, demand: Demand, now: float) -> float:
+        if not (amount := demand.cost.get(self.unit, self.unnamed_cost)):
+            return now
         window, due = self.window, self._anchor + self._owed * self.gap
         if demand.expects_refund and self.unit is None:
             window = self._refundable = self._refundable or Window()
             due = self._next_refundable_at
         elif self._next_nested_at > due and demand.parent is not None:
             due = self._next_nested_at
-        return due if due > now else window.fits_at(demand.cost.get(self.unit, 0), self.count, self.per, now)
+        return due if due > now else window.fits_at(amount, self.count, self.per, now)
 
     def acquire(self, demand: Demand, now: float) -> Permit:
-        amount = demand.cost.get(self.unit, 0)
+        if not (amount := demand.cost.get(self.unit, self.unnamed_cost)):
+            return Permit(self, 0, now)  # It takes no turn, but `set_cost` may yet charge it.
         if demand.expects_refund and self._refundable is not None:
             permit = Permit(self, amount, now)
             permit.mark = _EXPECTS_REFUND
@@ -59,7 +64,7 @@ class Pacer(Limiter):
             covered = min(self._credit, amount)
             self._credit, self._owed = self._credit - covered, amount - covered
         permit = Permit(self, amount, now, self._owed * self.gap)
-        if demand.parent is not None:
+        if demand.parent is not None and self.unit is None:
             self._next_nested_at = _place(self._next_nested_at, now) + amount * self.gap
             self._latest_nested = permit
         self.window.reserved += amount
@@ -69,7 +74,7 @@ class Pacer(Limiter):
         if permit.mark is None:
             window = self.window
             window.reserved = window.reserved - permit.amount if window.reserved > permit.amount else 0
-            if now - permit.at > CATCH_UP:
+            if now - permit.at > CATCH_UP and permit.amount:
                 self._anchor = now
             permit.at = now
             window.record(permit)
@@ -83,14 +88,19 @@ class Pacer(Limiter):
     def correct(self, permit: Permit, cost: Cost, now: float) -> None:
         if self.unit not in cost or permit.mark is not None:
             return
-        extra = cost[self.unit] - permit.amount
+        parts = permit, *getattr(permit, "debts", ())
+        extra = cost[self.unit] - sum(part.amount for part in parts)
         if permit is self._latest_nested:
             self._next_nested_at += extra * self.gap
         if extra <= 0:
-            self.window.refund(permit, -extra)
+            left = cost[self.unit]
+            for part in parts:
+                self.window.refund(part, max(0, part.amount - left))
+                left -= part.amount
         else:
             # A debt counts from now: the start itself may be about to leave the window.
-            self.window.record(Permit(self, extra, now))
+            permit.debts = *parts[1:], Permit(self, extra, now)
+            self.window.record(permit.debts[-1])
         due = self._anchor + self._owed * self.gap
         if due > now:
             moved = max(extra * self.gap, now - due)
@@ -100,7 +110,6 @@ class Pacer(Limiter):
             self._anchor, self._owed = now, extra
 
     def refund(self, permit: Permit, now: float) -> None:
-        """Only the start is given back. Tokens and the like stay charged, as nested calls name none."""
         if permit.mark is not None:
             permit.mark = _REFUNDED
         elif self.unit is None:

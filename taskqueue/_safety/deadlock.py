@@ -32,6 +32,8 @@ def is_deadlocked(scheduler: Scheduler, suspect: Wait, waits: Iterable[Wait]) ->
     if suspect.goal() == "idle":
         needs_loop = any(runner.jobs and runner.loop in suspect.loops for runner in scheduler.gates.runners)
         return bool(suspect.attempts) or needs_loop
+    if scheduler.stalls.gates_to_widen():
+        return False
     graph = _WaitGraph(scheduler, [wait for wait in waits if not wait.is_over()])
     reached: set[Wait] = set()
     to_follow = [suspect]

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 from .._limits.cost import check_fit
-from .._limits.interface import Cost, Limit
+from .._limits.interface import Limit
 from .._limits.keys import KeyLimits
 from .._stats import State
 from . import snapshot
@@ -63,12 +63,6 @@ def cool_down(
     scheduler.cool(now, scheduler.gates.key_gate(scheduler.tasks, key, limits) if limits else None, seconds)
     if limits is not None and key in scheduler.requests.keys:
         scheduler.cool(now, scheduler.requests.keys[key], seconds)
-
-
-def correct_cost(now: float, scheduler: Scheduler, attempt: Attempt, cost: Cost) -> None:
-    for permit in attempt.permits:
-        permit.limiter.correct(permit, cost, now)
-    scheduler.gates.reopen(now, attempt.job)
 
 
 def signal_of(attempt: Attempt, new: Promise) -> Promise:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
 from .._clock import NEVER
-from .._limits.interface import Limiter
+from .._limits.interface import ONE_START, Cost, Limiter
 from .._limits.keys import KeyLimits
 from .._limits.outage import Outage, Patience
 from .._log import identity_of
@@ -14,7 +14,7 @@ from .._reporter import Reporter
 from .._stats import Reason
 from . import holds
 from .gates import Counters, Gate, KeyGate, Lane, LimitedGate, Runner
-from .job import Attempt, Job, JobOptions
+from .job import Attempt, Charge, Job, JobOptions
 from .line import Line, outranks
 from .loans import Loans
 from .refunds import Refunds
@@ -84,6 +84,8 @@ class Gatekeeper:
                 continue  # Asking costs a round trip, and what it granted would expire unused.
             answer = limiter.ready_at(demand, now)
             if answer > now:
+                if type(limiter) is Outage and holds.may_pass(job, limiter, job in self.loans.shared):
+                    continue
                 if (error := limiter.rejection(demand, now)) is not None:
                     return error
                 if type(limiter) is Outage:  # It must be asked again in time to give up.
@@ -117,16 +119,16 @@ class Gatekeeper:
                 if limiter.next_decision < NEVER:
                     self._plan_decision(job, limiter)
         attempt.permits = attempt.unrecorded = permits
+        if (charge := job.options.charge) is not None:
+            attempt.charge, charge.permits = charge, permits
         if (self._refunds.trials or job.options.parent is not None) and not job.options.is_request:
             attempt.function, attempt.is_heard = identity_of(job.fn), True
             if permits:
                 self._refunds.note_start(attempt)
 
-    def record(
-        self, now: float, attempt: Attempt, outcome: Outcome | None, is_refunded: bool = False
-    ) -> None:
+    def record(self, now: float, attempt: Attempt, outcome: Outcome | None) -> None:
         job, permits, attempt.unrecorded = attempt.job, attempt.unrecorded, ()
-        if attempt.function and permits and not is_refunded:
+        if attempt.function and permits and not attempt.is_refunded:
             self._refunds.note_no_refund(attempt, outcome is not None and outcome.error is None)
         muted = None
         if outcome is not None and outcome.error is not None and holds.is_keys_own(job, outcome):
@@ -140,13 +142,37 @@ class Gatekeeper:
         if job.key_gate is not None and job.key_gate.parked:
             self.unpark(job.key_gate)
 
-    def refund(self, now: float, attempt: Attempt) -> None:
-        """The attempt calls its server through `slot()` or a client. Those calls are charged, not it."""
-        self._refunds.note_refund(attempt)
+    def refund(self, now: float, attempt: Attempt, call: Job) -> None:
+        """The attempt calls its server through `slot()` or a client. Its first call pays instead."""
+        gate, kept = attempt.job.key_gate, []
+        if gate is not None and gate.key is not None and self.tasks.keys.get(call.options.key) is not gate:
+            # Nothing would pay this key's fixed rates again.
+            fixed = [limiter for limiter in gate.limiters if limiter.rate and not limiter.hears_refusals]
+            kept = [permit for permit in attempt.unrecorded if permit.limiter in fixed]
+        units: Cost = {}
+        if call.options.cost is ONE_START:  # A block with a cost of its own leaves its parent's tokens alone.
+            charge = call.options.charge = _charge_of(attempt)
+            charge.permits, charge.kept, charge.key = (), (*charge.kept, *kept), call.options.key
+            call.options.cost, units = charge.cost, {unit: 0 for unit in charge.cost if unit is not None}
         for permit in attempt.unrecorded:
-            permit.limiter.refund(permit, now)
-        self.record(now, attempt, None, is_refunded=True)
+            if permit not in kept:
+                if units:
+                    permit.limiter.correct(permit, units, now)
+                permit.limiter.refund(permit, now)
+        self._refunds.note_refund(attempt, is_whole=not kept)
+        attempt.is_refunded = True
+        self.record(now, attempt, None)
         self.reopen(now, attempt.job)
+
+    def correct(self, now: float, attempt: Attempt, cost: Cost) -> None:
+        """What `set_cost` does."""
+        charge = _charge_of(attempt)
+        charge.cost = {**charge.cost, **cost}
+        for permit in (*charge.kept, *charge.permits):
+            permit.limiter.correct(permit, cost, now)
+        self.reopen(now, attempt.job)
+        if (gate := self.requests.keys.get(charge.key)) is not None:
+            self.unpark(gate)
 
     def cool(self, now: float, gate: KeyGate | None, seconds: float, cause: Outcome | None) -> bool:
         """Start nothing, or nothing of one key, for so long. Returns whether that is news."""
@@ -369,3 +395,9 @@ class Gatekeeper:
         lanes = [self.requests] if gate is self.requests else [self.tasks, self.requests]
         borrowing = sum(job.line is not None for job in self.loans.shared)
         return borrowing + sum(int(max(0, min(it.waiting, it.slots - it.running))) for it in lanes)
+
+
+def _charge_of(attempt: Attempt) -> Charge:
+    if attempt.charge is None:
+        attempt.charge = Charge(attempt.job.options.cost, attempt.permits)
+    return attempt.charge

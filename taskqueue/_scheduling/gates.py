@@ -98,6 +98,7 @@ class LimitedGate(Gate):
     key: Hashable = None
     host: str | None = None  # Of its latest success. The log names this, as a key may be a secret.
     timer: Timer | None = None
+    _least_slots = 0
 
     def __init__(self, listener: LimitListener, counters: Counters) -> None:
         super().__init__()
@@ -129,7 +130,19 @@ class LimitedGate(Gate):
         self.limiters, self._limits = made + kept, limits
 
     def _update_cap(self) -> None:
-        self.slots = self.cap = min([self._given_cap, *[limiter.slots for limiter in self.limiters]])
+        self.slots = self.cap = self._cap_with(self._least_slots)
+
+    def _cap_with(self, least: float) -> float:
+        slots = [max(it.slots, min(least, it.spare_slots)) if least else it.slots for it in self.limiters]
+        return min([self._given_cap, *slots])
+
+    def can_widen(self) -> bool:
+        """Whether it is full only because an automatic cap has shrunk."""
+        return self.slots <= self.running < self._cap_with(NEVER)
+
+    def keep_at_least(self, slots: int) -> None:
+        self._least_slots = slots
+        self._update_cap()
 
     def cool(self, until: float, now: float) -> float:
         """Start nothing before `until`. Returns the seconds that this added."""

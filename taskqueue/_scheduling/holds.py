@@ -18,8 +18,14 @@ def choose_probe(head: Job, outage: Outage, lines: list[Line[Job]]) -> Job:
     """The job to send in place of `head`: one that can be repeated, and is least likely to be at fault.
 
     The most and the least tried take turns. One finds a server that refuses each item's first tries, and
-    the other finds that only a few items are poisoned.
+    the other finds that only a few items are poisoned. Those often lie together, so it looks far ahead.
+    Where tasks wait for their slots, the items that are known to be bad get turns too, so that they end.
     """
+    if outage.owes_probe:
+        return head
+    wants_fresh = outage.probes % 2 == 1
+    wants_suspect = not wants_fresh and outage.may_hide_good_work()
+    looks_ahead = wants_fresh and outage.may_be_bad_items()
 
     def rank(job: Job) -> tuple[bool, bool, float, int, int]:
         history = job.attempt.history if job.attempt else None
@@ -28,15 +34,25 @@ def choose_probe(head: Job, outage: Outage, lines: list[Line[Job]]) -> Job:
         tries = job.attempt.number if job.attempt else 0
         return (
             not is_repeatable,
-            is_suspect,
+            is_suspect != wants_suspect,
             -job.options.priority,
-            tries if outage.probes % 2 else -tries,
-            job.ticket,
+            tries if wants_fresh else -tries,
+            -job.ticket if looks_ahead else job.ticket,
         )
 
     nearest = (job for line in lines for job in islice(line, _CANDIDATES))
     alike = (job for job in nearest if job.key_gate is head.key_gate and job.runner is head.runner)
     return min([head, *(job for job in alike if job.options.lender is None)], key=rank)
+
+
+def may_pass(job: Job, outage: Outage, is_borrower: bool) -> bool:
+    """Whether a job goes though its key has given up: as the probe that is owed, or nested in the probe."""
+    if outage.owes_probe:
+        return job.attempt is None
+    parent = job.options.parent if is_borrower else None
+    while parent is not None and outage.probe not in parent.permits:
+        parent = parent.job.options.parent
+    return parent is not None
 
 
 def note_success(now: float, attempt: Attempt, outcome: Outcome, reporter: Reporter) -> None:
@@ -57,7 +73,7 @@ def note_success(now: float, attempt: Attempt, outcome: Outcome, reporter: Repor
 
 
 def blame_for(
-    now: float, attempt: Attempt, outcome: Outcome, latest_serial: int, reporter: Reporter
+    now: float, attempt: Attempt, outcome: Outcome, latest_serial: int, waiting_tasks: int, reporter: Reporter
 ) -> Blame:
     """Put a failure before its key's `Outage`, and report what comes of that."""
     job, gate = attempt.job, attempt.job.key_gate
@@ -65,6 +81,7 @@ def blame_for(
     assert attempt.history is not None
     was_held, unanswered = outage.held_since is not None, outage.unanswered
     _free_last_failure_later(outage, reporter)
+    outage.has_backlog = job.options.is_request and job.options.parent is not None and waiting_tasks > 0
     blame = outage.note_failure(outcome, attempt.serial, attempt.history, _outermost(job), latest_serial, now)
     if outage.last_failure is not None:
         code = identity_of(job.fn)

@@ -53,6 +53,16 @@ class Group:
 
 
 @dataclass(slots=True)
+class Charge:
+    """An attempt's cost, which its first call takes over. `set_cost` corrects all of these permits."""
+
+    cost: Cost
+    permits: Sequence[Permit]  # Of whichever attempt pays now.
+    kept: Sequence[Permit] = ()  # Those of a key that the call does not pass.
+    key: Hashable = None  # The call's.
+
+
+@dataclass(slots=True)
 class JobOptions:
     """How a job is to be run. Jobs added the same way share one, so it is never changed once in use."""
 
@@ -72,6 +82,7 @@ class JobOptions:
     parent: "Attempt | None" = None  # The task or block of this queue that it is nested in.
     lender: "Attempt | None" = None  # The attempt whose slot it may borrow.
     enclosing: tuple[Any, ...] = ()  # Everything that it is nested in, of any queue, innermost first.
+    charge: Charge | None = None  # Set on a call's own options, if it pays for its parent.
     expects_refund: bool = False  # Only ever set on the copy that limiters are shown.
     # False promises no key, time limit or parent, and no fired task or request, so those checks are skipped.
     has_extras: bool = True
@@ -151,6 +162,8 @@ class Attempt:
     history: History | None = None  # The job's failures so far.
     stop_reason: tuple[object] | None = None  # Set once its callable has been asked to stop.
     bodies: object = None  # The classifier's note of its request bodies. The scheduler only passes it on.
+    charge: Charge | None = None  # Once its cost has been corrected or taken over.
+    is_refunded = False
     has_side_effects = False  # An attached client has sent a request for it that is unsafe to repeat.
     signal: Promise | None = (
         None  # Behind `current().signal`, if it was asked for. Settled with `stop_reason`.

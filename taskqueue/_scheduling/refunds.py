@@ -2,7 +2,7 @@
 
 A rate paces the starts of such a function apart from its calls. If one of them called the server itself
 after all, the rate would be exceeded. So a function must first pass a trial, and one that has ever
-succeeded without a refund is never trusted again.
+succeeded without a whole refund is never trusted again.
 """
 
 from dataclasses import dataclass, field
@@ -35,12 +35,13 @@ class Refunds:
             trial.starts_left -= 1
             trial.undecided.add(attempt.serial)
 
-    def note_refund(self, attempt: Attempt) -> None:
+    def note_refund(self, attempt: Attempt, *, is_whole: bool) -> None:
         function = identity_of(attempt.job.fn)
-        if function in self.trials:
-            self.trials[function].undecided.discard(attempt.serial)
-        elif len(self.trials) < _MOST_FUNCTIONS:
+        if function not in self.trials and len(self.trials) < _MOST_FUNCTIONS:
             self.trials[function] = _Trial()
+        if (trial := self.trials.get(function)) is not None:
+            trial.undecided.discard(attempt.serial)
+            trial.has_failed |= not is_whole
 
     def note_no_refund(self, attempt: Attempt, has_succeeded: bool) -> None:
         """One that failed or was cancelled may just not have got as far as its call."""

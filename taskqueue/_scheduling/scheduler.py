@@ -19,8 +19,8 @@ from types import TracebackType
 
 from .._clock import NEVER
 from .._errors import QueueClosed, QueueFull, TaskTimeout
-from .._limits.interface import CATCH_UP
-from .._limits.outage import Blame, History, Outage, Patience
+from .._limits.interface import CATCH_UP, ONE_START
+from .._limits.outage import Blame, History, Patience
 from .._outcome import Kind, Outcome
 from .._reporter import Reporter, name_of_job
 from .._stats import State
@@ -187,10 +187,10 @@ class Scheduler:
         if parent in self.running and not job.options.is_request:
             self.uses_time = True
             self.stalls.note_add(now, parent, job)
-        for permit in parent.unrecorded if parent in self.running else ():
-            if type(permit.limiter) is Outage:  # A probe may wait for what it adds, so it must not bar it.
-                permit.limiter.record(permit, None, now)
-                self.gates.unpark(parent.job.key_gate)
+        gate = parent.job.key_gate
+        if gate is not None and gate.outage is not None and gate.outage.probe in parent.permits:
+            gate.outage.note_probes_child(job.options.is_request or job.options.lender is not None, now)
+            self.gates.unpark(gate)
         self.cancel_if_stream_stopped(now, job)
 
     def _accept(self, now: float, job: Job, room: Promise | None) -> None:
@@ -222,8 +222,8 @@ class Scheduler:
         options, parent = job.options, job.options.parent
         job.queued_at = now
         self.has_several_lines |= options.is_request or options.lender is not None
-        if options.is_call and parent is not None and parent.unrecorded and parent.job.state is RUNNING:
-            self.gates.refund(now, parent)
+        if options.is_call and parent is not None and _has_paid_for_itself(parent):
+            self.gates.refund(now, parent, job)
         if options.is_request and parent is not None:
             self.gates.update_task_slots()
         if options.lender is not None:
@@ -476,7 +476,9 @@ class Scheduler:
         attempt.history = attempt.history or History()
         if gate is not None and gate.outage is not None:
             was_held = gate.outage.held_since is not None
-            blame = holds.blame_for(now, attempt, outcome, self.counters.started, self.reporter)
+            blame = holds.blame_for(
+                now, attempt, outcome, self.counters.started, self.tasks.waiting, self.reporter
+            )
             if gate.outage.held_since is not None and not was_held and job.options.is_request:
                 self._bound_waits_in_hold(now, gate)
         retry_in = holds.retry_delay(attempt, outcome, blame, longest_wait) if self.allows_retries else None
@@ -803,6 +805,11 @@ class Scheduler:
 
     def _counters_of(self, job: Job) -> list[Counters]:
         return [self.counters] if job.key_gate is None else [self.counters, job.key_gate.counters]
+
+
+def _has_paid_for_itself(attempt: Attempt) -> bool:
+    has_cost = bool(attempt.unrecorded) or attempt.job.options.cost is not ONE_START
+    return has_cost and not attempt.is_refunded and attempt.job.state is RUNNING
 
 
 def _unsent(job: Job, error: BaseException) -> BaseException:

@@ -113,7 +113,8 @@ def given_up(now: float, scheduler: Scheduler, group: Group) -> BaseException | 
 def _all_given_up(now: float, lane: Lane, keys: set[Hashable]) -> BaseException | None:
     error, demand = None, JobOptions(cost=ONE_START)
     for key in keys:
-        limiters = lane.keys[key].asked if key in lane.keys else []
+        gate = lane.keys.get(key)
+        limiters = gate.asked if gate and not (gate.outage and gate.outage.owes_probe) else []
         error = next(filter(None, (limiter.rejection(demand, now) for limiter in limiters)), None)
         if not isinstance(error, GaveUp):
             return None

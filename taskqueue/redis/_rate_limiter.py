@@ -114,7 +114,6 @@ class SharedRateLimiter(Limiter):
         )
 
     def refund(self, permit: Permit, now: float) -> None:
-        """Only the start is given back. Tokens and the like stay charged, as nested calls name none."""
         charged = zip(self._rates.values(), permit.mark.amounts, strict=True)
         self._charge(permit, tuple(old if rate.unit else 0 for rate, old in charged))
         self._refunds += 1

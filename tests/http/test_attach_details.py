@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import random
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
@@ -289,3 +290,69 @@ def test_a_cooldown_for_a_host_holds_its_requests_and_no_others(play, has_been_c
 
     times = {request.url.path: at for at, request in play(job)[1]}
     assert times["/free"] < 1 and 30 <= times["/held"] < 31
+
+
+def stream_rows(count, outcomes):
+    async def job(queue, client):
+        async def fetch(row):
+            (await client.get(f"/{row}")).raise_for_status()
+
+        async for row, task in queue.stream_async(fetch, range(count)):
+            outcomes[row] = task.exception()
+
+    return job
+
+
+def failed_rows(outcomes):
+    return {row for row, error in outcomes.items() if error}
+
+
+def with_bad_rows(bad, status=500):
+    return lambda _, request: status if int(request.url.path[1:]) in bad else 200
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_bad_rows_that_come_to_fill_every_slot_do_not_stop_the_batch(play, seed):
+    random.seed(seed)
+    bad, outcomes = set(random.sample(range(20, 580), 30)), {}
+    _, sent = play(stream_rows(600, outcomes), with_bad_rows(bad), concurrency=4, rate="5/s")
+    assert len(outcomes) == 600 and failed_rows(outcomes) == bad and times_of(sent)[-1] < 900
+
+
+@pytest.mark.parametrize(("slots", "rows", "status"), [(1, 1, 502), (2, 2, 500), (2, 6, 500), (10, 10, 500)])
+def test_a_row_that_was_never_tried_has_the_last_word_on_giving_up(play, slots, rows, status):
+    bad, outcomes = set(range(50, 50 + rows)), {}
+    play(stream_rows(300, outcomes), with_bad_rows(bad, status), concurrency=slots, rate="10/s")
+    assert len(outcomes) == 300 and failed_rows(outcomes) == bad
+
+
+@pytest.mark.parametrize("slots", [1, 4, "auto"])
+def test_a_server_that_stays_down_is_given_up_on_however_few_the_slots(play, slots):
+    outcomes, began = {}, []
+
+    def answer(now, _):
+        began.append(now)
+        return 500 if now > 1 else 200
+
+    with pytest.raises(GaveUp):
+        play(stream_rows(50_000, outcomes), answer, concurrency=slots, rate="10/s")
+    assert len(began) < 170 and 900 < began[-1] < 1050 and len(outcomes) < 250
+
+
+def test_on_one_slot_an_outage_of_500s_costs_only_the_row_that_met_it_alone(play):
+    outcomes = {}
+    play(stream_rows(200, outcomes), lambda now, _: 500 if 1 < now < 400 else 200, concurrency=1, rate="10/s")
+    assert len(outcomes) == 200 and len(failed_rows(outcomes)) == 1
+
+
+def test_work_goes_on_once_a_revoked_key_is_mended(play):
+    outcomes = {}
+
+    async def job(queue, client):
+        with pytest.raises(GaveUp):
+            await stream_rows(5000, {})(queue, client)
+        await asyncio.sleep(60)
+        await stream_rows(300, outcomes)(queue, client)
+
+    play(job, lambda now, _: 401 if now < 50 else 200)
+    assert len(outcomes) == 300 and not failed_rows(outcomes)

@@ -9,6 +9,7 @@ import pytest
 
 from taskqueue import Backoff, KeyLimits, Retry, TaskQueue, current, http_queue
 from taskqueue.testing import VirtualClock
+from tests.http.fakes import Response
 from tests.support.tasks import PATIENCE
 
 
@@ -32,6 +33,40 @@ def test_a_queue_whose_holders_all_await_added_work_logs_one_error_and_fails_not
 
     queue = TaskQueue(clock=clock, **settings)
     assert clock.run(main()) == "child"
+
+
+@pytest.mark.parametrize("key", [None, "a key"])
+@pytest.mark.parametrize("parents", [2, 6])
+@pytest.mark.parametrize("blocks", [False, True], ids=["await", "result"])
+def test_an_automatic_cap_that_has_shrunk_gives_way_to_awaited_work(clock, key, parents, blocks, logged):
+    in_flight = []
+
+    async def call():
+        """The server takes one call at a time."""
+        if in_flight:
+            return Response(429)
+        in_flight.append(1)
+        await asyncio.sleep(1)
+        in_flight.pop()
+        return Response(200)
+
+    async def parent():
+        return await view.add_async(call)
+
+    async def shrink():
+        await asyncio.gather(*(view.add_async(call) for _ in range(200)))
+        assert queue.stats(key=key).concurrency <= 2
+
+    async def main():
+        await shrink()
+        work = (lambda: view.add(Response, 200).result()) if blocks else parent
+        assert len(await asyncio.gather(*(view.add(work) for _ in range(parents)))) == parents
+        await shrink()
+        assert not any("nothing has moved" in message for message in logged())
+
+    with http_queue(rate=None, clock=clock) as queue:
+        view = queue.options(key=key)
+        clock.run(main())
 
 
 def test_a_request_made_meanwhile_does_not_hide_what_a_task_awaits(clock, logged):

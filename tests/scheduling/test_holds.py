@@ -257,6 +257,38 @@ def test_a_probe_may_leave_its_call_to_other_work(clock, nested):
     assert len(clock.run(main())) == 90 and clock.now() < 350
 
 
+@pytest.mark.parametrize("nested", ["slot", "wrap", "add_async"])
+def test_a_probe_that_leaves_its_call_to_other_work_can_end_a_giving_up(clock, nested):
+    async def call():
+        if (await api.get()).status_code != 200:
+            raise ConnectionRefusedError
+
+    async def task():
+        if nested == "slot":
+            async with queue.slot():
+                return await call()
+        return await (queue.wrap(call)() if nested == "wrap" else queue.add_async(call))
+
+    async def main():
+        async with queue:
+            await queue.add_async(task)
+            with pytest.raises(GaveUp):
+                await queue.add_async(task)
+            await asyncio.sleep(100)
+            return await asyncio.gather(*(queue.add_async(task) for _ in range(9)))
+
+    api, queue = Api(clock, begins=0.05, ends=100), http_queue(rate=None, patience=30, clock=clock)
+    assert len(clock.run(main())) == 9
+
+
+def test_a_long_run_of_poisoned_items_does_not_pass_for_an_outage(clock):
+    async def get(item):
+        await asyncio.sleep(0.1)
+        return Response(500 if 50 <= item < 120 else 200)
+
+    assert [type(error) for error in run_batch(clock, get, 300)] == [TaskFailed] * 70
+
+
 @pytest.mark.parametrize("trouble", [500, 429])
 @pytest.mark.parametrize("nested", ["a block around the call", "a helper that calls nothing"])
 def test_a_nested_success_does_not_hide_an_outage(clock, nested, trouble):
