@@ -56,6 +56,7 @@ class History:
     pardons: int = 0
     keeps_place: bool = False  # At the back of a long line, its next try would say nothing about this one.
     own_kind: Kind | None = None  # A kind of failure that has proved to be this task's own.
+    has_unauthorized_call: bool = False  # A call nested in it has counted that 401 already.
 
 
 class Blame(Enum):
@@ -230,7 +231,8 @@ class Outage(Limiter):
                 self._recent_hosts.append(outcome.host)
             if not self._speaks_for_all(outcome.host):
                 return Blame.OTHER_HOST
-        if self._is_hopeless(outcome, now) or kind not in _TROUBLE:
+        is_counted = kind is Kind.UNAUTHORIZED and history.has_unauthorized_call
+        if is_counted or self._is_hopeless(outcome, now) or kind not in _TROUBLE:
             return Blame.TASK
         if is_overtaken:
             history.overtaken += 1

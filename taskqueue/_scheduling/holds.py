@@ -3,7 +3,7 @@
 from functools import partial
 from itertools import islice
 
-from .._limits.outage import Blame, Outage
+from .._limits.outage import Blame, History, Outage
 from .._log import identity_of
 from .._outcome import Kind, Outcome
 from .._reporter import Reporter
@@ -83,6 +83,10 @@ def blame_for(
     _free_last_failure_later(outage, reporter)
     outage.has_backlog = job.options.is_request and job.options.parent is not None and waiting_tasks > 0
     blame = outage.note_failure(outcome, attempt.serial, attempt.history, _outermost(job), latest_serial, now)
+    parent = job.options.parent
+    if outcome.kind is Kind.UNAUTHORIZED and parent is not None and parent.job.key_gate is gate:
+        parent.history = parent.history or History()
+        parent.history.has_unauthorized_call = True
     if outage.last_failure is not None:
         code = identity_of(job.fn)
         outage.repeatable[code] = outage.repeatable.get(code, True) and outcome.retry_in is not None

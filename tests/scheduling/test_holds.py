@@ -1,6 +1,7 @@
 """Holding, probing and giving up, as a user of `http_queue` sees them."""
 
 import asyncio
+import contextlib
 import itertools
 import random
 
@@ -279,6 +280,28 @@ def test_a_probe_that_leaves_its_call_to_other_work_can_end_a_giving_up(clock, n
 
     api, queue = Api(clock, begins=0.05, ends=100), http_queue(rate=None, patience=30, clock=clock)
     assert len(clock.run(main())) == 9
+
+
+@pytest.mark.parametrize("depth", [0, 1, 2])
+def test_a_401_counts_once_however_many_nested_calls_it_leaves(clock, depth):
+    httpx, calls = pytest.importorskip("httpx"), []
+
+    async def call(depth):
+        if depth:
+            return await queue.wrap(call)(depth - 1)
+        calls.append(1)
+        httpx.Response(401, request=httpx.Request("GET", "https://api.example")).raise_for_status()
+
+    async def main():
+        async with queue:
+            for _ in range(99):
+                with contextlib.suppress(httpx.HTTPStatusError):
+                    await queue.add_async(call, depth)
+
+    queue = http_queue(rate=None, clock=clock)
+    with pytest.raises(GaveUp, match="50 tasks"):
+        clock.run(main())
+    assert len(calls) == 50
 
 
 def test_a_long_run_of_poisoned_items_does_not_pass_for_an_outage(clock):
