@@ -7,7 +7,7 @@ from typing import Any
 from . import _checks as checks
 from ._engine import Engine
 from ._limits.cost import parse_cost
-from ._limits.interface import ONE_START
+from ._limits.interface import ONE_START, Cost
 from ._retry import Retry
 from ._scheduling.job import JobOptions
 from ._settings import Settings
@@ -69,14 +69,13 @@ class Options:
         return Options(fixed.for_sharing(), self.computed if computed is None else computed)
 
     def for_task(
-        self, engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any], is_paid_for: bool = False
+        self, engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any], paid: Cost = ONE_START
     ) -> JobOptions:
-        """Runs user code, and raises if the task could never start. A nested block needs no cost."""
+        """Runs user code, and raises if the task could never start. A block with no cost goes by `paid`."""
         options, settings = self.fixed.copy(), engine.settings
         for name, fn in self.computed.items():
             setattr(options, name, _CHECKS[name](fn(*args, **kwargs)))
         if options.key is not None or settings.per_key is not None:
             options.key_limits = engine.key_limits(options.key)
-        if not (is_paid_for and options.cost is ONE_START):
-            settings.check_cost(options.cost, options.key_limits)
+        settings.check_cost(paid if options.cost is ONE_START else options.cost, options.key_limits)
         return options

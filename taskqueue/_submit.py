@@ -25,6 +25,7 @@ from ._checks import Duration, is_async
 from ._compat import running_loop
 from ._current import enclosing, get_running
 from ._engine import Engine
+from ._limits.interface import ONE_START
 from ._options import Options
 from ._retry import Retry
 from ._runners.loops import LoopRunner
@@ -380,8 +381,9 @@ class Submitter:
                 raise TypeError(
                     f"a slot() has no arguments to compute its {names} from: give options() a value"
                 )
-            is_nested = any(supervisor is engine for supervisor, *_ in enclosing())
-            options = self._options.for_task(engine, (), {}, is_paid_for=is_nested)
+            costs = [attempt.job.options.cost for owner, attempt, _ in enclosing() if owner is engine]
+            paid = next((cost for cost in costs if cost is not ONE_START), ONE_START)
+            options = self._options.for_task(engine, (), {}, paid)
             options.is_call, options.retry, options.has_default_retry = True, NO_RETRY, False
             self._slot_options = options.for_sharing() if self._shared_options else None
         return Slot(engine, options if get_running() is None else nested(engine, options))

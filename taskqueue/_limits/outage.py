@@ -9,7 +9,7 @@
 4. After `patience`, or when waiting cannot help, the key gives up, and what waits fails unsent.
 5. Tasks with no key may call many hosts. Then only the host that most of them call can hold them all.
 6. Attached requests keep their tasks' slots, so a few bad ones can keep out the work that would clear the
-   server. While tasks wait behind them, a second lone failure is not the task's own, and requests
+   server. While tasks wait behind them, a third lone failure is not the task's own, and requests
    that have never been tried may go before the key gives up for good: one, or until FEW_TASKS have failed.
 """
 
@@ -25,6 +25,7 @@ from .interface import Demand, Limiter, Permit
 FAILURES_TO_HOLD = 3  # In a row. Two happen by chance too often.
 REFUSALS_TO_BLAME = 3  # A busy server refuses innocent tasks too, so one overtaken refusal proves nothing.
 MOST_PARDONS = 2  # Or a task that brings about each of those outages itself would never end.
+MOST_LONE_TASKS = 2  # In a row. On one slot, an outage costs this many, and one more bad item costs a hold.
 UNAUTHORIZED_TO_GIVE_UP = 50
 FEW_TASKS = 8  # If no more than these have failed, and with 500s or timeouts, they may all be bad.
 # The gap between probes is this share of the time held so far, so little is lost at the hold's end.
@@ -95,7 +96,7 @@ class Outage(Limiter):
         self._first_wait_ends: float | None = None
         self._named_until = self._probe_at = self._active_at = -NEVER
         self._paused_for = 0.0
-        self._has_blamed_lone_task = False  # Since the latest success.
+        self._lone_tasks = 0  # Those blamed for failing alone since the latest success.
         self._idle_since = NEVER
 
     # As a limit
@@ -207,7 +208,7 @@ class Outage(Limiter):
                     self._probe_at = self._named_until  # That probe told nothing of the host in trouble.
                 return False
         if serial > self._latest_success:
-            self._latest_success, self._has_blamed_lone_task = serial, False
+            self._latest_success, self._lone_tasks = serial, 0
         # Calls that were under way when the credit ran out do not show that it is back.
         if self.last_failure is not None and serial > self._gave_up_at_serial:
             if self.held_since is not None and self._active_at - self.held_since >= LONGEST_GAP:
@@ -298,7 +299,8 @@ class Outage(Limiter):
         self._failures += 1
         if len(self._witnesses) <= FEW_TASKS:
             self._witnesses.add(task)
-        self.owes_probe = self.gave_up_because is not None and self.has_backlog and self.doubt() is not None
+        if self.gave_up_because is not None:  # The failure may be that of a call nested in the probe.
+            self.probe, self.owes_probe = None, self.has_backlog and self.doubt() is not None
         has_waited_in_vain = now - outcome.duration >= (self._first_wait_ends or NEVER)
         if outcome.wait:
             self._named_until = max(self._named_until, now + outcome.wait)
@@ -306,9 +308,11 @@ class Outage(Limiter):
                 self._first_wait_ends, self._paused_for = now + outcome.wait, 0.0
         if self.held_since is None and (self._failures >= FAILURES_TO_HOLD or has_waited_in_vain):
             is_unproven = outcome.kind is Kind.UNREACHABLE and not self._served
-            is_alone = len(self._witnesses) < 2 and not (self.has_backlog and self._has_blamed_lone_task)
+            is_in_series = self.has_backlog and self._lone_tasks >= MOST_LONE_TASKS
+            is_alone = len(self._witnesses) < 2 and not is_in_series
             if (is_unproven or outcome.kind in _MAY_BE_THE_TASKS) and is_alone:
-                history.own_kind, self._has_blamed_lone_task = outcome.kind, True
+                history.own_kind = outcome.kind
+                self._lone_tasks += 1
                 self._recover()
             else:
                 self.held_since = now

@@ -41,11 +41,18 @@ class Pacer(Limiter):
             return now
         window, due = self.window, self._anchor + self._owed * self.gap
         if demand.expects_refund and self.unit is None:
-            window = self._refundable = self._refundable or Window()
-            due = self._next_refundable_at
+            window, due = self._refundable or self._begin_refundable(due, now), self._next_refundable_at
         elif self._next_nested_at > due and demand.parent is not None:
             due = self._next_nested_at
         return due if due > now else window.fits_at(amount, self.count, self.per, now)
+
+    def _begin_refundable(self, due: float, now: float) -> Window:
+        """They go on from the earlier starts, or they would stay ahead of their calls by a gap or a burst."""
+        self._refundable, self._next_refundable_at = Window(), due
+        if not self.gap:
+            self._refundable = self.window.copy()
+            self._refundable.record(Permit(self, self.window.reserved, now))
+        return self._refundable
 
     def acquire(self, demand: Demand, now: float) -> Permit:
         if not (amount := demand.cost.get(self.unit, self.unnamed_cost)):

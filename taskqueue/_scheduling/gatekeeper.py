@@ -79,6 +79,8 @@ class Gatekeeper:
         """What the gate's limiters say, if the job cannot start before `ready_at` in any case."""
         reason: Reason | None = "cooldown" if ready_at > now else None
         demand = self._demand_of(job) if self._refunds.trials else job.options
+        if job.options.to_refund:
+            _give_back(now, job.options, gate.asked)
         for limiter in gate.asked:
             if limiter.is_remote and (ready_at > now or (is_borrower and limiter.is_lease)):
                 continue  # Asking costs a round trip, and what it granted would expire unused.
@@ -143,22 +145,23 @@ class Gatekeeper:
             self.unpark(job.key_gate)
 
     def refund(self, now: float, attempt: Attempt, call: Job) -> None:
-        """The attempt calls its server through `slot()` or a client. Its first call pays instead."""
-        gate, kept = attempt.job.key_gate, []
-        if gate is not None and gate.key is not None and self.tasks.keys.get(call.options.key) is not gate:
-            # Nothing would pay this key's fixed rates again.
-            fixed = [limiter for limiter in gate.limiters if limiter.rate and not limiter.hears_refusals]
-            kept = [permit for permit in attempt.unrecorded if permit.limiter in fixed]
-        units: Cost = {}
-        if call.options.cost is ONE_START:  # A block with a cost of its own leaves its parent's tokens alone.
-            charge = call.options.charge = _charge_of(attempt)
-            charge.permits, charge.kept, charge.key = (), (*charge.kept, *kept), call.options.key
-            call.options.cost, units = charge.cost, {unit: 0 for unit in charge.cost if unit is not None}
-        for permit in attempt.unrecorded:
-            if permit not in kept:
-                if units:
-                    permit.limiter.correct(permit, units, now)
-                permit.limiter.refund(permit, now)
+        """The attempt calls its server through `slot()` or a client. Its first call pays instead.
+
+        A given limit is refunded only as the call reaches it, or other tasks would start in between. So a
+        key's fixed rate stays charged if the call passes another gate.
+        """
+        options, gate = call.options, attempt.job.key_gate
+        unreached = gate.limiters if gate is not None and gate is not call.key_gate else []
+        kept = [it for it in unreached if it.rate and not it.hears_refusals and gate.key is not None]
+        if options.cost is ONE_START:  # A block with a cost of its own leaves its parent's tokens alone.
+            charge = options.charge = _charge_of(attempt)
+            charge.permits, charge.kept = (), (*charge.kept, *attempt.unrecorded)
+            options.cost, charge.request_key = charge.cost, options.key if options.is_request else None
+        options.to_refund = attempt.unrecorded
+        limiters = [permit.limiter for permit in attempt.unrecorded]
+        _give_back(
+            now, options, [it for it in limiters if (it.is_automatic or it in unreached) and it not in kept]
+        )
         self._refunds.note_refund(attempt, is_whole=not kept)
         attempt.is_refunded = True
         self.record(now, attempt, None)
@@ -171,7 +174,7 @@ class Gatekeeper:
         for permit in (*charge.kept, *charge.permits):
             permit.limiter.correct(permit, cost, now)
         self.reopen(now, attempt.job)
-        if (gate := self.requests.keys.get(charge.key)) is not None:
+        if (gate := self.requests.keys.get(charge.request_key)) is not None:
             self.unpark(gate)
 
     def cool(self, now: float, gate: KeyGate | None, seconds: float, cause: Outcome | None) -> bool:
@@ -401,3 +404,17 @@ def _charge_of(attempt: Attempt) -> Charge:
     if attempt.charge is None:
         attempt.charge = Charge(attempt.job.options.cost, attempt.permits)
     return attempt.charge
+
+
+def _give_back(now: float, call: JobOptions, limiters: list[Limiter]) -> None:
+    """Refund what the call's parent has paid to these limiters."""
+    due = [permit for permit in call.to_refund if permit.limiter in limiters]
+    call.to_refund = [permit for permit in call.to_refund if permit not in due]
+    units: Cost = {}
+    if call.charge is not None:
+        call.charge.kept = [permit for permit in call.charge.kept if permit not in due]
+        units = {unit: 0 for unit in call.cost if unit is not None}
+    for permit in due:
+        if units:
+            permit.limiter.correct(permit, units, now)
+        permit.limiter.refund(permit, now)

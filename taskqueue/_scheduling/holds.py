@@ -47,12 +47,20 @@ def choose_probe(head: Job, outage: Outage, lines: list[Line[Job]]) -> Job:
 
 def may_pass(job: Job, outage: Outage, is_borrower: bool) -> bool:
     """Whether a job goes though its key has given up: as the probe that is owed, or nested in the probe."""
-    if outage.owes_probe:
-        return job.attempt is None
-    parent = job.options.parent if is_borrower else None
-    while parent is not None and outage.probe not in parent.permits:
-        parent = parent.job.options.parent
-    return parent is not None
+    if job.attempt is not None:
+        return False
+    probe = probe_around(job.options.parent) if is_borrower else None
+    return outage.owes_probe or (probe is not None and outage.probe in probe.permits)
+
+
+def probe_around(attempt: Attempt | None) -> Attempt | None:
+    """This attempt, or the nearest that it is nested in, if that is out as its key's probe."""
+    while attempt is not None:
+        gate = attempt.job.key_gate
+        if gate is not None and gate.outage is not None and gate.outage.probe in attempt.permits:
+            break
+        attempt = attempt.job.options.parent
+    return attempt
 
 
 def note_success(now: float, attempt: Attempt, outcome: Outcome, reporter: Reporter) -> None:

@@ -58,8 +58,8 @@ class Charge:
 
     cost: Cost
     permits: Sequence[Permit]  # Of whichever attempt pays now.
-    kept: Sequence[Permit] = ()  # Those of a key that the call does not pass.
-    key: Hashable = None  # The call's.
+    kept: Sequence[Permit] = ()  # Of the attempts that paid before, and have not been given these back.
+    request_key: Hashable = None  # If a request pays. Others may be parked there.
 
 
 @dataclass(slots=True)
@@ -82,7 +82,8 @@ class JobOptions:
     parent: "Attempt | None" = None  # The task or block of this queue that it is nested in.
     lender: "Attempt | None" = None  # The attempt whose slot it may borrow.
     enclosing: tuple[Any, ...] = ()  # Everything that it is nested in, of any queue, innermost first.
-    charge: Charge | None = None  # Set on a call's own options, if it pays for its parent.
+    charge: Charge | None = None  # Set on a call's own options, if it takes over its parent's cost.
+    to_refund: Sequence[Permit] = ()  # Likewise: its parent's permits of limits that it has yet to reach.
     expects_refund: bool = False  # Only ever set on the copy that limiters are shown.
     # False promises no key, time limit or parent, and no fired task or request, so those checks are skipped.
     has_extras: bool = True

@@ -19,7 +19,7 @@ from types import TracebackType
 
 from .._clock import NEVER
 from .._errors import QueueClosed, QueueFull, TaskTimeout
-from .._limits.interface import CATCH_UP, ONE_START
+from .._limits.interface import CATCH_UP
 from .._limits.outage import Blame, History, Patience
 from .._outcome import Kind, Outcome
 from .._reporter import Reporter, name_of_job
@@ -187,8 +187,8 @@ class Scheduler:
         if parent in self.running and not job.options.is_request:
             self.uses_time = True
             self.stalls.note_add(now, parent, job)
-        gate = parent.job.key_gate
-        if gate is not None and gate.outage is not None and gate.outage.probe in parent.permits:
+        if self.patience and (probe := holds.probe_around(parent)) is not None:
+            gate = probe.job.key_gate
             gate.outage.note_probes_child(job.options.is_request or job.options.lender is not None, now)
             self.gates.unpark(gate)
         self.cancel_if_stream_stopped(now, job)
@@ -222,7 +222,7 @@ class Scheduler:
         options, parent = job.options, job.options.parent
         job.queued_at = now
         self.has_several_lines |= options.is_request or options.lender is not None
-        if options.is_call and parent is not None and _has_paid_for_itself(parent):
+        if options.is_call and parent is not None and not parent.is_refunded and parent.job.state is RUNNING:
             self.gates.refund(now, parent, job)
         if options.is_request and parent is not None:
             self.gates.update_task_slots()
@@ -805,11 +805,6 @@ class Scheduler:
 
     def _counters_of(self, job: Job) -> list[Counters]:
         return [self.counters] if job.key_gate is None else [self.counters, job.key_gate.counters]
-
-
-def _has_paid_for_itself(attempt: Attempt) -> bool:
-    has_cost = bool(attempt.unrecorded) or attempt.job.options.cost is not ONE_START
-    return has_cost and not attempt.is_refunded and attempt.job.state is RUNNING
 
 
 def _unsent(job: Job, error: BaseException) -> BaseException:

@@ -83,7 +83,9 @@ class StallWatch:
 
     def _awaited_jobs(self) -> list[Job | None]:
         borrowers = [job for job in self._gates.loans.shared if job.state is WAITING]
-        return [*map(self.last_added.get, self._running), *borrowers]
+        jobs = [*map(self.last_added.get, self._running), *borrowers]
+        # A nested call that runs speaks for its parent.
+        return [job for job in jobs if not (job and job.options.parent and job.attempt in self._running)]
 
     def _has_no_slot(self, job: Job | None) -> bool:
         if job is None or job.state is not WAITING:

@@ -107,6 +107,30 @@ def test_a_plain_set_cost_counts_for_a_task_that_gave_no_estimate(play):
     assert play(work, 100, {}, rate="20/min")[-1] == pytest.approx(100 * 30, rel=0.1)
 
 
+@pytest.mark.parametrize(("count", "unit"), [(10, None), (30_000, "tokens")])
+@pytest.mark.parametrize("holder", ["rate", "per_key"])
+def test_under_a_limit_that_allows_bursts_tasks_wait_in_line_and_not_on_their_timeouts(
+    play, count, unit, holder
+):
+    rate, options = Rate(count, 60, evenly_spaced=False, unit=unit), {"cost": {unit: 3000}} if unit else {}
+    if holder == "per_key":
+        rate, options = KeyLimits(rate=rate), {**options, "key": "api.example"}
+        if unit is None:  # Tasks with no key share a limit, and the blocks have none.
+            rate = {"api.example": rate, None: KeyLimits(rate=None)}.get
+    served = play(at_once, 100, options, timeout=30, **{holder: rate})
+    assert len(served) == 100 and busiest_minute(served) == 10
+
+
+def test_under_a_slow_rate_tasks_do_not_get_ahead_of_their_calls(play):
+    assert play(at_once, 30, {}, rate="1/min", timeout=30) == pytest.approx(range(0, 1800, 60), abs=0.5)
+
+
+def test_a_nested_block_needs_a_cost_if_nothing_around_it_gave_one(make_queue):
+    queue = make_queue(per_key=lambda key: KeyLimits(rate=TOKENS if key else None))
+    with queue.slot(), pytest.raises(ValueError, match="how many 'tokens'"):
+        queue.options(key="a model").slot()
+
+
 def test_the_ceiling_of_an_automatic_rate_counts_starts(play):
     assert play(at_once, 20, {"cost": 500}, rate=AutoRate(max=10))[-1] < 5
 

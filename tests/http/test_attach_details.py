@@ -336,13 +336,19 @@ def test_a_server_that_stays_down_is_given_up_on_however_few_the_slots(play, slo
 
     with pytest.raises(GaveUp):
         play(stream_rows(50_000, outcomes), answer, concurrency=slots, rate="10/s")
-    assert len(began) < 170 and 900 < began[-1] < 1050 and len(outcomes) < 250
+    assert len(began) < 170 and 900 < began[-1] < 1150 and len(outcomes) < 250
 
 
-def test_on_one_slot_an_outage_of_500s_costs_only_the_row_that_met_it_alone(play):
+def test_on_one_slot_an_outage_of_500s_costs_only_the_two_rows_that_met_it_first(play):
     outcomes = {}
     play(stream_rows(200, outcomes), lambda now, _: 500 if 1 < now < 400 else 200, concurrency=1, rate="10/s")
-    assert len(outcomes) == 200 and len(failed_rows(outcomes)) == 1
+    assert len(outcomes) == 200 and len(failed_rows(outcomes)) == 2
+
+
+def test_on_one_slot_two_bad_rows_together_do_not_pass_for_an_outage(play):
+    outcomes = {}
+    _, sent = play(stream_rows(99, outcomes), with_bad_rows({7, 8, 30, 31}), concurrency=1, rate="10/s")
+    assert failed_rows(outcomes) == {7, 8, 30, 31} and times_of(sent)[-1] < 500
 
 
 def test_work_goes_on_once_a_revoked_key_is_mended(play):

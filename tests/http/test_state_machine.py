@@ -1,7 +1,7 @@
 """Hypothesis drives an `http_queue` against a server whose mood changes, and checks it after every step.
 
-It covers what `tests/scheduling/test_state_machine.py` leaves out: nested calls, a moving cap, holds, giving
-up and an attached client.
+It covers what `tests/scheduling/test_state_machine.py` leaves out: nested calls, costs, a moving cap, holds,
+giving up and an attached client.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from tests.support.tasks import busiest_window
 
 httpx = pytest.importorskip("httpx")
 
-LATENCY, NAMED_WAIT, DEFAULT_RETRIES = 0.25, 3, 8
+LATENCY, NAMED_WAIT, DEFAULT_RETRIES, TOKENS = 0.25, 3, 8, 100
 MOODS = ["well", "well", "refuses", "names a wait", "faulty", "down", "out of credit"]
 WAYS = ["task", "block in a task", "wrapped in a task", "two wrapped at once"]
 
@@ -28,18 +28,19 @@ class HttpMachine(RuleBasedStateMachine):
     @initialize(
         most=st.sampled_from([1, 2, 4]),
         is_cap_found=st.booleans(),
-        rate=st.sampled_from(["auto", Rate(4, 1)]),
+        rate=st.sampled_from(["auto", Rate(4, 1), Rate(4 * TOKENS, 1, unit="tokens")]),
         patience=st.sampled_from([20, None]),
         is_attached=st.booleans(),
+        last_way=st.sampled_from(WAYS),
     )
-    def make(self, most, is_cap_found, rate, patience, is_attached):
+    def make(self, most, is_cap_found, rate, patience, is_attached, last_way):
         random.seed(1)  # For the jitter of backoffs.
         self.clock, self.loop = VirtualClock(patience=0), asyncio.new_event_loop()
         self.events, self.futures, self.cancelled = Counter(), [], set()
         self.most, self.rate, self.mood = most, rate, "well"
         self.sent, self.served, self.faults = [], set(), []
         self.in_flight, self.quiet_until, self.has_gone_broke = 0, 0, False
-        self.patience = patience
+        self.patience, self.last_way = patience, last_way
         self.queue = http_queue(
             AutoConcurrency(most) if is_cap_found else most,
             rate=rate,
@@ -47,6 +48,7 @@ class HttpMachine(RuleBasedStateMachine):
             on_event=lambda event: self.events.update([event.kind]),
             clock=self.clock,
         )
+        self.view = self.queue.options(cost={"tokens": TOKENS})
         self.client = httpx.AsyncClient(transport=httpx.MockTransport(self.answer))
         if is_attached:
             self.queue.attach(self.client)
@@ -92,7 +94,7 @@ class HttpMachine(RuleBasedStateMachine):
             return await self.get(item)
 
     async def get_wrapped(self, item):
-        return await self.queue.wrap(self.get)(item)
+        return await self.view.wrap(self.get)(item)
 
     async def get_twice(self, item):
         results = await asyncio.gather(self.get_wrapped(item), self.get_wrapped(item), return_exceptions=True)
@@ -105,7 +107,7 @@ class HttpMachine(RuleBasedStateMachine):
     def add(self, way, count):
         fn = [self.get, self.get_in_a_block, self.get_wrapped, self.get_twice][WAYS.index(way)]
         for _ in range(count):
-            self.step(lambda: self.futures.append(self.queue.add_async(fn, len(self.futures))))
+            self.step(lambda: self.futures.append(self.view.add_async(fn, len(self.futures))))
 
     @rule(mood=st.sampled_from(MOODS))
     def change_the_server(self, mood):
@@ -131,7 +133,7 @@ class HttpMachine(RuleBasedStateMachine):
         stats = self.queue.stats()
         assert not self.faults and 1 <= stats.concurrency <= self.most
         if self.rate != "auto":
-            assert busiest_window([(at, 1) for at, _ in self.sent], 1) <= self.rate.count
+            assert busiest_window([(at, 1) for at, _ in self.sent], 1) <= 4
         told = [self.events[kind] for kind in ("started", "succeeded", "retrying")]
         assert told == [stats.started, stats.succeeded, stats.retried]
 
@@ -154,7 +156,7 @@ class HttpMachine(RuleBasedStateMachine):
         self.mood = "well"
         self.step(seconds=3600)
         assert all(future.done() for future in self.futures) and self.queue.size == self.queue.pending == 0
-        self.add("task", 1)
+        self.add(self.last_way, 1)
         self.step(seconds=3600)
         assert self.futures[-1].result() == len(self.futures) - 1, "it did not recover"
         self.check_limits()

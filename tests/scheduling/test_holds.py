@@ -258,17 +258,43 @@ def test_a_probe_may_leave_its_call_to_other_work(clock, nested):
     assert len(clock.run(main())) == 90 and clock.now() < 350
 
 
-@pytest.mark.parametrize("nested", ["slot", "wrap", "add_async"])
+@pytest.mark.parametrize("nested", ["slot", "wrap"])
+def test_once_it_has_given_up_a_probe_ends_with_its_first_failed_call(clock, nested):
+    async def call():
+        if (await api.get()).status_code != 200:
+            raise ConnectionRefusedError
+
+    async def in_block():
+        async with queue.slot():
+            await call()
+
+    async def task():
+        for _ in range(100):
+            with contextlib.suppress(ConnectionRefusedError):
+                await (in_block if nested == "slot" else queue.wrap(call))()
+
+    async def main():
+        async with queue:
+            for _ in range(2):
+                with pytest.raises(GaveUp):
+                    await queue.add_async(task)
+                await asyncio.sleep(100)
+
+    api, queue = Api(clock, begins=0.05, ends=1000), http_queue(rate=None, patience=30, clock=clock)
+    clock.run(main())
+    assert len(api.between(100, 2000)) == 1
+
+
+@pytest.mark.parametrize("nested", ["slot", "wrap", "add_async", "add_async in a block"])
 def test_a_probe_that_leaves_its_call_to_other_work_can_end_a_giving_up(clock, nested):
     async def call():
         if (await api.get()).status_code != 200:
             raise ConnectionRefusedError
 
     async def task():
-        if nested == "slot":
-            async with queue.slot():
-                return await call()
-        return await (queue.wrap(call)() if nested == "wrap" else queue.add_async(call))
+        work = {"slot": call, "wrap": queue.wrap(call)}.get(nested, lambda: queue.add_async(call))
+        async with queue.slot() if nested in ("slot", "add_async in a block") else contextlib.nullcontext():
+            await work()
 
     async def main():
         async with queue:
