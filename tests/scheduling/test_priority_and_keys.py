@@ -241,6 +241,7 @@ def test_an_idle_key_is_forgotten_but_not_while_its_limit_matters(timeline):
     assert t.advance(10.9).starts() == [0, 10] and reference() is not None
     t.advance(0.1).queue.on_idle().result()
     t.add().result()
+    t.style.join_blocks()  # A block's thread has the key until it ends.
     gc.collect()
     assert reference() is None
 
