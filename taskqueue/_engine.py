@@ -107,7 +107,7 @@ class Engine:
         try:
             if running is None and room is None:
                 is_refused = self.lock.run_pair(command, job, task, None)
-                if on_loop:
+                if on_loop and is_refused is not NOTHING_TO_START:
                     wake_own_loop()
             else:
                 is_refused = self.lock.run(command, job, task, running and running[1], may_follow_up, room)
