@@ -30,6 +30,7 @@ UNAUTHORIZED_TO_GIVE_UP = 50
 FEW_TASKS = 8  # If no more than these have failed, and with 500s or timeouts, they may all be bad.
 # The gap between probes is this share of the time held so far, so little is lost at the hold's end.
 GAP_SHARE, SHORTEST_GAP, LONGEST_GAP = 0.4, 0.25, 10.0
+LONGEST_PROBE = 60.0  # Once a key has given up, another then goes: the probe may wait for work behind it.
 RECENT_REPLIES = 20
 STALE_AFTER = 60.0  # Seconds without work, after which old failures say nothing about the server.
 REMEMBER_FOR = 300.0  # Seconds for which an idle key remembers that its server has served it.
@@ -107,9 +108,11 @@ class Outage(Limiter):
         self._idle_since = NEVER
         if self.held_since is None:
             return now
-        probe_at = self._probe_at if self.probe is None else NEVER
         if self.gave_up_because is not None:
-            return probe_at
+            if self.probe is not None and now >= self.probe.at + LONGEST_PROBE:
+                self.probe = None
+            return self._probe_at if self.probe is None else self.probe.at + LONGEST_PROBE
+        probe_at = self._probe_at if self.probe is None else NEVER
         give_up_at = (self._first_wait_ends or self.held_since) + self._paused_for + self._patience.hold
         if now < give_up_at:
             return min(probe_at, give_up_at)

@@ -47,10 +47,10 @@ def choose_probe(head: Job, outage: Outage, lines: list[Line[Job]]) -> Job:
 
 def may_pass(job: Job, outage: Outage, is_borrower: bool) -> bool:
     """Whether a job goes though its key has given up: as the probe that is owed, or nested in the probe."""
-    if job.attempt is not None:
-        return False
+    if outage.owes_probe:
+        return job.attempt is None
     probe = probe_around(job.options.parent) if is_borrower else None
-    return outage.owes_probe or (probe is not None and outage.probe in probe.permits)
+    return probe is not None and outage.probe in probe.permits
 
 
 def probe_around(attempt: Attempt | None) -> Attempt | None:

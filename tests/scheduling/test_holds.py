@@ -308,6 +308,30 @@ def test_a_probe_that_leaves_its_call_to_other_work_can_end_a_giving_up(clock, n
     assert len(clock.run(main())) == 9
 
 
+@pytest.mark.parametrize(("needs", "seconds"), [("a nested retry", 1), ("work from outside", 61)])
+def test_a_probe_never_waits_for_ever_on_what_waits_for_it(clock, needs, seconds):
+    spent = Response(429, _content=b'{"error": {"code": "insufficient_quota"}}')
+    replies = iter([spent, Response(500), Response(200)])
+
+    async def call():
+        return next(replies)
+
+    async def probe():
+        return await (queue.wrap(call)() if needs == "a nested retry" else tasks[1])
+
+    async def main():
+        async with queue:
+            with pytest.raises(TaskFailed):
+                await queue.add_async(call)
+            await asyncio.sleep(30)
+            tasks.append(queue.add_async(probe))
+            tasks.append(queue.add_async(lambda: Response(200)))
+            return [reply.status_code for reply in await asyncio.gather(*tasks)]
+
+    queue, tasks = http_queue(rate=None, clock=clock), []
+    assert clock.run(main()) == [200, 200] and clock.now() < 30 + seconds
+
+
 @pytest.mark.parametrize("depth", [0, 1, 2])
 def test_a_401_counts_once_however_many_nested_calls_it_leaves(clock, depth):
     httpx, calls = pytest.importorskip("httpx"), []
