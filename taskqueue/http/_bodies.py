@@ -65,7 +65,9 @@ def put_back(search: Search, marks: Sequence[Mark], source: object, *, may_have_
 
 def files_at_risk(search: Search, source: object) -> list[object]:
     """The open files that may turn out to have been an unsent body, by being closed before the retry."""
-    streams = (stream for stream, _ in _inputs(search, source) if search.names_a_body)
+    if not (search.uses_aiohttp and search.names_a_body):
+        return []
+    streams = (stream for stream, _ in _inputs(search, source))
     return [it for it in streams if _aiohttp_would_close(search, it) and not attribute(it, "closed")]
 
 
