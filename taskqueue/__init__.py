@@ -1,19 +1,19 @@
 """One queue for threads and asyncio that caps concurrency, paces starts, finds limits and retries."""
 
-from ._current import current
-from ._errors import DeadlockError, GaveUp, QueueClosed, QueueFull, TaskFailed, TaskTimeout
-from ._events import Event
-from ._failure import Failure
+from ._api.current import current
+from ._api.queue import TaskQueue
+from ._api.submit import QueueView
+from ._api.task import Task
 from ._limits.adaptive import AdaptiveRate
 from ._limits.automatic import AutoConcurrency, AutoRate
 from ._limits.fixed import Rate
 from ._limits.keys import KeyLimits
 from ._limits.strategies import Decision, Observation, aimd, linear
-from ._queue import TaskQueue
-from ._retry import Backoff, Retry
-from ._stats import State, Stats
-from ._submit import QueueView
-from ._task import Task
+from ._values.errors import DeadlockError, GaveUp, QueueClosed, QueueFull, TaskFailed, TaskTimeout
+from ._values.events import Event
+from ._values.failure import Failure
+from ._values.retry import Backoff, Retry
+from ._values.stats import State, Stats
 from .http import HttpQueue, http_queue
 
 __all__ = [

@@ -13,10 +13,10 @@ except ImportError as error:
         "taskqueue.prometheus needs prometheus-client: pip install prometheus-client"
     ) from error
 
-from ._events import Event
-from ._queue import TaskQueue
+from ._api.queue import TaskQueue
 from ._scheduling.snapshot import queue_rate
-from ._stats import Reason, State
+from ._values.events import Event
+from ._values.stats import Reason, State
 
 __all__ = ["QueueCollector"]
 

@@ -10,14 +10,14 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
-from . import _checks as checks
-from ._checks import Duration
-from ._clock import NEVER, Clock, Sleeper
-from ._compat import running_loop
-from ._current import get_running
+from ._api.current import get_running
 from ._safety.process import is_exiting
 from ._scheduling.job import Attempt
-from ._virtual_loop import VirtualLoop
+from ._support import checks
+from ._support.checks import Duration
+from ._support.compat import running_loop
+from ._time.clock import NEVER, Clock, Sleeper
+from ._time.virtual_loop import VirtualLoop
 
 __all__ = ["VirtualClock"]
 

@@ -46,7 +46,7 @@ def written_attributes(tree):
 
 def test_no_modules_import_each_other(modules):
     graph = {name: set(imports_of(name, modules)) & modules.keys() for name in modules}
-    assert graph["taskqueue._engine"]
+    assert graph["taskqueue._engine.engine"]
     graphlib.TopologicalSorter(graph).prepare()
 
 
@@ -129,4 +129,4 @@ def test_only_one_module_uses_private_parts_of_python(modules):
                     users.add(name)
         if {"_thread", "dis", "opcode", "concurrent.futures._base"} & set(imports_of(name, modules)):
             users.add(name)
-    assert users == {"taskqueue._compat"}
+    assert users == {"taskqueue._support.compat"}

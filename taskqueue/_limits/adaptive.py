@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from .. import _checks as checks
-from .._checks import Duration
-from .._clock import NEVER
-from .._failure import On, check_on
-from .._outcome import Outcome
+from .._support import checks
+from .._support.checks import Duration
+from .._time.clock import NEVER
+from .._values.failure import On, check_on
+from .._values.outcome import Outcome
 from .interface import Demand, Limit, Limiter, Owner, Permit
 from .pacer import Pacer
 from .strategies import Decision, Observation, Strategy, aimd, linear

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from threading import Thread
 
-from .. import _checks as checks
-from .._failure import On, check_on
+from .._support import checks
+from .._values.failure import On, check_on
 from .finder import Finder, Start
 from .finder_rate import HIGHEST_RATE
 from .interface import Demand, Limit, Limiter, Owner, Permit

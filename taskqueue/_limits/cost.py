@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from .. import _checks as checks
+from .._support import checks
 from .interface import Cost, Limit
 
 

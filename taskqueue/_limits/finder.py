@@ -11,9 +11,9 @@ The slots in force are the fewest that these allow. Starts are counted, and thei
 from collections.abc import Callable
 from threading import Thread
 
-from .._clock import NEVER
-from .._failure import On
-from .._outcome import Kind, Outcome, Quota
+from .._time.clock import NEVER
+from .._values.failure import On
+from .._values.outcome import Kind, Outcome, Quota
 from .adaptive import REMEMBER_FOR
 from .finder_rate import RateEstimator
 from .finder_slots import FIRST_SLOTS, CapDetector, Ceiling, QueueEstimator, Round

@@ -5,7 +5,7 @@ A call's *level* is the number that were in flight once it had started, itself i
 
 import math
 
-from .._clock import NEVER
+from .._time.clock import NEVER
 
 FIRST_SLOTS = 32  # The size of pool that people choose by hand, so a short job is no slower than theirs.
 

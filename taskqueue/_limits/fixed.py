@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
-from .. import _checks as checks
-from .._checks import Duration
+from .._support import checks
+from .._support.checks import Duration
 from .interface import Limit, Limiter, Owner
 from .pacer import Pacer
 

@@ -20,10 +20,10 @@ from collections.abc import Callable, Mapping
 from threading import Thread
 from typing import Any, Literal, Protocol, TypeAlias
 
-from .._clock import NEVER
-from .._failure import On
-from .._outcome import Outcome
-from .._stats import Reason
+from .._time.clock import NEVER
+from .._values.failure import On
+from .._values.outcome import Outcome
+from .._values.stats import Reason
 
 # What one start is charged, by unit. `None` is the unit of limits that have none.
 Cost: TypeAlias = Mapping[str | None, float]

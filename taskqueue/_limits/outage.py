@@ -17,9 +17,9 @@ from collections import deque
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from .._clock import NEVER
-from .._errors import GaveUp
-from .._outcome import Kind, Outcome
+from .._time.clock import NEVER
+from .._values.errors import GaveUp
+from .._values.outcome import Kind, Outcome
 from .interface import Demand, Limiter, Permit
 
 FAILURES_TO_HOLD = 3  # In a row. Two happen by chance too often.

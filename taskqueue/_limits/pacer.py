@@ -1,6 +1,6 @@
 from threading import Thread
 
-from .._clock import NEVER
+from .._time.clock import NEVER
 from .interface import CATCH_UP, Cost, Demand, Limiter, Permit
 from .window import Window
 

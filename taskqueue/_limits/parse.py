@@ -7,7 +7,7 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import TypeAlias
 
-from .. import _checks as checks
+from .._support import checks
 from .automatic import AutoConcurrency, AutoRate
 from .fixed import Rate
 from .interface import Limit

@@ -7,9 +7,9 @@ that have started since, plus whatever has been refilled. The reply to the lates
 import math
 from dataclasses import dataclass
 
-from .._clock import NEVER
-from .._errors import GaveUp
-from .._outcome import Kind, Outcome, Quota
+from .._time.clock import NEVER
+from .._values.errors import GaveUp
+from .._values.outcome import Kind, Outcome, Quota
 from .interface import Demand, Limit, Limiter, Owner, Permit
 
 OVERTAKING = 0.05  # Seconds within which calls may swap places on their way to the server.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import TypeAlias
 
-from .. import _checks as checks
+from .._support import checks
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 from collections import deque
 
-from .._clock import NEVER
+from .._time.clock import NEVER
 from .interface import Permit
 
 _ROUNDING = 1 + 1e-12  # Sums of fractional costs are not exact.

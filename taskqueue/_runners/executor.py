@@ -12,7 +12,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from .._current import CURRENT_ATTEMPT, current, set_running
+from .._api.current import CURRENT_ATTEMPT, current, set_running
 
 
 class RemoteTraceback(Exception):

@@ -18,12 +18,12 @@ from sys import is_finalizing
 from types import CoroutineType
 from typing import Any, Protocol, TypeVar, cast
 
-from .._compat import never_report_as_pending, running_loop
-from .._current import Supervisor, set_running
+from .._api.current import Supervisor, set_running
 from .._safety.interrupts import came_from_signal
 from .._scheduling import states
 from .._scheduling.gates import Runner
 from .._scheduling.job import Attempt, Job
+from .._support.compat import never_report_as_pending, running_loop
 from .own_loop import OwnLoop, own_loop_for, own_loop_of
 
 _A_DAY = 86400.0  # Some loops cannot set a timer much further off.

@@ -9,7 +9,7 @@ import contextlib
 import threading
 from contextvars import Context
 
-from .._compat import LINGER, holding, start_thread
+from .._support.compat import LINGER, holding, start_thread
 
 # A queue takes a few turns of the loop to leave it. A callback left waiting would keep that queue alive.
 _LAST_TURNS = 4

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from itertools import count
 from typing import cast
 
-from .._clock import NEVER
-from .._compat import LINGER, Thread, start_thread
-from .._lock import CALLBACKS_ELSEWHERE
+from .._engine.lock import CALLBACKS_ELSEWHERE
 from .._scheduling.gates import Runner
 from .._scheduling.job import Attempt
+from .._support.compat import LINGER, Thread, start_thread
+from .._time.clock import NEVER
 
 
 class _ThisThread(threading.local):

@@ -6,17 +6,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from .._compat import running_loop
-from .._current import enclosing, get_running
-from .._errors import DeadlockError
-from .._lock import QueueLock
-from .._log import logger, name_of
+from .._api.current import enclosing, get_running
+from .._api.task import Task
+from .._engine.lock import QueueLock
 from .._runners.loops import Loops
 from .._runners.threads import Pool, this_thread
 from .._scheduling.job import Attempt
 from .._scheduling.scheduler import Scheduler
 from .._scheduling.states import UNSETTLED
-from .._task import Task
+from .._support.compat import running_loop
+from .._support.log import logger, name_of
+from .._values.errors import DeadlockError
 from .deadlock import Goal, Wait, is_deadlocked
 
 # A deadlock can close after its waits began, so a wait that holds something looks again now and then.

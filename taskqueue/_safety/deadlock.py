@@ -9,10 +9,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from .._clock import NEVER
 from .._scheduling.job import Attempt, Job
 from .._scheduling.scheduler import Scheduler
 from .._scheduling.states import BLOCKED, HOLDING_A_SLOT, TIMED_OUT, TIMED_OUT_AND_ENDED
+from .._time.clock import NEVER
 
 # An idle queue, or any one of several jobs. `None` stands for something that comes by itself.
 Goal: TypeAlias = Literal["idle"] | list[Job | None]

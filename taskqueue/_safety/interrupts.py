@@ -7,8 +7,8 @@ import traceback
 from collections.abc import Callable, Iterable
 from contextvars import Context
 
-from .._compat import running_loop
-from .._log import logger, name_of
+from .._support.compat import running_loop
+from .._support.log import logger, name_of
 
 
 def came_from_signal(error: BaseException) -> bool:

@@ -6,13 +6,13 @@ import time
 import weakref
 from typing import Protocol
 
-from .._compat import register_exit_hook
-from .._engine import Engine
-from .._log import logger
+from .._engine.engine import Engine
 from .._runners.own_loop import close_own_loops, forget_own_loops
 from .._scheduling import controls
 from .._scheduling.lifecycle import TRANSITIONS
-from .._stats import State
+from .._support.compat import register_exit_hook
+from .._support.log import logger
+from .._values.stats import State
 
 _EXITING = "the interpreter is exiting"
 EXPLAIN_AFTER = 2.0

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from .._limits.cost import check_fit
 from .._limits.interface import Limit
 from .._limits.keys import KeyLimits
-from .._stats import State
+from .._values.stats import State
 from . import snapshot
 from .gates import Runner, in_asking_order
 from .job import Attempt, Group, Job, Promise

@@ -4,21 +4,21 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
-from .._clock import NEVER
+from .._engine.reporter import Reporter
 from .._limits.interface import ONE_START, Cost, Limiter
 from .._limits.keys import KeyLimits
 from .._limits.outage import Outage, Patience
-from .._log import identity_of
-from .._outcome import Kind, Outcome
-from .._reporter import Reporter
-from .._stats import Reason
+from .._support.log import identity_of
+from .._time.clock import NEVER
+from .._time.timers import Timers
+from .._values.outcome import Kind, Outcome
+from .._values.stats import Reason
 from . import holds
 from .gates import Counters, Gate, KeyGate, Lane, LimitedGate, Runner
 from .job import Attempt, Charge, Job, JobOptions
 from .line import Line, outranks
 from .loans import Loans
 from .refunds import Refunds
-from .timers import Timers
 
 # While this many nested calls wait, a task competes with them for its start, so that tasks do not pile up.
 _MOST_CALLS_AHEAD = 32

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from threading import Thread
 from typing import Any, Literal, Protocol
 
-from .._clock import NEVER
 from .._limits.interface import Limit, Limiter
 from .._limits.keys import KeyLimits
 from .._limits.outage import Outage
-from .._stats import Reason
+from .._time.clock import NEVER
+from .._time.timers import Timer
+from .._values.stats import Reason
 from .job import Attempt, Job
 from .line import Line
-from .timers import Timer
 
 _REMEMBERED_KEYS = 1000  # The counters of this many forgotten keys are kept, for `stats(key=...)`.
 

@@ -3,10 +3,10 @@
 from functools import partial
 from itertools import islice
 
+from .._engine.reporter import Reporter
 from .._limits.outage import Blame, History, Outage
-from .._log import identity_of
-from .._outcome import Kind, Outcome
-from .._reporter import Reporter
+from .._support.log import identity_of
+from .._values.outcome import Kind, Outcome
 from .job import Attempt, Job
 from .line import Line
 

@@ -9,10 +9,10 @@ from typing import Any, Protocol
 from .._limits.interface import ONE_START, Cost, Permit
 from .._limits.keys import KeyLimits
 from .._limits.outage import History
-from .._retry import Retry
+from .._time.timers import Timer
+from .._values.retry import Retry
 from .line import Line
 from .states import NEW
-from .timers import Timer
 
 NO_RETRY = Retry(0)
 

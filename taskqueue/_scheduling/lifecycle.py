@@ -7,7 +7,7 @@
 
 from typing import Literal, TypeAlias
 
-from .._stats import State
+from .._values.stats import State
 
 Trigger: TypeAlias = Literal["add", "pause", "resume", "stop", "shutdown", "abort", "fail"]
 

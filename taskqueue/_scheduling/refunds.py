@@ -7,7 +7,7 @@ succeeded without a whole refund is never trusted again.
 
 from dataclasses import dataclass, field
 
-from .._log import identity_of
+from .._support.log import identity_of
 from .job import Attempt, Job
 
 TRIAL_STARTS = 8  # These follow its first refund, and must all be refunded.

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from .._stats import State
+from .._values.stats import State
 from . import controls
 from .gates import Gate, KeyGate, Runner
 from .job import Attempt, Job

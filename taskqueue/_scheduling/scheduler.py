@@ -17,13 +17,14 @@ from collections.abc import Callable
 from functools import partial
 from types import TracebackType
 
-from .._clock import NEVER
-from .._errors import QueueClosed, QueueFull, TaskTimeout
+from .._engine.reporter import Reporter, name_of_job
 from .._limits.interface import CATCH_UP
 from .._limits.outage import Blame, History, Patience
-from .._outcome import Kind, Outcome
-from .._reporter import Reporter, name_of_job
-from .._stats import State
+from .._time.clock import NEVER
+from .._time.timers import Timers
+from .._values.errors import QueueClosed, QueueFull, TaskTimeout
+from .._values.outcome import Kind, Outcome
+from .._values.stats import State
 from . import holds, states
 from .gatekeeper import Gatekeeper
 from .gates import Counters, KeyGate, Lane, Runner
@@ -45,7 +46,6 @@ from .states import (
     TIMED_OUT_AND_ENDED,
     WAITING,
 )
-from .timers import Timers
 
 # Stands for a success that no rule has looked at, so that a record is made only if a limiter reads it.
 PLAIN_SUCCESS = Outcome(Kind.SUCCEEDED)

@@ -4,11 +4,11 @@ from collections.abc import Hashable
 from dataclasses import asdict
 from itertools import islice
 
-from .._clock import NEVER
-from .._errors import GaveUp
+from .._engine.reporter import describe_rate
 from .._limits.interface import ONE_START, Limiter
-from .._reporter import describe_rate
-from .._stats import Reason, Stats
+from .._time.clock import NEVER
+from .._values.errors import GaveUp
+from .._values.stats import Reason, Stats
 from .gates import Counters, KeyGate, Lane, LimitedGate
 from .job import Group, JobOptions
 from .lifecycle import FINAL, HALTED

@@ -8,13 +8,13 @@ by one slot, until one of those tasks ends.
 from collections.abc import Callable
 from functools import partial
 
-from .._log import name_of
-from .._reporter import Reporter
+from .._engine.reporter import Reporter
+from .._support.log import name_of
+from .._time.timers import Timers
 from .gatekeeper import Gatekeeper
 from .gates import LimitedGate
 from .job import Attempt, Job
 from .states import BACKING_OFF, BLOCKED, WAITING
-from .timers import Timers
 
 STALL_SECONDS = 5.0
 

@@ -10,8 +10,8 @@ from typing import Any, Generic, TypeVar
 
 from typing_extensions import Self
 
-from .._compat import running_loop
-from .._task import Task
+from .._api.task import Task
+from .._support.compat import running_loop
 from .buffer import Buffer
 from .journal.journal import Journal
 from .settings import StreamSettings

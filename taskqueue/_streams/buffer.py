@@ -13,12 +13,12 @@ from concurrent.futures import Future
 from contextvars import copy_context
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from .._errors import GaveUp
-from .._log import logger, name_of
+from .._api.task import Latch, Task
 from .._scheduling import controls, snapshot
 from .._scheduling.job import EMPTY_CONTEXT, NO_KEYWORDS, Group, Job
 from .._scheduling.states import NEW, RAISED, RETURNED
-from .._task import Latch, Task
+from .._support.log import logger, name_of
+from .._values.errors import GaveUp
 from .journal.journal import Entry
 from .read_ahead import MOST_UNYIELDED, ReadAhead
 from .settings import StreamSettings

@@ -4,7 +4,7 @@ import signal
 import threading
 from types import FrameType
 
-from .._compat import interrupt_main
+from .._support.compat import interrupt_main
 
 
 class PostponedCtrlC:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
-from .._task import Task
+from .._api.task import Task
 
 
 def map_in_order(

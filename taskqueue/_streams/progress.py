@@ -8,11 +8,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal
 
-from .._compat import Thread, start_thread
-from .._engine import Engine
-from .._reporter import describe_rate
+from .._engine.engine import Engine
+from .._engine.reporter import describe_rate
 from .._scheduling.snapshot import describe_limit, queue_rate
-from .._stats import Stats
+from .._support.compat import Thread, start_thread
+from .._values.stats import Stats
 
 _REDRAW_EVERY = 0.1
 # The gaps between lines double, so that a short job shows some and a night's work does not fill a log.

@@ -12,10 +12,10 @@ from collections import deque
 from collections.abc import Hashable
 from typing import Generic, TypeVar
 
-from .._clock import NEVER
-from .._options import Options
+from .._api.options import Options
 from .._scheduling.job import Group
 from .._scheduling.scheduler import Scheduler
+from .._time.clock import NEVER
 
 T = TypeVar("T")
 

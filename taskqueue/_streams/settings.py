@@ -5,9 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from .. import _checks as checks
-from .._engine import Engine
-from .._options import Options
+from .._api.options import Options
+from .._engine.engine import Engine
+from .._support import checks
 from .journal.journal import Codec, Journal
 from .progress import Progress
 

@@ -7,8 +7,8 @@ from typing import Any, Generic, TypeVar
 
 from typing_extensions import Self
 
-from .._task import Task
-from .._wakeup import Wakeup
+from .._api.task import Task
+from .._support.wakeup import Wakeup
 from .buffer import Buffer
 from .ctrl_c import PostponedCtrlC, interrupt_when_freed
 from .settings import StreamSettings

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from .._errors import GaveUp
-from .._task import Task
+from .._api.task import Task
+from .._values.errors import GaveUp
 
 
 class Tally:

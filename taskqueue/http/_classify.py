@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from .._errors import TaskFailed
-from .._failure import Failure
-from .._log import logger
-from .._outcome import Kind, Outcome
+from .._support.log import logger
+from .._values.errors import TaskFailed
+from .._values.failure import Failure
+from .._values.outcome import Kind, Outcome
 from ._connection import FINAL, Meaning, meaning_of
 from ._quotas import stated_quotas
 from ._refusals import REFUSED, judge, refusal_wait

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from .._log import logger
+from .._support.log import logger
 from ._foreign import attribute
 from ._reply import response_in, status_of
 

@@ -4,7 +4,7 @@ import errno
 import re
 from typing import NamedTuple
 
-from .._outcome import Kind
+from .._values.outcome import Kind
 from ._foreign import attribute, lineage
 
 _MAX_WRAPPERS = 8  # A chain of causes can be a circle.

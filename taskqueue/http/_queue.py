@@ -4,15 +4,15 @@ from collections.abc import Callable, Hashable
 from types import EllipsisType
 from typing import Any, TypeVar
 
-from .. import _checks as checks
-from .._calls import Call, request_call
-from .._checks import Duration
-from .._clock import NEVER
+from .._api.options import check_key
+from .._api.queue import TaskQueue
+from .._api.settings import ServerDefaults
+from .._api.slot import Call, request_call
 from .._limits.parse import ConcurrencyLike
-from .._options import check_key
-from .._queue import TaskQueue
-from .._retry import Backoff, Retry
-from .._settings import ServerDefaults
+from .._support import checks
+from .._support.checks import Duration
+from .._time.clock import NEVER
+from .._values.retry import Backoff, Retry
 from ._attach import attach
 from ._rules import HttpRules
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 
-from .._outcome import Quota
+from .._values.outcome import Quota
 from ._times import number, plausible, seconds_until
 
 # In the name of every header that states a limit, so most replies need no closer look.

@@ -5,7 +5,7 @@ import re
 from collections.abc import Container
 from typing import NamedTuple
 
-from .._outcome import Kind, Quota
+from .._values.outcome import Kind, Quota
 from ._connection import BROKEN, FINAL, TIMED_OUT, Meaning
 from ._quotas import lone_reset
 from ._reply import Reply

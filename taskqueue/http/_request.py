@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from typing import Any, Protocol
 
-from .._calls import Call
-from .._outcome import Kind, Outcome
+from .._api.slot import Call
+from .._values.outcome import Kind, Outcome
 from . import _sdk
 from ._classify import fill_in
 from ._clients.exchange import Exchange

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from traceback import walk_tb
 from typing import Any
 
-from .._errors import TaskTimeout
+from .._values.errors import TaskTimeout
 from ._connection import came_from_another_process, causes
 from ._foreign import CLIENTS, attribute, host_of, package_of
 from ._reply import lower_headers, response_in, status_of

@@ -7,10 +7,10 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
-from .._errors import TaskFailed
-from .._log import logger, name_of
-from .._outcome import Kind, Outcome
-from .._reporter import describe
+from .._engine.reporter import describe
+from .._support.log import logger, name_of
+from .._values.errors import TaskFailed
+from .._values.outcome import Kind, Outcome
 from ._bodies import files_at_risk, marks_of, put_back
 from ._classify import MOST_BESIDE_A_RESPONSE, read_outcome, result_in
 from ._close import close_response

@@ -13,8 +13,8 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
-from .._errors import DeadlockError, GaveUp, QueueClosed, TaskTimeout
-from .._outcome import Kind, Outcome
+from .._values.errors import DeadlockError, GaveUp, QueueClosed, TaskTimeout
+from .._values.outcome import Kind, Outcome
 
 # These SDKs, and the many that are built like them, count their own retries in this header.
 RETRY_COUNT_HEADER = "x-stainless-retry-count"

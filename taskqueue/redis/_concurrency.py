@@ -6,9 +6,9 @@ from typing import Any
 
 from redis import Redis
 
-from .. import _checks as checks
-from .._clock import NEVER
 from .._limits.interface import Demand, Limit, Limiter, Owner, Permit
+from .._support import checks
+from .._time.clock import NEVER
 from ._link import Link
 from ._server import Server, lua
 

@@ -11,11 +11,11 @@ from uuid import uuid4
 
 from redis import Redis, exceptions
 
-from .._clock import NEVER
-from .._compat import start_thread
 from .._limits.interface import Owner
-from .._log import logger
-from .._wakeup import Wakeup
+from .._support.compat import start_thread
+from .._support.log import logger
+from .._support.wakeup import Wakeup
+from .._time.clock import NEVER
 from ._server import TIMEOUT, Server, Unreachable
 
 _RETRY_EVERY = 0.25

@@ -2,11 +2,11 @@
 
 from redis import Redis
 
-from .. import _checks as checks
 from .._limits.automatic import AutoRate
 from .._limits.fixed import Rate
 from .._limits.interface import Limit, Limiter, Owner
 from .._limits.parse import parse_limit
+from .._support import checks
 from ._rate_limiter import SharedRateLimiter
 from ._server import Server
 

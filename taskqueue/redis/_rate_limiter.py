@@ -5,11 +5,11 @@ from collections import deque
 from threading import Thread
 from typing import Any, NamedTuple
 
-from .._clock import NEVER
 from .._limits.automatic import AutoRate
 from .._limits.fixed import Rate
 from .._limits.interface import CATCH_UP, Cost, Demand, Limiter, Owner, Permit
-from .._outcome import Kind, Outcome
+from .._time.clock import NEVER
+from .._values.outcome import Kind, Outcome
 from ._link import Link
 from ._rate_format import Reservation, describe, key_of, parse_answer
 from ._server import Server, SharedRateError, lua

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from taskqueue._outcome import Kind
+from taskqueue._values.outcome import Kind
 from taskqueue.http._rules import HttpRules
 
 from .fakes import Response

@@ -2,7 +2,7 @@
 
 import pytest
 
-from taskqueue._outcome import Kind, Quota
+from taskqueue._values.outcome import Kind, Quota
 from taskqueue.http._rules import HttpRules
 
 from .fakes import Response

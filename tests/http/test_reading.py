@@ -11,7 +11,7 @@ from datetime import timedelta
 import pytest
 
 from taskqueue import Backoff, Retry, TaskTimeout, http_queue
-from taskqueue._outcome import Kind
+from taskqueue._values.outcome import Kind
 from taskqueue.http._rules import HttpRules
 
 from .clients import PATIENCE, Client, sdk_client, send_with

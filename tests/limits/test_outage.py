@@ -5,7 +5,7 @@ from collections import defaultdict
 import pytest
 
 from taskqueue._limits.outage import Blame, History, Outage, Patience
-from taskqueue._outcome import Kind, Outcome
+from taskqueue._values.outcome import Kind, Outcome
 
 KINDS = {
     "429": (Kind.REFUSED, 429),

@@ -5,13 +5,13 @@ from contextvars import Context
 import pytest
 
 from taskqueue import Rate, Retry
-from taskqueue._outcome import Kind, Outcome
-from taskqueue._reporter import Reporter
+from taskqueue._engine.reporter import Reporter
 from taskqueue._scheduling import controls, states
 from taskqueue._scheduling.gates import Runner
 from taskqueue._scheduling.job import Job, JobOptions
 from taskqueue._scheduling.scheduler import Scheduler
 from taskqueue._scheduling.states import JobState
+from taskqueue._values.outcome import Kind, Outcome
 
 
 class Recorder(Runner):

@@ -23,7 +23,7 @@ from tests.support.scripts import ROOT
 TARGETS = [
     *(f"_scheduling/{name}" for name in ("scheduler", "short_cut", "gatekeeper", "loans", "holds", "stall")),
     "_scheduling/refunds",
-    *("_limits/outage", "_limits/pacer", "_limits/window", "_safety/deadlock", "_calls", "_task"),
+    *("_limits/outage", "_limits/pacer", "_limits/window", "_safety/deadlock", "_api/slot", "_api/task"),
 ]
 # Those that are quickest to notice a break come first.
 TESTS = ["scheduling/test_states.py", "limits/test_outage.py", "runners/test_blocks.py", "test_events.py"]

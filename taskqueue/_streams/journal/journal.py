@@ -7,8 +7,8 @@ from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from ... import _checks as checks
-from ..._log import logger
+from ..._support import checks
+from ..._support.log import logger
 from . import plain
 from .store import Row, Store
 from .writer import Writer

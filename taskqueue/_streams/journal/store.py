@@ -11,7 +11,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..._compat import holding
+from ..._support.compat import holding
 from .copies import Copies
 
 APPLICATION_ID = int.from_bytes(b"tskq", "big")

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from ..._compat import start_thread
-from ..._wakeup import Wakeup
+from ..._support.compat import start_thread
+from ..._support.wakeup import Wakeup
 from .store import ROWS_PER_WRITE, Row, Store
 
 

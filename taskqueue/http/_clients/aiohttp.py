@@ -16,7 +16,7 @@ from typing import Any
 import aiohttp
 from aiohttp.helpers import TimeoutHandle, sentinel
 
-from ..._errors import TaskTimeout
+from ..._values.errors import TaskTimeout
 from .._reply import MOST_BODY
 from .exchange import Exchange, Sender, require_fields
 

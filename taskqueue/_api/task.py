@@ -10,13 +10,13 @@ from contextlib import suppress
 from types import FunctionType, MethodType
 from typing import Any, NoReturn, Protocol, TypeVar
 
-from ._compat import LeanFuture, WaitListener, running_loop
-from ._errors import GaveUp
-from ._log import logger, name_of
-from ._safety.deadlock import Goal
-from ._safety.interrupts import call_each
-from ._scheduling.job import Job
-from ._scheduling.states import CANCELLED, HOLDING_A_SLOT, RAISED, RETURNED, UNSETTLED
+from .._safety.deadlock import Goal
+from .._safety.interrupts import call_each
+from .._scheduling.job import Job
+from .._scheduling.states import CANCELLED, HOLDING_A_SLOT, RAISED, RETURNED, UNSETTLED
+from .._support.compat import LeanFuture, WaitListener, running_loop
+from .._support.log import logger, name_of
+from .._values.errors import GaveUp
 
 T = TypeVar("T")
 

@@ -13,14 +13,14 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any, Literal
 
-from ._errors import TaskFailed
-from ._events import Event, EventKind
-from ._failure import Failure
-from ._log import logger, name_of
-from ._outcome import Outcome
-from ._safety.interrupts import call_each
-from ._scheduling.job import Attempt, Job
-from ._scheduling.states import HOLDING_A_SLOT
+from .._safety.interrupts import call_each
+from .._scheduling.job import Attempt, Job
+from .._scheduling.states import HOLDING_A_SLOT
+from .._support.log import logger, name_of
+from .._values.errors import TaskFailed
+from .._values.events import Event, EventKind
+from .._values.failure import Failure
+from .._values.outcome import Outcome
 
 _LONG_HOLD = 10.0  # A hold this long looks like a hang unless it is explained.
 _NOTABLE_CHANGE = 1.25  # A limit is logged again once it has moved by this factor.

@@ -5,20 +5,20 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from . import _checks as checks
-from ._classifier import Classifier, Rules
-from ._clock import NEVER, Clock
-from ._events import Event
-from ._limits.automatic import AutoConcurrency, AutoRate, most_slots
-from ._limits.cost import check_fit, check_units
-from ._limits.fixed import StartsOnly
-from ._limits.interface import Cost, Limit
-from ._limits.keys import KeyLimits
-from ._limits.outage import Patience
-from ._limits.parse import parse_concurrency, parse_limits
-from ._limits.stated import StatedQuotas
-from ._retry import Retry
-from ._scheduling.controls import QueueLimits
+from .._engine.classifier import Classifier, Rules
+from .._limits.automatic import AutoConcurrency, AutoRate, most_slots
+from .._limits.cost import check_fit, check_units
+from .._limits.fixed import StartsOnly
+from .._limits.interface import Cost, Limit
+from .._limits.keys import KeyLimits
+from .._limits.outage import Patience
+from .._limits.parse import parse_concurrency, parse_limits
+from .._limits.stated import StatedQuotas
+from .._scheduling.controls import QueueLimits
+from .._support import checks
+from .._time.clock import NEVER, Clock
+from .._values.events import Event
+from .._values.retry import Retry
 
 PerKey: TypeAlias = KeyLimits | Callable[..., KeyLimits]
 

@@ -2,7 +2,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from ._checks import is_async
+from .._support.checks import is_async
 
 
 @dataclass(frozen=True)

@@ -12,26 +12,26 @@ from typing import Any
 
 from typing_extensions import Self
 
-from . import _checks as checks
-from ._checks import Duration
-from ._classifier import Classifier
-from ._clock import NEVER, Clock
-from ._engine import Engine
-from ._events import Event
-from ._failure import Failure
-from ._limits.interface import Limit
-from ._limits.parse import ConcurrencyLike, RateLike
-from ._log import logger
-from ._options import Options, check_key
-from ._retry import Retry
-from ._safety import process
-from ._scheduling import controls
-from ._scheduling.job import JobOptions
-from ._settings import PerKey, ServerDefaults, Settings
-from ._stats import Stats
-from ._submit import Submitter
-from ._task import Latch, Task
-from ._timer import RealClock
+from .._engine.classifier import Classifier
+from .._engine.engine import Engine
+from .._limits.interface import Limit
+from .._limits.parse import ConcurrencyLike, RateLike
+from .._safety import process
+from .._scheduling import controls
+from .._scheduling.job import JobOptions
+from .._support import checks
+from .._support.checks import Duration
+from .._support.log import logger
+from .._time.clock import NEVER, Clock
+from .._time.real_clock import RealClock
+from .._values.events import Event
+from .._values.failure import Failure
+from .._values.retry import Retry
+from .._values.stats import Stats
+from .options import Options, check_key
+from .settings import PerKey, ServerDefaults, Settings
+from .submit import Submitter
+from .task import Latch, Task
 
 _serials = count(1)
 

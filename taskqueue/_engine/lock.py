@@ -13,9 +13,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
-from ._compat import Thread, ownership_test, start_thread
-from ._safety.interrupts import call_each, log_unless_signal, wake_own_loop
-from ._scheduling.scheduler import NOTHING_TO_START
+from .._safety.interrupts import call_each, log_unless_signal, wake_own_loop
+from .._scheduling.scheduler import NOTHING_TO_START
+from .._support.compat import Thread, ownership_test, start_thread
 
 T = TypeVar("T")
 

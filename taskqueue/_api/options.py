@@ -4,13 +4,13 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from . import _checks as checks
-from ._engine import Engine
-from ._limits.cost import parse_cost
-from ._limits.interface import ONE_START, Cost
-from ._retry import Retry
-from ._scheduling.job import JobOptions
-from ._settings import Settings
+from .._engine.engine import Engine
+from .._limits.cost import parse_cost
+from .._limits.interface import ONE_START, Cost
+from .._scheduling.job import JobOptions
+from .._support import checks
+from .._values.retry import Retry
+from .settings import Settings
 
 
 def _check_priority(priority: object) -> float:

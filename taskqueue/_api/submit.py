@@ -19,23 +19,23 @@ from typing import Any, TypedDict, TypeVar, cast, overload
 
 from typing_extensions import ParamSpec, Unpack
 
-from . import _checks as checks
-from ._calls import Slot, nested
-from ._checks import Duration, is_async
-from ._compat import running_loop
-from ._current import enclosing, get_running
-from ._engine import Engine
-from ._limits.interface import ONE_START
-from ._options import Options
-from ._retry import Retry
-from ._runners.loops import LoopRunner
-from ._scheduling.job import EMPTY_CONTEXT, NO_RETRY, Job, JobOptions
-from ._streams.async_stream import AsyncStream
-from ._streams.journal.journal import Codec
-from ._streams.mapping import map_in_order
-from ._streams.settings import stream_settings
-from ._streams.stream import Stream
-from ._task import HiddenTask, Latch, Task
+from .._engine.engine import Engine
+from .._limits.interface import ONE_START
+from .._runners.loops import LoopRunner
+from .._scheduling.job import EMPTY_CONTEXT, NO_RETRY, Job, JobOptions
+from .._streams.async_stream import AsyncStream
+from .._streams.journal.journal import Codec
+from .._streams.mapping import map_in_order
+from .._streams.settings import stream_settings
+from .._streams.stream import Stream
+from .._support import checks
+from .._support.checks import Duration, is_async
+from .._support.compat import running_loop
+from .._values.retry import Retry
+from .current import enclosing, get_running
+from .options import Options
+from .slot import Slot, nested
+from .task import HiddenTask, Latch, Task
 
 P = ParamSpec("P")
 T = TypeVar("T")

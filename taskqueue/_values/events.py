@@ -2,7 +2,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-from ._failure import Failure
+from .failure import Failure
 
 EventKind: TypeAlias = Literal[
     "started", "retrying", "succeeded", "failed", "cancelled", "limit_changed", "held", "gave_up"

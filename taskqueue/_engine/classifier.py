@@ -6,16 +6,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from . import _checks as checks
-from ._checks import Duration
-from ._errors import TaskFailed, TaskTimeout
-from ._failure import Failure, On, ask
-from ._limits.interface import Limiter
-from ._log import logger, name_of
-from ._outcome import Kind, Outcome
-from ._reporter import describe, name_of_job
-from ._safety.interrupts import came_from_signal
-from ._scheduling.job import Attempt, Job
+from .._limits.interface import Limiter
+from .._safety.interrupts import came_from_signal
+from .._scheduling.job import Attempt, Job
+from .._support import checks
+from .._support.checks import Duration
+from .._support.log import logger, name_of
+from .._values.errors import TaskFailed, TaskTimeout
+from .._values.failure import Failure, On, ask
+from .._values.outcome import Kind, Outcome
+from .reporter import describe, name_of_job
 
 _NEVER_RETRIED = (KeyboardInterrupt, SystemExit, asyncio.CancelledError, concurrent.futures.CancelledError)
 _TIMEOUTS = (TimeoutError, asyncio.TimeoutError)

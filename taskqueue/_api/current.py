@@ -4,11 +4,11 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeAlias
 
-from . import _checks as checks
-from ._checks import Duration
-from ._scheduling.job import Attempt
-from ._scheduling.loans import holds_slot
-from ._task import Latch
+from .._scheduling.job import Attempt
+from .._scheduling.loans import holds_slot
+from .._support import checks
+from .._support.checks import Duration
+from .task import Latch
 
 
 class Supervisor(Protocol):

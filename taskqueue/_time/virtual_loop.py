@@ -5,8 +5,8 @@ import selectors
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from ._clock import NEVER
-from ._runners.loops import CloseDetector
+from .._runners.loops import CloseDetector
+from .clock import NEVER
 
 T = TypeVar("T")
 

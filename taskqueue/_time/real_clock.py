@@ -3,9 +3,9 @@
 import threading
 import time
 
-from ._clock import NEVER, Clock, Sleeper
-from ._compat import LINGER, start_thread
-from ._wakeup import Wakeup
+from .._support.compat import LINGER, start_thread
+from .._support.wakeup import Wakeup
+from .clock import NEVER, Clock, Sleeper
 
 _LONGEST_SLEEP = 3600.0  # A lock's timeout overflows long before a float does.
 

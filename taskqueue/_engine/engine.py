@@ -13,30 +13,30 @@ from functools import lru_cache, partial
 from types import MethodType
 from typing import Any
 
-from ._clock import NEVER
-from ._current import get_running, set_running
-from ._errors import TaskTimeout
-from ._events import Event
-from ._limits.interface import Cost
-from ._limits.keys import KeyLimits
-from ._lock import CALLBACKS_ELSEWHERE, QueueLock
-from ._outcome import Outcome
-from ._reporter import Reporter
-from ._runners import executor
-from ._runners.caller import CallingThreads
-from ._runners.loops import Loops, OnLoop
-from ._runners.threads import Pool
-from ._safety.blocking import BlockingWaits
-from ._safety.interrupts import wake_own_loop
-from ._scheduling import controls, short_cut, snapshot, states
-from ._scheduling.job import Attempt, Job, Promise
-from ._scheduling.lifecycle import ENDED, OPEN
-from ._scheduling.repair import repair_after_interrupt
-from ._scheduling.scheduler import NOTHING_TO_START, PLAIN_SUCCESS, Scheduler
-from ._scheduling.states import DONE, RUNNING, STARTING
-from ._settings import Settings
-from ._stats import Stats
-from ._task import Latch, Task
+from .._api.current import get_running, set_running
+from .._api.settings import Settings
+from .._api.task import Latch, Task
+from .._limits.interface import Cost
+from .._limits.keys import KeyLimits
+from .._runners import executor
+from .._runners.caller import CallingThreads
+from .._runners.loops import Loops, OnLoop
+from .._runners.threads import Pool
+from .._safety.blocking import BlockingWaits
+from .._safety.interrupts import wake_own_loop
+from .._scheduling import controls, short_cut, snapshot, states
+from .._scheduling.job import Attempt, Job, Promise
+from .._scheduling.lifecycle import ENDED, OPEN
+from .._scheduling.repair import repair_after_interrupt
+from .._scheduling.scheduler import NOTHING_TO_START, PLAIN_SUCCESS, Scheduler
+from .._scheduling.states import DONE, RUNNING, STARTING
+from .._time.clock import NEVER
+from .._values.errors import TaskTimeout
+from .._values.events import Event
+from .._values.outcome import Outcome
+from .._values.stats import Stats
+from .lock import CALLBACKS_ELSEWHERE, QueueLock
+from .reporter import Reporter
 
 
 @lru_cache(maxsize=256)

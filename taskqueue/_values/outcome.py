@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from enum import IntEnum, auto
 
-from ._failure import Failure
+from .failure import Failure
 
 
 class Kind(IntEnum):

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
-from . import _checks as checks
-from ._checks import Duration
-from ._failure import On, check_on
+from .._support import checks
+from .._support.checks import Duration
+from .failure import On, check_on
 
 _LONGEST = sys.float_info.max / 4  # Still finite after jitter, and when added to the time.
 

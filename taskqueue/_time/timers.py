@@ -5,7 +5,7 @@ from heapq import heapify, heappop, heappush
 from itertools import count
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from .._clock import NEVER
+from .clock import NEVER
 
 T = TypeVar("T")
 

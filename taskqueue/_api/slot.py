@@ -12,19 +12,19 @@ from contextvars import Context
 from types import TracebackType
 from typing import Any
 
-from ._compat import running_loop
-from ._current import Running, enclosing, get_running, set_running
-from ._engine import Engine
-from ._errors import DeadlockError, QueueClosed, TaskTimeout
-from ._limits.interface import ONE_START
-from ._outcome import Outcome
-from ._runners.caller import CallingCoroutines
-from ._safety.blocking import INTERRUPTED
-from ._scheduling.job import EMPTY_CONTEXT, NO_KEYWORDS, Attempt, Job, JobOptions
-from ._scheduling.scheduler import NOTHING_TO_START, PLAIN_SUCCESS
-from ._scheduling.states import NEW, RAISED, STARTING, UNSETTLED
-from ._stats import State
-from ._wakeup import Wakeup
+from .._engine.engine import Engine
+from .._limits.interface import ONE_START
+from .._runners.caller import CallingCoroutines
+from .._safety.blocking import INTERRUPTED
+from .._scheduling.job import EMPTY_CONTEXT, NO_KEYWORDS, Attempt, Job, JobOptions
+from .._scheduling.scheduler import NOTHING_TO_START, PLAIN_SUCCESS
+from .._scheduling.states import NEW, RAISED, STARTING, UNSETTLED
+from .._support.compat import running_loop
+from .._support.wakeup import Wakeup
+from .._values.errors import DeadlockError, QueueClosed, TaskTimeout
+from .._values.outcome import Outcome
+from .._values.stats import State
+from .current import Running, enclosing, get_running, set_running
 
 _USED = "a slot() can be entered only once: call queue.slot() anew for each block"
 _CANCELLATIONS = (asyncio.CancelledError, concurrent.futures.CancelledError, GeneratorExit, KeyboardInterrupt)

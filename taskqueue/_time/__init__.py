@@ -1,0 +1,1 @@
+"""Clocks, real and virtual, and a heap of things that fall due."""
