@@ -2,8 +2,12 @@
 PYTHON ?= python3
 TAG := $(shell $(PYTHON) -c "import sys; print('%d.%d' % sys.version_info[:2] + getattr(sys, 'abiflags', ''))")
 VENVS := .venvs/$(TAG)
-# The extra that `make test` installs. `test-core` leaves out the third-party clients, whose tests then skip.
+# The extra that `make test` installs. `test-clients` leaves out the SDKs, and `test-core` most clients too.
+# Their tests then skip.
 TEST_EXTRA ?= test
+# Many tests wait for a subprocess or a server, so there are more workers than cores. WORKERS=0 is for a debugger.
+WORKERS ?= 3
+PYTEST = -m pytest --numprocesses $(WORKERS) --dist worksteal
 OPERATIONS ?= 1500000
 
 .PHONY: demo test test-valkey test-oldest-redis lint bench coverage soak soak-one mutate clean
@@ -13,14 +17,14 @@ demo: $(VENVS)-demo/ready
 	$(<D)/bin/python docs/examples/demo.py
 
 test: $(VENVS)-$(TEST_EXTRA)/ready
-	$(<D)/bin/python -m pytest $(ARGS)
+	$(<D)/bin/python $(PYTEST) $(ARGS)
 
 test-valkey: $(VENVS)-test/ready
-	server=$$(bash .ci/valkey) && TASKQUEUE_REDIS_SERVER=$$server $(<D)/bin/python -m pytest tests/redis $(ARGS)
+	server=$$(bash .ci/valkey) && TASKQUEUE_REDIS_SERVER=$$server $(<D)/bin/python $(PYTEST) tests/redis $(ARGS)
 
 # `make test` has the newest.
 test-oldest-redis: $(VENVS)-test-oldest-redis/ready
-	$(<D)/bin/python -m pytest tests/redis $(ARGS)
+	$(<D)/bin/python $(PYTEST) tests/redis $(ARGS)
 
 lint: $(VENVS)-lint/ready
 	$(<D)/bin/ruff check .

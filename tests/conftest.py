@@ -10,6 +10,22 @@ from tests.support.tasks import CoroutineBlocks, Coroutines, ThreadBlocks, Threa
 
 STYLES = {"threads": Threads, "coroutines": Coroutines}
 BLOCK_STYLES = {"thread blocks": ThreadBlocks, "coroutine blocks": CoroutineBlocks}
+SLOW_SUITES = (
+    "tests/redis/",
+    "tests/http/test_nginx.py",
+    "tests/http/test_sdks.py",
+    "tests/http/test_third_party.py",
+    "tests/test_docs.py",
+    "tests/test_examples.py",
+    "tests/test_packaging.py",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.startswith(SLOW_SUITES):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_generate_tests(metafunc):
