@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
+from dataclasses import fields
 from itertools import accumulate
 from typing import get_args
 
@@ -16,7 +17,7 @@ except ImportError as error:
 from ._api.queue import TaskQueue
 from ._scheduling.snapshot import queue_rate
 from ._values.events import Event
-from ._values.stats import Reason, State
+from ._values.stats import Reason, RequestStats, State, Stats
 
 __all__ = ["QueueCollector"]
 
@@ -118,6 +119,7 @@ class QueueCollector(Collector):
                 for value in values:
                     choices.add_metric([name, value], getattr(stats, field) == value)
             yield choices
+        yield from _counts_of_requests(snapshots)
         yield self._rates_per_second()
         yield from self._histograms()
 
@@ -139,3 +141,12 @@ class QueueCollector(Collector):
                 buckets = zip([*map(str, _BOUNDS), "+Inf"], accumulate(timings.counts[field]), strict=True)
                 family.add_metric([name], list(buckets), timings.sums[field])
             yield family
+
+
+def _counts_of_requests(snapshots: dict[str, Stats]) -> Iterator[Metric]:
+    for field in fields(RequestStats):
+        description = f"As taskqueue_{field.name}, for the requests of attached clients."
+        family = CounterMetricFamily(f"taskqueue_requests_{field.name}", description, labels=["queue"])
+        for name, stats in snapshots.items():
+            family.add_metric([name], getattr(stats.requests, field.name))
+        yield family

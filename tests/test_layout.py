@@ -9,6 +9,8 @@ import pytest
 
 from tests.support.scripts import ROOT
 
+SCHEDULER = ("taskqueue._scheduling.", "taskqueue._admission.")
+
 
 @pytest.fixture(scope="module")
 def modules():
@@ -50,7 +52,7 @@ def test_no_modules_import_each_other(modules):
     graphlib.TopologicalSorter(graph).prepare()
 
 
-@pytest.mark.parametrize("package", ["_scheduling", "_limits"])
+@pytest.mark.parametrize("package", ["_scheduling", "_admission", "_limits"])
 def test_the_pure_packages_use_no_clock_loop_or_socket(modules, package):
     imported = {it for name in modules if f".{package}." in name for it in imports_of(name, modules)}
     assert imported and not imported & {"time", "asyncio", "socket"}
@@ -63,8 +65,10 @@ def test_nothing_outside_the_scheduler_writes_its_state(modules):
         "job",
         "attempt",
         "gate",
-        "key_gate",
-        "gates",
+        "admission",
+        "ticket",
+        "grant",
+        "site",
         "lane",
         "runner",
         "counters",
@@ -86,12 +90,13 @@ def test_nothing_outside_the_scheduler_writes_its_state(modules):
     owned = {
         node.attr
         for name, tree in modules.items()
-        if name.startswith("taskqueue._scheduling.")
+        if name.startswith(SCHEDULER)
         for node in written_attributes(tree)
     }
     assert {"state", "running", "waiting", "succeeded", "timer", "parked"} <= owned
     # What the caller puts in a job, the list of calls for after unlocking, and a note that is only passed on.
-    owned -= {"options", "after_unlock", "bodies"}
+    owned -= {"terms", "after_unlock", "guard"}
+    owned -= {"jobs", "requests"}  # Their `add` is a command, not that of a set.
 
     offences = []
     for name, tree in modules.items():
@@ -101,9 +106,11 @@ def test_nothing_outside_the_scheduler_writes_its_state(modules):
                 changed.append(node.value)
             elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) in mutators:
                 changed.append(node.func.value)
-        for node in changed if not name.startswith("taskqueue._scheduling.") else ():
+        for node in changed if not name.startswith(SCHEDULER) else ():
             *path, attribute = ast.unparse(node).split(".")
-            is_a_runners_own = path == ["self"] and "._runners." in name and attribute in ("running", "jobs")
+            is_a_runners_own = (
+                path == ["self"] and "._runners." in name and attribute in ("running", "tickets")
+            )
             if attribute in owned and (names & {part.strip("_") for part in path} or is_a_runners_own):
                 offences.append(f"{name}:{node.lineno} {ast.unparse(node)}")
     assert offences == []

@@ -45,7 +45,9 @@ def test_every_figure_is_exported_under_its_queues_name(timeline):
         "cooldown_seconds_total": 7,
     }
     exported = {sample.name.removeprefix("taskqueue_").replace("_seconds", "") for sample in samples}
-    assert [f.name for f in dataclasses.fields(t.stats) if not exported & {f.name, f"{f.name}_total"}] == []
+    names = [field.name for field in dataclasses.fields(t.stats) if field.name != "requests"]
+    names += [f"requests_{field.name}" for field in dataclasses.fields(t.stats.requests)]
+    assert [name for name in names if not exported & {name, f"{name}_total"}] == []
     states = {s.labels["queue"]: s.labels["state"] for s in samples if "state" in s.labels and s.value}
     assert states == {name: "paused", "plain": "running"}
     assert [s.labels for s in samples if "reason" in s.labels and s.value] == [

@@ -5,7 +5,6 @@ from contextvars import ContextVar
 from typing import Any, Protocol, TypeAlias
 
 from .._scheduling.job import Attempt
-from .._scheduling.loans import holds_slot
 from .._support import checks
 from .._support.checks import Duration
 from .task import Latch
@@ -32,7 +31,10 @@ def enclosing() -> tuple[Running, ...]:
     running = get_running()
     if running is None:
         return ()
-    return tuple(it for it in (running, *running[1].job.options.enclosing) if holds_slot(it[1]))
+    outer = running[1].ticket.terms.enclosing
+    if not outer:
+        return () if running[1].is_over else (running,)
+    return tuple(it for it in (running, *outer) if not it[1].is_over)
 
 
 class Signal:

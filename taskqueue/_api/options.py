@@ -4,10 +4,10 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from .._admission.ticket import Terms
 from .._engine.engine import Engine
 from .._limits.cost import parse_cost
 from .._limits.interface import ONE_START, Cost
-from .._scheduling.job import JobOptions
 from .._support import checks
 from .._values.retry import Retry
 from .settings import Settings
@@ -35,7 +35,7 @@ _CHECKS: dict[str, Callable[[object], Any]] = {
 
 @dataclass(frozen=True)
 class Options:
-    fixed: JobOptions
+    fixed: Terms
     computed: Mapping[str, Callable[..., object]] = field(default_factory=dict)
 
     @property
@@ -70,7 +70,7 @@ class Options:
 
     def for_task(
         self, engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any], paid: Cost = ONE_START
-    ) -> JobOptions:
+    ) -> Terms:
         """Runs user code, and raises if the task could never start. A block with no cost goes by `paid`."""
         options, settings = self.fixed.copy(), engine.settings
         for name, fn in self.computed.items():

@@ -12,13 +12,13 @@ from typing import Any
 
 from typing_extensions import Self
 
+from .._admission.ticket import Terms
 from .._engine.classifier import Classifier
 from .._engine.engine import Engine
 from .._limits.interface import Limit
 from .._limits.parse import ConcurrencyLike, RateLike
 from .._safety import process
 from .._scheduling import controls
-from .._scheduling.job import JobOptions
 from .._support import checks
 from .._support.checks import Duration
 from .._support.log import logger
@@ -94,7 +94,7 @@ class TaskQueue(Submitter, Executor):
         )
         settings.use_limits(settings.checked_rates(rate), settings.checked_cap(concurrency))
         has_shared_key = (server or per_key) and not callable(per_key)
-        options = JobOptions(
+        options = Terms(
             key_limits=settings.limits_of(None) if has_shared_key else None,
             retry=settings.checked_retry(retry),
             has_default_retry=server is not None and server.has_default_retry,
@@ -122,8 +122,7 @@ class TaskQueue(Submitter, Executor):
     @property
     def pending(self) -> int:
         """The slots in use."""
-        scheduler = self._engine.scheduler
-        return self._engine.lock.read(lambda: scheduler.tasks.running + scheduler.requests.running)
+        return self._engine.lock.read(lambda: self._engine.scheduler.running)
 
     def stats(self, *, key: Hashable = None) -> Stats:
         """A consistent snapshot of the state and the counters, of the whole queue or of one key."""
@@ -185,21 +184,21 @@ class TaskQueue(Submitter, Executor):
 
     def cooldown_for(self, seconds: Duration, *, key: Hashable = None) -> None:
         """Start nothing, or nothing of this key, for `seconds`. Of overlapping calls the latest end wins."""
-        length = self._engine.classifier.capped_cooldown("seconds", seconds)
+        length = self._engine.settings.classifier.capped_cooldown("seconds", seconds)
         limits = None if key is None else self._engine.key_limits(check_key(key))
         self._control(controls.cool_down, length, key, limits)
 
     def pause(self) -> None:
         """Start nothing until `resume()`. Running tasks finish, and retry delays are frozen."""
-        self._engine.lock.run(self._engine.scheduler.change_state, "pause")
+        self._engine.lock.run(self._engine.scheduler.lifecycle.change, "pause")
 
     def resume(self) -> None:
         """End a pause."""
-        self._engine.lock.run(self._engine.scheduler.change_state, "resume")
+        self._engine.lock.run(self._engine.scheduler.lifecycle.change, "resume")
 
     def stop(self) -> None:
         """As `pause()`, but until the next task is added."""
-        self._engine.lock.run(self._engine.scheduler.change_state, "stop")
+        self._engine.lock.run(self._engine.scheduler.lifecycle.change, "stop")
 
     def abort(self, reason: object = None) -> None:
         """Abort every task and refuse new ones. Does not wait; `on_idle()` tells when all have ended."""

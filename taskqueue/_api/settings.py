@@ -5,13 +5,13 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
+from .._admission.health import Patience
 from .._engine.classifier import Classifier, Rules
-from .._limits.automatic import AutoConcurrency, AutoRate, most_slots
+from .._limits.automatic import AutoConcurrency, AutoRate, CapBesideSharedRate, RateBelowGiven, most_slots
 from .._limits.cost import check_fit, check_units
 from .._limits.fixed import StartsOnly
 from .._limits.interface import Cost, Limit
 from .._limits.keys import KeyLimits
-from .._limits.outage import Patience
 from .._limits.parse import parse_concurrency, parse_limits
 from .._limits.stated import StatedQuotas
 from .._scheduling.controls import QueueLimits
@@ -132,7 +132,7 @@ class Settings:
         if self.server is None:
             return given or _NO_LIMITS
         if callable(self.per_key):
-            return self._with_defaults(given, False, False)
+            return self._with_defaults(given, is_request, False)
         case = is_request, key is not None
         if case not in self._completed:
             self._completed[case] = self._with_defaults(given, is_request, key is not None)
@@ -141,13 +141,17 @@ class Settings:
     def _with_defaults(self, given: KeyLimits | None, is_request: bool, is_named: bool) -> KeyLimits:
         assert self.server is not None and self.patience is not None
         stated, server = StatedQuotas(self.patience.named_wait), self.server
+        is_rate_shared = any(rate.is_found_for_all for rate in self.limits.rates)
+        found_cap = CapBesideSharedRate() if is_rate_shared else AutoConcurrency()
+        given_rate = min((rate.starts_per_second for rate in self.limits.rates), default=NEVER)
+        found_rate = RateBelowGiven(given=given_rate) if given_rate < NEVER and is_request else AutoRate()
         if given is None:  # The queue's own automatic rate serves its tasks, and its cap those with no key.
-            has_rate = is_request and not any(rate.is_found_for_all for rate in self.limits.rates)
-            rates: list[Limit] = [AutoRate(), stated] if has_rate else [stated]
+            has_rate = is_request and not is_rate_shared
+            rates: list[Limit] = [found_rate, stated] if has_rate else [stated]
             has_cap = server.finds_caps and (is_request or is_named)
-            return KeyLimits("auto" if has_cap else None, rate=rates if server.finds_rates else None)
-        rates = [AutoRate()] if "rate" in given.left_out else list(given.rate)
-        cap = "auto" if "concurrency" in given.left_out else given.concurrency
+            return KeyLimits(found_cap if has_cap else None, rate=rates if server.finds_rates else None)
+        rates = [found_rate] if "rate" in given.left_out else list(given.rate)
+        cap = found_cap if "concurrency" in given.left_out else given.concurrency
         return KeyLimits(cap, rate=[*rates, stated] if rates else None)
 
     # Costs

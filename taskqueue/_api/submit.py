@@ -19,10 +19,11 @@ from typing import Any, TypedDict, TypeVar, cast, overload
 
 from typing_extensions import ParamSpec, Unpack
 
+from .._admission.ticket import NO_RETRY, Terms
 from .._engine.engine import Engine
 from .._limits.interface import ONE_START
 from .._runners.loops import LoopRunner
-from .._scheduling.job import EMPTY_CONTEXT, NO_RETRY, Job, JobOptions
+from .._scheduling.job import EMPTY_CONTEXT, Job
 from .._streams.async_stream import AsyncStream
 from .._streams.journal.journal import Codec
 from .._streams.mapping import map_in_order
@@ -32,9 +33,9 @@ from .._support import checks
 from .._support.checks import Duration, is_async
 from .._support.compat import running_loop
 from .._values.retry import Retry
-from .current import enclosing, get_running
+from .current import enclosing
 from .options import Options
-from .slot import Slot, nested
+from .slot import Slot, nested, new_slot
 from .task import HiddenTask, Latch, Task
 
 P = ParamSpec("P")
@@ -54,7 +55,7 @@ class TaskOptions(TypedDict, total=False):
 
 class Submitter:
     _engine: Engine
-    _slot_options: JobOptions | None = None
+    _slot_options: Terms | None = None
 
     def _use(self, options: Options) -> None:
         self._options = options
@@ -178,8 +179,8 @@ class Submitter:
     def fire(self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
         """`add` with no handle. Returning `False` counts as a failure, and a final failure is logged."""
         job = self._job(fn, args, kwargs, running_loop())
-        job.options = job.options.copy()
-        job.options.is_fired = True
+        job.terms = job.terms.copy()
+        job.terms.is_fired = True
         self._engine.add(job, is_async(fn))
 
     @overload
@@ -342,21 +343,21 @@ class Submitter:
         @functools.wraps(fn)
         def blocking(*args: Any, **kwargs: Any) -> Any:
             job, on_loop = self._job(fn, args, kwargs, None), is_async(fn)
-            job.options = nested(self._engine, job.options, needs_worker=not on_loop)
+            job.terms = nested(self._engine, job.terms, needs_worker=not on_loop)
             return self._put(job, on_loop).result()
 
         @functools.wraps(fn)
         async def awaiting(*args: Any, **kwargs: Any) -> Any:
             job = self._job(fn, args, kwargs, asyncio.get_running_loop())
-            job.options = nested(self._engine, job.options)
+            job.terms = nested(self._engine, job.terms)
             task: Task[Any] = Task(self._engine, job)
             try:
                 await self._put_async(job, task)
                 return await task
             except asyncio.CancelledError:
                 # As with the bare coroutine, its clean-up is over before its caller hears of the cancel.
-                attempt = job.attempt
-                runner = attempt and attempt.runner
+                attempt = job.grant
+                runner = attempt.site if attempt else None
                 if attempt and isinstance(runner, LoopRunner) and (running := runner.tasks.get(attempt)):
                     await asyncio.wait([running])  # A bare await would pass on anyio's repeats.
                 raise
@@ -381,12 +382,14 @@ class Submitter:
                 raise TypeError(
                     f"a slot() has no arguments to compute its {names} from: give options() a value"
                 )
-            costs = [attempt.job.options.cost for owner, attempt, _ in enclosing() if owner is engine]
+            costs = [
+                attempt.ticket.terms.cost for owner, attempt, _ in enclosing() if owner is engine.attempts
+            ]
             paid = next((cost for cost in costs if cost is not ONE_START), ONE_START)
             options = self._options.for_task(engine, (), {}, paid)
             options.is_call, options.retry, options.has_default_retry = True, NO_RETRY, False
             self._slot_options = options.for_sharing() if self._shared_options else None
-        return Slot(engine, options if get_running() is None else nested(engine, options))
+        return new_slot(engine, options)
 
     def options(self, **options: Unpack[TaskOptions]) -> "QueueView":
         """A view of the queue whose tasks have these options. It has all the ways to add work.

@@ -105,7 +105,7 @@ class Task(LeanFuture[T]):
     def attempts(self) -> int:
         """How often the task has been started so far."""
         job = self._job
-        attempt = job and job.attempt
+        attempt = job.grant if job else None
         return attempt.number if attempt else getattr(self, "_attempts", 0)
 
     def cancelled(self) -> bool:
@@ -163,8 +163,8 @@ class Task(LeanFuture[T]):
     def _settle(self, status: int, value: Any, is_logged: bool = False) -> Callable[[], object] | None:
         if self._status == UNSETTLED:
             job = self._job
-            if job is not None and job.attempt is not None:
-                self._attempts = job.attempt.number
+            if job is not None and job.grant is not None:
+                self._attempts = job.grant.number
             if status == RAISED:
                 is_logged |= issubclass(type(value), GaveUp)  # Also where a task passes on its request's.
                 unread = None if is_logged or job is None else (self._owner.name, name_of(job.fn))

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from .._safety.interrupts import call_each, log_unless_signal, wake_own_loop
-from .._scheduling.scheduler import NOTHING_TO_START
+from .._scheduling.replies import CALLBACKS_ELSEWHERE, NOTHING_TO_START
 from .._support.compat import Thread, ownership_test, start_thread
 
 T = TypeVar("T")
@@ -22,25 +22,11 @@ T = TypeVar("T")
 # What one command left to do after unlocking, last first.
 Batch: TypeAlias = list[Callable[[], object]]
 
-CALLBACKS_ELSEWHERE = object()  # A command returns this if its thread has no time for user code.
 _YIELDS = range(20)
 
 
 class QueueLock:
-    def __init__(
-        self,
-        name: str,
-        now: Callable[[], float],
-        after_unlock: list[Callable[[], object]],
-        after_command: Callable[[float, int | None], Any],
-        claim: Callable[[float, int], Any],
-        repair: Callable[[float], None],
-    ) -> None:
-        """One of the last three follows each command.
-
-        That is `after_command` as a rule, `claim` for a worker whose command left nothing to start, and
-        `repair` if the command was stopped halfway.
-        """
+    def __init__(self, name: str, now: Callable[[], float], after_unlock: list[Callable[[], object]]) -> None:
         self.is_inherited = False  # It was copied by a fork, and belongs to the parent process.
         self.after_unlock = after_unlock
         self.to_wake: list[threading.Lock] = []  # Of threads that sleep until a task is settled.
@@ -49,11 +35,23 @@ class QueueLock:
         self.callback_threads: list[Thread] = []
         self._name = name
         self._now = now
-        self._after_command = after_command
-        self._claim = claim
-        self._repair = repair
         self._draining: set[int] = set()
         self.renew()
+
+    def follow_commands_with(
+        self,
+        after_command: Callable[[float, int | None], Any],
+        claim: Callable[[float, int], Any],
+        repair: Callable[[float], None],
+    ) -> None:
+        """One of these follows each command.
+
+        That is `after_command` as a rule, `claim` for a worker whose command left nothing to start, and
+        `repair` if the command was stopped halfway.
+        """
+        self.after_command = after_command
+        self._claim = claim
+        self._repair = repair
 
     def renew(self) -> None:
         # It is re-entrant only so that it knows its owner, and so that a signal handler may read the counts.
@@ -63,7 +61,8 @@ class QueueLock:
     def run(self, command: Callable[..., object], *args: Any) -> Any:
         """Call `command(now, *args)` under the lock, and then what it left to do.
 
-        Returns the command's result, or `None` if it had to be deferred.
+        Returns the command's result, or `None` if it had to be deferred. That may be a `Reply`, or a
+        function that says, once all has been dispatched, whether to run the callbacks elsewhere.
         """
         result = self.run_pair(_spread, command, args, None)
         wake_own_loop()
@@ -85,7 +84,7 @@ class QueueLock:
             try:
                 result = command(now, first, second)
                 if result is not NOTHING_TO_START:
-                    following = self._after_command(now, worker)
+                    following = self.after_command(now, worker)
                 elif worker is not None:
                     following = self._claim(now, worker)
                 if self.to_wake:
@@ -99,7 +98,7 @@ class QueueLock:
                     batch = self.after_unlock[::-1]
                     del self.after_unlock[:]
                     self.batches[id(batch)] = batch, threading.get_ident()
-                    if result is CALLBACKS_ELSEWHERE:
+                    if result is CALLBACKS_ELSEWHERE or (callable(result) and result()):
                         self._move_to_callback_thread(batch)
         finally:
             try:  # noqa: SIM105 (Ctrl-C could land in `suppress`, and leave the lock held)

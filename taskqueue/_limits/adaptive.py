@@ -1,5 +1,6 @@
 """A rate that a strategy moves between two bounds, one decision per interval."""
 
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -9,7 +10,7 @@ from .._support.checks import Duration
 from .._time.clock import NEVER
 from .._values.failure import On, check_on
 from .._values.outcome import Outcome
-from .interface import Demand, Limit, Limiter, Owner, Permit
+from .interface import Demand, Limit, Limiter, Owner, Permit, Status
 from .pacer import Pacer
 from .strategies import Decision, Observation, Strategy, aimd, linear
 
@@ -87,6 +88,10 @@ class AdaptiveRate(Limit):
     def largest_cost(self) -> float:
         return self.max
 
+    @property
+    def starts_per_second(self) -> float:
+        return self.max / self.per
+
     def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter:
         return (_SettledPacer if self.timing == "settled" else _IntervalPacer)(self, owner)
 
@@ -103,6 +108,7 @@ class _AdaptivePacer(Pacer):
         self._owner = owner
         self._set_rate((limit.min + limit.max + 1) // 2)
         self._errors = 0
+        self.next_decision = NEVER
         self._ends_at = -NEVER  # Of the current interval.
         self._skip_until = -NEVER
         self._wary_until = -NEVER  # An interval that begins before this is a skipped one, or the next.
@@ -120,8 +126,18 @@ class _AdaptivePacer(Pacer):
         self._ends_at = self._skip_until = self._wary_until = -NEVER
         self.next_decision = NEVER
 
-    def quiet_at(self) -> float:
-        return max(super().quiet_at(), self._ends_at, self._skip_until) + REMEMBER_FOR
+    def review(self, now: float, quiet_until: float, has_work: bool) -> float:
+        if max(self.next_decision, quiet_until) <= now:
+            self.next_decision = max(self.next_decision, quiet_until)
+            self._decide(now, has_work)
+        return max(self.next_decision, quiet_until)
+
+    def status(self) -> Status:
+        status = super().status()
+        return status._replace(quiet_at=max(status.quiet_at, self._ends_at, self._skip_until) + REMEMBER_FOR)
+
+    @abstractmethod
+    def _decide(self, now: float, has_work: bool) -> None: ...
 
     def _set_rate(self, rate: int) -> None:
         self.rate = self.count = rate
@@ -143,7 +159,7 @@ class _AdaptivePacer(Pacer):
             self._skip_until = at + self.per
             self._wary_until = at + 1.5 * self.per
         if self.rate != old:
-            self._owner.limit_changed("rate", old, self.rate, limit.on_change)
+            self._owner.rate_changed(old, self.rate, self.per, limit.on_change)
 
 
 def _checked(decision: object) -> Decision:
@@ -155,16 +171,16 @@ def _checked(decision: object) -> Decision:
 class _IntervalPacer(_AdaptivePacer):
     """Intervals follow each other without a break while things happen. Only those get a decision."""
 
-    def acquire(self, demand: Demand, now: float) -> Permit:
+    def take(self, demand: Demand, now: float) -> Permit:
         self._note_activity(now)
-        return super().acquire(demand, now)
+        return super().take(demand, now)
 
-    def record(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
+    def finish(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
         if outcome is not None:
             self._errors += self in outcome.refused_by
             self._note_activity(now)
 
-    def decide(self, now: float, has_work: bool) -> None:
+    def _decide(self, now: float, has_work: bool) -> None:
         # A timer that is a little late must not shift the intervals.
         at = self.next_decision if now - self.next_decision < self.per else now
         self._apply_strategy(at, has_work)
@@ -175,6 +191,7 @@ class _IntervalPacer(_AdaptivePacer):
             if self._ends_at <= now:
                 self._ends_at = now + self.per
             self.next_decision = self._ends_at
+            self._owner.look_again()
 
 
 class _SettledPacer(_AdaptivePacer):
@@ -190,23 +207,24 @@ class _SettledPacer(_AdaptivePacer):
             return NEVER
         return super().ready_at(demand, now)
 
-    def acquire(self, demand: Demand, now: float) -> Permit:
+    def take(self, demand: Demand, now: float) -> Permit:
         if self._unsettled is None:
             self._unsettled = set()
             self._ends_at = now + self.per
         self.next_decision = NEVER
-        permit = super().acquire(demand, now)
+        permit = super().take(demand, now)
         self._unsettled.add(permit)
         return permit
 
-    def record(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
+    def finish(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
         if self._unsettled is not None and permit in self._unsettled:
             self._unsettled.remove(permit)
             self._errors += outcome is not None and self in outcome.refused_by
             if not self._unsettled:
                 self.next_decision = self._ends_at
+                self._owner.look_again()
 
-    def decide(self, now: float, has_work: bool) -> None:
+    def _decide(self, now: float, has_work: bool) -> None:
         self._unsettled = None
         self._apply_strategy(now, has_work)
 
@@ -214,6 +232,6 @@ class _SettledPacer(_AdaptivePacer):
         super().pause()
         self._unsettled = None
 
-    def recount(self, held: list[Permit], unentered: list[Permit]) -> None:
-        super().recount(held, unentered)
+    def recount(self, held: list[Permit]) -> None:
+        super().recount(held)
         self.pause()

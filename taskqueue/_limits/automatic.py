@@ -10,7 +10,8 @@ from .._support import checks
 from .._values.failure import On, check_on
 from .finder import Finder, Start
 from .finder_rate import HIGHEST_RATE
-from .interface import Demand, Limit, Limiter, Owner, Permit
+from .finder_slots import FIRST_SLOTS
+from .interface import Demand, Limit, Limiter, Owner, Permit, Status
 from .window import Window
 
 
@@ -41,10 +42,20 @@ class AutoRate(Limit):
 
     def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter:
         """It also does the work of an `AutoConcurrency` beside it, as a refusal may be either's."""
-        slots = most_slots(together[-1]) if isinstance(together[-1], AutoConcurrency) else None
+        slots = _most_slots_among(together)
         if self.max is None:
             return Finder(owner, HIGHEST_RATE, slots, self.on, self.on_change)
         return _BoundedFinder(owner, self.max, slots, self.on, self.on_change)
+
+
+@dataclass(frozen=True)
+class RateBelowGiven(AutoRate):
+    """A host's rate, in a queue that was given one. It begins at that, and binds only after a refusal."""
+
+    given: float = HIGHEST_RATE
+
+    def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter:
+        return Finder(owner, HIGHEST_RATE, _most_slots_among(together), given_rate=self.given)
 
 
 @dataclass(frozen=True)
@@ -58,17 +69,35 @@ class AutoConcurrency(Limit):
         max: The most calls in flight ever to allow. It also keeps to half of the process's open files.
     """
 
-    is_automatic = is_cap = True
+    is_automatic = True
+    is_cap = True
+    hears_refusals = True
 
     max: int = 512
 
     def __post_init__(self) -> None:
         vars(self)["max"] = checks.count("max", self.max)
 
+    @property
+    def spare_slots(self) -> int:
+        return min(FIRST_SLOTS, most_slots(self))
+
     def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter | None:
         if any(isinstance(limit, AutoRate) for limit in together):
             return None
-        return Finder(owner, None, most_slots(self))
+        finder = Finder(owner, None, most_slots(self))
+        finder.hears_refusals = self.hears_refusals and not any(it.is_found_for_all for it in together)
+        return finder
+
+
+class CapBesideSharedRate(AutoConcurrency):
+    """It sees only its own process's calls, and would blame their number for a whole fleet's refusals."""
+
+    hears_refusals = False
+
+
+def _most_slots_among(limits: tuple[Limit, ...]) -> int | None:
+    return most_slots(limits[-1]) if isinstance(limits[-1], AutoConcurrency) else None
 
 
 def most_slots(limit: AutoConcurrency) -> int:
@@ -100,17 +129,20 @@ class _BoundedFinder(Finder):
     def ready_at(self, demand: Demand, now: float) -> float:
         return max(super().ready_at(demand, now), self._window.fits_at(1, self._count, self._per, now))
 
-    def acquire(self, demand: Demand, now: float) -> Start:
+    def take(self, demand: Demand, now: float) -> Start:
         self._window.reserved += 1
-        return super().acquire(demand, now)
+        return super().take(demand, now)
 
     def enter(self, permit: Permit, now: float) -> None:
-        self.forgo(permit, now)
+        super().enter(permit, now)
+        self._window.reserved = max(0, self._window.reserved - 1)
         permit.at = now
         self._window.record(permit)
 
-    def forgo(self, permit: Permit, now: float) -> None:
-        self._window.reserved = max(0, self._window.reserved - 1)
+    def release(self, permit: Permit, now: float) -> None:
+        super().release(permit, now)
+        if not permit.is_entered:
+            self._window.reserved = max(0, self._window.reserved - 1)
 
     def refund(self, permit: Permit, now: float) -> None:
         super().refund(permit, now)
@@ -121,12 +153,13 @@ class _BoundedFinder(Finder):
         if isinstance(old, _BoundedFinder):
             self._window = old._window if sole_heir else old._window.copy()
 
-    def recount(self, held: list[Permit], unentered: list[Permit]) -> None:
-        super().recount(held, unentered)
-        self._window.reserved = len(unentered)
+    def recount(self, held: list[Permit]) -> None:
+        super().recount(held)
+        self._window.reserved = sum(not permit.is_entered for permit in held)
 
-    def quiet_at(self) -> float:
-        return super().quiet_at() + self._per
+    def status(self) -> Status:
+        status = super().status()
+        return status._replace(quiet_at=status.quiet_at + self._per)
 
     def close(self) -> list[Thread]:
         self._window.log.clear()

@@ -15,9 +15,9 @@ from .._time.clock import NEVER
 from .._values.failure import On
 from .._values.outcome import Kind, Outcome, Quota
 from .adaptive import REMEMBER_FOR
-from .finder_rate import RateEstimator
-from .finder_slots import FIRST_SLOTS, CapDetector, Ceiling, QueueEstimator, Round
-from .interface import CATCH_UP, Demand, Limiter, Owner, Permit
+from .finder_rate import FIRST_RATE, RateEstimator
+from .finder_slots import CapDetector, Ceiling, QueueEstimator, Round
+from .interface import CATCH_UP, Demand, Limiter, Owner, Permit, Status
 
 # A start counts as accepted once its refusal is overdue, since its success may take far longer.
 OVERDUE = 1.5  # Times what a refusal takes,
@@ -39,10 +39,25 @@ _OVERLOAD = (Kind.TIMED_OUT, Kind.UNREACHABLE)
 class Start(Permit):
     """What the estimators will need to know about one start."""
 
-    __slots__ = ("busy_at", "is_answered", "is_counted", "is_paced", "is_void", "level", "round", "wait")
+    __slots__ = (
+        "busy_at",
+        "entered_at",
+        "is_answered",
+        "is_counted",
+        "is_paced",
+        "is_void",
+        "level",
+        "round",
+        "wait",
+    )
 
     def __init__(self, limiter: Limiter, now: float, gap: float, busy_at: float, level: int) -> None:
-        self.limiter, self.amount, self.at, self.spacing, self.mark = limiter, 1, now, gap, None
+        self.limiter = limiter
+        self.amount = 1
+        self.at = self.entered_at = now
+        self.spacing = gap
+        self.is_entered = False
+        self.mark = None
         self.busy_at = busy_at  # On a clock that stands still while there is no work.
         self.level = level  # The calls in flight, itself included. 0 once it has left the calling to others.
         self.is_paced = False  # Only the rate held it back, so its success is a reason to go faster.
@@ -55,7 +70,7 @@ class Start(Permit):
 class Finder(Limiter):
     """Finds a rate if it is given `most_rate`, and slots if it is given `most_slots`."""
 
-    is_automatic = hears_refusals = True
+    hears_refusals = True
 
     def __init__(
         self,
@@ -64,16 +79,17 @@ class Finder(Limiter):
         most_slots: int | None,
         on: On | None = None,
         on_change: Callable[[float], object] | None = None,
+        given_rate: float | None = None,
     ) -> None:
         self.on = on
         self._owner, self._on_change = owner, on_change
         self._bounds = most_rate, most_slots
-        self._pace = RateEstimator(most=most_rate) if most_rate else None
+        self._pace = RateEstimator(given_rate or FIRST_RATE, most_rate) if most_rate else None
+        self._is_pacing = self._pace is not None and given_rate is None  # A given rate does, until a refusal.
         self._queue = QueueEstimator(most_slots) if most_slots else None
         self._detector, self._cap, self._overload = CapDetector(), Ceiling(), Ceiling()
         self.rate = self._pace.rate if self._pace else None
         self.slots = self._queue.slots if self._queue else NEVER
-        self.spare_slots = min(FIRST_SLOTS, most_slots or 0)
         self.reason = "rate" if self._pace else "concurrency"
         self._uncounted: list[Start] = []
         self._in_flight = 0
@@ -87,13 +103,13 @@ class Finder(Limiter):
     def ready_at(self, demand: Demand, now: float) -> float:
         if self._refunds and not demand.is_call:
             return now
-        gap, cap = self._pace.gap if self._pace else 0.0, self._cap
+        gap, cap = self._pace.gap if self._pace and self._is_pacing else 0.0, self._cap
         if cap.step and self._in_flight >= cap.known and self.slots == cap.slots:
             # A test of the cap goes no faster than its slots could keep up, or a rate might fail it.
             gap = max(gap, self._success_takes / cap.slots or 1 / cap.step)
         return self._anchor + gap
 
-    def acquire(self, demand: Demand, now: float) -> Start:
+    def take(self, demand: Demand, now: float) -> Start:
         if self._uncounted:
             self._count_in_order(now)
         pace, is_free = self._pace, self._refunds and not demand.is_call
@@ -104,6 +120,7 @@ class Finder(Limiter):
         self._busy_at += min(now - self._started_at, busy_for)
         self._started_at = now
         self._in_flight = level = self._in_flight + 1
+        gap = gap if self._is_pacing else 0.0
         start = Start(self, now, gap, self._busy_at, level)
         self._uncounted.append(start)
         if is_free:
@@ -120,19 +137,24 @@ class Finder(Limiter):
                 self._update_slots()
         return start
 
+    def enter(self, permit: Permit, now: float) -> None:
+        assert isinstance(permit, Start)
+        permit.is_entered = True
+        permit.entered_at = now
+
     def refund(self, permit: Permit, now: float) -> None:
         assert isinstance(permit, Start)
         self._in_flight -= 1
         self._refunds = min(self._refunds + 1, MOST_REFUNDS)
         permit.level = 0
 
-    def record(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
+    def finish(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
         start: Start = permit  # type: ignore[assignment]
         start.is_answered, seconds = True, None
         if outcome is None:
             start.is_void = True
         elif outcome.kind is Kind.SUCCEEDED:
-            seconds, takes = outcome.duration, self._success_takes
+            seconds, takes = now - start.entered_at, self._success_takes
             self._success_takes = takes + (seconds - takes) / 10 if takes else seconds
             if self._timeouts:
                 self._timeouts = max(0.0, self._timeouts - TIMEOUTS_PER_SUCCESS)
@@ -230,7 +252,7 @@ class Finder(Limiter):
                     pace.accepted(start.busy_at, is_paced, round_trip)
         if pace is not None and pace.rate != self.rate:
             old, self.rate = self.rate, pace.rate
-            self._owner.limit_changed("rate", old or 0, pace.rate, self._on_change)
+            self._owner.rate_changed(old or 0, pace.rate, 1.0, self._on_change)
 
     def _count_refusal(self, start: Start, wait: float, now: float) -> None:
         cap, was_confirmed = self._cap, self._cap.is_confirmed
@@ -244,6 +266,7 @@ class Finder(Limiter):
                 return
         self._is_rate_cleared = False
         if self._pace is not None and not start.is_void:
+            self._is_pacing = True
             self._pace.refused(start.busy_at, wait)
 
     def _update_slots(self) -> None:
@@ -251,7 +274,7 @@ class Finder(Limiter):
         slots = min(self._queue.slots, self._cap.slots, self._overload.slots)
         if slots != self.slots:
             old, self.slots = self.slots, slots
-            self._owner.limit_changed("concurrency", old, slots)
+            self._owner.slots_changed(old, slots)
 
     # Upkeep
 
@@ -268,13 +291,13 @@ class Finder(Limiter):
         old._pace = old._queue = None
         old._cap, old._overload = Ceiling(), Ceiling()
 
-    def recount(self, held: list[Permit], unentered: list[Permit]) -> None:
+    def recount(self, held: list[Permit]) -> None:
         self._in_flight = sum(isinstance(start, Start) and start.level > 0 for start in held)
         if self._queue is not None:
             self._queue.restart(self.slots)
 
-    def quiet_at(self) -> float:
-        return self._started_at + REMEMBER_FOR
+    def status(self) -> Status:
+        return Status(self.rate, quiet_at=self._started_at + REMEMBER_FOR)
 
     def close(self) -> list[Thread]:
         self._uncounted.clear()  # Its starts point back here, and a cycle would outlive the key.

@@ -2,6 +2,7 @@ from dataclasses import dataclass
 
 from .._support import checks
 from .._support.checks import Duration
+from .._time.clock import NEVER
 from .interface import Limit, Limiter, Owner
 from .pacer import Pacer
 
@@ -37,10 +38,13 @@ class Rate(Limit):
     def largest_cost(self) -> float:
         return self.count
 
+    @property
+    def starts_per_second(self) -> float:
+        return self.count / self.per if self.unit is None else NEVER
+
     def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter:
-        pacer = Pacer(self.count, self.per, self.per / self.count if self.evenly_spaced else 0, self.unit)
-        pacer.hears_outcomes = False
-        return pacer
+        gap = self.per / self.count if self.evenly_spaced else 0
+        return Pacer(self.count, self.per, gap, self.unit)
 
 
 class StartsOnly(Rate):
@@ -48,5 +52,5 @@ class StartsOnly(Rate):
 
     def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter:
         pacer = Pacer(self.count, self.per, self.per / self.count, unit="")  # No cost can name that unit.
-        pacer.hears_outcomes, pacer.unnamed_cost = False, 1
+        pacer.unnamed_cost = 1
         return pacer

@@ -1,24 +1,24 @@
-"""What the scheduler asks of every kind of limit: a rate, a moving cap, a hold, a quota or a lease.
+"""What admission asks of every kind of limit: a rate, a moving cap, a quota or a shared cap.
 
 A `Limit` is a frozen setting. Its `Limiter` keeps the count for one queue or one key.
 
 To add a kind of limit, subclass both, and give an instance of the `Limit` as `rate=`, or with `is_cap` as
-`concurrency=`. Override `quiet_at` to keep an idle key's count, and `inherit` to keep it when the user
-changes a rate. For each start, the scheduler calls a limiter in this order:
+`concurrency=`. Only the first two of these calls need to be written. For each start they come in this order:
 
-1. `ready_at` answers "now" or "later". After "later", `rejection` may turn that into "no".
-2. `acquire` takes the start's share, and gives a `Permit`.
-3. `enter` says that the callable is running, or `forgo` that it never will.
-4. `record` tells the outcome.
-5. `release` says that the callable has really ended.
+1. `ready_at` answers "now" or "later".
+2. `take` charges the start, and gives a `Permit`.
+3. `enter` says that the work begins. It never comes if the work is cancelled first.
+4. `adjust` and `refund` may correct the charge.
+5. `finish` tells the outcome.
+6. `release` says that the work has really ended.
 
-All of it happens under the queue's lock, so a limiter never blocks.
+All of it happens under the queue's lock, so a limiter never blocks. Nobody asks a limiter what kind it is.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from threading import Thread
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from .._time.clock import NEVER
 from .._values.failure import On
@@ -35,11 +35,12 @@ CATCH_UP = 0.008
 
 
 class Demand(Protocol):
-    """What a limiter may know about the job that wants to start."""
+    """What a limiter may know about the ticket that wants to start."""
 
     cost: Cost
     priority: float
     is_call: bool  # A `slot()` or an attached request, which goes to the server the moment that it starts.
+    is_borrowing: bool  # It runs in a slot that another holds.
     expects_refund: bool  # Its function's tasks have all called their server through `slot()` or a client.
 
     @property
@@ -53,35 +54,58 @@ class Demand(Protocol):
 class Permit:
     """One start's claim on one limiter."""
 
-    __slots__ = ("amount", "at", "debts", "limiter", "mark", "spacing")
+    __slots__ = ("amount", "at", "debts", "is_entered", "limiter", "mark", "spacing")
     debts: tuple["Permit", ...]  # What corrections have added. Few have any, so it is unset until then.
 
     def __init__(self, limiter: "Limiter", amount: float, at: float, spacing: float = 0.0) -> None:
         self.limiter = limiter
         self.amount = amount
         self.at = at
-        # The seconds of an even schedule that it took. A runner that sits on such permits gets no more.
+        # The seconds of an even schedule that it took. A site that sits on such permits gets no more.
         self.spacing = spacing
-        self.mark: Any = None  # For the limiter's own use.
+        # These two are for the limiter's own use.
+        self.is_entered = False
+        self.mark: Any = None
+
+
+class Status(NamedTuple):
+    """A limiter as it stands, for stats and for upkeep.
+
+    Attributes:
+        rate: The starts that it allows in each `period`, if it is a rate.
+        ceiling: With no rate of its own: the starts a second that it holds the work to now.
+        quiet_at: When a new limiter would do as well as this one, if nothing more starts.
+        cooldown_until: The end of a cooldown that another process has begun.
+        is_unreachable: It is kept on a server, which does not answer.
+    """
+
+    rate: float | None = None
+    period: float = 1.0
+    ceiling: float = NEVER
+    quiet_at: float = -NEVER
+    cooldown_until: float = -NEVER
+    is_unreachable: bool = False
 
 
 class Owner(Protocol):
-    """The queue, as a limiter sees it."""
+    """The queue or the key, as its limiter sees it."""
 
-    def limit_changed(
-        self,
-        limit: Literal["rate", "concurrency"],
-        old: float,
-        new: float,
-        hook: Callable[[Any], object] | None = None,
+    def rate_changed(
+        self, old: float, new: float, period: float, hook: Callable[[Any], object] | None
     ) -> None:
-        """Count and report the change, and have `hook` told. Call it once `rate` or `slots` is set."""
+        """Count and report the change, and have `hook` told."""
+
+    def slots_changed(self, old: float, new: float) -> None:
+        """Call it once the limiter's `slots` is set."""
+
+    def look_again(self) -> None:
+        """Have the limiter's `review` called, as the time that it last gave may have changed."""
 
     def limiter_failed(self, error: BaseException) -> None:
         """The limiter cannot go on, so the queue fails."""
 
     def startable(self) -> int:
-        """How many jobs wait that have a free slot in this process."""
+        """How many tickets wait that have a free slot in this process."""
 
     def update(self, action: Callable[[float], None]) -> None:
         """From a thread of the limiter's own: call `action(now)` under the lock, and start what then can."""
@@ -99,6 +123,21 @@ class Limit(ABC):
     @property
     def largest_cost(self) -> float:
         return NEVER
+
+    @property
+    def starts_per_second(self) -> float:
+        """Of a rate that is given: the most that it allows in the long run."""
+        return NEVER
+
+    @property
+    def spare_slots(self) -> int:
+        """Of a cap: how far it gives way if tasks that wait for their own work have all its slots."""
+        return 0
+
+    @property
+    def is_leased(self) -> bool:
+        """Whether it is a cap whose slots a server hands out."""
+        return self.is_cap and self.is_remote
 
     def check_among(self, together: tuple["Limit", ...]) -> None:
         """Raise if this limit cannot be used with those."""
@@ -119,55 +158,44 @@ class Limiter(ABC):
     """One queue's or one key's count against a limit."""
 
     reason: Reason = "rate"  # What `limited_by` says when `ready_at` has answered "later".
-    unit: str | None = None
-    rate: float | None = None  # Starts per `period`, now.
-    period = 1.0
-    slots = NEVER  # How many it allows in flight, now. The scheduler does that counting.
-    spare_slots = 0  # How far `slots` gives way if tasks that wait for their own work have them all.
-    on: On | None = None  # The user's rule for which failures mean "too fast".
-    hears_outcomes = True  # If not, a success need not be recorded.
-    hears_refusals = False  # Whether to work out `outcome.refused_by` for it.
-    is_automatic = False
-    is_found_for_all = False  # As its `Limit` is.
-    # Its permit stands for a slot, so a nested call that borrows the slot shares the permit.
-    is_lease = False
-    next_decision = NEVER  # When to call `decide`. It is read again after `acquire`, `record` and `decide`.
-    is_remote = False  # As its `Limit` is.
-    is_unreachable = False  # Its server does not answer.
-    remote_cooldown = -NEVER  # The end of a cooldown that another process has begun.
+    slots = NEVER  # How many it allows in flight, now. Its gate does that counting.
+    hears_refusals = False  # Whether to work out `outcome.refused_by` for it,
+    on: On | None = None  # and by which rule of the user's.
+
+    # For each start
 
     @abstractmethod
     def ready_at(self, demand: Demand, now: float) -> float:
-        """When the job may start. `NEVER` means that time alone will not do it."""
+        """When the ticket may start. `NEVER` means that time alone will not do it.
 
-    def rejection(self, demand: Demand, now: float) -> BaseException | None:
-        """The error to fail the job with, unsent, if it is not worth waiting. A new one for each call."""
-        return None
+        Raises:
+            GaveUp: It is not worth waiting.
+        """
 
     @abstractmethod
-    def acquire(self, demand: Demand, now: float) -> Permit | None:
-        """The job starts. With no permit, the limiter hears no more of it."""
+    def take(self, demand: Demand, now: float) -> Permit | None:
+        """The ticket starts. With no permit, the limiter hears no more of it."""
 
     def enter(self, permit: Permit, now: float) -> None:
-        """The callable is being entered."""
+        """The work begins."""
 
-    def forgo(self, permit: Permit, now: float) -> None:
-        """The callable will never be entered."""
-
-    def correct(self, permit: Permit, cost: Cost, now: float) -> None:
+    def adjust(self, permit: Permit, cost: Cost, now: float) -> None:
         """The start really cost this much, in the units that are named."""
 
     def refund(self, permit: Permit, now: float) -> None:
-        """Its call through `slot()` or a client is charged the start. `correct` gives back other units."""
+        """Its call through `slot()` or a client is charged the start. `adjust` gives back other units."""
 
-    def record(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
+    def finish(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
         """The outcome is known. It is `None` if it says nothing about the server, as for a cancel."""
 
     def release(self, permit: Permit, now: float) -> None:
-        """The callable is over, and its slot is given back."""
+        """The work is over, and its slot is given back."""
 
-    def decide(self, now: float, has_work: bool) -> None:
-        """Called once `next_decision` has come, and any cooldown is over."""
+    # Upkeep
+
+    def review(self, now: float, quiet_until: float, has_work: bool) -> float:
+        """Make any decision that is due, but none before `quiet_until`. Returns when the next one is."""
+        return NEVER
 
     def cool(self, until: float, now: float) -> None:
         """A cooldown began or grew."""
@@ -178,16 +206,11 @@ class Limiter(ABC):
     def inherit(self, old: "Limiter", *, sole_heir: bool) -> None:
         """This limiter replaces `old`, whose recent starts still count."""
 
-    def recount(self, held: list[Permit], unentered: list[Permit]) -> None:
-        """Ctrl-C cut a step short. These are all of its permits not yet released, and not yet entered."""
+    def recount(self, held: list[Permit]) -> None:
+        """Ctrl-C cut a step short. These are all of its permits that have not been released."""
 
-    def ceiling(self) -> float:
-        """With no `rate` of its own: the starts a second that it holds the work to now, for stats."""
-        return NEVER
-
-    def quiet_at(self) -> float:
-        """When a new limiter would do as well as this one, if nothing more starts."""
-        return -NEVER
+    def status(self) -> Status:
+        return Status()
 
     def close(self) -> list[Thread]:
         """No more starts will be asked of it. Returns its threads, which are on their way out."""

@@ -1,7 +1,7 @@
 from threading import Thread
 
 from .._time.clock import NEVER
-from .interface import CATCH_UP, Cost, Demand, Limiter, Permit
+from .interface import CATCH_UP, Cost, Demand, Limiter, Permit, Status
 from .window import Window
 
 _EXPECTS_REFUND, _REFUNDED = object(), object()  # Marks of permits that are kept out of the main window.
@@ -22,7 +22,7 @@ class Pacer(Limiter):
 
     def __init__(self, count: float, per: float, gap: float, unit: str | None) -> None:
         self.rate = self.count = count
-        self.period = self.per = per
+        self.per = per
         self.gap = gap
         self.unit = unit
         self.window = Window()
@@ -54,14 +54,14 @@ class Pacer(Limiter):
             self._refundable.record(Permit(self, self.window.reserved, now))
         return self._refundable
 
-    def acquire(self, demand: Demand, now: float) -> Permit:
+    def take(self, demand: Demand, now: float) -> Permit:
         if not (amount := demand.cost.get(self.unit, self.unnamed_cost)):
             return Permit(self, 0, now)  # It takes no turn, but `set_cost` may yet charge it.
         if demand.expects_refund and self._refundable is not None:
             permit = Permit(self, amount, now)
             permit.mark = _EXPECTS_REFUND
             self._next_refundable_at = _place(self._next_refundable_at, now) + amount * self.gap
-            self._refundable.record(permit)
+            self._refundable.record(Permit(self, amount, now))
             return permit
         due = self._anchor + self._owed * self.gap
         if now - due > CATCH_UP:
@@ -78,22 +78,26 @@ class Pacer(Limiter):
         return permit
 
     def enter(self, permit: Permit, now: float) -> None:
-        if permit.mark is None:
-            window = self.window
-            window.reserved = window.reserved - permit.amount if window.reserved > permit.amount else 0
-            if now - permit.at > CATCH_UP and permit.amount:
-                self._anchor = now
-            permit.at = now
-            window.record(permit)
+        permit.is_entered = True
+        if permit.mark is not None:
+            return
+        window = self.window
+        window.reserved = window.reserved - permit.amount if window.reserved > permit.amount else 0
+        if now - permit.at > CATCH_UP and permit.amount:
+            self._anchor = now
+        permit.at = now
+        window.record(permit)
 
-    def forgo(self, permit: Permit, now: float) -> None:
-        if permit.mark is None:
-            self.window.reserved = max(0, self.window.reserved - permit.amount)
-        else:
-            permit.mark = _REFUNDED
-
-    def correct(self, permit: Permit, cost: Cost, now: float) -> None:
-        if self.unit not in cost or permit.mark is not None:
+    def adjust(self, permit: Permit, cost: Cost, now: float) -> None:
+        if self.unit not in cost or permit.mark is _REFUNDED:
+            return
+        if permit.mark is _EXPECTS_REFUND:  # It has a cost of its own after all, which counts from now.
+            permit.mark = None
+            permit.amount = 0
+            permit.is_entered = True
+        if not permit.is_entered:
+            self.window.reserved += cost[self.unit] - permit.amount
+            permit.amount = cost[self.unit]
             return
         parts = permit, *getattr(permit, "debts", ())
         extra = cost[self.unit] - sum(part.amount for part in parts)
@@ -120,18 +124,22 @@ class Pacer(Limiter):
         if permit.mark is not None:
             permit.mark = _REFUNDED
         elif self.unit is None:
-            self.correct(permit, {None: 0}, now)
+            self.adjust(permit, {None: 0}, now)
 
     def release(self, permit: Permit, now: float) -> None:
-        if permit.mark is _EXPECTS_REFUND:  # It made no nested call, so it may have called the server itself.
-            self.window.record(Permit(self, permit.amount, now))
+        if permit.is_entered:
+            if permit.mark is _EXPECTS_REFUND:  # It made no call, so it may have called the server itself.
+                self.window.record(Permit(self, permit.amount, now))
+        elif permit.mark is None:
+            self.window.reserved = max(0, self.window.reserved - permit.amount)
 
-    def recount(self, held: list[Permit], unentered: list[Permit]) -> None:
-        self.window.reserved = sum(permit.amount for permit in unentered if permit.mark is None)
+    def recount(self, held: list[Permit]) -> None:
+        self.window.reserved = sum(it.amount for it in held if it.mark is None and not it.is_entered)
 
-    def quiet_at(self) -> float:
+    def status(self) -> Status:
         logs = [window.log for window in (self.window, self._refundable) if window and window.log]
-        return max([self._anchor + self._owed * self.gap, *[log[-1].at + self.per for log in logs]])
+        ends = [log[-1].at + self.per for log in logs]
+        return Status(self.rate, self.per, quiet_at=max([self._anchor + self._owed * self.gap, *ends]))
 
     def inherit(self, old: Limiter, *, sole_heir: bool) -> None:
         if isinstance(old, Pacer):

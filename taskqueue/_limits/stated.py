@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from .._time.clock import NEVER
 from .._values.errors import GaveUp
 from .._values.outcome import Kind, Outcome, Quota
-from .interface import Demand, Limit, Limiter, Owner, Permit
+from .interface import Demand, Limit, Limiter, Owner, Permit, Status
 
 OVERTAKING = 0.05  # Seconds within which calls may swap places on their way to the server.
 ROUNDING = 1.0  # Most servers give a reset in whole seconds.
@@ -32,6 +32,8 @@ SPREAD = 1.5  # Times the mean and the root of their number, which is two or thr
 
 @dataclass(frozen=True)
 class StatedQuotas(Limit):
+    is_automatic = True
+
     longest_wait: float
 
     def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter:
@@ -187,19 +189,14 @@ class StatedLimiter(Limiter):
         ready_at = now
         for allowance in self._in_force:
             ready_at = max(ready_at, allowance.ready_at(demand, now))
+        if ready_at - now > self._longest_wait and not self._in_flight:
+            raise GaveUp(
+                f"gave up, as the server's quota is used up for the next {ready_at - now:.0f} s; "
+                "to wait that long, raise max_cooldown="
+            )
         return ready_at
 
-    def rejection(self, demand: Demand, now: float) -> BaseException | None:
-        for allowance in self._in_force:
-            wait = allowance.ready_at(demand, now) - now
-            if wait > self._longest_wait and not self._in_flight:
-                return GaveUp(
-                    f"gave up, as the server's quota is used up for the next "
-                    f"{wait:.0f} s; to wait that long, raise max_cooldown="
-                )
-        return None
-
-    def acquire(self, demand: Demand, now: float) -> Permit:
+    def take(self, demand: Demand, now: float) -> Permit:
         last, costs = self._latest, self._latest.costs
         if len(demand.cost) > 1:
             costs = dict(costs)
@@ -215,7 +212,7 @@ class StatedLimiter(Limiter):
             allowance.spend(demand, now)
         return permit
 
-    def record(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
+    def finish(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
         self._in_flight -= 1
         if outcome is not None and (outcome.quotas or outcome.kind is Kind.SUCCEEDED):
             self._replies += 1
@@ -224,14 +221,13 @@ class StatedLimiter(Limiter):
         for allowance in self._in_force:
             allowance.update(self._latest, self._in_flight)
 
-    def recount(self, held: list[Permit], unentered: list[Permit]) -> None:
+    def recount(self, held: list[Permit]) -> None:
         self._in_flight = len(held)
 
-    def ceiling(self) -> float:
-        return min([NEVER, *[allowance.ceiling() for allowance in self._in_force]])
-
-    def quiet_at(self) -> float:
-        return max([-NEVER, *[allowance.resets_at for allowance in self._in_force]])
+    def status(self) -> Status:
+        ceiling = min((allowance.ceiling() for allowance in self._in_force), default=NEVER)
+        quiet_at = max((allowance.resets_at for allowance in self._in_force), default=-NEVER)
+        return Status(ceiling=ceiling, quiet_at=quiet_at)
 
     def _read(self, outcome: Outcome, start: Position, now: float) -> None:
         """Tasks may call several hosts or endpoints, and one that few of them call must not hold them all."""

@@ -1,10 +1,9 @@
-"""Runners for jobs that their own caller runs, such as a `slot()` block. Starting one wakes the caller."""
+"""Runners for `slot()` blocks, which their own callers run. Starting one wakes the caller."""
 
 from functools import partial
 from typing import Any, Protocol, cast
 
-from .._scheduling.gates import Runner
-from .._scheduling.job import Attempt
+from .._scheduling.job import Attempt, Runner
 from .loops import OnLoop
 
 
@@ -23,13 +22,16 @@ class CallingThreads(Runner):
         self.callers: dict[Attempt, Caller] = {}  # Each removes itself when it gives its slot back.
 
     def start(self, attempt: Attempt) -> bool:
-        caller: Caller = attempt.job.task  # type: ignore[assignment]
+        caller: Caller = attempt.ticket.task  # type: ignore[assignment]
         self.callers[attempt] = caller
         return caller._grant(attempt)
 
+    def forget(self, attempt: Attempt) -> None:
+        self.callers.pop(attempt, None)
+
     def restart(self, attempts: list[Attempt]) -> None:
         for attempt in attempts:
-            if caller := self.callers.setdefault(attempt, cast(Any, attempt.job.task)):
+            if caller := self.callers.setdefault(attempt, cast(Any, attempt.ticket.task)):
                 caller._grant(attempt)
 
     def activity(self) -> list[tuple[Attempt, int | None]]:
@@ -42,4 +44,4 @@ class CallingCoroutines(OnLoop, CallingThreads):
     def interrupt(self, attempt: Attempt) -> None:
         # Even on the loop it waits a turn, so that the caller is sure to be at an `await`.
         if caller := self.callers.get(attempt):
-            self._post(partial(caller._cancel_own_task, attempt))
+            self.post(partial(caller._cancel_own_task, attempt))

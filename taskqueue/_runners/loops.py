@@ -18,11 +18,11 @@ from sys import is_finalizing
 from types import CoroutineType
 from typing import Any, Protocol, TypeVar, cast
 
+from .._admission.gates import Site
 from .._api.current import Supervisor, set_running
 from .._safety.interrupts import came_from_signal
 from .._scheduling import states
-from .._scheduling.gates import Runner
-from .._scheduling.job import Attempt, Job
+from .._scheduling.job import Attempt, Job, Runner
 from .._support.compat import never_report_as_pending, running_loop
 from .own_loop import OwnLoop, own_loop_for, own_loop_of
 
@@ -51,8 +51,8 @@ class Reports(Supervisor, Protocol):
     def loop_ended(self, runner: "OnLoop") -> None: ...
 
 
-class OnLoop(Runner):
-    """A runner whose attempts need one event loop. It lasts only while the queue has jobs for it."""
+class OnLoop(Site):
+    """A site whose work needs one event loop. It lasts only while the queue has tickets for it."""
 
     loop: asyncio.AbstractEventLoop
 
@@ -84,9 +84,9 @@ class OnLoop(Runner):
         if running_loop() is self.loop and not self._inbox:
             action()
         else:
-            self._post(action)
+            self.post(action)
 
-    def _post(self, action: Callable[[], object]) -> None:
+    def post(self, action: Callable[[], object]) -> None:
         self._inbox.append(action)
         if len(self._inbox) == 1:
             self._wake_loop()
@@ -137,7 +137,22 @@ class CloseDetector:
             self._runner._loop_was_closed()
 
 
-class LoopRunner(OnLoop):
+class RequestLoop(OnLoop):
+    """The site of attached requests. It may be kept while idle, as each would otherwise set up its own."""
+
+    is_kept = False
+
+    def retire(self) -> None:
+        if not self.is_kept:
+            super().retire()
+
+    def stop_keeping(self) -> None:
+        self.is_kept = False
+        if not self.tickets:
+            self.retire()
+
+
+class LoopRunner(OnLoop, Runner):
     """Runs each attempt as an asyncio task.
 
     Each of those is let go as it ends, on the loop. Free-threaded 3.14 can corrupt its memory if one is
@@ -158,14 +173,14 @@ class LoopRunner(OnLoop):
     def start(self, attempt: Attempt) -> None:
         self.tasks[attempt] = None
         if self._inbox or running_loop() is not self.loop:
-            self._post(partial(self._create_task, attempt, attempt.job.context))
+            self.post(partial(self._create_task, attempt, attempt.ticket.context))
         else:
-            self._create_task(attempt, attempt.job.context)
+            self._create_task(attempt, attempt.ticket.context)
 
     def take_over(self, attempt: Attempt, coroutine: Coroutine[Any, Any, Any], context: Context) -> None:
         """Await the coroutine that a thread task returned."""
         self.tasks[attempt], self._handed_over[attempt] = None, coroutine
-        self._post(partial(self._create_task, attempt, context))
+        self.post(partial(self._create_task, attempt, context))
 
     def interrupt(self, attempt: Attempt) -> None:
         self._on_loop(partial(self._cancel, attempt))
@@ -173,7 +188,7 @@ class LoopRunner(OnLoop):
     def restart(self, attempts: list[Attempt]) -> None:
         for attempt in attempts:
             self.tasks.setdefault(attempt, None)
-            self._inbox.append(partial(self._create_task, attempt, attempt.job.context))
+            self._inbox.append(partial(self._create_task, attempt, attempt.ticket.context))
         self._wake_loop()
 
     def activity(self) -> list[tuple[Attempt, int | None]]:
@@ -255,7 +270,7 @@ class LoopRunner(OnLoop):
         self.tasks.pop(attempt, None)
 
     async def _run(self, attempt: Attempt) -> None:
-        reports, job = self.reports, attempt.job
+        reports, job = self.reports, attempt.ticket
         if job.state is states.STARTING:
             reports.enter(attempt)
         if job.state is not states.RUNNING:
@@ -300,18 +315,19 @@ Kind = TypeVar("Kind", bound=OnLoop)
 
 
 class Loops:
-    """One queue's runners on event loops. Call it under the lock."""
+    """One queue's sites on event loops. Call it under the lock."""
 
     def __init__(self, reports: Reports) -> None:
-        self.runners: dict[OnLoop, None] = {}
+        self.sites: dict[OnLoop, None] = {}
         self.own_loops: set[OwnLoop] = set()  # Those that the queue has used.
         self._open: dict[tuple[type, object], Any] = {}
+        self._kept: RequestLoop | None = None
         self._reports = reports
 
     def runner_of(self, job: Job) -> LoopRunner:
         """Raises if the job needs the library's own loop, and the system refuses a thread or a socket."""
         loop = job.loop or self._own_loop_for(job).loop
-        return self._open.get((LoopRunner, loop)) or self.runner(LoopRunner, loop)
+        return self._open.get((LoopRunner, loop)) or self.site(LoopRunner, loop)
 
     def _own_loop_for(self, job: Job) -> OwnLoop:
         """The caller may block its loop until the job is done, and so may an ancestor of another queue."""
@@ -324,33 +340,57 @@ class Loops:
             blocked = own_loop.loop
         return own_loop_for(blocked)
 
-    def runner(self, kind: type[Kind], loop: asyncio.AbstractEventLoop) -> Kind:
-        runner: Kind | None = self._open.get((kind, loop))
-        if runner is None:
-            runner = kind(loop, self._reports, self)
-            if runner.own_loop is not None:
-                runner.own_loop.keep_running(runner)
-                self.own_loops.add(runner.own_loop)
-            self.runners[runner] = None
-            runner.open()
-            self._open[kind, loop] = runner
-        return runner
+    def site_of_requests(self, loop: asyncio.AbstractEventLoop) -> RequestLoop:
+        """The latest is kept, unless that would keep the library's own loop running."""
+        if self._kept is not None and self._kept.loop is loop:
+            return self._kept
+        site = self.site(RequestLoop, loop)
+        if site.own_loop is None:
+            self._stop_keeping()
+            site.is_kept = True
+            self._kept = site
+        return site
 
-    def seal(self, runner: OnLoop) -> bool:
-        """Later jobs for its loop, such as clean-up work on a dying one, get a new runner."""
-        is_open = self._open.get((type(runner), runner.loop)) is runner
+    def _stop_keeping(self) -> None:
+        kept = self._kept
+        self._kept = None
+        if kept is not None:
+            kept.stop_keeping()
+
+    def site(self, kind: type[Kind], loop: asyncio.AbstractEventLoop) -> Kind:
+        site: Kind | None = self._open.get((kind, loop))
+        if site is None:
+            site = kind(loop, self._reports, self)
+            if site.own_loop is not None:
+                site.own_loop.keep_running(site)
+                self.own_loops.add(site.own_loop)
+            self.sites[site] = None
+            site.open()
+            self._open[kind, loop] = site
+        return site
+
+    def seal(self, site: OnLoop) -> bool:
+        """Later tickets for its loop, such as clean-up work on a dying one, get a new site."""
+        is_open = self._open.get((type(site), site.loop)) is site
         if is_open:
-            del self._open[type(runner), runner.loop]
+            del self._open[type(site), site.loop]
+        if site is self._kept:
+            self._stop_keeping()
         return is_open
 
-    def forget(self, runner: OnLoop) -> None:
-        self.seal(runner)
-        if runner.own_loop is not None:
-            runner.own_loop.release(runner)
-        self.runners.pop(runner, None)
+    def forget(self, site: OnLoop) -> None:
+        self.seal(site)
+        if site.own_loop is not None:
+            site.own_loop.release(site)
+        self.sites.pop(site, None)
+
+    def close(self) -> None:
+        self._stop_keeping()
+        for own_loop in self.own_loops:
+            own_loop.stop_if_unused()
 
     def on_users_loops(self) -> list[OnLoop]:
-        return [runner for runner in self.runners if runner.own_loop is None]
+        return [site for site in self.sites if site.own_loop is None]
 
     def stopped_here(self) -> list[asyncio.AbstractEventLoop]:
         """Loops that this thread ran last, and that nobody runs now."""

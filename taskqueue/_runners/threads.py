@@ -6,9 +6,8 @@ from collections.abc import Callable
 from itertools import count
 from typing import cast
 
-from .._engine.lock import CALLBACKS_ELSEWHERE
-from .._scheduling.gates import Runner
-from .._scheduling.job import Attempt
+from .._scheduling.job import Attempt, Runner
+from .._scheduling.replies import CALLBACKS_ELSEWHERE
 from .._support.compat import LINGER, Thread, start_thread
 from .._time.clock import NEVER
 
@@ -23,7 +22,9 @@ this_thread = _ThisThread()
 class Pool(Runner):
     """Call everything with the queue's lock held."""
 
-    def __init__(self, name: str, lock: threading.RLock, serve: Callable[[], None]) -> None:
+    serve: Callable[[], None]  # What each worker runs.
+
+    def __init__(self, name: str, lock: threading.RLock) -> None:
         super().__init__()
         self.ready: deque[Attempt] = deque()
         # To start an attempt is to put it here. `staff` then wakes a worker for it.
@@ -32,7 +33,6 @@ class Pool(Runner):
         self.busy: dict[int, Attempt | None] = {}
         self.workers: set[Thread] = set()
         self._name = name
-        self._serve = serve
         self._work_arrived = threading.Condition(lock)
         self._blocked: Counter[object] = Counter()  # The waits of workers that are blocked on this queue.
         self.sleeping = 0
@@ -53,7 +53,7 @@ class Pool(Runner):
                 self.sleeping, self._woken = self.sleeping - 1, self._woken + 1
                 continue
             # Work may wait for a worker that is in a callback, unless it has a time limit to keep.
-            most = max(self.slots, self.running) * (1 if self.ready[-1].job.options.timeout is None else 2)
+            most = max(self.slots, self.running) * (1 if self.ready[-1].ticket.terms.timeout is None else 2)
             if len(self.workers) - len(self._blocked) >= most or not self._hire():
                 return
 
@@ -95,7 +95,7 @@ class Pool(Runner):
         this_thread.pool = self
         with self._work_arrived:
             self.workers.add(cast(Thread, threading.current_thread()))  # In case Ctrl-C cut `_hire` short.
-        self._serve()
+        self.serve()
 
     def await_work(self, worker: int, due_in: float) -> bool:
         """Sleep until an attempt is ready, or for `due_in` seconds. Returns false if the worker is let go."""

@@ -1,5 +1,6 @@
 """Every blocking wait on a queue comes through here, to be refused if it could never end."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -16,12 +17,15 @@ from .._scheduling.scheduler import Scheduler
 from .._scheduling.states import UNSETTLED
 from .._support.compat import running_loop
 from .._support.log import logger, name_of
+from .._time.clock import NEVER
 from .._values.errors import DeadlockError
 from .deadlock import Goal, Wait, is_deadlocked
 
 # A deadlock can close after its waits began, so a wait that holds something looks again now and then.
 _FIRST_LOOK, _LAST_LOOK = 0.05, 2.0
 _LOOP_MAY_MOVE = 0.5  # Seconds in which a loop that this thread has just stopped may start on another.
+# On Windows before Python 3.15, Ctrl-C cannot end a wait for a lock. It is noticed between two of them.
+LONGEST_SLEEP = 0.1 if sys.platform == "win32" and sys.version_info < (3, 15) else 86_400.0
 
 INTERRUPTED = (
     "a signal handler or finaliser cannot wait on the queue that it interrupted: "
@@ -68,7 +72,7 @@ class BlockingWaits:
         is_over: Callable[[], bool],
         timeout: float | None,
     ) -> None:
-        """Wait with `sleep(seconds)`, which returns whether the goal was reached. -1 is no limit."""
+        """Wait with `sleep(seconds)`, which returns whether the goal was reached."""
         lock = self._lock
         if lock.is_held_here() or lock.is_inherited:
             raise DeadlockError(_FORKED if lock.is_inherited else INTERRUPTED)
@@ -80,11 +84,11 @@ class BlockingWaits:
             if is_worker or lock.batches:
                 self.wait_began(sleep)
             if timeout is not None:
-                sleep(max(0, min(timeout, threading.TIMEOUT_MAX)))
-            elif attempts or self._loops.runners or running_loop():
+                _sleep_in_slices(sleep, timeout)
+            elif attempts or self._loops.sites or running_loop():
                 self._block_and_watch(Wait(goal, is_over, attempts, ()), sleep)
             else:
-                sleep(-1)  # This thread holds nothing that the goal could need.
+                _sleep_in_slices(sleep, NEVER)  # This thread holds nothing that the goal could need.
         except KeyboardInterrupt:
             self.note_ctrl_c()
             raise
@@ -120,14 +124,18 @@ class BlockingWaits:
         found = [attempt for _, attempt, thread in enclosing() if thread == here] + [
             self._pool.busy.get(here)
         ]
-        return [attempt for attempt in found if attempt is not None and attempt in self._scheduler.running]
+        return [
+            attempt
+            for attempt in found
+            if attempt is not None and attempt in self._scheduler.admission.granted
+        ]
 
     def _block_and_watch(self, wait: Wait, sleep: Callable[[float], bool]) -> None:
         pause, began = _FIRST_LOOK, time.monotonic()
         try:
             while True:
                 self._lock.read(self._look, wait, time.monotonic() - began > _LOOP_MAY_MOVE)
-                if sleep(pause):
+                if _sleep_in_slices(sleep, pause):
                     return
                 pause = min(2 * pause, _LAST_LOOK)
         finally:
@@ -153,9 +161,17 @@ class BlockingWaits:
             raise DeadlockError((_IDLE if wait.goal() == "idle" else _SLOTS).format(_who(wait.attempts)))
 
 
+def _sleep_in_slices(sleep: Callable[[float], bool], seconds: float) -> bool:
+    while seconds > LONGEST_SLEEP:
+        if sleep(LONGEST_SLEEP):
+            return True
+        seconds -= LONGEST_SLEEP
+    return sleep(max(0, seconds))
+
+
 def _who(attempts: Any) -> str:
-    job = attempts[0].job
-    return "a slot() block" if job.options.is_call else f"the task {name_of(job.fn)}"
+    job = attempts[0].ticket
+    return "a slot() block" if job.terms.is_call else f"the task {name_of(job.fn)}"
 
 
 def _add_sleeper(task: Task[Any], sleeper: threading.Lock) -> bool:

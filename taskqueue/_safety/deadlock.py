@@ -5,24 +5,25 @@ deadlocked if every path leads to another wait, and one leads back to itself. In
 because a false alarm would break a program that works.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from .._scheduling.job import Attempt, Job
+from .._admission.ticket import Grant, Ticket
+from .._scheduling.job import Job
 from .._scheduling.scheduler import Scheduler
-from .._scheduling.states import BLOCKED, HOLDING_A_SLOT, TIMED_OUT, TIMED_OUT_AND_ENDED
+from .._scheduling.states import TIMED_OUT, TIMED_OUT_AND_ENDED
 from .._time.clock import NEVER
 
-# An idle queue, or any one of several jobs. `None` stands for something that comes by itself.
-Goal: TypeAlias = Literal["idle"] | list[Job | None]
+# An idle queue, or any one of several tickets. `None` stands for something that comes by itself.
+Goal: TypeAlias = Literal["idle"] | Sequence[Ticket | None]
 
 
 @dataclass(eq=False)
 class Wait:
     goal: Callable[[], Goal]
     is_over: Callable[[], bool]
-    attempts: Collection[Attempt]  # Those of the waiting thread, which keep their slots.
+    attempts: Collection[Grant]  # Those of the waiting thread, which keep their slots.
     loops: Collection[object]  # The event loops that cannot run meanwhile.
 
 
@@ -30,9 +31,9 @@ def is_deadlocked(scheduler: Scheduler, suspect: Wait, waits: Iterable[Wait]) ->
     if suspect.is_over():
         return False
     if suspect.goal() == "idle":
-        needs_loop = any(runner.jobs and runner.loop in suspect.loops for runner in scheduler.gates.runners)
+        needs_loop = any(site.tickets and site.loop in suspect.loops for site in scheduler.admission.sites)
         return bool(suspect.attempts) or needs_loop
-    if scheduler.stalls.gates_to_widen():
+    if scheduler.jobs.stalls.gates_to_widen():
         return False
     graph = _WaitGraph(scheduler, [wait for wait in waits if not wait.is_over()])
     reached: set[Wait] = set()
@@ -51,8 +52,9 @@ class _WaitGraph:
     """Each method yields the waits of which one must end first, and `None` for a way out."""
 
     def __init__(self, scheduler: Scheduler, waits: list[Wait]) -> None:
-        self._scheduler = scheduler
-        self._by_attempt = {attempt: wait for wait in waits for attempt in wait.attempts}
+        self._admission = scheduler.admission
+        self._blocked = scheduler.jobs.blocked
+        self._by_grant = {grant: wait for wait in waits for grant in wait.attempts}
         self._by_loop = {loop: wait for wait in waits for loop in wait.loops}
 
     def needs(self, wait: Wait) -> Iterator[Wait | None]:
@@ -60,62 +62,66 @@ class _WaitGraph:
         if goal == "idle" or not goal:
             yield None
             return
-        for job in goal:
-            yield from self._to_settle(job)
+        for ticket in goal:
+            yield from self._to_settle(ticket)
 
-    def _to_settle(self, job: Job | None) -> Iterator[Wait | None]:
-        if job is None or job.task is None or job.deadline_timer is not None:
+    def _to_settle(self, ticket: Ticket | None) -> Iterator[Wait | None]:
+        if ticket is None or ticket.task is None or ticket.deadline_timer is not None:
             yield None
-        elif job.state in HOLDING_A_SLOT:
-            yield self._to_end(job.attempt) if job.attempt else None
-        elif job.state is BLOCKED:
+        elif ticket.grant is not None and not ticket.grant.is_over:
+            yield self._to_end(ticket.grant)
+        elif ticket in self._blocked:
             yield from self._to_make_room()
-        elif job.runner.loop in self._by_loop:
-            yield self._by_loop[job.runner.loop]
+        elif ticket.site.loop in self._by_loop:
+            yield self._by_loop[ticket.site.loop]
         else:
-            yield from self._to_start(job)
+            yield from self._to_start(ticket)
 
-    def _to_end(self, attempt: Attempt) -> Wait | None:
-        job = attempt.job
+    def _to_end(self, grant: Grant) -> Wait | None:
+        ticket = grant.ticket
+        has_timed_out = isinstance(ticket, Job) and ticket.state in (TIMED_OUT, TIMED_OUT_AND_ENDED)
         # When its time is up its task is settled, and its signal may cancel what it waits for.
-        if attempt.timer or job.deadline_timer or job.state in (TIMED_OUT, TIMED_OUT_AND_ENDED):
+        if grant.timer or ticket.deadline_timer or has_timed_out:
             return None
-        return self._by_attempt.get(attempt) or self._by_loop.get(attempt.runner.loop)
+        return self._by_grant.get(grant) or self._by_loop.get(grant.site.loop)
 
     def _to_make_room(self) -> Iterator[Wait | None]:
-        yield from map(self._to_end, self._scheduler.running)
-        for job in self._scheduler.waiting_jobs():
-            yield from self._to_settle(job)
+        yield from map(self._to_end, self._admission.granted)
+        for ticket in self._admission.waiting_tickets():
+            yield from self._to_settle(ticket)
 
-    def _to_start(self, job: Job) -> Iterator[Wait | None]:
-        scheduler, key_gate = self._scheduler, job.key_gate
-        lane, running = scheduler.gates.lane_of(job), scheduler.running
-        has_loan = job in scheduler.loans.shared
-        is_key_full = key_gate is not None and key_gate.running >= key_gate.slots
-        if job.options.lender is not None and not (
-            has_loan and is_key_full and not scheduler.loans.key_lender(job)
-        ):
-            holders = []  # Its turn in its parent's slot will come.
-        elif is_key_full:
-            holders = [attempt for attempt in running if attempt.job.key_gate is key_gate]
-        elif job.runner.running >= job.runner.slots:
-            holders = [attempt for attempt in running if attempt.runner is job.runner]
-        elif lane.running >= lane.slots:
-            holders = [attempt for attempt in running if scheduler.gates.lane_of(attempt.job) is lane]
-        else:
-            holders = list(running) if self._stands_still() else []
-        if not holders or any(not self._has_holder(other) for other in scheduler.loans.shared):
+    def _to_start(self, ticket: Ticket) -> Iterator[Wait | None]:
+        holders = self._in_the_way_of(ticket)
+        if not holders or not all(map(self._has_holder, self._admission.loans.shared)):
             yield None
         yield from map(self._to_end, holders)
 
-    def _has_holder(self, job: Job) -> bool:
+    def _in_the_way_of(self, ticket: Ticket) -> list[Grant]:
+        admission = self._admission
+        granted = admission.granted
+        lane = admission.lanes[ticket.is_request]
+        gate = ticket.gate
+        is_key_full = gate is not None and gate.running >= gate.slots
+        if gate is not None and is_key_full and admission.loans.key_lender(ticket, gate):
+            return []
+        if ticket.terms.lenders and not (ticket.terms.is_borrowing and is_key_full):
+            return []  # Its turn in its parent's slot will come.
+        if is_key_full:
+            return [grant for grant in granted if grant.ticket.gate is gate]
+        if ticket.site.running >= ticket.site.slots:
+            return [grant for grant in granted if grant.site is ticket.site]
+        if lane.running >= lane.slots:
+            return [grant for grant in granted if grant.ticket.is_request is ticket.is_request]
+        return list(granted) if self._stands_still() else []
+
+    def _has_holder(self, ticket: Ticket) -> bool:
         """False for a nested call that waits in a slot whose owner has gone."""
-        slots = self._scheduler.loans.shared[job].values()
-        return all(any(holder.state in HOLDING_A_SLOT for holder in slot.holders) for slot in slots)
+        slots = self._admission.loans.shared[ticket].values()
+        return all(any(holder.line is None for holder in slot.holders) for slot in slots)
 
     def _stands_still(self) -> bool:
         """Nothing is due, as when a rate with `timing="settled"` waits for the waiter."""
-        scheduler = self._scheduler
-        due_at = min(scheduler.head_ready_at, scheduler.gates.reviews.earliest, scheduler.backoffs.earliest)
-        is_remote = any(limiter.is_remote for limiter in scheduler.tasks.limiters)
-        return scheduler.may_start and due_at == NEVER and not is_remote
+        admission = self._admission
+        due_at = min(admission.head_ready_at, admission.parking.reviews.earliest, admission.backoffs.earliest)
+        is_remote = any(limit.is_remote for limit in admission.tasks.limiters.values())
+        return admission.is_open and due_at == NEVER and not is_remote

@@ -108,18 +108,17 @@ def _has_work_worth_waiting_for(now: float, engine: Engine) -> bool:
     """Drops what could never finish: jobs of loops that nobody runs, and those that nothing will start."""
     scheduler, runs_itself = engine.scheduler, engine.settings.clock.runs_itself
     stopped = [runner for runner in engine.loops.on_users_loops() if not runner.loop.is_running()]
-    dropped = sum(engine.evict(now, runner, True, None) for runner in stopped)
-    is_unreachable = any(
-        it.is_unreachable for it in (*scheduler.tasks.limiters, *scheduler.requests.limiters)
-    )
-    if scheduler.waiting and (is_unreachable or (not runs_itself and not scheduler.running)):
-        stranded = scheduler.waiting_jobs()
+    dropped = sum(engine.attempts.evict(now, runner, True, None) for runner in stopped)
+    limiters = [limiter for lane in scheduler.admission.lanes for limiter in lane.limiters]
+    is_unreachable = any(limiter.status().is_unreachable for limiter in limiters)
+    if scheduler.waiting and (is_unreachable or (not runs_itself and not scheduler.admission.granted)):
+        stranded = scheduler.admission.waiting_tickets()
         controls.drop_all(now, scheduler, stranded, _EXITING, None)
         dropped += len(stranded)
     scheduler.reporter.dropped(dropped, f"{_EXITING} and their loop, clock or server stands still")
     # Blocks, and loops that still run, belong to other threads, which decide for themselves if exit waits.
-    elsewhere = {engine.calling_threads, *engine.loops.on_users_loops()}
-    return any(runner.jobs for runner in scheduler.gates.runners - elsewhere)
+    elsewhere = {engine.calling_threads, engine.sending_threads, *engine.loops.on_users_loops()}
+    return any(site.tickets for site in scheduler.admission.sites - elsewhere)
 
 
 def _renew_in_child() -> None:
@@ -139,8 +138,10 @@ def _renew_in_child() -> None:
         if queue is not None:
             new = Engine(old.settings)
             for trigger, state in TRANSITIONS[State.RUNNING].items():
-                if state is old.scheduler.state:
-                    controls.begin_as(new.settings.clock.now(), new.scheduler, trigger, old.scheduler.failure)
+                if state is old.scheduler.lifecycle.state:
+                    controls.begin_as(
+                        new.settings.clock.now(), new.scheduler, trigger, old.scheduler.lifecycle.failure
+                    )
             queue._adopt(new)
 
 

@@ -1,16 +1,16 @@
 """What the scheduler's state looks like from outside. Nothing here changes it."""
 
 from collections.abc import Hashable
-from dataclasses import asdict
+from dataclasses import asdict, fields, replace
 from itertools import islice
 
-from .._engine.reporter import describe_rate
-from .._limits.interface import ONE_START, Limiter
+from .._admission.gates import Counters, KeyGate, LimitedGate
+from .._admission.lane import Lane
+from .._admission.reporter import describe_rate
+from .._admission.ticket import Group, Terms
 from .._time.clock import NEVER
 from .._values.errors import GaveUp
-from .._values.stats import Reason, Stats
-from .gates import Counters, KeyGate, Lane, LimitedGate
-from .job import Group, JobOptions
+from .._values.stats import Reason, RequestStats, Stats
 from .lifecycle import FINAL, HALTED
 from .scheduler import Scheduler
 
@@ -18,27 +18,37 @@ _MOST_HOSTS_SUMMED = 100
 
 
 def queue_stats(now: float, scheduler: Scheduler) -> Stats:
-    tasks, requests = scheduler.tasks, scheduler.requests
-    remote = [limiter.remote_cooldown for limiter in tasks.limiters]
+    tasks, requests = scheduler.admission.lanes
+    state = scheduler.lifecycle.state
+    remote_ends = [limiter.status().cooldown_until for limiter in tasks.limiters]
+    cooldown_ends = max([tasks.cooldown_until, now, *remote_ends])
+    counters = replace(
+        scheduler.admission.board.totals,
+        throttled=tasks.counters.throttled + requests.counters.throttled,
+        **_counts_of_attempts(tasks.counters),
+    )
     return Stats(
-        state=scheduler.state,
+        state=state,
         rate=queue_rate(scheduler)[0],
         concurrency=_count(tasks.cap),
         limited_by=_limited_by(scheduler),
         waiting=scheduler.waiting,
-        running=tasks.running + requests.running,
-        cooldown_remaining=0.0
-        if scheduler.state in FINAL
-        else max([tasks.cooldown_until, now, *remote]) - now,
-        **asdict(scheduler.counters),
+        running=scheduler.running,
+        cooldown_remaining=0.0 if state in FINAL else cooldown_ends - now,
+        requests=RequestStats(**_counts_of_attempts(requests.counters)),
+        **asdict(counters),
     )
+
+
+def _counts_of_attempts(counters: Counters) -> dict[str, int]:
+    return {field.name: getattr(counters, field.name) for field in fields(RequestStats)}
 
 
 def queue_rate(scheduler: Scheduler) -> tuple[float | None, float]:
     """The starts that are allowed now, and in how many seconds."""
-    tasks, requests = scheduler.tasks, scheduler.requests
-    first = first_rate(tasks)
-    if requests.keys and (first is None or first.is_automatic):  # It is the hosts' rates that pace the work.
+    tasks, requests = scheduler.admission.lanes
+    has_given_rate = any(limiter.status().rate for limiter in tasks.given)
+    if requests.keys and not has_given_rate:  # It is the hosts' rates that pace the work.
         hosts = [_rate_of(gate, gate) for gate in islice(requests.keys.values(), _MOST_HOSTS_SUMMED)]
         if total := sum(rate / period for rate, period in hosts if rate):
             return total, 1.0
@@ -47,78 +57,92 @@ def queue_rate(scheduler: Scheduler) -> tuple[float | None, float]:
 
 def _rate_of(gate: LimitedGate, key_gate: LimitedGate | None) -> tuple[float | None, float]:
     """An automatic rate that is never refused goes on rising, while a stated quota sets the real pace."""
-    first = first_rate(gate)
-    if first is None or first.rate is None:
-        return None, 1.0
-    limiters = key_gate.limiters if key_gate and first.is_automatic else ()
-    return min([first.rate, *[limiter.ceiling() * first.period for limiter in limiters]]), first.period
+    for limiter in gate.limiters:
+        status = limiter.status()
+        if status.rate is not None:
+            others = key_gate.limiters if key_gate and limiter not in gate.given else ()
+            ceilings = [other.status().ceiling * status.period for other in others]
+            return min([status.rate, *ceilings]), status.period
+    return None, 1.0
 
 
 def describe_limit(scheduler: Scheduler, stats: Stats) -> str:
     """What holds the work back, for the log and the progress bar. Such as "limited by rate 600/min"."""
-    reason, (rate, period), key = stats.limited_by, queue_rate(scheduler), scheduler.tasks.last_shut_key
-    request_key = scheduler.requests.last_shut_key if scheduler.requests.waiting else None
-    cap = _count(request_key.cap) if request_key and request_key.parked else stats.concurrency
-    details = {
-        "rate": rate and describe_rate(rate, period),
-        "concurrency": cap,
-        "cooldown": stats.cooldown_remaining and f"{stats.cooldown_remaining:.0f}s",
-        "outage": "(server down)",
-        "key": key and key.reason and f"({key.reason})",
-    }
-    return (
-        "paused" if reason == "paused" else f"limited by {reason} {details.get(reason or '') or ''}".strip()
-    )
+    if stats.limited_by == "paused":
+        return "paused"
+    return f"limited by {stats.limited_by} {_details(scheduler, stats) or ''}".strip()
+
+
+def _details(scheduler: Scheduler, stats: Stats) -> object:
+    tasks, requests = scheduler.admission.lanes
+    if stats.limited_by == "rate":
+        rate, period = queue_rate(scheduler)
+        return describe_rate(rate, period) if rate else None
+    if stats.limited_by == "concurrency":
+        host = requests.last_shut_key if requests.waiting else None
+        return _count(host.cap) if host and host.parked else stats.concurrency
+    if stats.limited_by == "cooldown" and stats.cooldown_remaining:
+        return f"{stats.cooldown_remaining:.0f}s"
+    if stats.limited_by == "key" and tasks.last_shut_key and tasks.last_shut_key.reason:
+        return f"({tasks.last_shut_key.reason})"
+    return "(server down)" if stats.limited_by == "outage" else None
 
 
 def key_stats(now: float, scheduler: Scheduler, key: Hashable) -> Stats:
     """If tasks and attached requests both use the key, it shows the requests, which meet the server."""
-    lanes = [
-        lane for lane in (scheduler.requests, scheduler.tasks) if key in lane.keys or key in lane.forgotten
-    ]
-    lane = lanes[0] if lanes else scheduler.tasks
+    tasks, requests = scheduler.admission.lanes
+    state = scheduler.lifecycle.state
+    lane = requests if key in requests.keys or key in requests.forgotten else tasks
     gate = lane.keys.get(key)
+    counters = gate.counters if gate else lane.forgotten.get(key, Counters())
+    of_requests = RequestStats(**_counts_of_attempts(counters)) if lane is requests else RequestStats()
     if gate is None:
-        counters = asdict(lane.forgotten.get(key) or Counters())
-        return Stats(scheduler.state, None, None, None, 0, 0, 0.0, **counters)
-    waiting = max(0, gate.jobs - gate.running)
+        return Stats(state, None, None, None, 0, 0, 0.0, **asdict(counters), requests=of_requests)
+    waiting = max(0, gate.tickets - gate.running)
     reason: Reason | None = None
-    if waiting:
-        reason = (
-            "paused" if scheduler.state in HALTED else _key_reason(gate) or _lane_reason(lane) or "backoff"
-        )
+    if waiting and state in HALTED:
+        reason = "paused"
+    elif waiting:
+        reason = _key_reason(gate) or _lane_reason(lane) or "backoff"
     return Stats(
-        state=scheduler.state,
+        state=state,
         rate=_rate_of(gate, gate)[0],
         concurrency=_count(gate.cap),
         limited_by=reason,
         waiting=waiting,
         running=gate.running,
-        cooldown_remaining=max(gate.cooldown_until, scheduler.tasks.cooldown_until, now) - now,
-        **asdict(gate.counters),
+        cooldown_remaining=max(gate.cooldown_until, tasks.cooldown_until, now) - now,
+        requests=of_requests,
+        **asdict(counters),
     )
 
 
-def first_rate(gate: LimitedGate) -> Limiter | None:
-    return next((limiter for limiter in gate.limiters if limiter.rate is not None), None)
+def given_up(now: float, scheduler: Scheduler, group: Group) -> GaveUp | None:
+    """The error, if every key that a stream has used has given up, for its requests or its tasks."""
+    tasks, requests = scheduler.admission.lanes
+    return _all_given_up(now, requests, group.request_keys) or _all_given_up(now, tasks, group.task_keys)
 
 
-def given_up(now: float, scheduler: Scheduler, group: Group) -> BaseException | None:
-    """The `GaveUp`, if every key that a stream has used has given up, for its requests or its tasks."""
-    return _all_given_up(now, scheduler.requests, group.request_keys) or _all_given_up(
-        now, scheduler.tasks, group.task_keys
-    )
-
-
-def _all_given_up(now: float, lane: Lane, keys: set[Hashable]) -> BaseException | None:
-    error, demand = None, JobOptions(cost=ONE_START)
+def _all_given_up(now: float, lane: Lane, keys: set[Hashable]) -> GaveUp | None:
+    error = None
     for key in keys:
-        gate = lane.keys.get(key)
-        limiters = gate.asked if gate and not (gate.outage and gate.outage.owes_probe) else []
-        error = next(filter(None, (limiter.rejection(demand, now) for limiter in limiters)), None)
-        if not isinstance(error, GaveUp):
-            return None
+        error = _refusal_of(now, lane.keys[key]) if key in lane.keys else None
+        if error is None:
+            break
     return error
+
+
+def _refusal_of(now: float, gate: KeyGate) -> GaveUp | None:
+    if gate.health is not None and gate.health.owes_probe:
+        return None
+    if gate.health is not None and (error := gate.health.rejection()):
+        return error
+    try:
+        for limiter in gate.asked:
+            limiter.ready_at(Terms(), now)
+    except GaveUp as refusal:
+        return refusal.with_traceback(None)
+    return None
 
 
 def _count(slots: float) -> int | None:
@@ -128,22 +152,24 @@ def _count(slots: float) -> int | None:
 def _limited_by(scheduler: Scheduler) -> Reason | None:
     if not scheduler.waiting:
         return None
-    if scheduler.state in HALTED:
+    if scheduler.lifecycle.state in HALTED:
         return "paused"
+    tasks, requests = scheduler.admission.lanes
     # Tasks whose requests wait are only a symptom, so the requests explain more.
-    lane = scheduler.requests if scheduler.requests.waiting else scheduler.tasks
+    lane = requests if requests.waiting else tasks
     if reason := _lane_reason(lane):
         return reason
     gate = lane.last_shut_key
     if gate is not None and gate.parked:
-        is_only_key = gate.jobs >= lane.waiting + lane.running
-        is_own_choice = lane is scheduler.tasks and gate.key is not None
+        is_only_key = gate.tickets >= lane.waiting + lane.running
+        is_own_choice = lane is tasks and gate.key is not None
         if gate.reason and (not is_own_choice or (is_only_key and gate.reason == "outage")):
             return gate.reason
         return "key"
-    if any(runner.parked for runner in scheduler.gates.runners):
-        return "rate" if any(runner.unentered for runner in scheduler.gates.runners) else "concurrency"
-    return "backoff" if len(scheduler.backoffs.before(NEVER)) >= lane.waiting else "key"
+    sites = scheduler.admission.sites
+    if any(site.parked for site in sites):
+        return "rate" if any(site.unentered for site in sites) else "concurrency"
+    return "backoff" if lane.backing_off >= lane.waiting else "key"
 
 
 def _lane_reason(lane: Lane) -> Reason | None:

@@ -1,13 +1,13 @@
 """The states of a job, and every move between them.
 
-1. Only the scheduler moves a job, and only by one of these tables. Any other move raises.
+1. Only `jobs.py` moves a job, and only by one of these tables. Any other move raises.
 2. A job's task is settled exactly once, by the move `SETTLE`.
 3. A job holds a slot from `START` until its callable has really ended. That may be long after its
    task was cancelled or timed out, because a thread cannot be stopped.
 
     NEW -> (BLOCKED) -> WAITING -> STARTING -> RUNNING -> SETTLED -> DONE
                            ^                      |
-                           +--- (BACKING_OFF) <- RETRYING
+                           +------ RETRYING <-----+
 """
 
 from enum import IntEnum, auto
@@ -17,8 +17,7 @@ from typing import Final
 class JobState(IntEnum):
     NEW = auto()
     BLOCKED = auto()  # Its `put` waits for room in the queue.
-    WAITING = auto()  # In a line, or parked at a gate.
-    BACKING_OFF = auto()  # Waiting out the delay before a retry.
+    WAITING = auto()  # Admission has it: in a line, parked at a gate, or backing off.
     # These six hold a slot.
     STARTING = auto()  # On its way to a thread or a loop.
     RUNNING = auto()
@@ -30,25 +29,29 @@ class JobState(IntEnum):
 
 
 # Looking up a member of an enum is slow before Python 3.12.
-NEW, BLOCKED, WAITING, BACKING_OFF, STARTING, RUNNING = list(JobState)[:6]
-TIMED_OUT, TIMED_OUT_AND_ENDED, RETRYING, SETTLED, DONE = list(JobState)[6:]
+NEW = JobState.NEW
+BLOCKED = JobState.BLOCKED
+WAITING = JobState.WAITING
+STARTING = JobState.STARTING
+RUNNING = JobState.RUNNING
+TIMED_OUT = JobState.TIMED_OUT
+TIMED_OUT_AND_ENDED = JobState.TIMED_OUT_AND_ENDED
+RETRYING = JobState.RETRYING
+SETTLED = JobState.SETTLED
+DONE = JobState.DONE
 
+HOLDING_A_SLOT = frozenset([STARTING, RUNNING, TIMED_OUT, TIMED_OUT_AND_ENDED, RETRYING, SETTLED])
 
 # Each move maps the states that it is legal in to the state that it leads to.
 BLOCK = {NEW: BLOCKED}
-LINE_UP = dict.fromkeys([NEW, BLOCKED, BACKING_OFF, RETRYING], WAITING)
+LINE_UP = dict.fromkeys([NEW, BLOCKED], WAITING)
 START = {WAITING: STARTING}
 ENTER = {STARTING: RUNNING}
 TIME_OUT = {RUNNING: TIMED_OUT}
 END_LATE = dict.fromkeys([TIMED_OUT, TIMED_OUT_AND_ENDED], TIMED_OUT_AND_ENDED)
 RETRY = dict.fromkeys([RUNNING, TIMED_OUT, TIMED_OUT_AND_ENDED], RETRYING)
-BACK_OFF = {RETRYING: BACKING_OFF}
-SETTLE = dict.fromkeys([NEW, BLOCKED, WAITING, BACKING_OFF], DONE) | dict.fromkeys(
-    [STARTING, RUNNING, TIMED_OUT, TIMED_OUT_AND_ENDED, RETRYING], SETTLED
-)
-RELEASE = {SETTLED: DONE}
-
-HOLDING_A_SLOT = frozenset([STARTING, RUNNING, TIMED_OUT, TIMED_OUT_AND_ENDED, RETRYING, SETTLED])
+SETTLE = dict.fromkeys([NEW, BLOCKED, WAITING], DONE) | dict.fromkeys(HOLDING_A_SLOT - {SETTLED}, SETTLED)
+RELEASE = {SETTLED: DONE, RETRYING: WAITING}
 
 # The ways in which a task is settled.
 UNSETTLED: Final = 0

@@ -13,9 +13,10 @@ from concurrent.futures import Future
 from contextvars import copy_context
 from typing import Any, Generic, TypeAlias, TypeVar
 
+from .._admission.ticket import Group
 from .._api.task import Latch, Task
 from .._scheduling import controls, snapshot
-from .._scheduling.job import EMPTY_CONTEXT, NO_KEYWORDS, Group, Job
+from .._scheduling.job import EMPTY_CONTEXT, NO_KEYWORDS, Job
 from .._scheduling.states import NEW, RAISED, RETURNED
 from .._support.log import logger, name_of
 from .._values.errors import GaveUp
@@ -96,7 +97,7 @@ class Buffer(Generic[Item, T]):
         job = Job(self._fn, args, NO_KEYWORDS, copy_context() or EMPTY_CONTEXT, options.fixed, loop)
         if not self._shares_options or engine.settings.checks_every_task:
             try:
-                job.options = options.for_task(engine, args, {})
+                job.terms = options.for_task(engine, args, {})
             except Exception as error:
                 if not options.computed:
                     raise  # It would be the same for every item.
@@ -104,7 +105,7 @@ class Buffer(Generic[Item, T]):
                 return
         if entry is not None:
             self._entries[id(args)] = entry
-        if not (self._read_ahead.sets_aside and self._read_ahead.set_aside(job.options.key, job)):
+        if not (self._read_ahead.sets_aside and self._read_ahead.set_aside(job.terms.key, job)):
             self._give_to_queue(job)
 
     def refill(self) -> None:
@@ -137,7 +138,7 @@ class Buffer(Generic[Item, T]):
             if self._is_ordered:
                 self._in_turn.append(task)
             elif self._read_ahead.sets_aside:
-                self._keys[task] = job.options.key
+                self._keys[task] = job.terms.key
             engine.add(job, self._is_on_loop, True, blocked, task)
         except BaseException as error:
             if isinstance(error, Exception) or job.state is NEW:  # After Ctrl-C, it may have begun to run.

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal
 
+from .._admission.reporter import describe_rate
 from .._engine.engine import Engine
-from .._engine.reporter import describe_rate
 from .._scheduling.snapshot import describe_limit, queue_rate
 from .._support.compat import Thread, start_thread
 from .._values.stats import Stats
@@ -35,7 +35,7 @@ class Progress:
         self._painter: Thread | None = None
 
     def start(self) -> None:
-        self._retried_before = self._engine.stats().retried
+        self._retried_before = _retries_in(self._engine.stats())
         self._began = time.monotonic()
         self._samples = deque([(self._began, 0)], _SPEED_SAMPLES)
         can_redraw = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
@@ -98,8 +98,10 @@ class Progress:
         notes = [clock, describe_rate(speed, 1), engine.lock.read(self._limit, stats)]
         if counts["failed"]:
             notes.append(f"{counts['failed']} failed")
-        if retried := stats.retried - self._retried_before:
-            notes.append(f"{retried} retried ({engine.reporter.last_retry_cause.partition(' from ')[0]})")
+        if retried := _retries_in(stats) - self._retried_before:
+            notes.append(
+                f"{retried} retried ({engine.scheduler.reporter.last_retry_cause.partition(' from ')[0]})"
+            )
         if counts["reused"]:
             notes.append(f"{counts['reused']} reused")
         return f"{f'{done}/{total}' if total else f'{done} done'} [{', '.join(filter(None, notes))}]"
@@ -121,3 +123,7 @@ class Progress:
             return f"cooldown {stats.cooldown_remaining:.0f}s"
         rate, period = queue_rate(self._engine.scheduler)
         return f"limit {describe_rate(rate, period)}" if rate else ""
+
+
+def _retries_in(stats: Stats) -> int:
+    return stats.retried + stats.requests.retried

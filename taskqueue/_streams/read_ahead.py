@@ -12,8 +12,8 @@ from collections import deque
 from collections.abc import Hashable
 from typing import Generic, TypeVar
 
+from .._admission.ticket import Group
 from .._api.options import Options
-from .._scheduling.job import Group
 from .._scheduling.scheduler import Scheduler
 from .._time.clock import NEVER
 
@@ -34,7 +34,7 @@ class ReadAhead(Generic[T]):
         self.aside_count = 0
         self.due_keys: dict[Hashable, None] = {}  # Those that may take an item that was set aside.
         self._aside: dict[Hashable, deque[T]] = {}
-        self._lane, self._group = scheduler.tasks, group
+        self._lane, self._group = scheduler.admission.tasks, group
         self._buffersize, self._is_ordered = buffersize, is_ordered
         self._has_one_key, self._key = "key" not in options.computed, options.fixed.key
         self._least_window = _WIDE if "priority" in options.computed else 0  # A priority needs a choice.

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
-from functools import cache
+from functools import cache, partial
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
@@ -34,6 +34,21 @@ except AttributeError as missing:
 def never_report_as_pending(task: "asyncio.Task[Any]") -> None:
     """Its loop may be closed under it, which we handle."""
     task._log_destroy_pending = False  # type: ignore[attr-defined]
+
+
+def contexts_awaiting(future: Any) -> list[contextvars.Context]:
+    """Those of the tasks that await this one, directly or through `wait_for`, and so on outwards.
+
+    Before Python 3.12 `wait_for` runs its coroutine as a task, whose changes to its context are lost.
+    """
+    contexts = []
+    for callback, context in getattr(future, "_callbacks", None) or ():
+        waiting = getattr(callback, "__self__", None)
+        if isinstance(waiting, asyncio.Task) and getattr(waiting, "_fut_waiter", None) is future:
+            contexts += [context, *contexts_awaiting(waiting)]
+        elif type(callback) is partial and callback.func is asyncio.tasks._release_waiter:  # type: ignore[attr-defined]
+            contexts += contexts_awaiting(callback.args[0])
+    return contexts
 
 
 # Locks

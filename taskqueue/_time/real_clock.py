@@ -32,6 +32,7 @@ class Timer:
             self._wakeup.ring()
             self._asleep_until = -NEVER
         elif self._thread is None and when < NEVER and not self._closed:
+            self._wakeup = Wakeup()  # gevent may have patched locks since the last was made.
             self._thread = start_thread(f"{self._sleeper.name}-timer", self._keep_time, daemon=True)
 
     def close(self) -> list[threading.Thread]:

@@ -52,7 +52,7 @@ class Outcome:
         kind: What that says about the server.
         value: What the callable returned.
         error: What the task fails with if no retry follows. `None` for a success.
-        duration: Seconds from when the callable was entered.
+        duration: Of a failure: seconds from when the callable was entered.
         wait: Seconds for which the server, or `cooldown_from`, asked to be left alone.
         quotas: The limits that the reply stated.
         host: The server's name, with its port if the address gave one.
@@ -79,3 +79,7 @@ class Outcome:
     retry_in: float | None = None
     refused_by: Collection[object] = ()
     failure: Failure | None = None
+
+
+# Stands for a success that no rule has looked at, so that no record need be made. It is never changed.
+PLAIN_SUCCESS = Outcome(Kind.SUCCEEDED)

@@ -20,6 +20,17 @@ class State(str, Enum):
 
 
 @dataclass(frozen=True)
+class RequestStats:
+    """The attempts of attached requests, counted as `Stats` counts those of tasks."""
+
+    started: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    retried: int = 0
+    cancelled: int = 0
+
+
+@dataclass(frozen=True)
 class Stats:
     """A queue at one instant. Counters only grow, and stop once it is aborted or failed.
 
@@ -31,16 +42,17 @@ class Stats:
         waiting: The same as `queue.size`.
         running: The same as `queue.pending`.
         cooldown_remaining: Seconds until the queue's cooldown ends, or 0.
-        started: Attempts begun.
+        started: Attempts begun, by tasks and blocks.
         succeeded: Attempts that succeeded.
         failed: Attempts that failed, whether or not a retry followed.
-        throttled: Failed attempts that meant "too fast".
+        throttled: Failed attempts that meant "too fast", those of requests included.
         retried: Failed attempts that were given another try.
         cancelled: Tasks cancelled one by one, as opposed to dropped with their queue.
         rate_increases: Times an adaptive rate went up.
         rate_decreases: Times an adaptive rate went down.
         cooldowns: Cooldowns that moved the end later.
         cooldown_total: The seconds they added.
+        requests: What `started` and the like say of tasks, for attached requests.
     """
 
     state: State
@@ -60,3 +72,4 @@ class Stats:
     rate_decreases: int
     cooldowns: int
     cooldown_total: float
+    requests: RequestStats = RequestStats()

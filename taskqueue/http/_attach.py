@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from ._clients.exchange import Sender
+from ._clients.exchange import Carrier
 from ._request import Attachment, Queue
 
 _FIELD = "_taskqueue_attachment"
@@ -29,20 +29,20 @@ def attach(queue: Queue, client: object, key: Callable[[Any], Hashable] | None) 
     )
 
 
-def _way_into(client: object) -> Callable[[Sender], None] | None:
+def _way_into(client: object) -> Callable[[Carrier], None] | None:
     for package in ("httpx", "httpx2"):
         if _is_a(client, package, "Client") or _is_a(client, package, "AsyncClient"):
             from ._clients import httpx
 
-            return lambda sender: httpx.attach(client, sender, sys.modules[package])
+            return lambda carrier: httpx.attach(client, carrier, sys.modules[package])
     if _is_a(client, "requests", "Session"):
         from ._clients import requests
 
-        return lambda sender: requests.attach(client, sender)
+        return lambda carrier: requests.attach(client, carrier)
     if _is_a(client, "aiohttp", "ClientSession"):
         from ._clients import aiohttp
 
-        return lambda sender: aiohttp.attach(client, sender)
+        return lambda carrier: aiohttp.attach(client, carrier)
     return None
 
 

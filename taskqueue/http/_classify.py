@@ -75,6 +75,10 @@ def result_in(value: object, error: BaseException | None) -> object:
     return result
 
 
+def result_of(outcome: Outcome) -> object:
+    return result_in(outcome.value, outcome.error if outcome.value is None else None)
+
+
 def _refusal_behind(error: BaseException) -> BaseException | None:
     """An error of the user's own, or of an SDK, does not hide a refusal that it was raised `from`."""
     cause = error.__cause__

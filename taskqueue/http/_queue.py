@@ -1,13 +1,13 @@
 """`http_queue`: a `TaskQueue` with the HTTP rules in place."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from types import EllipsisType
 from typing import Any, TypeVar
 
 from .._api.options import check_key
 from .._api.queue import TaskQueue
 from .._api.settings import ServerDefaults
-from .._api.slot import Call, request_call
+from .._engine.sender import Sender
 from .._limits.parse import ConcurrencyLike
 from .._support import checks
 from .._support.checks import Duration
@@ -61,9 +61,9 @@ class HttpQueue(TaskQueue):
             self._use(self._options.with_fixed({"key_limits": settings.limits_of(None)}))
         return client
 
-    def _request_call(self, key: Hashable, open_calls: tuple[Call, ...]) -> Call:
+    def _sender(self, key: Hashable, others: Sequence[Sender]) -> Sender:
         key = key if type(key) is str else check_key(key)
-        return request_call(self._engine, self._options.fixed, key, open_calls, self._patience_outside_tasks)
+        return Sender(self._engine, self._options.fixed, key, others, self._patience_outside_tasks)
 
 
 def http_queue(

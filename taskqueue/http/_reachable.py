@@ -20,6 +20,7 @@ from ._foreign import CLIENTS, attribute, lineage, package_of
 
 BODY_KEYWORDS = frozenset({"Body", "body", "content", "data", "fields", "file", "files"})
 PLAIN_TYPES = frozenset({str, bytes, int, float, bool, type(None)})
+DATA_TYPES = PLAIN_TYPES | {dict, list, tuple}
 # Where the clients' requests, forms and parts keep a body.
 _BODY_FIELDS = BODY_KEYWORDS | {"stream", "_data", "_fields", "_parts", "_stream", "_value", "_writer"}
 _RESPONSES = frozenset({"aiohttp.ClientResponse", "httpx.Response"})

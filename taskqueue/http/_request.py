@@ -4,11 +4,12 @@ wait for a slot -> send -> read the reply -> record it -> hand the response over
 """
 
 import asyncio
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol
 
-from .._api.slot import Call
+from .._engine.sender import Sender
+from .._support.compat import contexts_awaiting
 from .._values.outcome import Kind, Outcome
 from . import _sdk
 from ._classify import fill_in
@@ -20,15 +21,17 @@ from ._reply import read_reply
 from ._route import IDEMPOTENT_METHODS, Route
 from ._rules import HttpRules, says_no_more
 
-# This caller's requests whose responses may still be open. It may borrow their slots.
-_OPEN: ContextVar[tuple[Call, ...]] = ContextVar("taskqueue.open_responses", default=())
+# This caller's requests that may hold a slot which it cannot give back by waiting. It may borrow those.
+# One is a request whose response is open. The other is one under way, which may run the caller's own code:
+# the generator of its body, or on a thread a hook.
+_HOLDING: ContextVar[tuple[Sender, ...]] = ContextVar("taskqueue.holding", default=())
 _SUCCEEDED = Kind.SUCCEEDED
 
 
 class Queue(Protocol):
     _rules: HttpRules
 
-    def _request_call(self, key: Hashable, open_calls: tuple[Call, ...]) -> Call: ...
+    def _sender(self, key: Hashable, others: Sequence[Sender]) -> Sender: ...
 
 
 class Attachment:
@@ -47,62 +50,85 @@ class Attachment:
 
     async def send(self, exchange: Exchange) -> Any:
         """Gives the last response, or raises the client's last error or the queue's own."""
-        request, rules, is_for_sdk = exchange.request, self.queue._rules, exchange.is_for_sdk
+        request = exchange.request
+        rules = self.queue._rules
         host = host_of(request.url)
-        if is_for_sdk:
+        key: Hashable = host
+        if exchange.is_for_sdk:
             _sdk.stop_second_try(request)
-        key = self.key(request) if self.key else _sdk.key_of(host, exchange.body()) if is_for_sdk else host
-        open_calls = _OPEN.get()
-        call = self.queue._request_call(key, open_calls)
+        if self.key is not None:
+            key = self.key(request)
+        elif exchange.is_for_sdk:
+            key = _sdk.key_of(host, exchange.body())
+        holding = _HOLDING.get()
+        sender = self.queue._sender(key, holding)
+        if request.method not in IDEMPOTENT_METHODS and not (exchange.is_for_sdk or rules.idempotent):
+            sender.note_side_effect()
+        token = _HOLDING.set((*holding, sender)) if exchange.may_run_callers_code else None
         response = None
         try:
             while True:
                 if exchange.is_blocking:
-                    call.wait()
+                    sender.wait()
                 else:
                     loop = asyncio.get_running_loop()
-                    if (woken := call.line_up(loop)) is not None:
+                    woken = sender.line_up(loop)
+                    if woken is not None:
                         await woken
-                    call.enter(loop)
+                    sender.enter(loop)
                 try:
                     response = await exchange.send()
                 except Exception as error:
                     outcome = _read(exchange, rules, host, None, error)
-                    if not _record_failure(call, exchange, outcome, error):
+                    if not _record_failure(sender, exchange, outcome, error):
                         raise
                 else:
                     outcome = await _read_response(exchange, rules, host, response)
-                    if outcome.kind is _SUCCEEDED or not _record_failure(call, exchange, outcome, response):
+                    if outcome.kind is _SUCCEEDED or not _record_failure(sender, exchange, outcome, response):
                         break
                     await exchange.discard(response)
                     response = None
-                call.release()
-            if request.method not in IDEMPOTENT_METHODS and not (is_for_sdk or rules.idempotent):
-                call.note_side_effect()
-            if not exchange.is_open(response):
-                call.release(outcome)
+                sender.release()
+            success = outcome if outcome.kind is _SUCCEEDED else None
+            is_open = exchange.is_open(response)
+            if not is_open:
+                sender.release(success)
             else:
-                if outcome.kind is _SUCCEEDED:
-                    call.record(outcome)
-                exchange.hand_over(response, call.release)
+                if success is not None:
+                    sender.record(success)
+                exchange.hand_over(response, sender.release)
         except BaseException as error:
-            replacement = call.interruption(error)
-            call.abandon()
+            replacement = sender.interruption(error)
+            sender.abandon()
             if response is not None:
                 await exchange.discard(response)
-            if is_for_sdk:
+            if exchange.is_for_sdk:
                 replacement = _sdk.passable(request, replacement or error) or replacement
             if replacement is not None:
                 raise replacement from (replacement.__cause__ or error.__cause__)
             raise
-        if call.attempt is not None or open_calls:
-            _OPEN.set(tuple(it for it in (*open_calls, call) if it.attempt is not None))
+        finally:
+            if token is not None:
+                _HOLDING.set(holding)
+        if is_open:
+            _note_open(sender)
+            for context in () if exchange.is_blocking else contexts_awaiting(asyncio.current_task()):
+                context.run(_note_open, sender)
         return response
 
 
+def _note_open(sender: Sender) -> None:
+    still_holding = (other for other in _HOLDING.get() if other.grant is not None)
+    _HOLDING.set((*still_holding, sender))
+
+
 async def _read_response(exchange: Exchange, rules: HttpRules, host: str | None, response: Any) -> Outcome:
-    status, method = getattr(response, "status_code", None) or response.status, exchange.request.method
-    if status >= 400 or (status == 200 and _may_refuse_with_200(exchange, rules, response)):
+    status = getattr(response, "status_code", None) or response.status
+    method = exchange.request.method
+    is_plain_get = method == "GET" and rules.own_rule is None
+    if status >= 400 or (
+        status == 200 and not is_plain_get and _may_refuse_with_200(exchange, rules, response)
+    ):
         response = await exchange.peek(response)
     elif rules.own_rule is None and says_no_more(response):
         return Outcome(_SUCCEEDED, host=host, method=method, status=status)
@@ -112,13 +138,11 @@ async def _read_response(exchange: Exchange, rules: HttpRules, host: str | None,
 def _may_refuse_with_200(exchange: Exchange, rules: HttpRules, response: Any) -> bool:
     if rules.own_rule is None:
         # Only GraphQL does, and reading ahead would delay any other reply that is streamed.
-        if exchange.request.method == "GET" or exchange.is_for_sdk:
+        is_graphql = b'"query"' in exchange.body() or "graphql" in str(exchange.request.url).lower()
+        if exchange.is_for_sdk or not is_graphql:
             return False
-        if b'"query"' not in exchange.body() and "graphql" not in str(exchange.request.url).lower():
-            return False
-    return bool(
-        response.headers.get("content-type", "").partition(";")[0].strip().endswith(("/json", "+json"))
-    )
+    media_type: str = response.headers.get("content-type", "").partition(";")[0]
+    return media_type.strip().endswith(("/json", "+json"))
 
 
 def _read(
@@ -126,24 +150,21 @@ def _read(
 ) -> Outcome:
     outcome = Outcome(_SUCCEEDED if error is None else Kind.FAILED, response, error)
     result = response if error is None else error
-    idempotent = exchange.is_for_sdk or None if rules.idempotent is None else rules.idempotent
-    fill_in(
-        outcome,
-        result,
-        read_reply(result),
-        Route([exchange.request.method], host),
-        idempotent,
-        rules.own_rule,
-    )
+    idempotent = rules.idempotent
+    if idempotent is None and exchange.is_for_sdk:
+        idempotent = True
+    route = Route([exchange.request.method], host)
+    fill_in(outcome, result, read_reply(result), route, idempotent, rules.own_rule)
     return outcome
 
 
-def _record_failure(call: Call, exchange: Exchange, outcome: Outcome, result: Any) -> bool:
+def _record_failure(sender: Sender, exchange: Exchange, outcome: Outcome, result: Any) -> bool:
     """Returns whether the request is sent again. `result` is what the caller gets if not."""
-    never_left = outcome.status is None and not meaning_of(result).may_be_done if outcome.error else False
+    has_no_reply = outcome.error is not None and outcome.status is None
+    never_left = has_no_reply and not meaning_of(result).may_be_done
     is_left_to_sdk = exchange.is_for_sdk and _sdk.retries_itself(outcome, never_left)
     outcome.is_final = is_left_to_sdk or not (never_left or exchange.rewind())
-    if call.record(outcome):
+    if sender.record(outcome):
         return True
     note_given_up(result)
     if exchange.is_for_sdk and not is_left_to_sdk:

@@ -1,30 +1,26 @@
 """What the engine asks about the attempts of an `http_queue`. It always asks outside its lock."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from numbers import Real
 from typing import Any
 
-from .._engine.reporter import describe
-from .._support.log import logger, name_of
-from .._values.errors import TaskFailed
+from .._support.log import logger
 from .._values.outcome import Kind, Outcome
-from ._bodies import files_at_risk, marks_of, put_back
-from ._classify import MOST_BESIDE_A_RESPONSE, read_outcome, result_in
+from ._classify import MOST_BESIDE_A_RESPONSE, read_outcome, result_in, result_of
 from ._close import close_response
-from ._foreign import attribute, host_of
-from ._given_up import note_given_up, was_given_up
+from ._foreign import host_of
+from ._given_up import was_given_up
+from ._guard import BodyGuards
 from ._quotas import TELLTALE
-from ._reachable import PLAIN_TYPES, Search
+from ._reachable import DATA_TYPES, PLAIN_TYPES
 from ._refusals import GRAPHQL_TELLTALE
 from ._reply import MOST_BODY, response_in
-from ._route import call_and_note_route, route_of
+from ._route import call_and_note_route
 
-_DATA_TYPES = PLAIN_TYPES | {dict, list, tuple}
 _RAW_TELLTALE = TELLTALE.encode()
-_MOST_REMEMBERED = 1000
 _SUCCEEDED = Kind.SUCCEEDED
 
 
@@ -36,9 +32,7 @@ class HttpRules:
     ) -> None:
         self.idempotent = idempotent
         self.own_rule = None if throttled is None else _OwnRule(throttled)
-        # The code of functions whose first call could reach no stream. Later calls are searched only if
-        # they fail, and a stream that is found then must stand at its start.
-        self._streamless: set[object] = set()
+        self.guard = BodyGuards().guard
 
     def read(self, value: Any, error: BaseException | None) -> Outcome:
         """How an attempt ended. It never raises."""
@@ -59,86 +53,19 @@ class HttpRules:
             outcome.kind, outcome.wait, outcome.quotas, outcome.is_final = Kind.FAILED, None, (), True
         return outcome
 
-    def before_attempt(
-        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], source: object
-    ) -> object:
-        """What `prepare_retry` will need to know of the time before the attempt."""
-        try:
-            inner = fn.func if type(fn) is partial else fn
-            code = getattr(inner, "__code__", None) or type(inner)
-            if code in self._streamless and not (
-                (args and not PLAIN_TYPES.issuperset(map(type, args)) and _may_hold_file(args, 1))
-                or (kwargs and _may_hold_file(kwargs.values(), 3))
-                or (type(fn) is partial and _may_hold_file((*fn.args, *fn.keywords.values()), 3))
-            ):
-                return (), source
-            marks = marks_of(fn, args, kwargs, source)
-            if not marks:
-                if len(self._streamless) >= _MOST_REMEMBERED:
-                    self._streamless.clear()
-                self._streamless.add(code)
-            return marks, source
-        except Exception:
-            logger.debug("Could not look for the bodies of %s", name_of(fn), exc_info=True)
-            return (), source
-
-    def prepare_retry(
-        self,
-        outcome: Outcome,
-        snapshot: Any,
-        fn: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: Mapping[str, Any],
-    ) -> Callable[[], None] | None:
-        """Put the task's bodies back where they were. Returns what is left to check as the retry begins.
-
-        Raises:
-            TaskFailed: A retry could send a spent body.
-        """
-        marks, source = snapshot
-        search, may_have_body = Search(fn, args, kwargs), route_of(_result_of(outcome)).may_have_body
-        at_risk = files_at_risk(search, source) if may_have_body else []  # First, so no closing goes unseen.
-        spent = put_back(search, marks, source, may_have_body=may_have_body)
-        if spent is not None:
-            cause = outcome.error if outcome.value is None else None
-            raise TaskFailed(_why_not_retried(fn, describe(outcome), spent), outcome.value) from cause
-        return partial(_check_still_open, fn, describe(outcome), at_risk) if at_risk else None
-
     def for_another_process(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         return partial(call_and_note_route, fn)
 
     def discard(self, outcome: Outcome) -> None:
         """A retry is certain, so the response's connection can go back to its client."""
-        close_response(_result_of(outcome))
-
-
-def _check_still_open(fn: Callable[..., Any], failure: str, files: list[object]) -> None:
-    for file in files:
-        if attribute(file, "closed"):
-            # It carries no cause, or the server's one failure would be counted twice.
-            error = TaskFailed(_why_not_retried(fn, failure, file))
-            note_given_up(error)
-            raise error
-
-
-def _why_not_retried(fn: Callable[..., Any], failure: str, spent: object) -> str:
-    return (
-        f"{name_of(fn)} got {failure} and was not retried: it uses a "
-        f"{type(spent).__name__} that can be read only once, so a retry could send an empty or "
-        "partial body. Open the file inside the task, make the generator there, or pass bytes. Or "
-        "give the client to queue.attach(), which repeats the request and not the task."
-    )
-
-
-def _result_of(outcome: Outcome) -> object:
-    return result_in(outcome.value, outcome.error if outcome.value is None else None)
+        close_response(result_of(outcome))
 
 
 def _ordinary_success(value: Any) -> Outcome | None:
     """The short way for most results: no response, or a good one of httpx or requests with no quota."""
     if isinstance(value, (tuple, list, dict)):
         parts = value.values() if isinstance(value, dict) else value
-        is_data = len(value) > MOST_BESIDE_A_RESPONSE or _DATA_TYPES.issuperset(map(type, parts))
+        is_data = len(value) > MOST_BESIDE_A_RESPONSE or DATA_TYPES.issuperset(map(type, parts))
         return Outcome(_SUCCEEDED, value) if is_data else None
     status = getattr(value, "status_code", None)
     if status is None:
@@ -157,22 +84,6 @@ def says_no_more(response: Any) -> bool:
         has_quota = TELLTALE in "".join(response.headers).lower()
     body = getattr(response, "_content", None) or b""
     return not has_quota and (len(body) > MOST_BODY or GRAPHQL_TELLTALE not in body)
-
-
-def _may_hold_file(values: Any, depth: int) -> bool:
-    """A quick look at arguments, which differ from call to call."""
-    for value in values:
-        kind = type(value)
-        if kind in PLAIN_TYPES:
-            continue
-        if kind not in _DATA_TYPES:
-            if hasattr(kind, "__next__") or (hasattr(kind, "__enter__") and hasattr(value, "seek")):
-                return True
-        elif depth and len(value) <= _MOST_REMEMBERED:
-            inside = value.values() if kind is dict else value
-            if not PLAIN_TYPES.issuperset(map(type, inside)) and _may_hold_file(inside, depth - 1):
-                return True
-    return False
 
 
 class _OwnRule:

@@ -6,7 +6,7 @@ from typing import Any
 
 from redis import Redis
 
-from .._limits.interface import Demand, Limit, Limiter, Owner, Permit
+from .._limits.interface import Demand, Limit, Limiter, Owner, Permit, Status
 from .._support import checks
 from .._time.clock import NEVER
 from ._link import Link
@@ -60,8 +60,6 @@ class _Leases(Limiter):
     """
 
     reason = "concurrency"
-    is_lease = True
-    is_remote = True
 
     def __init__(self, count: int, server: Server, key: str, owner: Owner) -> None:
         self.slots = count
@@ -80,11 +78,12 @@ class _Leases(Limiter):
         self._server_time = 0.0
         self._is_closed = False
 
-    @property
-    def is_unreachable(self) -> bool:  # type: ignore[override]
-        return self._link.is_unreachable
+    def status(self) -> Status:
+        return Status(is_unreachable=self._link.is_unreachable)
 
     def ready_at(self, demand: Demand, now: float) -> float:
+        if demand.is_borrowing:
+            return now
         if self._priority is None or demand.priority > self._priority:
             self._priority = demand.priority
         if self._unused and now < self._unused_until:
@@ -93,7 +92,9 @@ class _Leases(Limiter):
             self._link.call_in(0)
         return NEVER
 
-    def acquire(self, demand: Demand, now: float) -> Permit:
+    def take(self, demand: Demand, now: float) -> Permit | None:
+        if demand.is_borrowing:  # The slot that it shares has a lease already.
+            return None
         self._running += 1
         self._unused -= 1
         self._has_started = True
@@ -106,7 +107,7 @@ class _Leases(Limiter):
         self._running -= 1
         self._link.call_in(0)
 
-    def recount(self, held: list[Permit], unentered: list[Permit]) -> None:
+    def recount(self, held: list[Permit]) -> None:
         if self._calls:
             self._running, self._unused = len(held), 0
             self._link.call_in(0)

@@ -41,6 +41,10 @@ class SharedRate(Limit):
     def largest_cost(self) -> float:
         return self._rate.largest_cost
 
+    @property
+    def starts_per_second(self) -> float:
+        return self._rate.starts_per_second
+
     def check_among(self, together: tuple[Limit, ...]) -> None:
         shared = [limit for limit in together if isinstance(limit, SharedRate)]
         if any(other._server.address != self._server.address for other in shared):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from .._limits.automatic import AutoRate
 from .._limits.fixed import Rate
-from .._limits.interface import CATCH_UP, Cost, Demand, Limiter, Owner, Permit
+from .._limits.interface import CATCH_UP, Cost, Demand, Limiter, Owner, Permit, Status
 from .._time.clock import NEVER
 from .._values.outcome import Kind, Outcome
 from ._link import Link
@@ -42,16 +42,16 @@ class _Need(NamedTuple):
 class SharedRateLimiter(Limiter):
     """Answers "later" and asks the server, which reserves a start or says when to ask again."""
 
-    is_remote = True
-
     def __init__(self, server: Server, rates: dict[str, Rate | AutoRate], owner: Owner) -> None:
         self._rates = rates
         self._limits = [describe(rate) for rate in rates.values()]
         self._auto = next((rate for rate in rates.values() if isinstance(rate, AutoRate)), None)
+        self.period = 1.0
+        self.remote_cooldown = -NEVER
         if self._auto:
             self.rate = self._found_rate = min(_FIRST_RATE, self._auto.max or NEVER)
             self.on = self._auto.on
-            self.hears_refusals = self.is_found_for_all = True
+            self.hears_refusals = True
         else:
             self.rate, self.period = self._limits[0]["count"], self._limits[0]["per"]
         self._owner = owner
@@ -72,9 +72,11 @@ class SharedRateLimiter(Limiter):
         self._known = {"known_at": 0.0, "known_start": 0.0, "known_cooldown": 0.0, "known_rate": 0.0}
         self.is_finished = False
 
-    @property
-    def is_unreachable(self) -> bool:  # type: ignore[override]
-        return self._link.is_unreachable
+    def status(self) -> Status:
+        is_unreachable = self._link.is_unreachable
+        return Status(
+            self.rate, self.period, cooldown_until=self.remote_cooldown, is_unreachable=is_unreachable
+        )
 
     def ready_at(self, demand: Demand, now: float) -> float:
         need = _Need(demand.priority, demand.is_call, self._amounts(demand.cost))
@@ -89,7 +91,7 @@ class SharedRateLimiter(Limiter):
             return self._reserved[0].opens
         return NEVER  # A reservation that does not suit it is soon used by another job, or expires.
 
-    def acquire(self, demand: Demand, now: float) -> Permit:
+    def take(self, demand: Demand, now: float) -> Permit:
         reservation, amounts = self._reserved.popleft(), self._amounts(demand.cost)
         permit = Permit(self, 1, reservation.expires, max(self._span(amounts), CATCH_UP / _MOST_UNENTERED))
         permit.mark = reservation
@@ -100,14 +102,18 @@ class SharedRateLimiter(Limiter):
         return permit
 
     def enter(self, permit: Permit, now: float) -> None:
-        if now > permit.at + CATCH_UP:  # Its loop or process stood still, so it counts again from now.
+        expires = permit.at
+        permit.is_entered = True
+        permit.at = now
+        if now > expires + CATCH_UP:  # Its loop or process stood still, so it counts again from now.
             for limit, amount in enumerate(permit.mark.amounts):
                 self._post_correction(permit.mark, limit, amount, debt=amount)
 
-    def forgo(self, permit: Permit, now: float) -> None:
-        self._charge(permit, (0,) * len(self._limits))
+    def release(self, permit: Permit, now: float) -> None:
+        if not permit.is_entered:
+            self._charge(permit, (0,) * len(self._limits))
 
-    def correct(self, permit: Permit, cost: Cost, now: float) -> None:
+    def adjust(self, permit: Permit, cost: Cost, now: float) -> None:
         charged = zip(self._rates.values(), permit.mark.amounts, strict=True)
         self._charge(
             permit, tuple(old if rate is self._auto else cost.get(rate.unit, old) for rate, old in charged)
@@ -118,13 +124,13 @@ class SharedRateLimiter(Limiter):
         self._charge(permit, tuple(old if rate.unit else 0 for rate, old in charged))
         self._refunds += 1
 
-    def record(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
+    def finish(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
         if not self._auto or outcome is None:
             return
         is_refused = self in outcome.refused_by
         # Any other failure is no reason to go faster: the server may be sick.
         if is_refused or outcome.kind is Kind.SUCCEEDED:
-            report = {"refused": is_refused, "duration": outcome.duration, "wait": outcome.wait or 0}
+            report = {"refused": is_refused, "duration": now - permit.at, "wait": outcome.wait or 0}
             self._outcomes.append({"sample": permit.mark.sample, **report})
             self._link.call_in(0 if is_refused else _REPORT_WITHIN)
         # The queue cools only the key or host, but this rate is for them all.
@@ -223,7 +229,7 @@ class SharedRateLimiter(Limiter):
             found_rate == self._auto.max or abs(found_rate - old) >= _SMALLEST_STEP * old
         ):
             self.rate = found_rate
-            self._owner.limit_changed("rate", old, found_rate, self._auto.on_change)
+            self._owner.rate_changed(old, found_rate, 1.0, self._auto.on_change)
 
     def _amounts(self, cost: Cost) -> tuple[float, ...]:
         return tuple(1 if rate is self._auto else cost.get(rate.unit, 0) for rate in self._rates.values())

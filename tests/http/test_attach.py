@@ -72,7 +72,7 @@ def test_a_refusal_repeats_one_page_and_not_the_task(attach, server):
     task = queue.add(lambda: [client.fetch("GET", page.url) for page in pages])
     assert task.result(PATIENCE) == [(200, b"0"), (200, b"1"), (200, b"2")]
     assert (task.attempts, [page.hits for page in pages]) == (1, [2, 2, 2])
-    assert (queue.stats().started, queue.stats().throttled) == (7, 3)
+    assert (queue.stats().started, queue.stats().requests.started, queue.stats().throttled) == (1, 6, 3)
 
 
 def test_each_hop_of_a_redirect_is_a_request(attach, server):
@@ -107,7 +107,7 @@ def test_the_last_error_is_the_clients_own(attach, server, refusing_url):
     for url in (endpoint.url, refusing_url):
         with pytest.raises(client.errors):
             client.fetch("GET", url)
-    assert (endpoint.hits, queue.stats().started, queue.pending) == (3, 6, 0)
+    assert (endpoint.hits, queue.stats().requests.started, queue.pending) == (3, 6, 0)
 
 
 @pytest.mark.parametrize("step", [500, 503, DROP, CUT])
@@ -126,7 +126,7 @@ def test_a_task_is_not_run_again_for_what_its_request_gave_up_on(attach, server,
     view = queue.options(retry=Retry(2, on=on, backoff=Backoff.fixed(0)))
     task = client.add(view, "GET", endpoint.url)
     assert isinstance(task.exception(PATIENCE), TaskFailed if step == 429 else client.errors)
-    assert (queue.stats().started, endpoint.hits) == (4, 3)
+    assert (queue.stats().started, queue.stats().requests.started, endpoint.hits) == (1, 3, 3)
 
 
 @pytest.mark.parametrize("zipped", [False, True])
@@ -228,7 +228,7 @@ def test_a_generator_that_never_left_is_tried_again(attach, refusing_url):
     queue, client = attach()
     with pytest.raises(client.errors):
         client.fetch("POST", refusing_url, body=client.pieces(PAYLOAD))
-    assert queue.stats().started == 3
+    assert queue.stats().requests.started == 3
 
 
 def test_cancelling_a_task_takes_its_request_out_of_the_line(attach, server):
@@ -294,7 +294,7 @@ def test_a_private_certificate_is_kept_and_an_unknown_one_is_final(attach, priva
     queue, client = attach()
     with pytest.raises(client.errors, match=r"(?i)certificate"):
         client.fetch("GET", url)
-    assert queue.stats().started == 1
+    assert queue.stats().requests.started == 1
 
 
 def test_time_in_the_queue_is_not_the_clients(attach, server, aside):
@@ -347,4 +347,4 @@ def test_a_closed_queue_refuses_and_a_new_one_takes_over(attach, server):
     with http_queue() as second:
         second.attach(client.client)
         assert client.fetch("GET", url)[0] == 200
-    assert (queue.stats().started, second.stats().started) == (1, 1)
+    assert (queue.stats().requests.started, second.stats().requests.started) == (1, 1)

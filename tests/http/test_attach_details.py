@@ -236,7 +236,7 @@ def test_aiohttp_keeps_a_requests_own_middlewares_and_a_body_outlives_its_respon
             rest.set()
             return await content.read(), len(session.connector._acquired)
 
-    assert (asyncio.run(main()), seen, queue.stats().started) == ((b"whole", 0), ["GET"], 2)
+    assert (asyncio.run(main()), seen, queue.stats().requests.started) == ((b"whole", 0), ["GET"], 2)
 
 
 def test_the_dead_hosts_of_a_link_check_do_not_hold_up_the_live_ones(play, httpx):

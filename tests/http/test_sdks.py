@@ -56,7 +56,7 @@ def test_retries_do_not_multiply(run, sdk, server, status):
 def test_nor_do_they_for_a_server_that_is_not_there(run, sdk, refusing_url):
     task, stats = run(refusing_url)
     assert isinstance(task.exception(), sdk.APIConnectionError)
-    assert (stats.started, task.attempts) == (1 + 4, 1)
+    assert (stats.started, stats.requests.started, task.attempts) == (1, 4, 1)
 
 
 @pytest.mark.parametrize(("step", "idempotent"), [(DROP, None), (DROP, True), (CUT, None)])

@@ -15,7 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from taskqueue import AutoConcurrency, GaveUp, Rate, http_queue
 from taskqueue.testing import VirtualClock
 from tests.support.machines import machine_timeout, run_machine
-from tests.support.tasks import busiest_window
+from tests.support.tasks import attempts_in, busiest_window
 
 httpx = pytest.importorskip("httpx")
 
@@ -135,7 +135,7 @@ class HttpMachine(RuleBasedStateMachine):
         if self.rate != "auto":
             assert busiest_window([(at, 1) for at, _ in self.sent], 1) <= 4
         told = [self.events[kind] for kind in ("started", "succeeded", "retrying")]
-        assert told == [stats.started, stats.succeeded, stats.retried]
+        assert told == attempts_in(stats)
 
     @invariant()
     def check_that_work_is_lost_only_with_cause(self):

@@ -22,7 +22,7 @@ def test_langchains_chat_model_in_a_batch():
             model="small", base_url=api.url, api_key="test", http_client=queue.attach(client)
         )
         assert [reply.content for reply in model.batch(prompts)] == prompts
-    assert (queue.stats().succeeded, queue.stats().started) == (30, api.counts["calls"])
+    assert (queue.stats().requests.succeeded, queue.stats().requests.started) == (30, api.counts["calls"])
 
 
 def test_python_gitlab_pages_through_refusals(server, session, queue):

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import pytest
 
-from taskqueue._limits.outage import Blame, History, Outage, Patience
+from taskqueue._admission.health import Blame, Health, History, Patience
 from taskqueue._values.outcome import Kind, Outcome
 
 KINDS = {
@@ -24,7 +24,7 @@ LETTERS = {Blame.TASK: "T", Blame.SERVER: "S", Blame.OTHER_HOST: "O"}
 
 def play(story):
     """Each word is one attempt, in order: "ok", or task:failure. Either may end in @host."""
-    outage, histories, blames = Outage(Patience(900, 3600), has_many_hosts=True), defaultdict(History), ""
+    outage, histories, blames = Health(Patience(900, 3600), has_many_hosts=True), defaultdict(History), ""
     for serial, word in enumerate(story.split(), 1):
         what, _, host = word.partition("@")
         if what == "ok":

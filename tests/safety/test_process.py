@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from tests.http.server import serving
 from tests.support.scripts import output_of, run_python, run_script
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs POSIX signals and fork")
@@ -356,6 +357,52 @@ with queue:
 """,
     )
     assert (done.returncode, done.stdout) == (0, "[0.01, 0.02, 0.03] 1\n"), done.stderr
+
+
+@pytest.mark.parametrize(
+    "fork", ["pass", "os.fork() and sys.exit(os.wait()[1] != 0)"], ids=["same", "forked"]
+)
+def test_a_session_that_was_attached_before_gevent_patched_still_works(fork):
+    pytest.importorskip("gevent")
+    pytest.importorskip("requests")
+    with serving() as server:
+        done = run_python(
+            "-c",
+            f"""
+import os, sys, requests, taskqueue
+queue = taskqueue.http_queue(2, rate="100/s")
+session = queue.attach(requests.Session())
+session.trust_env = False
+{fork}
+from gevent import monkey, joinall, spawn
+monkey.patch_all(ssl=False)
+handlers = joinall([spawn(session.get, "{server.script(429, 200).url}") for _ in range(10)])
+print({{handler.get().status_code for handler in handlers}})
+""",
+        )
+    assert (done.returncode, done.stdout) == (0, "{200}\n"), done.stderr
+
+
+@pytest.mark.parametrize("wait", ["task.result()", "task.result(99)", "list(queue.stream(work, [0]))"])
+def test_where_ctrl_c_cannot_end_a_wait_for_a_lock_it_is_still_noticed(wait):
+    """`interrupt_main` sets the flag and wakes nobody, which is all that Ctrl-C does on Windows."""
+    done = run_script(f"""
+import _thread, taskqueue._safety.blocking
+taskqueue._safety.blocking.LONGEST_SLEEP = 0.01
+def work(_):
+    main = threading.main_thread().ident
+    while sys._current_frames()[main].f_code.co_name not in ("wait", "_sleep_in_slices"):
+        time.sleep(0.001)
+    time.sleep(0.05)
+    _thread.interrupt_main()
+    print(noticed.wait(10))
+noticed = threading.Event()
+signal.signal(signal.SIGINT, lambda *_: noticed.set())
+with TaskQueue(1) as queue:
+    task = queue.add(work, 0) if "task" in {wait!r} else None
+    {wait}
+""")
+    assert done.stdout == "True\n", done.stderr
 
 
 @pytest.mark.parametrize("body", ["pass", "try: time.sleep(99)\n    except KeyboardInterrupt: sys.exit(130)"])

@@ -8,7 +8,7 @@ import pytest
 
 from taskqueue import TaskQueue, current
 from taskqueue._scheduling import short_cut
-from taskqueue._scheduling.scheduler import Scheduler
+from taskqueue._scheduling.jobs import Jobs
 from taskqueue.testing import VirtualClock
 from tests.support.tasks import Boom
 
@@ -64,9 +64,9 @@ def test_a_random_program_goes_the_same_with_and_without_it(monkeypatch, first_s
         long_ways.append(1)
         finish(*args)
 
-    seeds, finish, long_ways = range(first_seed, first_seed + 20), Scheduler.finish, []
-    monkeypatch.setattr(Scheduler, "finish", counted)
+    seeds, finish, long_ways = range(first_seed, first_seed + 20), Jobs.finish, []
+    monkeypatch.setattr(Jobs, "finish", counted)
     with_it, times_with_it = [play(seed) for seed in seeds], len(long_ways)
-    monkeypatch.setattr(short_cut, "finish", counted)
+    monkeypatch.setattr(short_cut, "finish", lambda scheduler, *args: counted(scheduler.jobs, *args))
     assert [play(seed) for seed in seeds] == with_it
     assert len(long_ways) - 2 * times_with_it > 50, "the short cut was hardly taken"

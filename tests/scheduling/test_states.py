@@ -5,10 +5,10 @@ from contextvars import Context
 import pytest
 
 from taskqueue import Rate, Retry
-from taskqueue._engine.reporter import Reporter
+from taskqueue._admission.reporter import Reporter
+from taskqueue._admission.ticket import Terms
 from taskqueue._scheduling import controls, states
-from taskqueue._scheduling.gates import Runner
-from taskqueue._scheduling.job import Job, JobOptions
+from taskqueue._scheduling.job import Job, Runner
 from taskqueue._scheduling.scheduler import Scheduler
 from taskqueue._scheduling.states import JobState
 from taskqueue._values.outcome import Kind, Outcome
@@ -46,22 +46,28 @@ class Bench:
         reporter = Reporter("q", lambda: self.now, None)
         self.scheduler = Scheduler(self.seen, reporter, 1, None, lambda *_: None, None)
         controls.configure(0, self.scheduler, controls.QueueLimits((Rate(99, 1),), 1, 1, (), None))
-        self.job = self.new_job(JobOptions(retry=Retry(9), timeout=10, deadline=100))
+        self.job = self.new_job(Terms(retry=Retry(9), timeout=10, deadline=100))
 
     def new_job(self, options):
         return Job(int, (), {}, Context(), options, None)
 
     def do(self, step):
         name, *args = STEPS[step](self)
-        getattr(self.scheduler, name)(self.now, *args)
+        part = {"change": self.scheduler.lifecycle, "expire": self.scheduler}.get(name, self.scheduler.jobs)
+        getattr(part, name)(self.now, *args)
         self.scheduler.dispatch(self.now)
 
     def fill(self):
-        return "add", self.new_job(JobOptions()), Recorder(), None, True, None, Recorder()
+        return "add", self.new_job(Terms()), Recorder(), None, True, None, Recorder()
 
     def at(self, seconds):
         self.now += seconds
         return ("expire",)
+
+    @property
+    def state(self):
+        is_backing_off = self.job.state is JobState.WAITING and self.job.line is None
+        return "BACKING_OFF" if is_backing_off else self.job.state.name
 
     @property
     def attempt(self):
@@ -69,7 +75,7 @@ class Bench:
 
 
 STEPS = {
-    "pause": lambda b: ("change_state", "pause"),
+    "pause": lambda b: ("change", "pause"),
     "fill": Bench.fill,
     "add": lambda b: ("add", b.job, b.seen),
     "put": lambda b: ("add", b.job, b.seen, None, True, Recorder()),
@@ -79,7 +85,7 @@ STEPS = {
     "fail, to retry at once": lambda b: ("finish", b.attempt, None, failure(0)),
     "fail, to retry later": lambda b: ("finish", b.attempt, None, failure(500)),
     "end by a cancel": lambda b: ("finish", b.attempt, None, None),
-    "record a failure": lambda b: ("record_outcome", b.attempt, failure(500)),
+    "record a failure": lambda b: ("record_failure", b.attempt, failure(500)),
     "time out": lambda b: b.at(10),
     "retry the timeout": lambda b: ("record_timeout", b.attempt, failure(500)),
     "fail the timeout": lambda b: ("record_timeout", b.attempt, failure()),
@@ -155,7 +161,7 @@ def bench_in(state):
     bench = Bench()
     for step in WAYS_THERE[state]:
         bench.do(step)
-    assert bench.job.state is JobState[state]
+    assert bench.state == state
     return bench
 
 
@@ -165,20 +171,24 @@ def test_every_step_in_every_state(state, step):
     before = list(bench.seen.outcomes)
     bench.do(step)
     following, outcome = TABLE[state].get(step, (state, None))
-    assert bench.job.state.name == following
+    assert bench.state == following
     assert bench.seen.outcomes == before + [outcome] * (outcome is not None) and len(bench.seen.outcomes) <= 1
 
     scheduler, others = bench.scheduler, state == "BLOCKED"
     holds_slot = bench.job.state in states.HOLDING_A_SLOT
-    assert (scheduler.tasks.running, len(scheduler.running)) == (holds_slot + others,) * 2
-    assert scheduler.waiting == len(scheduler.waiting_jobs()) == (following in ("WAITING", "BACKING_OFF"))
-    assert (bench.seen.running, bench.seen.jobs) == (holds_slot, following != "DONE")
+    assert (scheduler.running, len(scheduler.admission.granted)) == (holds_slot + others,) * 2
+    assert (
+        scheduler.waiting
+        == len(scheduler.admission.waiting_tickets())
+        == (following in ("WAITING", "BACKING_OFF"))
+    )
+    assert (bench.seen.running, bench.seen.tickets) == (holds_slot, following != "DONE")
     if following == "DONE":
-        assert scheduler.expiries.earliest == scheduler.backoffs.earliest == float("inf")
+        assert scheduler.expiries.earliest == scheduler.admission.backoffs.earliest == float("inf")
 
 
 def test_the_table_has_every_state_that_a_job_can_rest_in():
-    assert {*TABLE, "NEW"} == {state.name for state in JobState}
+    assert {*TABLE, "NEW"} == {state.name for state in JobState} | {"BACKING_OFF"}
 
 
 @pytest.mark.parametrize("steps", [["cancel"], ["time out", "cancel"], ["miss the deadline", "cancel"]])
@@ -192,4 +202,4 @@ def test_a_callable_is_interrupted_once(steps):
 def test_a_move_that_is_not_in_the_table_raises():
     bench = bench_in("RUNNING")
     with pytest.raises(KeyError, match="RUNNING"):
-        bench.scheduler.release_slot(0, bench.attempt)
+        bench.scheduler.jobs.release(0, bench.attempt)

@@ -36,6 +36,7 @@ from taskqueue import (
     http_queue,
 )
 from tests.support.programs import IS_FREE_THREADED
+from tests.support.tasks import attempts_in
 
 STEPS = 600  # For each of six actors, in each round.
 HANG = 120
@@ -279,7 +280,7 @@ class Round:
         if self.has_events:
             stats = self.queue.stats()
             told = [self.events[kind] for kind in ("started", "succeeded", "retrying")]
-            assert told == [stats.started, stats.succeeded, stats.retried], "an event was lost"
+            assert told == attempts_in(stats), "an event was lost"
         return 6 * STEPS
 
     def prove_that_every_slot_is_free(self):

@@ -146,7 +146,7 @@ class Block(Future):
         super().__init__()
         self._slot, self.thread = slot, threading.Thread(target=self._settle, args=[run], daemon=True)
         self.thread.start()
-        while not hasattr(slot.job, "runner"):  # So that blocks line up in the order in which they are made.
+        while not hasattr(slot.ticket, "site"):  # So that blocks line up in the order in which they are made.
             self.thread.join(0.0001)
 
     def _settle(self, run):
@@ -156,7 +156,7 @@ class Block(Future):
             self.set_exception(error)
 
     def done(self):
-        if self._slot.done() and self._slot.attempt is None:  # No clock can see it between those two.
+        if self._slot.done() and self._slot.grant is None:  # No clock can see it between those two.
             self.thread.join(PATIENCE)
         return super().done()
 
@@ -236,3 +236,8 @@ def busiest_window(starts, per):
             oldest += 1
         most = max(most, total)
     return most
+
+
+def attempts_in(stats):
+    """Those of tasks and requests together: started, succeeded and retried."""
+    return [getattr(stats, it) + getattr(stats.requests, it) for it in ("started", "succeeded", "retried")]

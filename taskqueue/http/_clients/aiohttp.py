@@ -18,13 +18,13 @@ from aiohttp.helpers import TimeoutHandle, sentinel
 
 from ..._values.errors import TaskTimeout
 from .._reply import MOST_BODY
-from .exchange import Exchange, Sender, require_fields
+from .exchange import Carrier, Exchange, require_fields
 
 _SWITCHING_PROTOCOLS = 101
 _READER_FIELDS = ("_buffer", "_cursor", "_eof_callbacks", "_size")
 
 
-def attach(session: Any, sender: Sender) -> None:
+def attach(session: Any, carrier: Carrier) -> None:
     require_fields(session, "_request", "_middlewares")
     require_fields(aiohttp.StreamReader, *_READER_FIELDS)
     request = session._request
@@ -36,7 +36,7 @@ def attach(session: Any, sender: Sender) -> None:
             if isinstance(timeout, aiohttp.ClientTimeout)
             else aiohttp.ClientTimeout(timeout)
         )
-        ours = _Middleware(sender, timeout.total)
+        ours = _Middleware(carrier, timeout.total)
         object.__setattr__(timeout, "total", None)  # It is frozen, and ours is a copy.
         theirs = session._middlewares if middlewares is None else middlewares
         try:
@@ -53,8 +53,8 @@ def attach(session: Any, sender: Sender) -> None:
 class _Middleware:
     """Serves one call, with all its redirects."""
 
-    def __init__(self, sender: Sender, total: float | None) -> None:
-        self._sender = sender
+    def __init__(self, carrier: Carrier, total: float | None) -> None:
+        self._carrier = carrier
         self._time_left = total
         self._last_error: Exception | None = None
 
@@ -63,7 +63,7 @@ class _Middleware:
             raise self._last_error
         exchange = _Exchange(request, handler, self._time_left)
         try:
-            response = await self._sender.send(exchange)
+            response = await self._carrier.send(exchange)
         except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
             self._last_error = error
             raise
@@ -74,6 +74,7 @@ class _Middleware:
 class _Exchange(Exchange):
     def __init__(self, request: Any, handler: Callable[[Any], Awaitable[Any]], total: float | None) -> None:
         self.request = request
+        self.may_run_callers_code = bool(request.body) and not self.body()
         self._handler = handler
         self._total = total
         self._loop = asyncio.get_running_loop()

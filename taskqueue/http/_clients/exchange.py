@@ -14,11 +14,13 @@ class Exchange(ABC):
     Attributes:
         request: The client's own object, with a `method`, a `url` and `headers`.
         is_blocking: Its caller is a thread, and no asyncio task.
+        may_run_callers_code: It is blocking, or its body may come from a generator.
         is_for_sdk: An SDK made it that has retries of its own.
     """
 
     request: Any
     is_blocking = False
+    may_run_callers_code = True
     is_for_sdk = False
 
     @abstractmethod
@@ -50,7 +52,7 @@ class Exchange(ABC):
         """Have `release` called, once or more, when the connection is released or the response dropped."""
 
 
-class Sender(Protocol):
+class Carrier(Protocol):
     """Takes a client's requests through a queue."""
 
     def send(self, exchange: Exchange) -> Awaitable[Any]: ...

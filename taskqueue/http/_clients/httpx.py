@@ -13,20 +13,20 @@ from typing import Any
 
 from .._reply import MOST_BODY
 from .._sdk import RETRY_COUNT_HEADER
-from .exchange import Exchange, Sender, position_of, require_fields, seek_back
+from .exchange import Carrier, Exchange, position_of, require_fields, seek_back
 
 _RAW_SDK_RETRY_HEADER = RETRY_COUNT_HEADER.encode()
 
 
-def attach(client: Any, sender: Sender, httpx: ModuleType) -> None:
+def attach(client: Any, carrier: Carrier, httpx: ModuleType) -> None:
     require_fields(client, "_send_single_request", "_transport", "_mounts")
     send_once = client._send_single_request
 
     def send(request: Any) -> Any:
-        return sender.send_blocking(_SyncExchange(httpx, send_once, request))
+        return carrier.send_blocking(_SyncExchange(httpx, send_once, request))
 
     def send_async(request: Any) -> Any:
-        return sender.send(_AsyncExchange(httpx, send_once, request))
+        return carrier.send(_AsyncExchange(httpx, send_once, request))
 
     client._send_single_request = send_async if isinstance(client, httpx.AsyncClient) else send
 
@@ -38,7 +38,9 @@ class _Exchange(Exchange):
         self.request = request
         self.is_for_sdk = _RAW_SDK_RETRY_HEADER in dict(request.headers.raw)
         self._source = getattr(request.stream, "_stream", None)
-        self._position = None if type(self._source) is bytes else position_of(self._source)
+        is_in_memory = type(self._source) is bytes
+        self._position = None if is_in_memory else position_of(self._source)
+        self.may_run_callers_code = self.is_blocking or not is_in_memory
 
     def body(self) -> bytes:
         return self._source if type(self._source) is bytes else b""

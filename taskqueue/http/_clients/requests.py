@@ -15,24 +15,24 @@ import requests
 import urllib3
 
 from .._reply import MOST_BODY
-from .exchange import Exchange, Sender, position_of, seek_back
+from .exchange import Carrier, Exchange, position_of, seek_back
 
 
-def attach(session: Any, sender: Sender) -> None:
+def attach(session: Any, carrier: Carrier) -> None:
     get_adapter = session.get_adapter
-    session.get_adapter = lambda url: _Adapter(get_adapter(url), sender)
+    session.get_adapter = lambda url: _Adapter(get_adapter(url), carrier)
 
 
 class _Adapter:
     """Stands for one of the session's adapters in all but `send`."""
 
-    def __init__(self, adapter: Any, sender: Sender) -> None:
-        vars(self).update(_adapter=adapter, _sender=sender)
+    def __init__(self, adapter: Any, carrier: Carrier) -> None:
+        vars(self).update(_adapter=adapter, _carrier=carrier)
 
     def send(self, request: Any, stream: bool = False, *args: Any, **kwargs: Any) -> Any:
         send_once = partial(self._adapter.send, request, *((stream, *args) if args else ()), **kwargs)
         send_once = send_once if args else partial(send_once, stream=stream)
-        response = self._sender.send_blocking(_Exchange(send_once, request, stream))
+        response = self._carrier.send_blocking(_Exchange(send_once, request, stream))
         if getattr(response, "connection", None) is self._adapter:
             response.connection = self  # Digest auth sends its second request through this.
         return response

@@ -20,7 +20,6 @@ from enum import Enum, auto
 from .._time.clock import NEVER
 from .._values.errors import GaveUp
 from .._values.outcome import Kind, Outcome
-from .interface import Demand, Limiter, Permit
 
 FAILURES_TO_HOLD = 3  # In a row. Two happen by chance too often.
 REFUSALS_TO_BLAME = 3  # A busy server refuses innocent tasks too, so one overtaken refusal proves nothing.
@@ -67,18 +66,27 @@ class Blame(Enum):
     OTHER_HOST = auto()  # It spends one, and must not hold or slow the tasks that call other hosts.
 
 
-class Outage(Limiter):
+class Condition(Enum):
+    HEALTHY = auto()
+    HELD = auto()
+    GIVEN_UP = auto()
+
+
+HEALTHY, HELD, GIVEN_UP = Condition
+
+
+class Health:
     """Holds one key while its server is in trouble. Attempts are told apart by rising serial numbers."""
 
-    reason = "outage"
-
     def __init__(self, patience: Patience, *, has_many_hosts: bool = False) -> None:
+        self.state = HEALTHY
         self.held_since: float | None = None
         self.gave_up_because: str | None = None
         self.last_failure: Outcome | None = None
         self.repeatable: dict[int, bool] = {}  # By function: whether all its recent failures were.
         self.probes = 0
-        self.probe: Permit | None = None  # While one is out.
+        self.probe: object = None  # Its grant, while one is out.
+        self._probe_began = -NEVER
         self.has_backlog = False  # Tasks waited to start when one of these requests last failed.
         self.owes_probe = False  # It has given up, but a request that has never been tried may still go.
         self.unanswered = 0  # Failed connections to an address that has never answered.
@@ -102,16 +110,16 @@ class Outage(Limiter):
 
     # As a limit
 
-    def ready_at(self, demand: Demand, now: float) -> float:
+    def ready_at(self, now: float) -> float:
         if self._failures and now > self._idle_since + STALE_AFTER and self.gave_up_because is None:
             self._recover()
         self._idle_since = NEVER
         if self.held_since is None:
             return now
         if self.gave_up_because is not None:
-            if self.probe is not None and now >= self.probe.at + LONGEST_PROBE:
+            if self.probe is not None and now >= self._probe_began + LONGEST_PROBE:
                 self.probe = None
-            return self._probe_at if self.probe is None else self.probe.at + LONGEST_PROBE
+            return self._probe_at if self.probe is None else self._probe_began + LONGEST_PROBE
         probe_at = self._probe_at if self.probe is None else NEVER
         give_up_at = (self._first_wait_ends or self.held_since) + self._paused_for + self._patience.hold
         if now < give_up_at:
@@ -122,31 +130,18 @@ class Outage(Limiter):
         self.owes_probe = self.may_hide_good_work()
         return self._probe_at
 
-    def rejection(self, demand: Demand, now: float) -> BaseException | None:
+    def rejection(self) -> GaveUp | None:
         """Work that comes while a probe is out waits to hear how that went."""
         return self.error(self.gave_up_because) if self.gave_up_because and self.probe is None else None
 
-    def acquire(self, demand: Demand, now: float) -> Permit | None:
+    def note_start(self, grant: object, now: float) -> None:
         self._active_at = now
+        self._idle_since = NEVER
         if self.held_since is None or self.probe is not None:  # A probe's nested call is part of it.
-            return None
-        self.probe, self.owes_probe = Permit(self, 1, now), False
+            return
+        self.probe, self._probe_began, self.owes_probe = grant, now, False
         self.probes += 1
         self._plan_probe(now)
-        return self.probe
-
-    def record(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
-        # One that is refunded has yet to hear from its server, and until then nothing must be rejected.
-        if outcome is not None or self.gave_up_because is None:
-            self.release(permit, now)
-
-    def release(self, permit: Permit, now: float) -> None:
-        if permit is self.probe:
-            self.probe = None
-
-    def recount(self, held: list[Permit], unentered: list[Permit]) -> None:
-        if self.probe not in held:
-            self.probe = None
 
     def quiet_at(self) -> float:
         return max(self._active_at + REMEMBER_FOR, self._named_until)
@@ -318,6 +313,7 @@ class Outage(Limiter):
                 self._lone_tasks += 1
                 self._recover()
             else:
+                self.state = HELD
                 self.held_since = now
         if self.held_since is not None:
             self._plan_probe(now)
@@ -333,11 +329,13 @@ class Outage(Limiter):
     def _give_up(self, reason: str, now: float) -> None:
         if self.held_since is None:
             self.held_since = now
+        self.state = GIVEN_UP
         self.gave_up_because = self.gave_up_because or reason
         self._gave_up_at_serial, self.probe = self._latest_serial, None
         self._plan_probe(now)
 
     def _recover(self) -> None:
+        self.state = HEALTHY
         self.held_since = self.gave_up_because = self.last_failure = None
         self._first_wait_ends = self.probe = None
         self._failures, self._paused_for, self._unauthorized = 0, 0.0, (None, 0)

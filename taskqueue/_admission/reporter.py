@@ -14,13 +14,12 @@ from types import MappingProxyType
 from typing import Any, Literal
 
 from .._safety.interrupts import call_each
-from .._scheduling.job import Attempt, Job
-from .._scheduling.states import HOLDING_A_SLOT
 from .._support.log import logger, name_of
 from .._values.errors import TaskFailed
 from .._values.events import Event, EventKind
 from .._values.failure import Failure
 from .._values.outcome import Outcome
+from .ticket import Grant, Ticket
 
 _LONG_HOLD = 10.0  # A hold this long looks like a hang unless it is explained.
 _NOTABLE_CHANGE = 1.25  # A limit is logged again once it has moved by this factor.
@@ -51,39 +50,45 @@ class Reporter:
         self._allowances: dict[str, _Allowance] = {}
         self._logged_limits: dict[tuple[Hashable, str], float] = {}
         self._logged_reason, self._remind_at = "", 0.0
+        self._has_advised_keys = False
         self._troubles: dict[Hashable, Literal["held", "gave up"]] = {}  # Those that the log has told of.
+
+    def add_listener(self, listener: Callable[[Event], object]) -> None:
+        self.listeners = (*self.listeners, listener)
 
     # Tasks
 
-    def started(self, job: Job, attempt: Attempt, now: float) -> None:
-        self._send_about("started", job, now, waited=now - getattr(job, "queued_at", now))
+    def started(self, ticket: Ticket, now: float) -> None:
+        self._send_about("started", ticket, now, waited=now - getattr(ticket, "queued_at", now))
 
-    def ended(self, kind: EventKind, job: Job, now: float) -> None:
-        self._send_about(kind, job, now)
+    def ended(self, kind: EventKind, ticket: Ticket, now: float) -> None:
+        self._send_about(kind, ticket, now)
 
-    def retrying(self, job: Job, attempt: Attempt, outcome: Outcome, now: float) -> None:
+    def retrying(self, grant: Grant, outcome: Outcome, now: float) -> None:
+        ticket = grant.ticket
         if self.listeners:
-            self._send_about("retrying", job, now, failure=outcome.failure, delay=attempt.retry_in)
-        when = f"in {attempt.retry_in:.2g} s" if attempt.retry_in else "as soon as it may"
+            self._send_about("retrying", ticket, now, failure=outcome.failure, delay=grant.retry_in)
+        when = f"in {grant.retry_in:.2g} s" if grant.retry_in else "as soon as it may"
         self.last_retry_cause = cause = describe(outcome)
-        what = f"attempt {attempt.number} of {name_of_job(job)} failed ({cause}), and is retried {when}"
+        what = f"attempt {grant.number} of {ticket.name()} failed ({cause}), and is retried {when}"
         self._log_some("retry", logging.INFO, what)
 
     def failed(
         self,
-        job: Job,
+        ticket: Ticket,
         error: BaseException | None,
         outcome: Outcome | None,
         now: float,
         is_logged: bool = False,
     ) -> None:
         if self.listeners:
-            failure = outcome and outcome.failure
-            self._send_about("failed", job, now, failure=failure or Failure(error, None, _number(job) or 1))
-        if job.options.is_fired and not is_logged:
+            failure = outcome.failure if outcome else None
+            failure = failure or Failure(error, None, _number(ticket) or 1)
+            self._send_about("failed", ticket, now, failure=failure)
+        if ticket.terms.is_fired and not is_logged:
             message = "%r: fired task %s failed"
             self.after_unlock.append(
-                partial(logger.error, message, self.name, name_of(job.fn), exc_info=error)
+                partial(logger.error, message, self.name, name_of(ticket.fn), exc_info=error)
             )
 
     # Limits and holds
@@ -173,6 +178,15 @@ class Reporter:
         names = ", ".join(list(dict.fromkeys(holders))[:10])
         self.after_unlock.append(partial(logger.error, message, self.name, seconds, names))
 
+    def too_many_stuck(self, count: int) -> None:
+        if not self._has_advised_keys:
+            self._has_advised_keys = True
+            message = (
+                "%r: %d tasks wait for hosts that are stuck, and keep other work out. Give each task its "
+                "host as a key, with queue.options(key=...), so that it waits without starting"
+            )
+            self.after_unlock.append(partial(logger.warning, message, self.name, count))
+
     def queue_failed(self, error: BaseException) -> None:
         message = "%r has failed, and so do all its tasks; mend the cause below, and make a new queue"
         self.after_unlock.append(partial(logger.error, message, self.name, exc_info=error))
@@ -191,12 +205,15 @@ class Reporter:
         allowance.lines, allowance.skipped = allowance.lines - 1, 0
         self.after_unlock.append(partial(logger.log, level, "%r: %s%s", self.name, message, more))
 
-    def _send_about(self, kind: EventKind, job: Job, now: float, **more: Any) -> None:
-        if kind != "started" and job.attempt is not None and job.state in HOLDING_A_SLOT:
-            more["duration"] = now - job.attempt.entered_at
-        if not job.options.is_call:
-            more.update(fn=job.fn, args=job.args, kwargs=MappingProxyType(job.kwargs))
-        self._deliver_later(self.listeners, Event(kind, key=job.options.key, attempt=_number(job), **more))
+    def _send_about(self, kind: EventKind, ticket: Ticket, now: float, **more: Any) -> None:
+        grant = ticket.grant
+        if kind != "started" and grant is not None and not grant.is_over:
+            more["duration"] = now - grant.entered_at
+        if not ticket.terms.is_call:
+            more.update(fn=ticket.fn, args=ticket.args, kwargs=MappingProxyType(ticket.kwargs))
+        self._deliver_later(
+            self.listeners, Event(kind, key=ticket.terms.key, attempt=_number(ticket), **more)
+        )
 
     def _deliver_later(self, hooks: tuple[Callable[[Any], object], ...], news: object) -> None:
         self._undelivered.append((hooks, news))
@@ -212,27 +229,13 @@ class Reporter:
                 self._delivering.release()
 
 
-def name_of_job(job: Job) -> str:
-    """Such as "'fetch'", "a slot() block" or "a request of 'fetch'"."""
-    if not job.options.is_call:
-        return name_of(job.fn)
-    what = "a request" if job.options.is_request else "a slot() block"
-    parent = job.options.parent and job.options.parent.job
-    return (
-        f"{what} of {name_of(parent.fn)}" if parent and parent.task and not parent.options.is_call else what
-    )
-
-
 def describe(outcome: Outcome) -> str:
     """Such as "429 from GET api.example", or "ConnectionError"."""
     error = outcome.error if outcome.failure is None else outcome.failure.error
-    what = (
-        str(outcome.status)
-        if outcome.status
-        else "a failed result"
-        if error is None
-        else type(error).__name__
-    )
+    if outcome.status:
+        what = str(outcome.status)
+    else:
+        what = "a failed result" if error is None else type(error).__name__
     where = " ".join(_plain(part) for part in (outcome.method, outcome.host) if part)
     return f"{what} from {where}" if where else what
 
@@ -252,8 +255,8 @@ def _whom(key: Hashable) -> str:
     return "every task" if key is None else "the work for that key or host"
 
 
-def _number(job: Job) -> int | None:
-    return job.attempt.number if job.attempt else None
+def _number(ticket: Ticket) -> int | None:
+    return ticket.grant.number if ticket.grant else None
 
 
 def _remember(table: dict[Any, Any], key: Hashable, value: object) -> None:

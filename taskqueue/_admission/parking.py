@@ -1,0 +1,139 @@
+"""Parks tickets at shut gates, and is the one place where a gate is looked at again.
+
+That happens when the gate is on the noticeboard's `changed` list, or when the time that it gave has come.
+"""
+
+from .._time.clock import NEVER
+from .._time.timers import Timers
+from .gates import Gate, KeyGate, LimitedGate, Noticeboard
+from .lane import Lane
+from .line import Line
+from .reporter import Reporter
+from .task_slots import TaskSlots
+from .ticket import Ticket
+
+
+class Parking:
+    def __init__(
+        self, board: Noticeboard, lanes: tuple[Lane, Lane], task_slots: TaskSlots, reporter: Reporter
+    ) -> None:
+        self.reviews: Timers[LimitedGate] = Timers()
+        self._changed = board.changed
+        self._lanes = lanes
+        self._task_slots = task_slots
+        self._after_unlock = reporter.after_unlock
+
+    # Parking
+
+    def park(self, ticket: Ticket, line: Line[Ticket], gate: Gate) -> None:
+        if line not in gate.parked:
+            gate.parked[line] = Line()
+        gate.parked[line].push(ticket)
+        line.remove(ticket)
+
+    def park_at_key(
+        self, now: float, ticket: Ticket, line: Line[Ticket], gate: KeyGate, ready_at: float
+    ) -> None:
+        self.park(ticket, line, gate)
+        self.count_held_back(ticket, 1)
+        self._review_by(gate, ready_at)
+        if ticket.is_request:
+            self._task_slots.count_stuck(now, gate)
+        if ticket.site.parked:  # It may have been the one that its site had sent back.
+            self._changed[ticket.site] = None
+
+    def note_left(self, ticket: Ticket, line: Line[Ticket]) -> None:
+        """The ticket has left this line, which may have been one of parked tickets."""
+        if ticket.gate is not None and line in ticket.gate.parked.values():
+            self.count_held_back(ticket, -1)
+
+    def note_moved_on(self, ticket: Ticket) -> None:
+        """That may let another through its gates."""
+        for gate in (ticket.site, ticket.gate):
+            if gate is not None and gate.parked:
+                self._changed[gate] = None
+
+    def count_held_back(self, ticket: Ticket, change: int) -> None:
+        """A stream reads on past those of its items that are held back."""
+        group = ticket.terms.group
+        if group is None or ticket.is_request:
+            return
+        group.count_held_back(ticket.terms.key, change)
+        if change > 0 and group.wake is not None:
+            self._after_unlock.append(group.wake)
+
+    # Looking again
+
+    def note_due_reviews(self, now: float) -> None:
+        for gate in self.reviews.due(now):
+            self._changed[gate] = None
+            gate.timer = None
+
+    def look_again(self, now: float) -> None:
+        changed = self._changed
+        while changed:
+            gate, _ = changed.popitem()
+            if isinstance(gate, LimitedGate):
+                self._review(now, gate)
+            if gate.parked:
+                self._unpark(gate)
+
+    def _unpark(self, gate: Gate) -> None:
+        """Send back the best ticket of each line. At a full gate all borrowers go, to ask their lenders."""
+        is_full = gate.running >= gate.slots
+        for line, parked in list(gate.parked.items()):
+            while (ticket := parked.head()) is not None:
+                line.push(ticket)
+                parked.remove(ticket)
+                if gate is ticket.gate:
+                    self.count_held_back(ticket, -1)
+                if not (is_full and ticket.terms.is_borrowing):
+                    break
+            if parked.head() is None:
+                del gate.parked[line]
+
+    def _review(self, now: float, gate: LimitedGate) -> None:
+        """Let its limiters make the decisions that are due, and forget it if it is idle."""
+        tasks, requests = self._lanes
+        quiet_until = max(gate.cooldown_until, tasks.cooldown_until)
+        if isinstance(gate, KeyGate):
+            has_work = gate.tickets > gate.running
+        else:
+            has_work = tasks.waiting + requests.waiting > 0
+        review_at = NEVER
+        for limiter in gate.limiters:
+            review_at = min(review_at, limiter.review(now, quiet_until, has_work))
+        if isinstance(gate, KeyGate):
+            review_at = self._review_key(now, gate, review_at)
+        self._review_by(gate, review_at)
+
+    def _review_key(self, now: float, gate: KeyGate, review_at: float) -> float:
+        if gate.callers or gate.stuck_tasks:
+            self._task_slots.count_stuck(now, gate)
+        gate.has_idle_review = not gate.tickets and gate.health is not None
+        if gate.tickets:
+            return review_at
+        if gate.health is not None:
+            gate.health.note_idle(now)
+        # The tasks with no key keep what is known of their server for as long as the queue lasts.
+        is_kept = gate.key is None and gate.health is not None
+        if is_kept or review_at < NEVER:
+            return review_at
+        quiet_at = gate.quiet_at()
+        if quiet_at > now:
+            return quiet_at
+        self._cancel_review(gate)
+        tasks, requests = self._lanes
+        lane = requests if requests.keys.get(gate.key) is gate else tasks
+        lane.forget(gate)
+        return NEVER
+
+    def _review_by(self, gate: LimitedGate, when: float) -> None:
+        if when < NEVER and (gate.timer is None or when < gate.timer[0]):
+            self._cancel_review(gate)
+            gate.timer = self.reviews.set(when, gate)
+
+    def _cancel_review(self, gate: LimitedGate) -> None:
+        if gate.timer is not None:
+            self.reviews.cancel(gate.timer)
+            gate.timer = None

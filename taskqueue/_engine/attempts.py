@@ -1,0 +1,144 @@
+"""Where running attempts send their news. Each method takes the lock itself, unless it is given `now`."""
+
+from collections.abc import Callable
+from functools import partial
+from types import MethodType
+from typing import Any
+
+from .._admission import refunds
+from .._api.settings import Settings
+from .._api.task import Latch, Owner
+from .._limits.interface import Cost
+from .._runners.loops import Loops, OnLoop
+from .._scheduling import controls, short_cut
+from .._scheduling.job import Attempt
+from .._scheduling.scheduler import Scheduler
+from .._scheduling.states import DONE, RUNNING
+from .._values.errors import TaskTimeout
+from .._values.outcome import PLAIN_SUCCESS, Outcome
+from .lock import QueueLock
+
+
+class Attempts:
+    def __init__(self, owner: Owner, settings: Settings, lock: QueueLock, scheduler: Scheduler) -> None:
+        self.name = settings.name
+        self.read: Callable[..., Any] = lock.read
+        self.loops = Loops(self)
+        self.being_stored: set[Attempt] = set()  # Successes that a stream's journal is still writing.
+        self.succeed = MethodType(short_cut.finish, scheduler)
+        self._owner = owner
+        self._settings = settings
+        self._classifier = classifier = settings.classifier
+        self._reads_successes = classifier.rules is not None or classifier.is_failure is not None
+        self._lock = lock
+        self._scheduler = scheduler
+
+    # Running
+
+    def enter(self, attempt: Attempt) -> None:
+        self._lock.run_pair(self._enter, attempt, None, None)
+
+    def _enter(self, now: float, attempt: Attempt, _: None) -> object:
+        return self._scheduler.jobs.enter(now, attempt)
+
+    def invoke(self, attempt: Attempt) -> Any:
+        """Call the job's function."""
+        job = attempt.ticket
+        if self._classifier.rules is not None:
+            self._classifier.rules.guard(attempt)
+        return job.fn(*job.args, **job.kwargs)
+
+    def signal_of(self, attempt: Attempt) -> Latch:
+        signal: Latch = self.read(controls.signal_of, attempt, attempt.signal or Latch(self._owner, [None]))
+        return signal
+
+    def set_cost(self, attempt: Attempt, cost: Cost) -> None:
+        self._settings.check_units(cost, attempt.ticket.terms.key_limits)
+        self._lock.run(refunds.set_cost, attempt, cost)
+
+    # Ending
+
+    def report(
+        self, attempt: Attempt, value: object, error: BaseException | None, worker: int | None = None
+    ) -> Attempt | None:
+        """The callable is over. Returns the worker's next attempt, if there is one at once."""
+        job = attempt.ticket
+        terms = job.terms
+        outcome = PLAIN_SUCCESS
+        has_arguments = True
+        if job.state is RUNNING:
+            if error is not None or self._reads_successes or terms.is_fired:
+                outcome = self._classifier.classify(
+                    attempt, value, error, self._scheduler.lifecycle.allows_retries
+                )
+            if outcome.error is not None:
+                self._discard_if_retried(attempt, outcome)
+            elif terms.group is not None and terms.group.store and self._store(attempt, outcome, value):
+                return None
+            elif terms.timeout is None and not self._scheduler.reporter.listeners:
+                job.drop_arguments()  # A slow finaliser must not delay the next callable after its start.
+                has_arguments = False
+        finish = self.succeed if outcome is PLAIN_SUCCESS else self._finish_as_classified
+        result = value if outcome is PLAIN_SUCCESS else outcome
+        following: Attempt | None = self._lock.run_pair(finish, attempt, result, worker)
+        if has_arguments and job.state is DONE:
+            job.drop_arguments()
+        return following
+
+    def _finish_as_classified(self, now: float, attempt: Attempt, outcome: Outcome) -> None:
+        self._scheduler.jobs.finish(now, attempt, outcome.value, outcome)
+
+    def _discard_if_retried(self, attempt: Attempt, outcome: Outcome) -> None:
+        """The slot is kept meanwhile, as the retry may need the connection that the failure holds."""
+        rules = self._classifier.rules
+        if rules is None or outcome.retry_in is None:
+            return
+        if self._lock.run(self._scheduler.jobs.record_failure, attempt, outcome):
+            rules.discard(outcome)
+
+    def _store(self, attempt: Attempt, outcome: Outcome, value: object) -> bool:
+        """Returns whether the attempt is left to finish later, once its stream has stored the result."""
+        job = attempt.ticket
+        store = job.terms.group.store if job.terms.group else None
+        stored = store(job.args, value) if store else None
+        if stored is None:
+            return False
+
+        def finish(_: object) -> None:
+            self._lock.run(self._scheduler.jobs.finish, attempt, value, outcome)
+            self.being_stored.discard(attempt)
+            job.drop_arguments()
+
+        self.being_stored.add(attempt)
+        stored.add_done_callback(finish)
+        return True
+
+    def report_cancelled(self, attempt: Attempt, reason: object) -> None:
+        """The coroutine ended by cancellation, whether ours or not."""
+        self._lock.run(self._scheduler.jobs.finish, attempt, reason, None)
+        if attempt.ticket.state is DONE:
+            attempt.ticket.drop_arguments()
+
+    def report_timeout(self, attempt: Attempt, error: TaskTimeout) -> None:
+        may_retry = self._scheduler.lifecycle.allows_retries
+        outcome = self._classifier.classify(attempt, None, error, may_retry, has_ended=False)
+        self._lock.run(self._scheduler.jobs.record_timeout, attempt, outcome)
+
+    # Loops that end
+
+    def loop_ended(self, site: OnLoop) -> None:
+        if not self._lock.is_inherited:
+            self._lock.run(self.evict, site, site.loop.is_closed(), "its event loop ended")
+
+    def evict(self, now: float, site: OnLoop, is_for_good: bool, why: str | None) -> int:
+        """Cancel the tickets of a loop that has ended. Returns how many there were."""
+        scheduler = self._scheduler
+        tickets = controls.tickets_of(scheduler, site) if self.loops.seal(site) else []
+        # `asyncio.run` has cancelled them itself, and a second cancel would cut their clean-up short.
+        controls.drop_all(now, scheduler, tickets, "its event loop ended", why, interrupt=False)
+        if is_for_good and not site.is_discarded:
+            site.is_discarded = True
+            controls.release_requests(now, scheduler, site)
+            doomed = [it for it in scheduler.admission.granted if it.site is site and isinstance(it, Attempt)]
+            self._lock.after_unlock += [partial(site.discard, attempt) for attempt in doomed]
+        return len(tickets)

@@ -1,0 +1,195 @@
+"""The queue's side of an attached request. It is a bare ticket: its caller sends it, and loops to retry.
+
+add -> (admission) -> begin -> enter -> record -> release, and round again if `record` said so
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+from .._admission import failures, holds
+from .._admission.admission import Admission
+from .._admission.gates import Site
+from .._admission.health import HEALTHY
+from .._admission.ticket import Grant, Promise, Terms, Ticket
+from .._time.timers import Timers
+from .._values.outcome import Outcome
+from .lifecycle import OPEN, Lifecycle
+from .owner import Owner, unsent
+from .states import RAISED, RETURNED
+
+
+class Sender(Promise, Protocol):
+    """The caller that waits to send a request."""
+
+    thread: int
+
+    def _grant(self, grant: Grant) -> bool:
+        """Hand it the grant. Returns true if it was not asleep, and so goes ahead at once."""
+
+    def _interrupt(self, grant: Grant) -> None:
+        """Make it stop sending, if that can be done."""
+
+
+def request() -> None:
+    """Stands for a request's function."""
+
+
+class Request(Ticket):
+    __slots__ = ("longest_hold", "thread")
+
+    is_request = True
+    task: Sender | None
+    thread: int  # That of its sender.
+
+    def __init__(self, terms: Terms, longest_hold: float | None) -> None:
+        self.fn = request
+        self.terms = terms
+        self.longest_hold = longest_hold  # How long it sits out an unexplained hold, if less than its gate.
+        self.task = None
+        self.line = None
+        self.grant = None
+        self.gate = None
+        self.deadline_timer = None
+
+
+class Requests(Owner[Request]):
+    grant_type = Grant
+
+    def __init__(
+        self,
+        admission: Admission,
+        lifecycle: Lifecycle,
+        expiries: Timers[Callable[[float], None]],
+        cancel_task: Callable[[float, Ticket, object], None],
+    ) -> None:
+        super().__init__(admission, lifecycle, expiries)
+        self._cancel_task = cancel_task
+
+    def add(self, now: float, request: Request, sender: Sender, site: Site) -> None:
+        request.task = sender
+        request.site = site
+        request.thread = sender.thread
+        terms = request.terms
+        if self.lifecycle.state is not OPEN and self._turn_away(now, request):
+            return
+        self.admission.sites.add(site)
+        site.tickets += 1
+        if terms.deadline is not None:
+            self._set_deadline(now + terms.deadline, request)
+        self.admission.enqueue(now, request)
+        if terms.parent is not None:
+            holds.note_child(now, terms.parent, is_nested=True)
+        self._check_wait(now, request)
+
+    def _turn_away(self, now: float, request: Request) -> bool:
+        parent = request.terms.parent
+        error = self.lifecycle.closed_error(request, is_follow_up=parent is not None and not parent.is_over)
+        if error is None:
+            self.lifecycle.change(now, "add")
+        else:
+            self.settle(now, request, RAISED, error)
+            self.admission.retire_if_unused(request.site)
+        return error is not None
+
+    def begin(self, now: float, grant: Grant) -> None:
+        sender = grant.ticket.task
+        if sender._grant(grant):  # type: ignore[union-attr]
+            self.admission.enter(now, grant)
+
+    def enter(self, now: float, grant: Grant) -> bool:
+        """The sender has woken. Returns whether that may let another start."""
+        return grant.awaits_entry and grant.ticket.task is not None and self.admission.enter(now, grant)
+
+    def record(self, now: float, request: Request, outcome: Outcome) -> bool:
+        """Take in how a try went, and keep its slot. Returns whether a retry follows the `release`."""
+        grant = request.grant
+        if request.task is None or grant is None or grant.is_over:
+            return False
+        if outcome.error is None:
+            self.admission.succeed(now, grant, outcome)
+            self.settle(now, request, RETURNED, None)
+        elif not failures.judge(self.admission, now, grant, outcome, self.lifecycle.allows_retries):
+            self.fail(now, request, outcome.error, outcome, interrupt=False)
+        return grant.is_retried
+
+    def release(self, now: float, request: Request, grant: Grant) -> None:
+        """Give the slot back. If no outcome was recorded, the request counts as cancelled."""
+        if grant.is_over:
+            return
+        if request.task is not None and not grant.is_retried:
+            self.cancel(now, request, None, interrupt=False)
+        is_retried = request.task is not None
+        self.admission.release(now, grant, is_retried)
+        if is_retried:
+            self._check_wait(now, request)
+
+    def close_responses(self, now: float, attempt: Grant) -> None:
+        """A task that has failed will not read its open responses, though its error may keep them."""
+        if not self.admission.requests.running:
+            return
+        for grant in list(self.admission.granted):
+            ticket = grant.ticket
+            is_open_response = ticket.is_request and ticket.task is None and grant.stop_reason is None
+            if is_open_response and grant.is_inside(attempt):
+                self.admission.release(now, grant, False)
+
+    def settle(
+        self, now: float, ticket: Request, status: int, value: object, is_logged: bool = False
+    ) -> None:
+        sender = ticket.task
+        if sender is None:
+            return
+        line = ticket.line
+        is_backing_off = line is None and ticket.grant is not None and ticket.grant.is_over
+        sender._settle(status, value)
+        ticket.task = None
+        ticket.line = None
+        if ticket.deadline_timer is not None:
+            self.expiries.cancel(ticket.deadline_timer)
+            ticket.deadline_timer = None
+        if line is not None or is_backing_off:
+            self.admission.withdraw(now, ticket, line)
+
+    def _interrupt(self, ticket: Request) -> None:
+        assert ticket.task is not None and ticket.grant is not None
+        ticket.task._interrupt(ticket.grant)
+
+    # Waits that are not worth it
+
+    def _check_wait(self, now: float, request: Request) -> None:
+        if request.terms.group is not None:
+            self.cancel_if_stream_stopped(now, request)
+        if request.longest_hold is not None:
+            self.has_bounded_waits = True
+        is_held = request.gate is not None and request.gate.is_held()
+        if is_held or request.deadline_timer is not None:
+            self.bound_wait(now, request)
+
+    def cancel_if_stream_stopped(self, now: float, ticket: Request) -> None:
+        group = ticket.terms.group
+        if group is not None and group.stop_reason is not None:
+            self._cancel_task(now, ticket.outermost(), group.stop_reason)
+            self.cancel(now, ticket, group.stop_reason)
+
+    def bound_wait(self, now: float, ticket: Request) -> None:
+        super().bound_wait(now, ticket)
+        health = ticket.gate.health if ticket.gate else None
+        if ticket.longest_hold is not None and health is not None and health.state is not HEALTHY:
+            self.expiries.set(
+                now + ticket.longest_hold, partial(self._lose_patience, ticket, health.held_since)
+            )
+
+    def _lose_patience(self, request: Request, held_since: float | None, now: float) -> None:
+        health = request.gate.health if request.gate else None
+        if request.task is None or health is None or health.held_since != held_since:
+            return
+        is_waiting = request.grant is None or request.grant.is_over
+        if is_waiting and health.is_unexplained(now):
+            reason = (
+                f"it is down, and a request outside any task waits {request.longest_hold:g} s at most; "
+                "to wait longer, give the queue a patience="
+            )
+            self.fail(now, request, unsent(request, health.error(reason)))
+        else:
+            self.expiries.set(now + 1, partial(self._lose_patience, request, held_since))
