@@ -166,7 +166,8 @@ class VirtualClock(Clock):
     def _do_next(self, limit: float) -> bool:
         """Move to the next alarm or nap, if that comes by `limit`. Naps end one by one, in order."""
         with self._lock:
-            due, alarms = self._next_due(), list(self._alarms)
+            due = self._next_due()
+            alarms = list(self._alarms)
             if due > limit or due == NEVER:
                 return False
             self._now = max(self._now, due)
@@ -184,20 +185,24 @@ class VirtualClock(Clock):
         self, blocked_thread: int | None, calm_turns: int, loop: VirtualLoop | None = None
     ) -> Iterator[float]:
         # Patience is counted in glances, not read off a clock, so a stall of the whole process uses none.
-        calm, glances, awaited = 0, 0, set[Hashable]()
+        calm = 0
+        glances = 0
+        awaited = set[Hashable]()
         while True:
             active = self._at_work(blocked_thread, loop)
             calm = 0 if active else calm + 1
             if calm > calm_turns:
                 return
-            glances, awaited = glances + 1 if active and active == awaited else 0, active
+            glances = glances + 1 if active and active == awaited else 0
+            awaited = active
             if glances > self._glances:
                 self._lingering |= active
             yield _GLANCE if glances > _QUICK_GLANCES else 0
 
     def _at_work(self, blocked_thread: int | None, loop: VirtualLoop | None) -> set[Hashable]:
         with self._lock:
-            alarms, naps = list(self._alarms), list(self._naps.values())
+            alarms = list(self._alarms)
+            naps = list(self._naps.values())
         activity = [pair for alarm in alarms for pair in alarm.sleeper.activity(loop)]
         activity += [(call, None) for call in (loop.executor_calls() if loop else ())]
         if not activity and not self._lingering:
@@ -219,5 +224,6 @@ class _Alarm:
         self.when = NEVER if self._closed else when
 
     def close(self) -> list[threading.Thread]:
-        self._closed, self.when = True, NEVER
+        self._closed = True
+        self.when = NEVER
         return []

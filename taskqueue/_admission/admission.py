@@ -13,7 +13,7 @@ Ctrl-C can land at any call. So a ticket is put in its new place before it leave
 
 from collections.abc import Callable
 
-from .._limits.interface import CATCH_UP
+from .._limits.interface import CATCH_UP, Limiter
 from .._time.clock import NEVER
 from .._time.timers import Timers
 from .._values.errors import GaveUp
@@ -226,7 +226,7 @@ class Admission:
         if ticket.grant is not None:
             grant.follow(ticket.grant)
         if gate is not None or lane.asked:  # First, so that Ctrl-C cannot leave a start unpaid for.
-            self._take_permits(now, grant, demand, lane)
+            self.take_permits(now, grant, demand, lane.asked if gate is None else lane.asked + gate.asked)
         self.granted[grant] = None
         ticket.grant = grant
         ticket.line = None
@@ -244,10 +244,9 @@ class Admission:
             self.reporter.started(ticket, now)
         lane.owner.begin(now, grant)
 
-    def _take_permits(self, now: float, grant: Grant, demand: Terms, lane: Lane) -> None:
-        gate = grant.ticket.gate
+    def take_permits(self, now: float, grant: Grant, demand: Terms, limiters: list[Limiter]) -> None:
         permits = []
-        for limiter in lane.asked if gate is None else lane.asked + gate.asked:
+        for limiter in limiters:
             permit = limiter.take(demand, now)
             if permit is not None:
                 permits.append(permit)
@@ -282,10 +281,9 @@ class Admission:
         for permit in grant.permits:
             permit.limiter.enter(permit, now)
         self._stop_expecting(grant)
-        tasks = self.tasks
-        return bool(self.board.changed or self.requests.waiting or self.loans.shared) or (
-            tasks.waiting > 0 and tasks.running < tasks.slots
-        )
+        if self.tasks.running < self.tasks.slots or self.board.changed:
+            return True
+        return bool(self.requests.waiting or self.loans.shared)
 
     def move(self, grant: Grant, site: Site) -> None:
         """The work goes on at another site. A retry would still begin at the first."""

@@ -28,7 +28,9 @@ MOST_LONE_TASKS = 2  # In a row. On one slot, an outage costs this many, and one
 UNAUTHORIZED_TO_GIVE_UP = 50
 FEW_TASKS = 8  # If no more than these have failed, and with 500s or timeouts, they may all be bad.
 # The gap between probes is this share of the time held so far, so little is lost at the hold's end.
-GAP_SHARE, SHORTEST_GAP, LONGEST_GAP = 0.4, 0.25, 10.0
+GAP_SHARE = 0.4
+SHORTEST_GAP = 0.25
+LONGEST_GAP = 10.0
 LONGEST_PROBE = 60.0  # Once a key has given up, another then goes: the probe may wait for work behind it.
 RECENT_REPLIES = 20
 STALE_AFTER = 60.0  # Seconds without work, after which old failures say nothing about the server.
@@ -139,7 +141,9 @@ class Health:
         self._idle_since = NEVER
         if self.held_since is None or self.probe is not None:  # A probe's nested call is part of it.
             return
-        self.probe, self._probe_began, self.owes_probe = grant, now, False
+        self.probe = grant
+        self._probe_began = now
+        self.owes_probe = False
         self.probes += 1
         self._plan_probe(now)
 
@@ -159,7 +163,8 @@ class Health:
 
     def doubt(self) -> str | None:
         """Says so, if the tasks that were tried may be at fault rather than the server."""
-        failure, tried = self.last_failure, len(self._witnesses)
+        failure = self.last_failure
+        tried = len(self._witnesses)
         if failure is None or failure.kind not in _MAY_BE_THE_TASKS or tried > FEW_TASKS:
             return None
         return f"only {tried} tasks were tried, and if they are bad themselves, retry= ends them sooner"
@@ -176,7 +181,8 @@ class Health:
         if self.gave_up_because is None:
             self.probe = None
         elif not is_nested:
-            self.probe, self._probe_at = None, now
+            self.probe = None
+            self._probe_at = now
 
     def note_idle(self, now: float) -> None:
         self._idle_since = max(now, self._named_until)
@@ -196,7 +202,8 @@ class Health:
 
     def note_success(self, outcome: Outcome, serial: int) -> bool:
         """Returns whether the reply speaks for all the key's tasks."""
-        host, recent = outcome.host, self._recent_hosts
+        host = outcome.host
+        recent = self._recent_hosts
         if host not in self._served:
             self.note_served(host)
         if recent is not None:
@@ -206,7 +213,8 @@ class Health:
                     self._probe_at = self._named_until  # That probe told nothing of the host in trouble.
                 return False
         if serial > self._latest_success:
-            self._latest_success, self._lone_tasks = serial, 0
+            self._latest_success = serial
+            self._lone_tasks = 0
         # Calls that were under way when the credit ran out do not show that it is back.
         if self.last_failure is not None and serial > self._gave_up_at_serial:
             if self.held_since is not None and self._active_at - self.held_since >= LONGEST_GAP:
@@ -218,7 +226,8 @@ class Health:
         self, outcome: Outcome, serial: int, history: History, task: object, latest_serial: int, now: float
     ) -> Blame:
         """`task` is the same for all attempts of one task, and for calls nested in it."""
-        kind, is_first = outcome.kind, history.last_kind is None
+        kind = outcome.kind
+        is_first = history.last_kind is None
         self._latest_serial = latest_serial
         is_overtaken = self._add_to_history(history, kind, serial)
         if kind is Kind.CLIENT_BUSY or (kind is Kind.FAILED and outcome.status is None):
@@ -254,7 +263,8 @@ class Health:
         if is_overtaken or kind is not history.last_kind:
             # A server that goes down breaks its slowest calls, though it has answered later ones.
             history.failing_since = max(serial, self._latest_success) if kind is Kind.UNREACHABLE else serial
-        history.last_kind, history.keeps_place = kind, kind in _TROUBLE and kind is not Kind.REFUSED
+        history.last_kind = kind
+        history.keeps_place = kind in _TROUBLE and kind is not Kind.REFUSED
         if is_overtaken and is_pardonable:
             history.pardons += 1
             return history.pardons > MOST_PARDONS
@@ -303,7 +313,8 @@ class Health:
         if outcome.wait:
             self._named_until = max(self._named_until, now + outcome.wait)
             if self._first_wait_ends is None:
-                self._first_wait_ends, self._paused_for = now + outcome.wait, 0.0
+                self._first_wait_ends = now + outcome.wait
+                self._paused_for = 0.0
         if self.held_since is None and (self._failures >= FAILURES_TO_HOLD or has_waited_in_vain):
             is_unproven = outcome.kind is Kind.UNREACHABLE and not self._served
             is_in_series = self.has_backlog and self._lone_tasks >= MOST_LONE_TASKS
@@ -331,14 +342,17 @@ class Health:
             self.held_since = now
         self.state = GIVEN_UP
         self.gave_up_because = self.gave_up_because or reason
-        self._gave_up_at_serial, self.probe = self._latest_serial, None
+        self._gave_up_at_serial = self._latest_serial
+        self.probe = None
         self._plan_probe(now)
 
     def _recover(self) -> None:
         self.state = HEALTHY
         self.held_since = self.gave_up_because = self.last_failure = None
         self._first_wait_ends = self.probe = None
-        self._failures, self._paused_for, self._unauthorized = 0, 0.0, (None, 0)
+        self._failures = 0
+        self._paused_for = 0.0
+        self._unauthorized = (None, 0)
         self.owes_probe = False
         self._witnesses.clear()
         self.repeatable.clear()

@@ -105,7 +105,8 @@ def blame_for(
     ticket = grant.ticket
     health = gate.health
     assert grant.history is not None and health is not None
-    was_held, unanswered = health.held_since is not None, health.unanswered
+    was_held = health.held_since is not None
+    unanswered = health.unanswered
     _free_last_failure_later(health, reporter)
     parent = ticket.terms.parent
     health.has_backlog = ticket.is_request and parent is not None and waiting_tasks > 0
@@ -129,7 +130,8 @@ def blame_for(
 
 
 def retry_delay(grant: Grant, outcome: Outcome, blame: Blame, longest_wait: float) -> float | None:
-    ticket, history = grant.ticket, grant.history
+    ticket = grant.ticket
+    history = grant.history
     assert history is not None
     if outcome.retry_in is None:
         return None

@@ -23,7 +23,9 @@ from .ticket import Grant, Ticket
 
 _LONG_HOLD = 10.0  # A hold this long looks like a hang unless it is explained.
 _NOTABLE_CHANGE = 1.25  # A limit is logged again once it has moved by this factor.
-_BURST, _SECONDS_PER_LINE = 10, 30.0  # Each kind of line that can recur gets a burst, and then a trickle.
+# Each kind of line that can recur gets a burst, and then a trickle.
+_BURST = 10
+_SECONDS_PER_LINE = 30.0
 _REMINDER = 600.0
 _MOST_KEYS = 10_000
 _PERIODS = {1.0: "s", 60.0: "min", 3600.0: "h", 86400.0: "day"}
@@ -49,7 +51,8 @@ class Reporter:
         self._delivering = threading.Lock()
         self._allowances: dict[str, _Allowance] = {}
         self._logged_limits: dict[tuple[Hashable, str], float] = {}
-        self._logged_reason, self._remind_at = "", 0.0
+        self._logged_reason = ""
+        self._remind_at = 0.0
         self._has_advised_keys = False
         self._troubles: dict[Hashable, Literal["held", "gave up"]] = {}  # Those that the log has told of.
 
@@ -118,7 +121,8 @@ class Reporter:
     def limited(self, reason: str, details: str, waiting: int, running: int, now: float) -> None:
         """What holds the work back is logged when it changes, and now and then while it does not."""
         if reason != self._logged_reason or now >= self._remind_at:
-            self._logged_reason, self._remind_at = reason, now + _REMINDER
+            self._logged_reason = reason
+            self._remind_at = now + _REMINDER
             self._log_some("limited", logging.INFO, f"{details}; {running} running, {waiting} waiting")
 
     def cooling(self, key: Hashable, seconds: float, added: float, cause: Outcome | None) -> None:
@@ -202,7 +206,8 @@ class Reporter:
             allowance.skipped += 1
             return
         more = f" ({allowance.skipped} more like this were not logged)" if allowance.skipped else ""
-        allowance.lines, allowance.skipped = allowance.lines - 1, 0
+        allowance.lines = allowance.lines - 1
+        allowance.skipped = 0
         self.after_unlock.append(partial(logger.log, level, "%r: %s%s", self.name, message, more))
 
     def _send_about(self, kind: EventKind, ticket: Ticket, now: float, **more: Any) -> None:

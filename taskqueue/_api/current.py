@@ -23,7 +23,8 @@ Running: TypeAlias = tuple[Supervisor, Attempt, int | None]
 
 CURRENT_ATTEMPT: ContextVar[Running | None] = ContextVar("taskqueue.current", default=None)
 # Python would bind these anew for each call on an imported name, and every task needs them.
-get_running, set_running = CURRENT_ATTEMPT.get, CURRENT_ATTEMPT.set
+get_running = CURRENT_ATTEMPT.get
+set_running = CURRENT_ATTEMPT.set
 
 
 def enclosing() -> tuple[Running, ...]:

@@ -72,7 +72,8 @@ class Options:
         self, engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any], paid: Cost = ONE_START
     ) -> Terms:
         """Runs user code, and raises if the task could never start. A block with no cost goes by `paid`."""
-        options, settings = self.fixed.copy(), engine.settings
+        options = self.fixed.copy()
+        settings = engine.settings
         for name, fn in self.computed.items():
             setattr(options, name, _CHECKS[name](fn(*args, **kwargs)))
         if options.key is not None or settings.per_key is not None:

@@ -81,7 +81,8 @@ class TaskQueue(Submitter, Executor):
         checks.hook("is_failure", is_failure)
         checks.hook("cooldown_from", cooldown_from)
         checks.hook("on_event", on_event)
-        server, longest = self._server, checks.optional_seconds("max_cooldown", max_cooldown)
+        server = self._server
+        longest = checks.optional_seconds("max_cooldown", max_cooldown)
         settings = Settings(
             name=f"queue-{next(_serials)}" if name is None else checks.text("name", name),
             max_size=checks.optional_count("max_size", max_size),

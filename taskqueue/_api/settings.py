@@ -140,7 +140,8 @@ class Settings:
 
     def _with_defaults(self, given: KeyLimits | None, is_request: bool, is_named: bool) -> KeyLimits:
         assert self.server is not None and self.patience is not None
-        stated, server = StatedQuotas(self.patience.named_wait), self.server
+        stated = StatedQuotas(self.patience.named_wait)
+        server = self.server
         is_rate_shared = any(rate.is_found_for_all for rate in self.limits.rates)
         found_cap = CapBesideSharedRate() if is_rate_shared else AutoConcurrency()
         given_rate = min((rate.starts_per_second for rate in self.limits.rates), default=NEVER)

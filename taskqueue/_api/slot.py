@@ -8,6 +8,7 @@ from .._admission.ticket import Terms
 from .._engine.caller import Caller
 from .._engine.engine import Engine
 from .._runners.caller import CallingCoroutines, CallingThreads
+from .._scheduling import short_cut
 from .._scheduling.job import EMPTY_CONTEXT, NO_KEYWORDS, Attempt, Job
 from .._scheduling.replies import NOTHING_TO_START
 from .._values.errors import TaskTimeout
@@ -102,7 +103,9 @@ class Slot(Caller):
         engine = self._engine
         job = self.ticket
         self._runner = engine.calling_threads if loop is None else engine.loops.site(CallingCoroutines, loop)
-        reply = engine.scheduler.jobs.add(now, job, self, job.terms.parent, True, None, self._runner)
+        if job.terms.parent is not None:
+            return engine.scheduler.jobs.add(now, job, self, job.terms.parent, True, None, self._runner)
+        reply = short_cut.add(engine.scheduler, now, job, self, self._runner)
         if reply is NOTHING_TO_START:
             self._make_waker(loop)
         return reply

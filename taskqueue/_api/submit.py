@@ -133,7 +133,8 @@ class Submitter:
         loop = running_loop()
         if loop is None:
             raise RuntimeError("add_async needs a running event loop; from plain code, use add")
-        engine, job = self._engine, self._job(fn, args, kwargs, loop)
+        engine = self._engine
+        job = self._job(fn, args, kwargs, loop)
         task: HiddenTask[Any] = HiddenTask(engine, job)
         try:
             engine.add(job, True, True, None, task)
@@ -342,7 +343,8 @@ class Submitter:
 
         @functools.wraps(fn)
         def blocking(*args: Any, **kwargs: Any) -> Any:
-            job, on_loop = self._job(fn, args, kwargs, None), is_async(fn)
+            job = self._job(fn, args, kwargs, None)
+            on_loop = is_async(fn)
             job.terms = nested(self._engine, job.terms, needs_worker=not on_loop)
             return self._put(job, on_loop).result()
 
@@ -387,7 +389,9 @@ class Submitter:
             ]
             paid = next((cost for cost in costs if cost is not ONE_START), ONE_START)
             options = self._options.for_task(engine, (), {}, paid)
-            options.is_call, options.retry, options.has_default_retry = True, NO_RETRY, False
+            options.is_call = True
+            options.retry = NO_RETRY
+            options.has_default_retry = False
             self._slot_options = options.for_sharing() if self._shared_options else None
         return new_slot(engine, options)
 

@@ -169,14 +169,17 @@ class Task(LeanFuture[T]):
                 is_logged |= issubclass(type(value), GaveUp)  # Also where a task passes on its request's.
                 unread = None if is_logged or job is None else (self._owner.name, name_of(job.fn))
                 value = Raised(value, unread)
-            self._value, self._status, self._job = value, status, None
+            self._value = value
+            self._status = status
+            self._job = None
         if self._sleepers:
             self._owner.to_wake += self._sleepers
         # An unread failure is logged when its task is freed, which must not happen under the lock.
         return self._run_callbacks if self._callbacks is not None or status == RAISED else None
 
     def _run_callbacks(self) -> None:
-        callbacks, self._callbacks = self._callbacks, None
+        callbacks = self._callbacks
+        self._callbacks = None
         call_each(callbacks or (), self)
 
     def _call_first(self, callback: Any) -> None:
@@ -195,7 +198,8 @@ class Task(LeanFuture[T]):
     def _remove_callbacks(self, callbacks: list[Callable[[Any], object]]) -> int:
         if self._status != UNSETTLED or not self._callbacks:
             return 0
-        before, unwanted = self._callbacks, set(map(id, callbacks))
+        before = self._callbacks
+        unwanted = set(map(id, callbacks))
         self._callbacks = [callback for callback in before if id(callback) not in unwanted]
         return len(before) - len(self._callbacks)
 

@@ -73,14 +73,16 @@ class Classifier:
             try:
                 attempt.guard = attempt.guard.prepare_retry(job, outcome)
             except Exception as objection:
-                outcome.error, outcome.retry_in = objection, None
+                outcome.error = objection
+                outcome.retry_in = None
         return outcome
 
     def complete(self, grant: Grant, outcome: Outcome, may_retry: bool) -> None:
         """Make three separate decisions about a failure: to cool down, to lower a rate, and to retry."""
         if outcome.kind is Kind.SUCCEEDED:
             return
-        ticket, value = grant.ticket, outcome.value if outcome.error is None else None
+        ticket = grant.ticket
+        value = outcome.value if outcome.error is None else None
         failure = outcome.failure = Failure(outcome.error, value, grant.number)
         if outcome.error is None:
             what = describe(outcome) if outcome.status else _brief(value)  # A response's repr has its URL.
@@ -91,7 +93,8 @@ class Classifier:
             outcome.wait = max(asked, outcome.wait or 0)
         listening = (permit.limiter for permit in grant.permits if permit.limiter.hears_refusals)
         outcome.refused_by = [it for it in listening if self._is_refusal(ticket, it, outcome, failure)]
-        retry, spent = ticket.terms.retry, grant.history.spent if grant.history else 0
+        retry = ticket.terms.retry
+        spent = grant.history.spent if grant.history else 0
         may_retry = may_retry and (spent < retry.times or ticket.terms.has_default_retry)
         if may_retry and not outcome.is_final and self._is_retryable(ticket, retry.on, outcome, failure):
             outcome.retry_in = retry.backoff.delay(spent + 1) if retry.backoff else 0

@@ -8,6 +8,7 @@ A method whose first argument is `now` runs under the lock. The others are calle
 
 import threading
 from collections.abc import Callable, Hashable
+from types import MethodType
 from typing import Any
 
 from .._admission.gates import Site
@@ -21,7 +22,7 @@ from .._runners.caller import CallingThreads
 from .._runners.threads import Pool
 from .._safety.blocking import BlockingWaits
 from .._safety.interrupts import wake_own_loop
-from .._scheduling import controls, snapshot
+from .._scheduling import controls, short_cut, snapshot
 from .._scheduling.job import Attempt, Job
 from .._scheduling.lifecycle import ENDED, OPEN
 from .._scheduling.repair import repair_after_interrupt
@@ -56,8 +57,8 @@ class Engine:
         self.sending_threads = Site()  # Of requests.
         self.waits = BlockingWaits(lock, scheduler, pool, self.loops)
         self.last_threads: list[threading.Thread] | None = None  # Known once the queue is wound up.
-        self._add = scheduler.jobs.add  # Bound once, not for each task.
-        lock.follow_commands_with(self._after_command, self.workers.claim, self._repair)
+        self._add = MethodType(short_cut.add, scheduler)
+        lock.follow_commands_with(self._after_command, self.workers.claim, self._repair, pool.ready)
         controls.configure(0.0, scheduler, settings.limits)
         controls.log_binding_limit(settings.clock.now(), scheduler)  # This only plans the first look.
 
@@ -81,15 +82,14 @@ class Engine:
         running = get_running()
         if running is None:
             self.waits.was_interrupted = False  # The program has carried on.
-        command = self._add_on_loop if on_loop else self._add
         try:
             if running is None and room is None:
-                reply = self.lock.run_pair(command, job, task, None)
+                reply = self.lock.run_pair(self._add_on_loop if on_loop else self._add, job, task, None)
                 if on_loop and reply is not NOTHING_TO_START:
                     wake_own_loop()
             else:
                 adder = running[1] if running and running[0] is self.attempts else None
-                reply = self.lock.run(command, job, task, adder, may_follow_up, room)
+                reply = self.lock.run(self._add_in_full, job, task, on_loop, adder, may_follow_up, room)
         except BaseException:
             if not is_given:
                 task.abort()
@@ -98,16 +98,23 @@ class Engine:
             task.result()
         return task
 
-    def _add_on_loop(
+    def _add_on_loop(self, now: float, job: Job, task: Promise) -> Reply | None:
+        runner = self.loops.runner_of(job)
+        reply = short_cut.add(self.scheduler, now, job, task, runner)
+        return None if job.grant else reply  # One that has started may have to wake its loop.
+
+    def _add_in_full(
         self,
         now: float,
         job: Job,
         task: Promise,
-        adder: Grant | None = None,
-        may_follow_up: bool = True,
-        room: Promise | None = None,
+        on_loop: bool,
+        adder: Grant | None,
+        may_follow_up: bool,
+        room: Promise | None,
     ) -> Reply | None:
-        return self._add(now, job, task, adder, may_follow_up, room, self.loops.runner_of(job))
+        runner = self.loops.runner_of(job) if on_loop else None
+        return self.scheduler.jobs.add(now, job, task, adder, may_follow_up, room, runner)
 
     # After every command
 
@@ -186,7 +193,7 @@ class Engine:
 
     def listen(self, listener: Callable[[Event], object]) -> None:
         """Add a hook beside `on_event`."""
-        self.lock.read(self.scheduler.reporter.add_listener, listener)
+        self.lock.run(lambda _: self.scheduler.reporter.add_listener(listener))
 
     def finishing_threads(self) -> list[threading.Thread]:
         return self.lock.read(lambda: [*(self.last_threads or ()), *self.lock.callback_threads])

@@ -9,7 +9,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
@@ -41,17 +41,19 @@ class QueueLock:
     def follow_commands_with(
         self,
         after_command: Callable[[float, int | None], Any],
-        claim: Callable[[float, int], Any],
+        claim: Callable[[float, int | None], Any],
         repair: Callable[[float], None],
+        ready: Sized,
     ) -> None:
         """One of these follows each command.
 
-        That is `after_command` as a rule, `claim` for a worker whose command left nothing to start, and
-        `repair` if the command was stopped halfway.
+        That is `after_command` as a rule, and `repair` if the command was stopped halfway. If it left
+        nothing to start, it is `claim`, for a worker or for attempts that are `ready` for one.
         """
         self.after_command = after_command
         self._claim = claim
         self._repair = repair
+        self._ready = ready
 
     def renew(self) -> None:
         # It is re-entrant only so that it knows its owner, and so that a signal handler may read the counts.
@@ -85,7 +87,7 @@ class QueueLock:
                 result = command(now, first, second)
                 if result is not NOTHING_TO_START:
                     following = self.after_command(now, worker)
-                elif worker is not None:
+                elif worker is not None or self._ready:
                     following = self._claim(now, worker)
                 if self.to_wake:
                     self._wake_sleepers()

@@ -135,9 +135,12 @@ class Workers:
                 is_timer = scheduler.wake_at < self.alarm_at
                 due_in = scheduler.wake_at - self._settings.clock.now() if is_timer else NEVER
                 is_wanted = self.pool.await_work(worker, due_in)
+                attempt = self.pool.claim_if_begun(worker) if is_wanted and not is_timer else None
             if not is_wanted:
                 return lock.run_deferred()
-            attempt = lock.run_pair(self._look_for_work, is_timer, None, worker)
+            if lock.deferred:
+                lock.run_deferred()
+            attempt = attempt or lock.run_pair(self._look_for_work, is_timer, None, worker)
             while attempt is not None:
                 context = attempt.ticket.context.copy()
                 value, error = context.run(self._call, attempt, worker)

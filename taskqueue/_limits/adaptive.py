@@ -59,7 +59,8 @@ class AdaptiveRate(Limit):
         on_change: Callable[[int], object] | None = None,
         timing: Literal["interval", "settled"] = "interval",
     ) -> None:
-        min, max = checks.count("min", min), checks.count("max", max)
+        min = checks.count("min", min)
+        max = checks.count("max", max)
         if min > max:
             raise ValueError(f"min must be at most max ({max}), not {min}")
         if timing not in ("interval", "settled"):
@@ -144,7 +145,8 @@ class _AdaptivePacer(Pacer):
         self.gap = self.per / rate if self._limit.evenly_spaced else 0
 
     def _apply_strategy(self, at: float, has_work: bool) -> None:
-        limit, old = self._limit, int(self.rate)
+        limit = self._limit
+        old = int(self.rate)
         wary = self._ends_at - self.per < self._wary_until
         seen = Observation(old, limit.min, limit.max, self._errors, limit.errors_per_interval, has_work, wary)
         self._errors = 0

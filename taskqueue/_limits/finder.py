@@ -20,18 +20,21 @@ from .finder_slots import CapDetector, Ceiling, QueueEstimator, Round
 from .interface import CATCH_UP, Demand, Limiter, Owner, Permit, Status
 
 # A start counts as accepted once its refusal is overdue, since its success may take far longer.
-OVERDUE = 1.5  # Times what a refusal takes,
-FIRST_OVERDUE, SLOWEST_REFUSAL = 1.0, 2.0  # which is taken to be so many seconds at first, and at most.
+OVERDUE = 1.5  # Times what a refusal takes.
+FIRST_OVERDUE = 1.0  # Seconds, until a refusal has been timed.
+SLOWEST_REFUSAL = 2.0  # Seconds. A slower one is counted as this.
 USUAL_ROUND_TRIP = 0.5  # Seconds. What a call takes beyond this is the server's work, which a refusal skips.
 LONGEST_PROBE_GAP = 12.0  # A server in trouble is probed more often than this. A longer gap was idle time.
 SPARE_RATE = 3  # The rate stops growing at this many times what the calls in flight can use.
 MOST_REFUNDS = 512  # Enough to refill all the slots at once.
 
 # A few calls hang under any load. It is overload if a queue was seen, or about one call in three times out.
-TIMEOUTS_IN_EXCESS, TIMEOUTS_PER_SUCCESS = 3, 0.5
+TIMEOUTS_IN_EXCESS = 3
+TIMEOUTS_PER_SUCCESS = 0.5
 QUEUE_SEEN = 1.25  # Times the quickest calls.
 # Shares of the level that failed. A server goes on working at what timed out, and needs more relief.
-SLOTS_AFTER_TIMEOUT, SLOTS_AFTER_FULL_POOL = 0.6, 0.85
+SLOTS_AFTER_TIMEOUT = 0.6
+SLOTS_AFTER_FULL_POOL = 0.85
 
 _OVERLOAD = (Kind.TIMED_OUT, Kind.UNREACHABLE)
 
@@ -82,12 +85,15 @@ class Finder(Limiter):
         given_rate: float | None = None,
     ) -> None:
         self.on = on
-        self._owner, self._on_change = owner, on_change
+        self._owner = owner
+        self._on_change = on_change
         self._bounds = most_rate, most_slots
         self._pace = RateEstimator(given_rate or FIRST_RATE, most_rate) if most_rate else None
         self._is_pacing = self._pace is not None and given_rate is None  # A given rate does, until a refusal.
         self._queue = QueueEstimator(most_slots) if most_slots else None
-        self._detector, self._cap, self._overload = CapDetector(), Ceiling(), Ceiling()
+        self._detector = CapDetector()
+        self._cap = Ceiling()
+        self._overload = Ceiling()
         self.rate = self._pace.rate if self._pace else None
         self.slots = self._queue.slots if self._queue else NEVER
         self.reason = "rate" if self._pace else "concurrency"
@@ -103,7 +109,8 @@ class Finder(Limiter):
     def ready_at(self, demand: Demand, now: float) -> float:
         if self._refunds and not demand.is_call:
             return now
-        gap, cap = self._pace.gap if self._pace and self._is_pacing else 0.0, self._cap
+        gap = self._pace.gap if self._pace and self._is_pacing else 0.0
+        cap = self._cap
         if cap.step and self._in_flight >= cap.known and self.slots == cap.slots:
             # A test of the cap goes no faster than its slots could keep up, or a rate might fail it.
             gap = max(gap, self._success_takes / cap.slots or 1 / cap.step)
@@ -112,7 +119,8 @@ class Finder(Limiter):
     def take(self, demand: Demand, now: float) -> Start:
         if self._uncounted:
             self._count_in_order(now)
-        pace, is_free = self._pace, self._refunds and not demand.is_call
+        pace = self._pace
+        is_free = self._refunds and not demand.is_call
         gap = 0.0 if pace is None or is_free else pace.gap
         busy_for = gap + self._success_takes + CATCH_UP
         if pace is not None and pace.shut is not None:
@@ -131,7 +139,8 @@ class Finder(Limiter):
         else:
             self._anchor = now
         if self._queue is not None:
-            start.round, start.mark = self._queue.join(level, self.slots), demand.key
+            start.round = self._queue.join(level, self.slots)
+            start.mark = demand.key
             if self._cap.slots < NEVER:
                 self._cap.passed(level)
                 self._update_slots()
@@ -150,11 +159,13 @@ class Finder(Limiter):
 
     def finish(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
         start: Start = permit  # type: ignore[assignment]
-        start.is_answered, seconds = True, None
+        start.is_answered = True
+        seconds = None
         if outcome is None:
             start.is_void = True
         elif outcome.kind is Kind.SUCCEEDED:
-            seconds, takes = now - start.entered_at, self._success_takes
+            seconds = now - start.entered_at
+            takes = self._success_takes
             self._success_takes = takes + (seconds - takes) / 10 if takes else seconds
             if self._timeouts:
                 self._timeouts = max(0.0, self._timeouts - TIMEOUTS_PER_SUCCESS)
@@ -175,7 +186,8 @@ class Finder(Limiter):
     # Failures
 
     def _record_failure(self, start: Start, outcome: Outcome, now: float) -> None:
-        kind, queue = outcome.kind, self._queue
+        kind = outcome.kind
+        queue = self._queue
         # A 404 is the server doing its job. Other failures are no reason to go faster: it may be sick.
         start.is_paced &= kind is Kind.FAILED and outcome.status is not None
         if queue is not None and (kind is Kind.CLIENT_BUSY or self._has_queued(start, outcome, queue)):
@@ -200,7 +212,8 @@ class Finder(Limiter):
         return outcome.kind in _OVERLOAD and start.level > 1 and outcome.duration > usual
 
     def _record_overload(self, start: Start, kind: Kind, queue: QueueEstimator, now: float) -> None:
-        is_news, slots = self._overload.is_news(start.at), NEVER
+        is_news = self._overload.is_news(start.at)
+        slots = NEVER
         if is_news and kind is Kind.CLIENT_BUSY:
             slots = int(min(start.level, self.slots) * SLOTS_AFTER_FULL_POOL)
         elif is_news:
@@ -216,7 +229,8 @@ class Finder(Limiter):
 
     def _record_refusal(self, start: Start, outcome: Outcome, now: float) -> None:
         start.wait = outcome.wait or 0.0
-        takes, seconds = self._refusal_takes, min(max(outcome.duration, CATCH_UP), SLOWEST_REFUSAL)
+        takes = self._refusal_takes
+        seconds = min(max(outcome.duration, CATCH_UP), SLOWEST_REFUSAL)
         self._refusal_takes = takes + (seconds - takes) / 5 if takes else seconds
         for later in reversed(self._uncounted):
             if later is start:
@@ -233,7 +247,9 @@ class Finder(Limiter):
 
     def _count_in_order(self, now: float) -> None:
         """Answers arrive out of order, and the estimators need them in the order of the starts."""
-        uncounted, pace, takes = self._uncounted, self._pace, self._refusal_takes
+        uncounted = self._uncounted
+        pace = self._pace
+        takes = self._refusal_takes
         overdue = now - (OVERDUE * takes + CATCH_UP if takes else FIRST_OVERDUE)
         while uncounted and (uncounted[0].is_answered or uncounted[0].at < overdue):
             start = uncounted.pop(0)
@@ -251,11 +267,13 @@ class Finder(Limiter):
                     is_paced = start.is_paced and (start.is_answered or round_trip > 0)
                     pace.accepted(start.busy_at, is_paced, round_trip)
         if pace is not None and pace.rate != self.rate:
-            old, self.rate = self.rate, pace.rate
+            old = self.rate
+            self.rate = pace.rate
             self._owner.rate_changed(old or 0, pace.rate, 1.0, self._on_change)
 
     def _count_refusal(self, start: Start, wait: float, now: float) -> None:
-        cap, was_confirmed = self._cap, self._cap.is_confirmed
+        cap = self._cap
+        was_confirmed = self._cap.is_confirmed
         if self._queue is not None and self._detector.explains(start.level):
             calls_lost = 1 + start.level * wait / max(self._success_takes, wait, CATCH_UP)
             cap.failed(start.level, start.level - 1, start.at, now, calls_lost)
@@ -273,7 +291,8 @@ class Finder(Limiter):
         assert self._queue is not None
         slots = min(self._queue.slots, self._cap.slots, self._overload.slots)
         if slots != self.slots:
-            old, self.slots = self.slots, slots
+            old = self.slots
+            self.slots = slots
             self._owner.slots_changed(old, slots)
 
     # Upkeep
@@ -282,14 +301,20 @@ class Finder(Limiter):
         """A change of one setting keeps what was learnt about the other."""
         if not (isinstance(old, Finder) and sole_heir):
             return
-        self._anchor, self._started_at, self._busy_at = old._anchor, old._started_at, old._busy_at
+        self._anchor = old._anchor
+        self._started_at = old._started_at
+        self._busy_at = old._busy_at
         if self._bounds[0] == old._bounds[0]:
-            self._pace, self.rate = old._pace, old.rate
+            self._pace = old._pace
+            self.rate = old.rate
         if self._bounds[1] == old._bounds[1]:
-            self._queue, self.slots = old._queue, old.slots
-            self._cap, self._overload = old._cap, old._overload
+            self._queue = old._queue
+            self.slots = old.slots
+            self._cap = old._cap
+            self._overload = old._overload
         old._pace = old._queue = None
-        old._cap, old._overload = Ceiling(), Ceiling()
+        old._cap = Ceiling()
+        old._overload = Ceiling()
 
     def recount(self, held: list[Permit]) -> None:
         self._in_flight = sum(isinstance(start, Start) and start.level > 0 for start in held)

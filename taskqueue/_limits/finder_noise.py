@@ -27,15 +27,18 @@ class Noise:
 
     def excuses(self, calls: int, rate: float, *, names_wait: bool) -> bool:
         """Count a refusal, which came after so many accepted calls in all."""
-        apart, self._calls = max(0, calls - self._calls), calls
+        apart = max(0, calls - self._calls)
+        self._calls = calls
         self._excess = max(0.0, self._excess - EXPECTED * apart / self._spacing)
-        is_lone, is_ramping = apart >= FEWEST_APART, rate > RAMP * self._limit and not names_wait
+        is_lone = apart >= FEWEST_APART
+        is_ramping = rate > RAMP * self._limit and not names_wait
         if is_ramping:  # The last refusal did not stop the first ramp-up, so that one was a stray.
             is_stray = is_lone and apart < calls and not self._limit
         else:
             is_stray = is_lone and rate <= SAFE_SHARE * (self._kept_up if names_wait else self._limit)
         if is_stray:
-            self._strays, self._has_new_stray = min(self._strays + 1, MOST_STRAYS + PROOF), True
+            self._strays = min(self._strays + 1, MOST_STRAYS + PROOF)
+            self._has_new_stray = True
         elif names_wait:
             self._strays *= FADE_WITH_WAIT
         if is_stray or apart > self._spacing:
@@ -51,4 +54,5 @@ class Noise:
         self._limit = limit
         if was_probing:
             self._strays *= 1 if self._has_new_stray else FADE
-        self._excess, self._has_new_stray = 0.0, False
+        self._excess = 0.0
+        self._has_new_stray = False

@@ -19,7 +19,8 @@ from dataclasses import dataclass
 from .finder_noise import Noise
 
 FIRST_RATE = 20.0  # It fills the first 32 slots in well under two seconds.
-LOWEST_RATE, HIGHEST_RATE = 0.01, 1e6
+LOWEST_RATE = 0.01
+HIGHEST_RATE = 1e6
 SMALLEST_STEP = 0.01  # Of the rate, since each change calls a user's hook.
 
 # Shares of the limit.
@@ -40,14 +41,18 @@ DOUBLING_AFTER_DOUBT = 8.0  # Back at speed soon after an outage, yet no burst i
 SURPRISE = 0.15  # A limit that has moved by this share is checked twice as soon.
 
 # A measurement needs this many seconds and starts, or else a cooldown, which is too dear to wait for more.
-FEWEST_SECONDS, FEWEST_STARTS = 0.25, 10
-RECENT_SECONDS, RECENT_CALLS = 1.0, 16  # "Just before". Most limits count by the second.
+FEWEST_SECONDS = 0.25
+FEWEST_STARTS = 10
+# "Just before". Most limits count by the second.
+RECENT_SECONDS = 1.0
+RECENT_CALLS = 16
 LONG_SHUT = 2.5  # Seconds. No limit that counts by the second is shut for so long, even with rounding.
 ALIKE = 1.5  # Counts within this factor of each other are the same window's.
 DOUBLINGS_PER_WINDOW = 3  # So the probe takes a window to reach the limit.
 USUAL_WINDOW = 60.0  # A first long shut counts for no more than this.
 # While the server is shut, a start waits this share of the time so far, up to so many seconds.
-SHUT_GAP_SHARE, LONGEST_SHUT_GAP = 1.5, 1.0
+SHUT_GAP_SHARE = 1.5
+LONGEST_SHUT_GAP = 1.0
 
 
 @dataclass(slots=True)
@@ -81,7 +86,8 @@ class RateEstimator:
 
     def accepted(self, at: float, is_paced: bool, round_trip: float) -> None:
         """`is_paced` says that only the rate held the call back. `round_trip` is what a refusal takes."""
-        shut, recent = self.shut, self._recent
+        shut = self.shut
+        recent = self._recent
         if not recent:
             self._measured = self._long_shut_ended = at, 0
             self.shut = None
@@ -115,7 +121,8 @@ class RateEstimator:
                 return
             shut = self.shut = Shut(at, at)
         self._refusals += 1
-        shut.latest, shut.wait = max(shut.latest, at), wait or shut.wait
+        shut.latest = max(shut.latest, at)
+        shut.wait = wait or shut.wait
         self.gap = max(1 / self.rate, min(SHUT_GAP_SHARE * (at - shut.began), LONGEST_SHUT_GAP))
 
     def retract(self) -> None:
@@ -128,7 +135,10 @@ class RateEstimator:
     def forget_limit(self) -> None:
         """Something else explains the refusals so far, so ramp up again."""
         self.rate = self._probe = min(max(self.rate, FIRST_RATE), self.most)
-        self.shut, self._limit, self._dip, self._last_lost = None, 0.0, 0.0, 0.0
+        self.shut = None
+        self._limit = 0.0
+        self._dip = 0.0
+        self._last_lost = 0.0
 
     def _forget_all_but_recent(self) -> None:
         recent = self._recent
@@ -147,7 +157,8 @@ class RateEstimator:
         self.rate = min(CRUISE * (self._limit - self._dip) + self._probe, self.most)
 
     def _measure(self, shut: Shut, at: float) -> None:
-        seconds, calls = at - self._measured[0], self._calls - self._measured[1]
+        seconds = at - self._measured[0]
+        calls = self._calls - self._measured[1]
         is_enough = seconds >= FEWEST_SECONDS and calls + 2 * self._refusals >= FEWEST_STARTS
         if seconds <= 0 or not (is_enough or shut.wait or not self._limit):
             return
@@ -163,10 +174,12 @@ class RateEstimator:
     def _measure_window(self, shut: Shut, at: float) -> None:
         """A window admits as many calls each time, and is shut about as long. An outage is like no other."""
         began, calls_before = self._long_shut_ended
-        calls, length = self._calls - calls_before, at - shut.began
+        calls = self._calls - calls_before
+        length = at - shut.began
         calls_then, length_then = self._last_window
         is_window = calls_then / ALIKE <= calls <= calls_then * ALIKE and length <= 2 * length_then
-        self._long_shut_ended, self._last_window = (at, self._calls), (calls, length)
+        self._long_shut_ended = (at, self._calls)
+        self._last_window = (calls, length)
         if is_window:
             average = calls / (at - began)
             self._set_limit(average, average, shut, at)
@@ -176,17 +189,21 @@ class RateEstimator:
             self._set_limit(average, average, shut, at)
             self._probe = max(PROBE_AFTER_DOUBT * self._limit, LEAST_PROBE_AFTER_DOUBT)
             self._doubling = DOUBLING_AFTER_DOUBT
-        self._measured, self._refusals = (at, self._calls), 0
+        self._measured = (at, self._calls)
+        self._refusals = 0
 
     def _set_limit(self, limit: float, average: float, shut: Shut, at: float) -> None:
-        before, limit = self._limit, min(max(limit, LOWEST_RATE), self.rate)
+        before = self._limit
+        limit = min(max(limit, LOWEST_RATE), self.rate)
         lost = max(0.0, at - shut.began - 1 / self.rate)
         thrifty = DOUBLING_PER_SECOND_LOST * lost + CALLS_PER_DOUBLING / limit
         moved_by = min(abs(math.log(limit / before)), 1) if before else 1
         self._doubling = min(thrifty, SLOWEST_DOUBLING) / (1 + moved_by / SURPRISE)
         self._last_lost = min(lost, RECENT_SECONDS)
         self._noise.limit_measured(limit, min(average, limit), was_probing=self.rate > before)
-        self._limit, self._probe = limit, FIRST_PROBE * limit
+        self._limit = limit
+        self._probe = FIRST_PROBE * limit
         safe = max(average, DEEPEST_DIP * limit if shut.wait else LOWEST_RATE)
         self._dip = max(0.0, limit - safe)
-        self._measured, self._refusals = (at, self._calls), 0
+        self._measured = (at, self._calls)
+        self._refusals = 0

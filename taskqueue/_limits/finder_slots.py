@@ -20,7 +20,8 @@ class CapDetector:
     __slots__ = ("_levels", "_refused_level", "_since_refusal")
 
     RECENT_TURNS = 4  # Of all the slots. Over less, any rise in the level would look like a new height.
-    FEWEST_CALLS, MOST_CALLS = 32, 1024
+    FEWEST_CALLS = 32
+    MOST_CALLS = 1024
     EXCEPTIONS = 0.2  # Calls in transit count for us and not for the server, which blurs the line.
 
     def __init__(self) -> None:
@@ -34,10 +35,12 @@ class CapDetector:
             del self._levels[: self.MOST_CALLS]
 
     def explains(self, level: int) -> bool:
-        previous, since = self._refused_level, self._since_refusal
+        previous = self._refused_level
+        since = self._since_refusal
         if not since and level < previous:
             return False  # Fewer in flight did not help.
-        self._refused_level, self._since_refusal = level, 0
+        self._refused_level = level
+        self._since_refusal = 0
         recent = max(self.FEWEST_CALLS, self.RECENT_TURNS * level)
         return self._is_above(previous, since) and self._is_above(level, recent)
 
@@ -76,7 +79,9 @@ class Ceiling:
         if self.is_news(started_at):
             before = self._failed_level
             self.is_confirmed = self.known < level <= 1 + (1 + self.SAME_LEVEL) * before
-            self._failed_level, self._lowered_at, self._rest = level, now, 0
+            self._failed_level = level
+            self._lowered_at = now
+            self._rest = 0
         if slots < NEVER and slots <= self.slots:
             self.slots = self.known = max(1, slots)
             self.step = 0
@@ -116,19 +121,23 @@ class QueueEstimator:
     # The quickest round may have queued too. Halving for one round in so many costs 3% at most.
     ROUNDS_TO_RECHECK = 12
     PRECISION = 0.12  # Of a round's mean. The more that calls differ, the more of them that takes,
-    FEWEST_CALLS, MOST_CALLS = 12, 200
+    FEWEST_CALLS = 12
+    MOST_CALLS = 200
     FIRST_CALLS = 4  # but only the very first ones are sure to meet no queue.
     # A small server may time out before a call that fills the slots ends. An early round warns of that.
-    EARLY_LEVEL, EARLY_CALLS = 10, 6
+    EARLY_LEVEL = 10
+    EARLY_CALLS = 6
     JITTER = 0.005  # Seconds. Differences below this come from our own threads.
 
     def __init__(self, most: int) -> None:
         self.slots = min(FIRST_SLOTS, most)
         self.quickest = NEVER  # Seconds that a call takes when it meets no queue.
         self.stretch = 1.0  # How many times longer the calls of the last round took.
-        self._fewest, self._most = 1, most
+        self._fewest = 1
+        self._most = most
         self._server: object = None
-        self._first, self._round = Round(self.FIRST_CALLS), Round(self.FEWEST_CALLS)
+        self._first = Round(self.FIRST_CALLS)
+        self._round = Round(self.FEWEST_CALLS)
         self._early: Round | None = Round(self.EARLY_CALLS)
         self._before_cut = NEVER
         self._rounds_held = 0
@@ -151,7 +160,9 @@ class QueueEstimator:
     def restart(self, slots: float) -> None:
         """Something else has lowered the slots, so this round no longer speaks for them."""
         self.slots = math.ceil(min(self.slots, slots))
-        self._round, self._early, self.stretch = Round(self.FEWEST_CALLS), None, 1.0
+        self._round = Round(self.FEWEST_CALLS)
+        self._early = None
+        self.stretch = 1.0
 
     def ended(self, joined: Round, seconds: float | None, slots: float, server: object) -> None:
         """`seconds` is `None` unless the call succeeded. `server` tells one that was called from another."""
@@ -188,11 +199,13 @@ class QueueEstimator:
     def _decide(self, seconds: float, at_most: float, slots: float) -> None:
         if seconds * self.HELPED > self._before_cut:
             self.quickest = at_most
-        self.stretch, self._before_cut = max(1.0, seconds / self.quickest), NEVER
+        self.stretch = max(1.0, seconds / self.quickest)
+        self._before_cut = NEVER
         if self.stretch < self.GROW_BELOW:
             self.slots = min(max(self.slots, round(2 * slots / self.stretch)), self._most)
         elif self.stretch > self.HALVE_ABOVE or self._rounds_held >= self.ROUNDS_TO_RECHECK:
             self.slots = max(math.ceil(slots / 2), self._fewest)
-            self._before_cut, self._rounds_held = seconds, 0
+            self._before_cut = seconds
+            self._rounds_held = 0
         else:
             self._rounds_held += 1

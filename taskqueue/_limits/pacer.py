@@ -4,7 +4,9 @@ from .._time.clock import NEVER
 from .interface import CATCH_UP, Cost, Demand, Limiter, Permit, Status
 from .window import Window
 
-_EXPECTS_REFUND, _REFUNDED = object(), object()  # Marks of permits that are kept out of the main window.
+# Marks of permits that are kept out of the main window.
+_EXPECTS_REFUND = object()
+_REFUNDED = object()
 
 
 class Pacer(Limiter):
@@ -39,16 +41,19 @@ class Pacer(Limiter):
     def ready_at(self, demand: Demand, now: float) -> float:
         if not (amount := demand.cost.get(self.unit, self.unnamed_cost)):
             return now
-        window, due = self.window, self._anchor + self._owed * self.gap
+        window = self.window
+        due = self._anchor + self._owed * self.gap
         if demand.expects_refund and self.unit is None:
-            window, due = self._refundable or self._begin_refundable(due, now), self._next_refundable_at
+            window = self._refundable or self._begin_refundable(due, now)
+            due = self._next_refundable_at
         elif self._next_nested_at > due and demand.parent is not None:
             due = self._next_nested_at
         return due if due > now else window.fits_at(amount, self.count, self.per, now)
 
     def _begin_refundable(self, due: float, now: float) -> Window:
         """They go on from the earlier starts, or they would stay ahead of their calls by a gap or a burst."""
-        self._refundable, self._next_refundable_at = Window(), due
+        self._refundable = Window()
+        self._next_refundable_at = due
         if not self.gap:
             self._refundable = self.window.copy()
             self._refundable.record(Permit(self, self.window.reserved, now))
@@ -65,11 +70,14 @@ class Pacer(Limiter):
             return permit
         due = self._anchor + self._owed * self.gap
         if now - due > CATCH_UP:
-            due, self._credit = now, 0
-        self._anchor, self._owed = due, amount
+            due = now
+            self._credit = 0
+        self._anchor = due
+        self._owed = amount
         if self._credit:
             covered = min(self._credit, amount)
-            self._credit, self._owed = self._credit - covered, amount - covered
+            self._credit = self._credit - covered
+            self._owed = amount - covered
         permit = Permit(self, amount, now, self._owed * self.gap)
         if demand.parent is not None and self.unit is None:
             self._next_nested_at = _place(self._next_nested_at, now) + amount * self.gap
@@ -118,7 +126,8 @@ class Pacer(Limiter):
             self._anchor += moved
             self._credit += max(0, moved / self.gap - extra) if self.gap else 0
         elif extra > 0:
-            self._anchor, self._owed = now, extra
+            self._anchor = now
+            self._owed = extra
 
     def refund(self, permit: Permit, now: float) -> None:
         if permit.mark is not None:
@@ -144,7 +153,8 @@ class Pacer(Limiter):
     def inherit(self, old: Limiter, *, sole_heir: bool) -> None:
         if isinstance(old, Pacer):
             self.window = old.window if sole_heir else old.window.copy()
-            self._anchor, self._owed = old._anchor, old._owed
+            self._anchor = old._anchor
+            self._owed = old._owed
 
     def close(self) -> list[Thread]:
         self.window.log.clear()  # Its permits point back here, and a cycle would outlive the key.

@@ -20,10 +20,9 @@ MOST_QUOTAS = 32
 REFILL_MEMORY = 0.98  # For each reply. The best bound on a bucket's refill fades, in case the limit falls.
 
 COST_MEMORY = 0.98  # For each call, so a learnt cost is the mean of about the last 50.
-CALLS_TO_LEARN, MOST_AT_FIRST = (
-    4,
-    1 / 8,
-)  # Until then, a call is taken to cost at most this share of the limit.
+# Until then, a call is taken to cost at most this share of the limit.
+CALLS_TO_LEARN = 4
+MOST_AT_FIRST = 1 / 8
 MOST_FOR_A_REQUEST = 0.02  # Of a quota of requests. If more is gone for each call, others are using it.
 # Calls differ in cost, so room is kept for one large call, and for chance among those under way.
 LARGE_CALL = 4  # Times the mean.
@@ -55,8 +54,10 @@ class Allowance:
 
     def __init__(self, quota: Quota, read_at: Position) -> None:
         self.share = 0.0  # Of recent replies, that stated it.
-        self.quota, self._read_at = quota, read_at
-        self._left, self._left_at = quota.remaining, read_at.at
+        self.quota = quota
+        self._read_at = read_at
+        self._left = quota.remaining
+        self._left_at = read_at.at
         self._refill = 0.0  # A second. 0 unless it is a bucket.
         self.resets_at = self._renewed_at = -NEVER
         self._window = self._since_renewal = 0.0
@@ -84,13 +85,16 @@ class Allowance:
         )
 
     def spend(self, demand: Demand, now: float) -> None:
-        cost, limit = self._cost_of(demand), self.quota.limit
+        cost = self._cost_of(demand)
+        limit = self.quota.limit
         if self._refill and limit:
-            self._left, self._left_at = min(limit, self._left + self._refill * (now - self._left_at)), now
+            self._left = min(limit, self._left + self._refill * (now - self._left_at))
+            self._left_at = now
         elif now >= self.resets_at and cost - self._left >= 0.5:
             # If it is not known how much comes back, this call goes alone and finds out.
             self._left = limit if limit and self._renews_whole else cost
-            self._renewed_at, self._since_renewal = now, 0
+            self._renewed_at = now
+            self._since_renewal = 0
             self.resets_at = now + (self._window if self._renews_whole else UNSTATED_RESET)
         self._left -= cost
         self._since_renewal += cost
@@ -115,7 +119,8 @@ class Allowance:
             gone = quota.limit - quota.remaining
             self._cost = max(1.0, min(gone / start.number, quota.limit * MOST_AT_FIRST))
         self._read_reset(quota, now, now - start.at, is_same_window)
-        self.quota, self._read_at = quota, start
+        self.quota = quota
+        self._read_at = start
 
     def update(self, latest: Position, in_flight: int) -> None:
         """Work out what is left afresh."""
@@ -132,7 +137,8 @@ class Allowance:
         if since or self.quota.unit not in latest.costs:
             spare = (self._cost - 1) * (LARGE_CALL + SPREAD * math.sqrt(unknown))
             spare = min(spare, (self.quota.limit or NEVER) / 2)
-        self._left, self._left_at = self.quota.remaining - cost - unknown * self._cost - spare, read_at.at
+        self._left = self.quota.remaining - cost - unknown * self._cost - spare
+        self._left_at = read_at.at
 
     def _is_news(self, quota: Quota, start: Position) -> bool:
         last = self._read_at
@@ -197,7 +203,8 @@ class StatedLimiter(Limiter):
         return ready_at
 
     def take(self, demand: Demand, now: float) -> Permit:
-        last, costs = self._latest, self._latest.costs
+        last = self._latest
+        costs = self._latest.costs
         if len(demand.cost) > 1:
             costs = dict(costs)
             for unit, amount in demand.cost.items():
@@ -231,7 +238,8 @@ class StatedLimiter(Limiter):
 
     def _read(self, outcome: Outcome, start: Position, now: float) -> None:
         """Tasks may call several hosts or endpoints, and one that few of them call must not hold them all."""
-        weight, allowances = 1 / min(self._replies, RECENT_REPLIES), self._allowances
+        weight = 1 / min(self._replies, RECENT_REPLIES)
+        allowances = self._allowances
         for allowance in allowances.values():
             allowance.share *= 1 - weight
         for quota in outcome.quotas:

@@ -102,7 +102,8 @@ class OnLoop(Site):
             action()
 
     def _take_inbox(self) -> deque[Callable[[], object]]:
-        actions, self._inbox = self._inbox, deque()
+        actions = self._inbox
+        self._inbox = deque()
         return actions
 
     def _watch(self) -> None:
@@ -179,7 +180,8 @@ class LoopRunner(OnLoop, Runner):
 
     def take_over(self, attempt: Attempt, coroutine: Coroutine[Any, Any, Any], context: Context) -> None:
         """Await the coroutine that a thread task returned."""
-        self.tasks[attempt], self._handed_over[attempt] = None, coroutine
+        self.tasks[attempt] = None
+        self._handed_over[attempt] = coroutine
         self.post(partial(self._create_task, attempt, context))
 
     def interrupt(self, attempt: Attempt) -> None:
@@ -207,7 +209,8 @@ class LoopRunner(OnLoop, Runner):
         self._give_up(attempt)
 
     def _loop_was_closed(self) -> None:
-        sentinel, self._sentinel = self._sentinel, None
+        sentinel = self._sentinel
+        self._sentinel = None
         _close_if_unstarted(sentinel and sentinel.get_coro())
         super()._loop_was_closed()
 
@@ -270,7 +273,8 @@ class LoopRunner(OnLoop, Runner):
         self.tasks.pop(attempt, None)
 
     async def _run(self, attempt: Attempt) -> None:
-        reports, job = self.reports, attempt.ticket
+        reports = self.reports
+        job = attempt.ticket
         if job.state is states.STARTING:
             reports.enter(attempt)
         if job.state is not states.RUNNING:

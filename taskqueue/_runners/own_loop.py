@@ -78,7 +78,8 @@ class OwnLoop:
         """End as `asyncio.run` does."""
         with contextlib.suppress(RuntimeError):
             self.keep_running(self)
-            thread, finished = self.thread, threading.Event()
+            thread = self.thread
+            finished = threading.Event()
             ending = asyncio.run_coroutine_threadsafe(_cancel_the_rest(self.loop), self.loop)
             ending.add_done_callback(lambda _: finished.set())
             finished.wait(seconds)

@@ -8,6 +8,7 @@ from typing import cast
 
 from .._scheduling.job import Attempt, Runner
 from .._scheduling.replies import CALLBACKS_ELSEWHERE
+from .._scheduling.states import RUNNING
 from .._support.compat import LINGER, Thread, start_thread
 from .._time.clock import NEVER
 
@@ -50,7 +51,8 @@ class Pool(Runner):
         while len(self.ready) > len(self.workers) - len(self.busy) - self.sleeping:
             if self.sleeping:
                 self._work_arrived.notify()
-                self.sleeping, self._woken = self.sleeping - 1, self._woken + 1
+                self.sleeping = self.sleeping - 1
+                self._woken = self._woken + 1
                 continue
             # Work may wait for a worker that is in a callback, unless it has a time limit to keep.
             most = max(self.slots, self.running) * (1 if self.ready[-1].ticket.terms.timeout is None else 2)
@@ -59,7 +61,8 @@ class Pool(Runner):
 
     def wake_all(self) -> None:
         self._work_arrived.notify_all()
-        self.sleeping, self._woken = 0, self._woken + self.sleeping
+        self._woken += self.sleeping
+        self.sleeping = 0
 
     def replace_blocked_worker(self, now: float, waiter: object) -> object:
         self._blocked[waiter] += 1
@@ -114,6 +117,13 @@ class Pool(Runner):
         self.workers.discard(thread)
         self._leaving = [*(other for other in self._leaving if not other.is_over), thread]
         return False
+
+    def claim_if_begun(self, worker: int) -> Attempt | None:
+        """The next attempt, unless the scheduler has to hear of the moment at which it is entered."""
+        if not self.ready or self.ready[0].ticket.state is not RUNNING:
+            return None
+        self.busy[worker] = attempt = self.ready.popleft()
+        return attempt
 
     def close(self) -> list[threading.Thread]:
         self._is_closed = True

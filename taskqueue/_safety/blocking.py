@@ -22,7 +22,8 @@ from .._values.errors import DeadlockError
 from .deadlock import Goal, Wait, is_deadlocked
 
 # A deadlock can close after its waits began, so a wait that holds something looks again now and then.
-_FIRST_LOOK, _LAST_LOOK = 0.05, 2.0
+_FIRST_LOOK = 0.05
+_LAST_LOOK = 2.0
 _LOOP_MAY_MOVE = 0.5  # Seconds in which a loop that this thread has just stopped may start on another.
 # On Windows before Python 3.15, Ctrl-C cannot end a wait for a lock. It is noticed between two of them.
 LONGEST_SLEEP = 0.1 if sys.platform == "win32" and sys.version_info < (3, 15) else 86_400.0
@@ -131,7 +132,8 @@ class BlockingWaits:
         ]
 
     def _block_and_watch(self, wait: Wait, sleep: Callable[[float], bool]) -> None:
-        pause, began = _FIRST_LOOK, time.monotonic()
+        pause = _FIRST_LOOK
+        began = time.monotonic()
         try:
             while True:
                 self._lock.read(self._look, wait, time.monotonic() - began > _LOOP_MAY_MOVE)

@@ -106,7 +106,8 @@ def _explain_wait(engine: Engine) -> None:
 
 def _has_work_worth_waiting_for(now: float, engine: Engine) -> bool:
     """Drops what could never finish: jobs of loops that nobody runs, and those that nothing will start."""
-    scheduler, runs_itself = engine.scheduler, engine.settings.clock.runs_itself
+    scheduler = engine.scheduler
+    runs_itself = engine.settings.clock.runs_itself
     stopped = [runner for runner in engine.loops.on_users_loops() if not runner.loop.is_running()]
     dropped = sum(engine.attempts.evict(now, runner, True, None) for runner in stopped)
     limiters = [limiter for lane in scheduler.admission.lanes for limiter in lane.limiters]
@@ -129,7 +130,8 @@ def _renew_in_child() -> None:
     _engines.clear()
     _inherited.append(forget_own_loops())
     for ref, queue_ref in queues.items():
-        old, queue = ref(), queue_ref()
+        old = ref()
+        queue = queue_ref()
         if old is None:
             continue
         old.lock.is_inherited = True

@@ -98,8 +98,6 @@ class Jobs(Owner[Job]):
             self._note_child(now, adder, job)
         elif terms.group is not None and terms.group.stop_reason is not None:
             self.cancel_if_stream_stopped(now, job)
-        elif is_ordinary and not terms.has_extras and self.lane.running >= self.lane.slots:
-            return NOTHING_TO_START
         return None
 
     def _turn_away(self, now: float, job: Job, is_follow_up: bool, room: Promise | None) -> bool:

@@ -21,7 +21,7 @@ from .._time.timers import Timers
 from .._values.errors import TaskTimeout
 from .job import Attempt, Runner
 from .jobs import Jobs
-from .lifecycle import ENDED, Lifecycle
+from .lifecycle import ENDED, OPEN, Lifecycle
 from .owner import Owner
 from .requests import Requests
 from .states import RAISED
@@ -57,6 +57,9 @@ class Scheduler:
         self.idle_waiters: dict[Promise, bool] = {}  # With whether a failure of the queue is theirs too.
         self.wake_at = NEVER  # When to dispatch again, if nothing happens before.
         self.next_look = NEVER  # When the engine next looks whether a limit binds, for the log.
+        # Until this time, nothing is going on that the short cuts would miss.
+        self.plain_until = -NEVER
+        self.takes_any_job = False  # It is running, and has no `max_size`.
 
     def dispatch(self, now: float) -> None:
         """Start all that can start."""
@@ -79,6 +82,8 @@ class Scheduler:
         if self.expiries.earliest < wake_at:
             wake_at = self.expiries.earliest
         self.wake_at = wake_at
+        if admission.patience is None:
+            self._plan_short_cuts(now)
         if self.idle_waiters and not admission.tasks.running and not self.waiting:
             self._note_idle(now)
 
@@ -86,6 +91,16 @@ class Scheduler:
         """The alarm has rung. Only this ends timeouts and deadlines, so no caller runs their callbacks."""
         for action in self.expiries.due(now):
             action(now)
+
+    def _plan_short_cuts(self, now: float) -> None:
+        admission = self.admission
+        jobs = self.jobs
+        is_busy = jobs.blocked or jobs.stalls.last_added or admission.loans.shared or self.reporter.listeners
+        if is_busy or not admission.is_open or now < admission.tasks.cooldown_until:
+            self.plain_until = -NEVER
+        else:
+            self.plain_until = self.wake_at if self.wake_at < self.next_look else self.next_look
+        self.takes_any_job = self.lifecycle.state is OPEN and jobs.max_size is None
 
     def _bound_waits(self, now: float) -> None:
         newly_shut = self.admission.board.newly_shut

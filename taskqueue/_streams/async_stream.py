@@ -38,7 +38,8 @@ class AsyncStream(Generic[Item, T]):
         return self
 
     async def __anext__(self) -> tuple[Item, Task[T]]:
-        buffer, reader = self._buffer, self._reader
+        buffer = self._buffer
+        reader = self._reader
         try:
             while True:
                 buffer.refill()
@@ -130,15 +131,20 @@ class _Reader(Generic[Item, T]):
 
     async def _read(self) -> bool:
         """Returns whether it came to the end of the items."""
-        buffer, items, loop = self._buffer, self._items, asyncio.get_running_loop()
+        buffer = self._buffer
+        items = self._items
+        loop = asyncio.get_running_loop()
         source: Any = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
-        journal, is_async, reads = buffer.journal, isinstance(items, AsyncIterable), 0
+        journal = buffer.journal
+        is_async = isinstance(items, AsyncIterable)
+        reads = 0
         while buffer.is_reading:
             if reads >= _READS_PER_TURN:
                 reads = 0
                 await asyncio.sleep(0)
             elif (room := min(buffer.room() - len(self._unchecked), _READS_PER_TURN)) <= 0:
-                self._resumed, reads = loop.create_future(), 0
+                self._resumed = loop.create_future()
+                reads = 0
                 await self._resumed
             else:
                 reads += room
@@ -179,7 +185,8 @@ class _Reader(Generic[Item, T]):
         if error is not None and self._buffer.is_reading:
             self._buffer.stop_reading(error)
         # The task here, on its loop (see `LoopRunner`); the source, as it may be a stream that this closes.
-        self._task, self._items = None, ()
+        self._task = None
+        self._items = ()
         self._buffer.wake()
 
 
@@ -201,7 +208,9 @@ class _AsyncWakeup:
             if not self._is_rung:
                 await waiter
         finally:
-            self._is_rung, self._waiter, self._then = False, None, None
+            self._is_rung = False
+            self._waiter = None
+            self._then = None
 
     def ring(self) -> None:
         if self._is_rung:

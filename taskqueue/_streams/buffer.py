@@ -31,7 +31,8 @@ T = TypeVar("T")
 # A task's arguments. Each is a tuple of its own, so it tells equal items apart.
 Args: TypeAlias = tuple[Any]
 
-_STOPPED, _CLOSED = "its stream was stopped", "its stream was closed"
+_STOPPED = "its stream was stopped"
+_CLOSED = "its stream was closed"
 
 
 class _StreamTask(Task[T]):
@@ -52,14 +53,19 @@ class Buffer(Generic[Item, T]):
     """The items that a stream has read and not yet yielded."""
 
     def __init__(self, settings: StreamSettings, source: object, wake: Callable[[], None]) -> None:
-        engine, options = settings.engine, settings.options
-        self.engine, self.journal = engine, settings.journal
-        self.is_reading, self.is_closed = True, False
+        engine = settings.engine
+        options = settings.options
+        self.engine = engine
+        self.journal = settings.journal
+        self.is_reading = True
+        self.is_closed = False
         self.error: BaseException | None = None  # What stopped the stream. It is raised last.
         self.wake = wake
         self._group = group = Group(source, self._store if self.journal else None, wake)
         self._options = options.with_fixed({"group": group})
-        self._fn, self._is_on_loop, self._is_ordered = settings.fn, settings.is_on_loop, settings.is_ordered
+        self._fn = settings.fn
+        self._is_on_loop = settings.is_on_loop
+        self._is_ordered = settings.is_ordered
         self._shares_options = options.are_the_same_for_all
         self._progress = settings.progress
         self._tally = Tally(settings.total)
@@ -82,12 +88,15 @@ class Buffer(Generic[Item, T]):
         """How many items to read now."""
         if not self.is_reading or self.engine.lock.is_inherited:
             return 0
-        room, ahead = self._room_in_queue(), self._read_ahead
+        room = self._room_in_queue()
+        ahead = self._read_ahead
         return min(room, MOST_UNYIELDED - len(self._tasks) - ahead.aside_count) if ahead.sets_aside else room
 
     def add(self, item: Item, loop: object, entry: Entry | None = None) -> None:
         """Raises what ends the reading, such as `QueueClosed`."""
-        engine, options, args = self.engine, self._options, (item,)
+        engine = self.engine
+        options = self._options
+        args = (item,)
         self._tally.read += 1
         if entry is not None and entry.row is not None:
             assert self.journal is not None
@@ -127,7 +136,8 @@ class Buffer(Generic[Item, T]):
         return min(room, self._blocked is None or self._blocked.done())
 
     def _give_to_queue(self, job: Job) -> None:
-        engine, blocked = self.engine, None
+        engine = self.engine
+        blocked = None
         task: _StreamTask[T] = _StreamTask(engine, job)
         task._on_settled = self._task_settled
         if engine.settings.max_size is not None:
@@ -191,11 +201,14 @@ class Buffer(Generic[Item, T]):
         in_turn = self._in_turn
         while in_turn:
             task = in_turn[0]
-            args, is_yielded, is_unrun = self._tasks.get(task), True, False
+            args = self._tasks.get(task)
+            is_yielded = True
+            is_unrun = False
             if args is not None and task._status != RETURNED:
                 if not task.done():
                     return None
-                is_yielded, is_unrun = not _was_stopped(task), not has_run(task)
+                is_yielded = not _was_stopped(task)
+                is_unrun = not has_run(task)
             if self._entries:
                 self._entries.pop(id(args), None)
             if self._keys and task in self._keys:
@@ -227,14 +240,16 @@ class Buffer(Generic[Item, T]):
     # Ending
 
     def note_end_of_items(self) -> None:
-        self._tally.is_all_read, self.is_reading = True, False
+        self._tally.is_all_read = True
+        self.is_reading = False
         if self._progress is not None:
             self._progress.total = self._tally.read
 
     def stop_reading(self, error: BaseException) -> None:
         if isinstance(error, StopIteration | StopAsyncIteration):  # It would pass for the end of the items.
             advice = "look for a bare next() in the functions that the stream was given"
-            cause, error = error, RuntimeError(f"adding an item raised {type(error).__name__}: {advice}")
+            cause = error
+            error = RuntimeError(f"adding an item raised {type(error).__name__}: {advice}")
             error.__cause__ = cause
         if self.error is None:
             self.error = error
@@ -265,14 +280,21 @@ class Buffer(Generic[Item, T]):
     def close(self, cause: BaseException | None = None, *, is_deliberate: bool = False) -> None:
         if self.is_closed:
             return
-        engine, group, tasks = self.engine, self._group, list(self._tasks)
-        self.is_reading, self.is_closed, group.stop_reason = False, True, _CLOSED
-        cause, self.error = cause or self.error, None
+        engine = self.engine
+        group = self._group
+        tasks = list(self._tasks)
+        self.is_reading = False
+        self.is_closed = True
+        group.stop_reason = _CLOSED
+        cause = cause or self.error
+        self.error = None
         is_early = isinstance(cause, GaveUp) or not self._tally.is_complete()
         account = self._tally.describe(tasks) if is_early else None
         if not engine.lock.is_inherited and (jobs := [job for task in tasks if (job := task._job)]):
             engine.lock.run(controls.cancel_all, engine.scheduler, jobs, _CLOSED)
-        self._tasks, self._keys, self._entries = {}, {}, {}
+        self._tasks = {}
+        self._keys = {}
+        self._entries = {}
         self._in_turn.clear()
         self._read_ahead.clear()
         group.source = group.store = None

@@ -21,7 +21,8 @@ class PostponedCtrlC:
         is_ours = signal.getsignal(signal.SIGINT) == self._on_second
         if is_ours and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGINT, self._handler)
-        was_pending, self._is_pending = self._is_pending, False
+        was_pending = self._is_pending
+        self._is_pending = False
         return was_pending
 
     def _on_second(self, number: int, frame: FrameType | None) -> None:

@@ -16,7 +16,8 @@ from .._values.stats import Stats
 
 _REDRAW_EVERY = 0.1
 # The gaps between lines double, so that a short job shows some and a night's work does not fill a log.
-_FIRST_LINE, _LONGEST_GAP = 2.0, 60.0
+_FIRST_LINE = 2.0
+_LONGEST_GAP = 60.0
 _SPEED_SAMPLES = 60  # One a second, so the speed is that of the last minute.
 
 
@@ -29,7 +30,8 @@ class Progress:
         except ImportError as error:
             raise ImportError("progress=True needs tqdm: pip install tqdm") from error
         self.total = total
-        self._tqdm, self._engine = tqdm, engine
+        self._tqdm = tqdm
+        self._engine = engine
         self._counts = {"succeeded": 0, "failed": 0, "reused": 0}
         self._closing = threading.Event()
         self._painter: Thread | None = None
@@ -48,7 +50,8 @@ class Progress:
 
     def close(self) -> None:
         self._closing.set()
-        painter, lock = self._painter, self._engine.lock
+        painter = self._painter
+        lock = self._engine.lock
         if (
             painter
             and painter is not threading.current_thread()
@@ -63,7 +66,8 @@ class Progress:
         ) as bar:
 
             def draw() -> None:
-                bar.total, bar.n = self._total(), sum(self._counts.values())
+                bar.total = self._total()
+                bar.n = sum(self._counts.values())
                 bar.set_description_str(self._describe())
 
             self._repeat(draw, _REDRAW_EVERY, _REDRAW_EVERY)
@@ -88,8 +92,12 @@ class Progress:
 
     def _describe(self) -> str:
         """Such as "120/500 [00:38 left, 10/s, limited by rate 600/min, 1 failed, 7 retried (429)]"."""
-        counts, now, total, engine = self._counts.copy(), time.monotonic(), self._total(), self._engine
-        done, stats = sum(counts.values()), engine.stats()
+        counts = self._counts.copy()
+        now = time.monotonic()
+        total = self._total()
+        engine = self._engine
+        done = sum(counts.values())
+        stats = engine.stats()
         speed = self._speed(now, done - counts["reused"])
         if total and done < total and not self._closing.is_set():
             clock = f"{self._tqdm.format_interval((total - done) / speed) if speed else '?'} left"

@@ -34,9 +34,12 @@ class ReadAhead(Generic[T]):
         self.aside_count = 0
         self.due_keys: dict[Hashable, None] = {}  # Those that may take an item that was set aside.
         self._aside: dict[Hashable, deque[T]] = {}
-        self._lane, self._group = scheduler.admission.tasks, group
-        self._buffersize, self._is_ordered = buffersize, is_ordered
-        self._has_one_key, self._key = "key" not in options.computed, options.fixed.key
+        self._lane = scheduler.admission.tasks
+        self._group = group
+        self._buffersize = buffersize
+        self._is_ordered = is_ordered
+        self._has_one_key = "key" not in options.computed
+        self._key = options.fixed.key
         self._least_window = _WIDE if "priority" in options.computed else 0  # A priority needs a choice.
 
     def room(self, given: int, early: int) -> int:
@@ -48,7 +51,8 @@ class ReadAhead(Generic[T]):
         """
         if self._buffersize is not None:
             return self._buffersize - given
-        window, held_back = self._window(), self._group.held_back
+        window = self._window()
+        held_back = self._group.held_back
         if held_back and self._has_one_key:
             held_back = min(held_back, self._most_held_back(self._key))
         if self._is_ordered:
@@ -84,7 +88,9 @@ class ReadAhead(Generic[T]):
         return None
 
     def clear(self) -> None:
-        self._aside, self.due_keys, self.aside_count = {}, {}, 0
+        self._aside = {}
+        self.due_keys = {}
+        self.aside_count = 0
 
     def _window(self) -> int:
         slots = self._lane.slots

@@ -58,7 +58,8 @@ class _Loop(Generic[Item, T]):
     """One `for` loop over a stream. It is dropped when that loop is left, whoever still holds the stream."""
 
     def __init__(self, stream: Stream[Item, T]) -> None:
-        self._stream, self._reader = stream, stream._reader
+        self._stream = stream
+        self._reader = stream._reader
 
     def __iter__(self) -> Self:
         return self
@@ -132,7 +133,8 @@ class _Reader(Generic[Item, T]):
         return self._buffer.is_next_done() or self._buffer.room() > 0
 
     def _read(self) -> None:
-        buffer, journal = self._buffer, self._buffer.journal
+        buffer = self._buffer
+        journal = self._buffer.journal
         try:
             item = next(self._items, _END)
             if item is _END:

@@ -54,7 +54,8 @@ class Timer:
         if self._thread is not threading.current_thread():
             return None  # Ctrl-C cut `set` short, and it has started another.
         if self._closed or (has_lingered and self._when == NEVER):
-            self._thread, self._asleep_until = None, -NEVER
+            self._thread = None
+            self._asleep_until = -NEVER
             return None
         self._asleep_until = self._when
         return self._when

@@ -49,7 +49,9 @@ class Timers(Generic[T]):
         for timer in heap if seconds else ():
             timer[0] += seconds
         heapify(heap)
-        self._heap, self._blanks, self.earliest = heap, 0, heap[0][0] if heap else NEVER
+        self._heap = heap
+        self._blanks = 0
+        self.earliest = heap[0][0] if heap else NEVER
 
     def size(self) -> int:
         return len(self._heap) - self._blanks

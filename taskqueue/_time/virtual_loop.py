@@ -89,7 +89,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         await calm
 
     def wake_calm_sleepers(self) -> bool:
-        sleepers, self._calm_sleepers = self._calm_sleepers, []
+        sleepers = self._calm_sleepers
+        self._calm_sleepers = []
         for sleeper in sleepers:
             if not sleeper.done():
                 sleeper.set_result(None)

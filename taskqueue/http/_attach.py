@@ -19,7 +19,8 @@ def attach(queue: Queue, client: object, key: Callable[[Any], Hashable] | None) 
             step_in(attachment := Attachment(queue, key))
             vars(candidate)[_FIELD] = attachment
         elif attachment.queue is not queue:
-            attachment.queue, attachment.key = queue, key
+            attachment.queue = queue
+            attachment.key = key
         return
     what = f"the class {client.__name__}" if isinstance(client, type) else f"a {type(client).__name__}"
     raise TypeError(

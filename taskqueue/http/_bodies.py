@@ -46,7 +46,8 @@ def put_back(search: Search, marks: Sequence[Mark], source: object, *, may_have_
     before = {id(mark.stream): mark for mark in marks}
     to_rewind = []
     for stream, origin in _inputs(search, source):
-        then, now = before.get(id(stream)), _mark(stream)
+        then = before.get(id(stream))
+        now = _mark(stream)
         if not may_have_body and (not is_file(stream) or (then and then.size != now.size)):
             continue
         is_doomed = _aiohttp_would_close(search, stream)

@@ -115,10 +115,12 @@ def fill_in(
     own_rule: OwnRule | None,
 ) -> None:
     """Add to a bare outcome what the reply, or the lack of one, says."""
-    outcome.host, outcome.method = route.host, route.method
+    outcome.host = route.host
+    outcome.method = route.method
     meaning = None
     if reply is not None:
-        outcome.status, outcome.quotas = reply.status, stated_quotas(reply.headers)
+        outcome.status = reply.status
+        outcome.quotas = stated_quotas(reply.headers)
         meaning, outcome.wait = judge(reply, outcome.quotas)
     if meaning is None and outcome.error is not None:
         if reply is None or reply.status < 300:  # An error may name the 200 whose body broke off.
@@ -129,7 +131,8 @@ def fill_in(
         is_refusal, wait = own_rule(result)
         if is_refusal:
             named = refusal_wait(reply, outcome.quotas) if reply else None
-            meaning, outcome.wait = REFUSED, named if wait is None else max(wait, outcome.wait or 0.0)
+            meaning = REFUSED
+            outcome.wait = named if wait is None else max(wait, outcome.wait or 0.0)
     if meaning is not None:
         outcome.kind = meaning.kind
         is_safe = route.is_idempotent if idempotent is None else idempotent

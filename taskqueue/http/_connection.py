@@ -93,7 +93,8 @@ def causes(error: BaseException) -> list[BaseException]:
     """The error and those it wraps, outermost first."""
     chain = [error]
     while len(chain) < _MAX_WRAPPERS:
-        keywords, group = attribute(error, "kwargs"), attribute(error, "exceptions")
+        keywords = attribute(error, "kwargs")
+        group = attribute(error, "exceptions")
         places = (
             attribute(error, "reason"),
             keywords.get("error") if isinstance(keywords, dict) else None,  # botocore

@@ -35,7 +35,9 @@ class HttpQueue(TaskQueue):
         concurrency: ConcurrencyLike | None,
         **options: Any,
     ) -> None:
-        self._rules, self._server, self._patience_outside_tasks = rules, server, patience_outside_tasks
+        self._rules = rules
+        self._server = server
+        self._patience_outside_tasks = patience_outside_tasks
         super().__init__(concurrency, **options)
 
     def attach(self, client: Client, *, key: Callable[[Any], Hashable] | None = None) -> Client:

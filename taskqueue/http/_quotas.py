@@ -45,13 +45,15 @@ def lone_reset(headers: Mapping[str, str]) -> float | None:
 
 def _field_quotas(headers: Mapping[str, str]) -> Iterator[Quota]:
     for scope, fields in _fields_by_scope(headers).items():
-        remaining, limit = number(fields.get("remaining", "")), number(fields.get("limit", ""))
+        remaining = number(fields.get("remaining", ""))
+        limit = number(fields.get("limit", ""))
         if remaining is None or limit == 0:
             continue
         reset = _reset(fields, headers)
         counted, _, last_word = scope.rpartition("-")
         if (window := _WINDOW_WORDS.get(last_word)) is None:
-            counted, window = scope, _stated_window(fields, limit, headers)
+            counted = scope
+            window = _stated_window(fields, limit, headers)
         # Those who name what they count (OpenAI, Anthropic, Groq) keep buckets.
         is_bucket = bool(counted) and window is None
         if is_bucket and not remaining and not reset:  # Empty and full at once is Azure's "unknown".
@@ -137,7 +139,8 @@ def _items(text: str) -> list[tuple[str, dict[str, str]]]:
     """
     items = []
     for item in _LIST_ITEM.findall(text)[:_MOST_QUOTAS]:
-        name, parameters = "", {}
+        name = ""
+        parameters = {}
         for part in map(str.strip, _ITEM_PART.findall(item)):
             key, equals, value = part.partition("=")
             if equals and not key.startswith('"'):

@@ -119,7 +119,8 @@ class Search:
         self, fn: object, args: tuple[object, ...], kwargs: Mapping[str, object], origin: Origin, depth: int
     ) -> None:
         while isinstance(fn, partial):
-            args, kwargs = (*fn.args, *args), {**fn.keywords, **kwargs}
+            args = (*fn.args, *args)
+            kwargs = {**fn.keywords, **kwargs}
             fn = fn.func
         bodies = [value for name, value in kwargs.items() if name in BODY_KEYWORDS]
         self.names_a_body |= bool(bodies)
@@ -174,7 +175,8 @@ def is_file(thing: object) -> bool:
 @lru_cache(maxsize=512)
 def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[object]]:
     """The globals and attributes that a function mentions, and the keywords of its calls."""
-    names, keywords = set(code.co_names), set[object]()
+    names = set(code.co_names)
+    keywords = set[object]()
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             inner_names, inner_keywords = _names_in(constant)

@@ -119,7 +119,8 @@ def _reply_without_status(error: BaseException) -> Reply | None:
         return Reply(200, body=_error_body(error), is_event=True)
     if isinstance(parsed := attribute(error, "response"), dict):  # botocore
         metadata = parsed.get("ResponseMetadata") or {}
-        status, headers = metadata.get("HTTPStatusCode"), lower_headers(metadata.get("HTTPHeaders"))
+        status = metadata.get("HTTPStatusCode")
+        headers = lower_headers(metadata.get("HTTPHeaders"))
         body = _as_text(parsed.get("Error"))
         return Reply(status if isinstance(status, int) and status >= 400 else 400, headers, body)
     if "google.GoogleAPICallError" in classes and isinstance(code := attribute(error, "code"), int):

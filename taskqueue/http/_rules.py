@@ -50,7 +50,10 @@ class HttpRules:
         result = result_in(value, error)
         if was_given_up(error if result is None else result):
             # The request's own limits have heard of it, and the task's must not hear of it again.
-            outcome.kind, outcome.wait, outcome.quotas, outcome.is_final = Kind.FAILED, None, (), True
+            outcome.kind = Kind.FAILED
+            outcome.wait = None
+            outcome.quotas = ()
+            outcome.is_final = True
         return outcome
 
     def for_another_process(self, fn: Callable[..., Any]) -> Callable[..., Any]:

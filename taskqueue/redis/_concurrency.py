@@ -109,7 +109,8 @@ class _Leases(Limiter):
 
     def recount(self, held: list[Permit]) -> None:
         if self._calls:
-            self._running, self._unused = len(held), 0
+            self._running = len(held)
+            self._unused = 0
             self._link.call_in(0)
 
     def pause(self) -> None:
@@ -147,11 +148,13 @@ class _Leases(Limiter):
             "known_at": self._server_time,
         }
         self._priority_sent = self._priority if wanted else None
-        self._unused, self._has_started = 0, False
+        self._unused = 0
+        self._has_started = False
         return request
 
     def receive(self, answer: Any, sent: float, now: float) -> None:
-        self._server_time, self._unused = float(answer[0]), answer[1]
+        self._server_time = float(answer[0])
+        self._unused = answer[1]
         self._unused_until = sent + _TERM / 2  # If this process is frozen for longer, they are not ours.
         self._priority = None
         if self._priority_sent is not None:

@@ -88,7 +88,8 @@ class Link:
     def _run(self) -> None:
         if not self._has_thread.acquire(blocking=False):
             return  # Ctrl-C made `call_in` forget the first one.
-        client, our_id = self._server.client(), uuid4().hex
+        client = self._server.client()
+        our_id = uuid4().hex
         try:
             script = client.register_script(self._script)
             if self._channel:
@@ -121,8 +122,10 @@ class Link:
 
         def prepare(now: float) -> None:
             nonlocal request, sent
-            self._due, self._is_due_now = NEVER, False
-            request, sent = self._caller.request(now), now
+            self._due = NEVER
+            self._is_due_now = False
+            request = self._caller.request(now)
+            sent = now
 
         self._owner.update(prepare)
         began = self._calling_since = time.monotonic()
@@ -161,7 +164,8 @@ class Link:
         if self.is_unreachable:
             logger.warning("Redis at %s is back, and work goes on", self._server.address)
         self._outages += self.failures > 0
-        self.failures, self.is_unreachable = 0, False
+        self.failures = 0
+        self.is_unreachable = False
 
     def _fail(self, error: Exception) -> None:
         self._owner.update(lambda _: self._owner.limiter_failed(error))

@@ -20,7 +20,8 @@ _SCRIPT = lua("estimator.lua", "rate.lua")
 _LEAD = 0.02
 _SHORT_LEAD = 0.003  # While a higher priority is about.
 # A reservation must be used within its grace. The fleet's window is longer by as much, so less is faster.
-_LEAST_GRACE, _MOST_GRACE = 0.01, 1.0
+_LEAST_GRACE = 0.01
+_MOST_GRACE = 1.0
 _MOST_UNENTERED = 8
 _MOST_AT_ONCE = 500  # Starts to ask for, as the server does nothing else meanwhile.
 _REPORT_WITHIN = 0.25  # A success can wait this long for a call that is made anyway.
@@ -53,7 +54,8 @@ class SharedRateLimiter(Limiter):
             self.on = self._auto.on
             self.hears_refusals = True
         else:
-            self.rate, self.period = self._limits[0]["count"], self._limits[0]["per"]
+            self.rate = self._limits[0]["count"]
+            self.period = self._limits[0]["per"]
         self._owner = owner
         self._link = Link(server, _SCRIPT, [key_of(*named) for named in rates.items()], owner, self)
         self._reserved: deque[Reservation] = deque()
@@ -92,7 +94,8 @@ class SharedRateLimiter(Limiter):
         return NEVER  # A reservation that does not suit it is soon used by another job, or expires.
 
     def take(self, demand: Demand, now: float) -> Permit:
-        reservation, amounts = self._reserved.popleft(), self._amounts(demand.cost)
+        reservation = self._reserved.popleft()
+        amounts = self._amounts(demand.cost)
         permit = Permit(self, 1, reservation.expires, max(self._span(amounts), CATCH_UP / _MOST_UNENTERED))
         permit.mark = reservation
         self._charge(permit, amounts)
@@ -199,7 +202,8 @@ class SharedRateLimiter(Limiter):
         # The server read its clock between `sent` and `now`, so each time is taken at its safer end.
         for start, sample, entries in answer.starts:
             ends = start + asked["grace"]
-            opens, expires = now + start - answer.now, sent + ends - answer.now
+            opens = now + start - answer.now
+            expires = sent + ends - answer.now
             self._reserved.append(
                 Reservation(opens, expires, ends, asked["is_call"], asked["amounts"], entries, sample)
             )
@@ -212,7 +216,8 @@ class SharedRateLimiter(Limiter):
             self._give_back()
 
         if answer.starts:
-            self._priority_sent, self._is_in_line = None, asked["has_more"]
+            self._priority_sent = None
+            self._is_in_line = asked["has_more"]
         elif asked["starts"]:
             self._link.call_in(answer.ask_again_at - answer.now - self._link.round_trip)
         if self._reserved:

@@ -1,4 +1,4 @@
-"""The scheduler's one short cut changes no outcome."""
+"""The scheduler's short cuts change no outcome."""
 
 import asyncio
 import dataclasses
@@ -6,9 +6,9 @@ import random
 
 import pytest
 
-from taskqueue import TaskQueue, current
-from taskqueue._scheduling import short_cut
+from taskqueue import AdaptiveRate, AutoRate, Rate, TaskQueue, current
 from taskqueue._scheduling.jobs import Jobs
+from taskqueue._scheduling.scheduler import Scheduler
 from taskqueue.testing import VirtualClock
 from tests.support.tasks import Boom
 
@@ -16,7 +16,12 @@ from tests.support.tasks import Boom
 def play(seed):
     """Everything that a user can see of a random program, in order."""
     draw, clock, seen = random.Random(seed), VirtualClock(), []
-    queue = TaskQueue(draw.randint(1, 3), retry=1, max_size=draw.choice([None, None, 9]), clock=clock)
+    rate = draw.choice(
+        [None, None, "1000/s", Rate(3, 2, evenly_spaced=False), AutoRate(), AdaptiveRate(1, 9, 1)]
+    )
+    queue = TaskQueue(
+        draw.randint(1, 3), rate=rate, retry=1, max_size=draw.choice([None, None, 9]), clock=clock
+    )
     views = [queue] * 6 + [queue.options(priority=1), queue.options(retry=0)]
     rare = [queue.options(key="k"), queue.options(timeout=2), queue.options(deadline=5)]
 
@@ -58,15 +63,15 @@ def play(seed):
     return [*seen, clock.now(), queue.stats()]
 
 
-@pytest.mark.parametrize("first_seed", range(0, 60, 20))
+@pytest.mark.parametrize("first_seed", range(0, 120, 40))
 def test_a_random_program_goes_the_same_with_and_without_it(monkeypatch, first_seed):
     def counted(*args):
         long_ways.append(1)
         finish(*args)
 
-    seeds, finish, long_ways = range(first_seed, first_seed + 20), Jobs.finish, []
+    seeds, finish, long_ways = range(first_seed, first_seed + 40), Jobs.finish, []
     monkeypatch.setattr(Jobs, "finish", counted)
     with_it, times_with_it = [play(seed) for seed in seeds], len(long_ways)
-    monkeypatch.setattr(short_cut, "finish", lambda scheduler, *args: counted(scheduler.jobs, *args))
+    monkeypatch.setattr(Scheduler, "_plan_short_cuts", lambda *_: None)
     assert [play(seed) for seed in seeds] == with_it
     assert len(long_ways) - 2 * times_with_it > 50, "the short cut was hardly taken"

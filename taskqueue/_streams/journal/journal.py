@@ -52,7 +52,9 @@ class Journal:
             raise TypeError(f"codec must have dumps and loads, as the module pickle does, not {codec!r}")
         self.path = os.path.realpath(os.path.expanduser(os.fsdecode(path)))
         self._function = _stable_name(fn)
-        self._id, self._codec, self._queue_name = id, codec, queue_name
+        self._id = id
+        self._codec = codec
+        self._queue_name = queue_name
         self._writer: Writer | None = None
         self._is_closed = self._has_reused = False
 
@@ -67,7 +69,8 @@ class Journal:
             self._writer.close()
 
     def close(self) -> None:
-        self._is_closed, self.on_failure = True, None
+        self._is_closed = True
+        self.on_failure = None
         if self._writer is not None:
             self._writer.close()
 

@@ -79,7 +79,8 @@ def _from_json(members: dict[str, Any]) -> Any:
 
 def _write_moment(moment: datetime | time) -> list[Any]:
     """A zone with a name keeps it. Any other is stored as its offset, which gives an equal value."""
-    zone, offset = moment.tzinfo, moment.utcoffset()
+    zone = moment.tzinfo
+    offset = moment.utcoffset()
     name = zone.key if type(zone) is ZoneInfo else None
     seconds = None if offset is None else offset.total_seconds()
     return [moment.replace(tzinfo=None).isoformat(), name or seconds, moment.fold]

@@ -41,7 +41,8 @@ class Store:
     """
 
     def __init__(self, path: str, function: str) -> None:
-        self._path, self._function = path, function
+        self._path = path
+        self._function = function
         self._lock = threading.RLock()
         self._prepare_file()
         try:
@@ -178,7 +179,8 @@ class Store:
 
     def _explain(self, error: Exception) -> Exception:
         """Goes by SQLite's own words, as Python 3.10 does not give its codes."""
-        reason, journal = str(error), f"the journal {self._path!r}"
+        reason = str(error)
+        journal = f"the journal {self._path!r}"
         if "is locked" in reason:
             advice = "wait for that to end, or give this job its own journal"
             return OSError(errno.EBUSY, f"{journal} is in use by another stream or program: {advice}")

@@ -100,7 +100,8 @@ class _Exchange(Exchange):
         return response
 
     async def peek(self, response: Any) -> Any:
-        content, start = response.content, b""
+        content = response.content
+        start = b""
         with suppress(aiohttp.ClientError, asyncio.TimeoutError, OSError):  # The reader raises it again.
             while len(start) < MOST_BODY and (chunk := await content.readany()):
                 start += chunk

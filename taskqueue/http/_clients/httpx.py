@@ -74,7 +74,8 @@ class _Exchange(Exchange):
 
     def _copy(self, response: Any, start: list[bytes]) -> Any:
         def made(content: bytes) -> Any:
-            status, headers = response.status_code, response.headers
+            status = response.status_code
+            headers = response.headers
             return self._httpx.Response(status, headers=headers, content=content, request=self.request)
 
         with suppress(self._httpx.DecodingError):
@@ -175,7 +176,8 @@ class _SyncBody(_Body):
             raise
 
     def close(self) -> None:
-        was_over, self.is_over = self.is_over, True
+        was_over = self.is_over
+        self.is_over = True
         try:
             if not was_over:
                 self.stream.close()
@@ -198,7 +200,8 @@ class _AsyncBody(_Body):
             raise
 
     async def aclose(self) -> None:
-        was_over, self.is_over = self.is_over, True
+        was_over = self.is_over
+        self.is_over = True
         try:
             if not was_over:
                 await self.stream.aclose()

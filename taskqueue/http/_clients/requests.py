@@ -95,7 +95,8 @@ class _Exchange(Exchange):
         return getattr(self._raw, "connection", None) is not None
 
     def hand_over(self, response: Any, release: Callable[[], None]) -> None:
-        raw, self._raw = self._raw, None
+        raw = self._raw
+        self._raw = None
         on_drop = weakref.finalize(raw, release)
         on_drop.atexit = False
         for name in ("release_conn", "close"):
@@ -141,7 +142,8 @@ class _Rest(io.RawIOBase):
         if size is None or size < 0:
             return b"".join(iter(partial(self.read, MOST_BODY), b""))
         if self.start:
-            chunk, self.start = self.start[:size], self.start[size:]
+            chunk = self.start[:size]
+            self.start = self.start[size:]
             return chunk
         if self._error is not None:
             raise self._error
