@@ -12,25 +12,30 @@ Ctrl-C can land at any call. So a ticket is put in its new place before it leave
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from .._limits.interface import CATCH_UP, Limiter
 from .._time.clock import NEVER
 from .._time.timers import Timers
 from .._values.errors import GaveUp
 from .._values.outcome import Outcome
-from . import holds
-from .gates import Gate, KeyGate, Noticeboard, Site
-from .health import HEALTHY, Patience
+from . import routing
+from .gates import Gate, KeyGate, Noticeboard, ServerGate, Site
+from .health import HEALTHY, HELD
+from .holds import Holds, is_barred, is_part_of_probe, note_function
+from .keys import Keys
 from .lane import Lane
-from .line import Line, rank_of
+from .line import Line, is_ahead
 from .loans import Loans
 from .parking import Parking
+from .patience import Patience
+from .probes import choose_probe
 from .refunds import Refunds, give_back
 from .reporter import Reporter
 from .task_slots import TaskSlots
 from .ticket import Grant, Terms, Ticket
 
-_MOST_GROUP_KEYS = 1000
+_PLACES_PER_SUSPECT = 10
 
 
 class Admission:
@@ -39,19 +44,19 @@ class Admission:
     ) -> None:
         """`patience` turns on the rules for a server in trouble. `update` is for limiters' own threads."""
         self.reporter = reporter
-        self.patience = patience
-        self.board = Noticeboard(reporter.limit_changed, update)
-        self.tasks = Lane(self.board, patience)
-        self.requests = Lane(self.board, patience)
+        self.board = board = Noticeboard(reporter.limit_changed, update)
+        self.sites: set[Site] = set()  # Those that have tickets.
+        self.backoffs: Timers[Ticket] = Timers()
+        self.tasks = Lane(board, Keys(board, patience is not None, False), self.sites, self.backoffs, False)
+        self.requests = Lane(board, Keys(board, True, True), self.sites, self.backoffs, True)
         self.tasks.serves.append(self.requests)
         self.lanes = (self.tasks, self.requests)  # A ticket's `is_request` is the index of its lane.
-        self.sites: set[Site] = set()  # Those that have tickets.
         self.granted: dict[Grant, None] = {}
-        self.backoffs: Timers[Ticket] = Timers()
         self.task_slots = TaskSlots(self.tasks, self.requests, reporter)
         self.parking = Parking(self.board, self.lanes, self.task_slots, reporter)
         self.loans = Loans(self.parking)
         self.refunds = Refunds(self.tasks, self.requests)
+        self.holds = Holds(self.lanes, self.parking, patience, reporter) if patience else None
         self.paused_at = NEVER
         self.is_open = True  # Not paused, so tickets may start.
         self.head_ready_at = NEVER  # When a line whose head had to stay there may move.
@@ -65,30 +70,11 @@ class Admission:
         terms = ticket.terms
         ticket.number = self.numbers = self.numbers + 1
         if terms.key_limits is not None:
-            self._join_key(ticket, lane)
+            lane.keys.join(ticket)
         lane.line.push(ticket)
         lane.waiting += 1
         if terms.parent is not None or terms.lenders or self.reporter.listeners:
             self._after_lining_up(now, ticket)
-
-    def _join_key(self, ticket: Ticket, lane: Lane) -> None:
-        terms = ticket.terms
-        gate = lane.keys.get(terms.key) or self._new_gate(terms, lane)
-        ticket.gate = gate
-        gate.tickets += 1
-        if ticket.is_request and terms.parent is not None:
-            gate.callers[terms.parent] = gate.callers.get(terms.parent, 0) + 1
-        if terms.group is not None:
-            used = terms.group.request_keys if ticket.is_request else terms.group.task_keys
-            if len(used) < _MOST_GROUP_KEYS:
-                used.add(terms.key)
-
-    def _new_gate(self, terms: Terms, lane: Lane) -> KeyGate:
-        assert terms.key_limits is not None
-        gate = lane.gate_of(terms.key, terms.key_limits)
-        if terms.key in self.tasks.keys:  # A host may be told to cool down before its first request.
-            gate.cooldown_until = self.tasks.keys[terms.key].cooldown_until
-        return gate
 
     def _after_lining_up(self, now: float, ticket: Ticket) -> None:
         terms = ticket.terms
@@ -116,9 +102,13 @@ class Admission:
                 self.parking.look_again(now)
             if not self.is_open or board.error is not None:
                 return
-            if tasks.waiting and self.requests.keys:
+            if tasks.waiting and self.requests.keys.gates:
                 self.task_slots.update(now)
-            if self.requests.waiting or self.loans.shared:
+            if (
+                self.requests.waiting
+                or self.loans.shared
+                or (self.holds and tasks.waiting and tasks.scouts.head())
+            ):
                 has_moved = self._advance_best_line(now)
             elif tasks.waiting and tasks.running < tasks.slots:
                 has_moved = self._advance(now, tasks, tasks.line)
@@ -138,20 +128,17 @@ class Admission:
     def _advance_best_line(self, now: float) -> bool:
         """Among equals, requests and nested calls go first, as they belong to work that has begun."""
         tasks, requests = self.lanes
-        has_task = tasks.waiting and tasks.running < tasks.slots
-        if not (has_task or self.loans.shared):
+        if not (tasks.waiting or self.loans.shared):
             return requests.running < requests.slots and self._advance(now, requests, requests.line)
+        lines = [(requests, requests.borrowers), (requests, requests.line)] if requests.waiting else []
+        lines += [(tasks, tasks.borrowers), (tasks, tasks.scouts), (tasks, tasks.line)]
         heads: list[tuple[float, int, Lane, Line[Ticket]]] = []
-        for lane in (requests, tasks):
-            if self.loans.shared and (ticket := lane.borrowers.head()):
-                heads.append((-ticket.terms.priority, len(heads), lane, lane.borrowers))
-            if lane.running < lane.slots and (ticket := lane.line.head()):
-                heads.append((-ticket.terms.priority, len(heads), lane, lane.line))
+        for lane, line in lines:
+            slots = self.task_slots.for_scouts() if line is lane.scouts else lane.slots
+            if (line is lane.borrowers or lane.running < slots) and (ticket := line.head()):
+                heads.append((-ticket.terms.priority, len(heads), lane, line))
         heads.sort()
-        for _, _, lane, line in heads:  # noqa: SIM110 (a generator would double the cost of a request)
-            if self._advance(now, lane, line):
-                return True
-        return False
+        return any(self._advance(now, lane, line) for _, _, lane, line in heads)
 
     def _advance(self, now: float, lane: Lane, line: Line[Ticket]) -> bool:
         """Start, park or refuse the head of a line. Returns false if it has to stay there."""
@@ -164,51 +151,82 @@ class Admission:
         if is_full or site.unentered >= CATCH_UP:
             self.parking.park(ticket, line, site)
             return True
-        demand = self.refunds.demand_of(ticket) if self.refunds.trials else ticket.terms
         gate = ticket.gate
+        if isinstance(gate, ServerGate) and not routing.route(now, lane.keys, ticket, gate):
+            return self._wait_at_key(now, ticket, line, gate, NEVER)
         try:
-            if gate is not None:
-                ready_at = self._ask_key(now, ticket, demand, line, gate)
-                if ready_at > now:
-                    return self._wait_at_key(now, ticket, lane, line, gate, ready_at)
-                if gate.health is not None and gate.health.state is not HEALTHY:
-                    ticket = holds.choose_probe(ticket, line, gate)
-                    demand = self.refunds.demand_of(ticket)
-            if lane.asked or lane.cooldown_until > now:
-                if demand.to_refund:
-                    give_back(now, demand, lane.asked)
-                ready_at = lane.ready_at(demand, now)
-                if ready_at > now:  # Nobody in this line passes, so cheap tickets cannot starve a costly one.
-                    self.head_ready_at = min(self.head_ready_at, ready_at)
-                    return False
+            return self._pass_gates(now, lane, line, ticket)
         except GaveUp as refusal:
             lane.owner.refuse(now, ticket, refusal.with_traceback(None))
-        else:
-            self._grant(now, ticket, demand, lane)
-        return True
+            return True
 
-    def _ask_key(self, now: float, ticket: Ticket, demand: Terms, line: Line[Ticket], gate: KeyGate) -> float:
+    def _pass_gates(self, now: float, lane: Lane, line: Line[Ticket], ticket: Ticket) -> bool:
+        demand = self.refunds.demand_of(ticket) if self.refunds.trials else ticket.terms
+        for gate in ticket.gate.path if ticket.gate else ():
+            if line in gate.parked and _is_behind(ticket, gate.parked[line]):
+                return self._wait_at_key(now, ticket, line, gate, NEVER)
+            if isinstance(gate, ServerGate) and gate.health.state is not HEALTHY:
+                assert self.holds is not None
+                if gate.health.state is HELD and self.holds.check_patience(now, ticket, gate, self.serials):
+                    return True
+                ready_at = self.holds.ready_at(now, ticket, gate)
+                if ready_at > now:
+                    return self._wait_at_key(now, ticket, line, gate, ready_at)
+                probe = self._probe_for(now, ticket, line, gate)
+                if probe is not None:
+                    return self._pass_lane(now, lane, probe, self._as_probe(probe))
+                demand = self._as_probe(ticket)
+            ready_at = self._ask_key(now, ticket, demand, gate)
+            if ready_at > now:
+                return self._wait_at_key(now, ticket, line, gate, ready_at)
+        return self._pass_lane(now, lane, ticket, demand)
+
+    def _ask_key(self, now: float, ticket: Ticket, demand: Terms, gate: KeyGate) -> float:
         if gate.running >= gate.slots and not self.loans.key_lender(ticket, gate):
             gate.reason = "concurrency"
             return NEVER
-        if line in gate.parked and not demand.is_borrowing:
-            first = gate.parked[line].head()
-            if first is not None and rank_of(first) < rank_of(ticket):
-                return NEVER  # A cheap ticket must not slip past a costly one.
-        if demand.to_refund:
-            give_back(now, demand, gate.asked)
-        health = gate.health
-        if health is not None and health.last_failure is not None:
-            ready_at = holds.ready_at(now, ticket, gate, health)
-            if ready_at > now:
-                return ready_at
+        if ticket.terms.to_refund:
+            give_back(now, ticket.terms, gate.asked)
         return gate.ready_at(demand, now)
 
+    def _pass_lane(self, now: float, lane: Lane, ticket: Ticket, demand: Terms) -> bool:
+        if lane.asked or lane.cooldown_until > now:
+            if ticket.terms.to_refund:
+                give_back(now, ticket.terms, lane.asked)
+            ready_at = lane.ready_at(demand, now)
+            if ready_at > now:  # Nobody in this line passes, so cheap tickets cannot starve a costly one.
+                self.head_ready_at = min(self.head_ready_at, ready_at)
+                return False
+        self._grant(now, ticket, demand, lane)
+        return True
+
+    def _probe_for(self, now: float, head: Ticket, line: Line[Ticket], held: ServerGate) -> Ticket | None:
+        """The best ticket to probe with, among those that all their other gates let through."""
+
+        def can_start(ticket: Ticket) -> bool:
+            assert ticket.gate is not None
+            demand = self._as_probe(ticket)
+            try:
+                return not any(
+                    is_barred(now, gate) or self._ask_key(now, ticket, demand, gate) > now
+                    for gate in ticket.gate.path
+                )
+            except GaveUp:
+                return False
+
+        if head.terms.is_borrowing or is_part_of_probe(head, held):
+            return None
+        return choose_probe(head, line, held, can_start)
+
+    def _as_probe(self, ticket: Ticket) -> Terms:
+        return replace(self.refunds.demand_of(ticket), is_probe=True)
+
     def _wait_at_key(
-        self, now: float, ticket: Ticket, lane: Lane, line: Line[Ticket], gate: KeyGate, ready_at: float
+        self, now: float, ticket: Ticket, line: Line[Ticket], gate: KeyGate, ready_at: float
     ) -> bool:
+        lane = self.lanes[ticket.is_request]
         lane.last_shut_key = gate
-        is_only_gate = gate.key is None and len(lane.keys) == 1
+        is_only_gate = gate.key is None and len(lane.keys.gates) == 1 and gate.outer is None
         if is_only_gate and line is lane.line and not gate.parked:  # Parking it would let nobody past.
             lane.reason = gate.reason
             self.head_ready_at = min(self.head_ready_at, ready_at)
@@ -225,8 +243,13 @@ class Admission:
         grant = lane.owner.grant_type(ticket, self.serials, now)
         if ticket.grant is not None:
             grant.follow(ticket.grant)
+            if ticket.grant.is_suspect:
+                self._count_suspect(ticket.grant, -1)
         if gate is not None or lane.asked:  # First, so that Ctrl-C cannot leave a start unpaid for.
-            self.take_permits(now, grant, demand, lane.asked if gate is None else lane.asked + gate.asked)
+            limiters = lane.asked
+            for each in gate.path if gate else ():
+                limiters = limiters + each.asked
+            self.take_permits(now, grant, demand, limiters)
         self.granted[grant] = None
         ticket.grant = grant
         ticket.line = None
@@ -237,7 +260,7 @@ class Admission:
             lane.running += 1
         line.remove(ticket)
         if gate is not None:
-            self._take_key_slot(now, grant, line, gate)
+            self._take_key_slots(now, grant, line, gate)
         if site.parked:
             self.board.changed[site] = None
         if self.reporter.listeners:
@@ -261,16 +284,20 @@ class Admission:
         if self.refunds.trials and not grant.ticket.is_request:
             self.refunds.note_start(grant, demand)
 
-    def _take_key_slot(self, now: float, grant: Grant, line: Line[Ticket], gate: KeyGate) -> None:
+    def _take_key_slots(self, now: float, grant: Grant, line: Line[Ticket], innermost: KeyGate) -> None:
         ticket = grant.ticket
-        gate.counters.started += 1
-        if not (ticket.terms.is_borrowing and self.loans.borrow_key_slot(ticket, gate)):
-            gate.running += 1
-        if gate.parked:
-            self.parking.note_left(ticket, line)
-            self.board.changed[gate] = None
-        if gate.health is not None:
-            holds.note_start(now, grant, gate.health)
+        innermost.counters.started += 1
+        for gate in innermost.path:
+            if not (ticket.terms.is_borrowing and self.loans.borrow_key_slot(ticket, gate)):
+                gate.running += 1
+            if gate.parked:
+                self.board.changed[gate] = None
+                if line in gate.parked.values():
+                    self.parking.count_held_back(ticket, -1)
+            if isinstance(gate, ServerGate) and gate.health.state is not HEALTHY and self.holds:
+                self.holds.note_start(now, grant, gate)
+        if ticket.terms.parent is not None and not ticket.is_request:
+            note_function(grant)
 
     def enter(self, now: float, grant: Grant) -> bool:
         """The work is about to begin. Returns whether that may let another start.
@@ -296,26 +323,27 @@ class Admission:
 
     def _stop_expecting(self, grant: Grant) -> None:
         site = grant.ticket.site
-        gate = grant.ticket.gate
         grant.awaits_entry = False
         site.unentered = site.unentered - grant.spacing if site.unentered > grant.spacing else 0.0
-        if site.parked:
-            self.board.changed[site] = None
-        if gate is not None and gate.parked:
-            self.board.changed[gate] = None
+        if site.parked or grant.ticket.gate is not None:
+            self.parking.note_moved_on(grant.ticket)
 
     # Ending
 
     def succeed(self, now: float, grant: Grant, outcome: Outcome) -> None:
         ticket = grant.ticket
         gate = ticket.gate
-        self.lanes[ticket.is_request].counters.succeeded += 1
+        lane = self.lanes[ticket.is_request]
+        lane.counters.succeeded += 1
         if gate is not None:
             gate.counters.succeeded += 1
             gate.host = outcome.host
-            if gate.health is not None:
-                holds.note_success(now, grant, outcome, gate, gate.health, self.reporter)
+        if isinstance(gate, ServerGate) and self.holds is not None:
+            lane.latest_success = grant.serial
+            gate.served_at = now
+            self.holds.note_served(now, grant, outcome, gate)
             if ticket.is_request:
+                routing.note_served(now, ticket, gate, outcome)
                 self.task_slots.note_served(now, gate)
         if grant.unfinished:
             self.tell_limiters(now, grant, outcome)
@@ -326,13 +354,11 @@ class Admission:
         """With no outcome, the start says nothing about the server. Nor does any during a pause."""
         permits = grant.unfinished
         grant.unfinished = ()
-        if self.refunds.trials and grant.function and not grant.is_refunded:
+        if self.refunds.trials and grant.function and permits and not grant.is_refunded:
             self.refunds.note_no_refund(now, grant, outcome)
         for permit in permits:
             permit.limiter.finish(permit, outcome if self.is_open else None, now)
-        gate = grant.ticket.gate
-        if gate is not None and gate.parked:
-            self.board.changed[gate] = None
+        self.parking.note_moved_on(grant.ticket)
 
     def release(self, now: float, grant: Grant, is_retried: bool) -> None:
         """The work has really ended. Free the slot, and line up any retry after `grant.retry_in`."""
@@ -354,12 +380,12 @@ class Admission:
             self.loans.release(now, ticket, lane, grant)
         else:
             lane.running -= 1
-            if gate is not None:
-                gate.running -= 1
+            for each in gate.path if gate else ():
+                each.running -= 1
             for permit in grant.permits:
                 permit.limiter.release(permit, now)
-        if gate is not None and gate.health is not None and gate.health.probe is grant:
-            gate.health.probe = None
+        if grant.is_probe and self.holds is not None:
+            self.holds.note_end(now, grant)
         if grant.site is not ticket.site:
             grant.site.tickets -= 1
             self.retire_if_unused(grant.site)
@@ -370,11 +396,27 @@ class Admission:
 
     def _line_up_again(self, now: float, ticket: Ticket) -> None:
         """It goes to the back, unless others that it belongs with wait for it, or its server failed."""
-        history = ticket.grant.history if ticket.grant else None
-        keeps_place = history is not None and history.keeps_place
-        if not (keeps_place or ticket.is_request or ticket.terms.group):
+        lane = self.lanes[ticket.is_request]
+        grant = ticket.grant
+        assert grant is not None and grant.history is not None
+        history = grant.history
+        is_awaited = ticket.is_request or ticket.terms.group is not None
+        if history.faults:
+            # It stands behind some that have yet to come, so that bad items get only a small share.
+            self._count_suspect(grant, 1)
+            ticket.number = self.numbers + _PLACES_PER_SUSPECT * lane.suspects
+            if ticket.is_request:
+                ticket.terms.seniority = 0
+        elif history.has_given_way or not (is_awaited or history.keeps_place):
             ticket.number = self.numbers = self.numbers + 1
-        self.lanes[ticket.is_request].line.push(ticket)
+        lane.line.push(ticket)
+
+    def _count_suspect(self, grant: Grant, change: int) -> None:
+        ticket = grant.ticket
+        grant.is_suspect = change > 0
+        self.lanes[ticket.is_request].suspects += change
+        if ticket.terms.group is not None and not ticket.is_request:
+            ticket.terms.group.suspects += change
 
     def _wait_again(self, now: float, ticket: Ticket, lane: Lane) -> None:
         lane.waiting += 1
@@ -396,6 +438,8 @@ class Admission:
             lane.backing_off -= 1
             self.parking.count_held_back(ticket, -1)
         lane.waiting -= 1
+        if ticket.grant is not None and ticket.grant.is_suspect:
+            self._count_suspect(ticket.grant, -1)
         if ticket in self.loans.shared:
             self.loans.release(now, ticket, lane, None)
         self._leave(ticket)
@@ -412,14 +456,10 @@ class Admission:
             self.board.changed[site] = None
         if not site.tickets:
             self.retire_if_unused(site)
-        if gate is None:
-            return
-        ticket.gate = None
-        gate.tickets -= 1
-        if ticket.is_request and (requests := gate.callers.pop(terms.parent, 0)) > 1:
-            gate.callers[terms.parent] = requests - 1
-        if gate.parked or gate.stuck_tasks or not (gate.tickets or gate.has_idle_review):
-            self.board.changed[gate] = None
+        if terms.trial_for is not None:
+            routing.end_trial(ticket, is_served=False)
+        if gate is not None:
+            self.lanes[ticket.is_request].keys.leave(ticket, gate)
 
     def retire_if_unused(self, site: Site) -> None:
         if not site.tickets:
@@ -441,7 +481,7 @@ class Admission:
         self.paused_at = NEVER
         self.backoffs.postpone(now - paused_at)
         for gate in self.key_gates():
-            if gate.health is not None:
+            if isinstance(gate, ServerGate):
                 gate.health.note_pause(paused_at, now)
         self.look_at_all()
 
@@ -450,14 +490,16 @@ class Admission:
         self.board.changed.update(dict.fromkeys(gates))
 
     def key_gates(self) -> list[KeyGate]:
-        return [*self.tasks.keys.values(), *self.requests.keys.values()]
+        return [*self.tasks.keys, *self.requests.keys]
 
     def waiting_tickets(self, only: KeyGate | None = None) -> list[Ticket]:
         """All of them, or those of one key, in the order in which they lined up."""
-        gates: list[Gate] = [*self.sites, *(self.key_gates() if only is None else [only])]
-        lanes = [lane for lane in self.lanes if only is None or only.key in lane.keys]
-        lines = [line for lane in lanes for line in (lane.line, lane.borrowers)]
-        lines += [line for gate in gates for line in gate.parked.values()]
-        tickets = {*self.backoffs.before(NEVER), *(ticket for line in lines for ticket in line)}
-        chosen = (it for it in tickets if it.task is not None and only in (None, it.gate))
-        return sorted(chosen, key=lambda ticket: ticket.number)
+        lanes = [lane for lane in self.lanes if only is None or only.key in lane.keys.gates]
+        tickets = (ticket for lane in lanes for ticket in lane.waiting_for(only))
+        return sorted(tickets, key=lambda ticket: ticket.number)
+
+
+def _is_behind(ticket: Ticket, parked: Line[Ticket]) -> bool:
+    """A cheap ticket must not slip past a costly one that is parked."""
+    first = parked.head()
+    return first is not None and not ticket.terms.is_borrowing and is_ahead(first, ticket)

@@ -2,68 +2,186 @@
 
 from dataclasses import replace
 
+from .._support.log import identity_of
 from .._time.clock import NEVER
 from .._values.outcome import Kind, Outcome
-from . import holds
+from . import routing
 from .admission import Admission
-from .gates import Counters, KeyGate
-from .health import HEALTHY, Blame, History
+from .gates import Counters, KeyGate, ServerGate
+from .health import GIVEN_UP, HEALTHY, HELD, TROUBLE, History
+from .probes import history_of
 from .ticket import Grant, Ticket
 
 
 def judge(admission: Admission, now: float, grant: Grant, outcome: Outcome, may_retry: bool) -> bool:
     """Returns whether the ticket is to be retried, `grant.retry_in` seconds after its release."""
     ticket = grant.ticket
-    gate = ticket.gate
-    longest_wait = admission.patience.named_wait if admission.patience else NEVER
     outcome.duration = now - grant.entered_at
-    grant.history = grant.history or History()
+    history = grant.history = history_of(ticket) or History(now)
+    was_at_fault = history.faults > 0
 
-    blame = Blame.TASK
-    if gate is not None and gate.health is not None:
-        was_healthy = gate.health.state is HEALTHY
-        blame = holds.blame_for(
-            now, grant, outcome, gate, admission.serials, admission.tasks.waiting, admission.reporter
-        )
-        gate.has_idle_review = False
-        if was_healthy and gate.health.state is not HEALTHY:
-            admission.board.newly_shut[gate] = None
-    retry_in = holds.retry_delay(grant, outcome, blame, longest_wait) if may_retry else None
+    gate = ticket.gate
+    retry_in = outcome.retry_in if may_retry and not history.is_on_last_try else None
+    is_trouble = False
+    if isinstance(gate, ServerGate):
+        gate = _tell_health(admission, now, grant, outcome, gate)
+        is_trouble = outcome.kind in TROUBLE
+        admission.reporter.let_go_of(history.last)
+        history.last = outcome
+    if retry_in is not None and is_trouble and ticket.terms.has_default_retry:
+        assert isinstance(gate, ServerGate)
+        retry_in = _wait_out_trouble(admission, now, ticket, history, gate, retry_in)
+    elif retry_in is not None:
+        retry_in = _spend_retry(ticket, history, retry_in)
 
     for counters in counters_of(admission, ticket):
         counters.failed += 1
         counters.throttled += outcome.kind is Kind.REFUSED or bool(outcome.refused_by)
         counters.retried += retry_in is not None
-    heard = outcome
-    if blame is Blame.OTHER_HOST:
-        heard = Outcome(Kind.FAILED, error=outcome.error, duration=outcome.duration)
-    elif outcome.wait is not None and outcome.wait <= longest_wait:
-        cool(admission, now, None if ticket.terms.key is None else gate, outcome.wait, outcome)
-    _tell_limiters(admission, now, grant, heard)
+    longest_wait = admission.holds.patience.named_wait if admission.holds else NEVER
+    if outcome.wait is not None and outcome.wait <= longest_wait:
+        is_for_all = gate is None or (gate.key is None and gate.outer is None)
+        cool(admission, now, None if is_for_all else gate, outcome.wait, outcome)
+    # An item that has been at fault would have failed under any load.
+    is_about_load = outcome.kind is Kind.REFUSED or not (is_trouble and was_at_fault)
+    _tell_limiters(admission, now, grant, outcome if is_about_load else None)
     if retry_in is not None:
         grant.is_retried = True
         grant.retry_in = retry_in
+        history.backoffs += retry_in > 0 or not is_trouble
         admission.reporter.retrying(grant, outcome, now)
     return grant.is_retried
 
 
-def _tell_limiters(admission: Admission, now: float, grant: Grant, outcome: Outcome) -> None:
+def _spend_retry(ticket: Ticket, history: History, retry_in: float) -> float | None:
+    if history.spent >= ticket.terms.retry.times:
+        return None
+    history.spent += 1
+    return retry_in
+
+
+def _wait_out_trouble(
+    admission: Admission, now: float, ticket: Ticket, history: History, gate: ServerGate, backoff: float
+) -> float | None:
+    """With the default retries, only the failures that have proved to be the item's own are counted."""
+    assert admission.holds is not None and history.last is not None
+    patience = admission.holds.patience
+    health = gate.health
+    if (history.last.wait or 0) > patience.named_wait:
+        return 0.0  # The gate has given up, and says so.
+    if health.state is not HEALTHY:
+        return 0.0  # The hold does the waiting.
+    times = ticket.terms.retry.times
+    if history.last.kind is Kind.REFUSED:
+        is_hopeless = history.backoffs >= times and now - history.first_at > patience.hold
+        return None if is_hopeless else backoff
+    if history.spent + history.faults > times:
+        return None
+    if not health.is_one_item() or history not in health.witnesses:
+        return backoff
+    time_left = health.failing_since + patience.alone - now
+    if time_left > 0:
+        return min(backoff, time_left)
+    if not admission.tasks.waiting:  # Otherwise the next item shows whether it was the server.
+        health.recover()
+    return None
+
+
+def _tell_health(
+    admission: Admission, now: float, grant: Grant, outcome: Outcome, gate: ServerGate
+) -> ServerGate:
+    """Returns the gate whose business the failure is."""
+    assert admission.holds is not None and grant.history is not None
+    ticket = grant.ticket
+    kind = outcome.kind
+    if kind is Kind.CLIENT_BUSY or (kind is Kind.FAILED and outcome.status is None):
+        return gate
+    if kind is Kind.FAILED or kind is Kind.UNAUTHORIZED:
+        admission.holds.note_served(now, grant, outcome, gate)
+        return gate
+
+    keys = admission.lanes[ticket.is_request].keys
+    if gate.hosts is not None:
+        gate = routing.gate_of_host(keys, ticket, gate, outcome, is_first=grant.history.last is None)
+    elif ticket.is_request:
+        routing.note_reply(now, ticket, gate, outcome)
+        if outcome.wait or kind is Kind.EXHAUSTED or (kind is Kind.REFUSED and outcome.status != 503):
+            gate = routing.gate_refused(keys, grant, gate, outcome, ticket not in admission.loans.shared)
+            gate.server.credentials.refused = gate, admission.serials
+        else:
+            if gate.health.state is HELD and kind is not Kind.REFUSED:  # It no longer refuses.
+                gate.health.recover()
+                gate.look_again()
+            gate = gate.server
+    _note_failure(admission, now, grant, outcome, gate)
+    return gate
+
+
+def _note_failure(admission: Admission, now: float, grant: Grant, outcome: Outcome, gate: ServerGate) -> None:
+    holds = admission.holds
+    health = gate.health
+    ticket = grant.ticket
+    assert holds is not None and grant.history is not None
+    was = health.state
+    is_probe = (
+        grant.is_probe
+        and was is not HEALTHY
+        and (health.probe is grant or health.probe in ticket.terms.lenders)
+    )
+    admission.reporter.let_go_of(health.last_failure)
+    gate.has_idle_review = False
+    if outcome.kind is Kind.EXHAUSTED:
+        reason = "its credit or quota is used up; add credit, or wait until the quota is renewed"
+        health.give_up(now, reason, admission.serials, outcome)
+    elif (outcome.wait or 0) > holds.patience.named_wait:
+        reason = f"it asks for a wait of {outcome.wait:.0f} s; to wait that long, raise max_cooldown="
+        health.give_up(now, reason, admission.serials, outcome)
+    else:
+        item = _item_of(grant)
+        health.note_failure(now, outcome, grant.history, item, grant.serial, admission.serials, is_probe)
+        code = identity_of(ticket.fn)
+        is_repeatable = outcome.retry_in is not None and not ticket.is_request
+        health.repeatable[code] = health.repeatable.get(code, True) and is_repeatable
+
+    if health.state is not HEALTHY:
+        gate.look_again()
+    if health.state is not HEALTHY and was is HEALTHY:
+        admission.board.newly_shut[gate] = None
+    if health.state is GIVEN_UP:
+        admission.reporter.gave_up(gate, health.error())
+    elif health.state is HELD:
+        admission.reporter.holding(gate, outcome, now - health.held_since, is_new=was is HEALTHY)
+        if is_probe or was is HEALTHY:
+            holds.look_further(ticket, gate)
+
+
+def _item_of(grant: Grant) -> History:
+    """A nested call and the task around it fail together, so they are one witness."""
+    while grant.ticket.terms.parent is not None and not grant.ticket.is_request:
+        grant = grant.ticket.terms.parent
+    grant.history = grant.history or History(grant.entered_at)
+    return grant.history
+
+
+def _tell_limiters(admission: Admission, now: float, grant: Grant, outcome: Outcome | None) -> None:
     """A failure that is the business of one key must not lower the limits that the queue has found."""
-    if admission.is_open and _is_keys_own(grant.ticket.gate, outcome):
+    if outcome is not None and admission.is_open and _is_keys_own(grant.ticket.gate, outcome):
         lane = admission.tasks
-        muted = replace(outcome, kind=Kind.FAILED, refused_by=(), wait=None)
+        muted = replace(outcome, kind=Kind.FAILED, refused_by=(), wait=None, quotas=())
+        is_stray = grant.ticket.gate is not None and grant.ticket.gate.key is None
         permits = grant.unfinished
         found = [it for it in permits if it.limiter in lane.limiters and it.limiter not in lane.given]
-        grant.unfinished = [it for it in permits if it not in found]
-        for permit in found:
+        deaf = permits if is_stray and not grant.ticket.is_request else found
+        grant.unfinished = [it for it in permits if it not in deaf]
+        for permit in deaf:
             permit.limiter.finish(permit, muted, now)
     admission.tell_limiters(now, grant, outcome)
 
 
 def _is_keys_own(gate: KeyGate | None, outcome: Outcome) -> bool:
-    if gate is None or gate.key is None or gate.health is None or outcome.kind is Kind.CLIENT_BUSY:
+    if not isinstance(gate, ServerGate) or gate.hosts is not None or outcome.kind is Kind.CLIENT_BUSY:
         return False
-    if outcome.kind is not Kind.REFUSED or gate.health.state is not HEALTHY:
+    if outcome.kind is not Kind.REFUSED or gate.health.state is not HEALTHY or gate.key is None:
         return True
     return any(limiter.hears_refusals and not limit.is_cap for limiter, limit in gate.limiters.items())
 
@@ -71,7 +189,7 @@ def _is_keys_own(gate: KeyGate | None, outcome: Outcome) -> bool:
 def cool(
     admission: Admission, now: float, gate: KeyGate | None, seconds: float, cause: Outcome | None = None
 ) -> None:
-    """Start nothing, or nothing of one key, for so long."""
+    """Start nothing, or nothing behind one gate, for so long."""
     if gate is None:
         admission.requests.cool(now + seconds, now)
     cooled = gate or admission.tasks

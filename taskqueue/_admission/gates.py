@@ -11,13 +11,14 @@ from dataclasses import dataclass, field
 from threading import Thread
 from typing import Any, Literal, Protocol
 
-from .._limits.interface import Demand, Limit, Limiter
+from .._limits.interface import Demand, Found, Limit, Limiter
 from .._limits.keys import KeyLimits
 from .._time.clock import NEVER
 from .._time.timers import Timer
 from .._values.stats import Reason
-from .health import HEALTHY, Health
+from .health import HEALTHY, STALE_AFTER, Health
 from .line import Line
+from .parties import Credentials, Endpoints, Hosts
 
 
 @dataclass(slots=True)
@@ -78,6 +79,7 @@ class Noticeboard:
         report: Tells the log and the user's hooks that a limit has changed.
         update: What `Owner.update` does.
         changed: The gates to look at again.
+        ask_again: Those of them whose parked tickets must all go back, as some may now belong elsewhere.
         newly_shut: Those that have begun a hold or a cooldown, which some tickets have no time for.
         totals: The queue's counts of cooldowns and of changes of rate.
         error: What a limiter could not go on from.
@@ -87,6 +89,7 @@ class Noticeboard:
     report: LimitReporter
     update: Callable[[Callable[[float], None]], None]
     changed: dict[Gate, None] = field(default_factory=dict)
+    ask_again: set[Gate] = field(default_factory=set)
     newly_shut: "dict[LimitedGate, None]" = field(default_factory=dict)
     totals: Counters = field(default_factory=Counters)
     error: BaseException | None = None
@@ -217,29 +220,95 @@ class LimitedGate(Gate):
 class KeyGate(LimitedGate):
     """In front of the tickets of one key."""
 
+    outer: "ServerGate | None" = (
+        None  # The gate that its tickets pass first, if it is one of a key's parties.
+    )
+    name: Hashable = None  # Among those.
     has_idle_review = False  # It will be looked at in time to be forgotten, and has had no failure since.
-    served_at = -NEVER
     stuck_tasks = 0  # As last counted in its lane's total.
 
-    def __init__(
-        self, board: Noticeboard, counters: Counters, key: Hashable, limits: KeyLimits, health: Health | None
-    ) -> None:
+    def __init__(self, board: Noticeboard, counters: Counters, key: Hashable, limits: KeyLimits) -> None:
         super().__init__(board, counters)
         self.key = key
         self.key_limits = limits
-        self.health = health
+        self.path: tuple[KeyGate, ...] = (self,)
         self.callers: dict[object, int] = {}  # How many of its requests each task has made.
-        self.configure(limits.rate, limits.concurrency)
+
+    def related(self) -> list["KeyGate"]:
+        """The gates at which its tickets may be parked."""
+        return list(self.path)
 
     def is_held(self) -> bool:
-        return self.health is not None and self.health.state is not HEALTHY
+        return False
 
     def quiet_at(self) -> float:
         """When a new gate would do as well as this one, if nothing more starts."""
-        times = [limiter.status().quiet_at for limiter in self.limiters]
-        if self.health is not None:
-            times.append(self.health.quiet_at())
-        return max([self.cooldown_until, *times])
+        return max([self.cooldown_until, *(limiter.status().quiet_at for limiter in self.limiters)])
+
+    def dismantle(self) -> None:
+        """These refer back to the gate, and a cycle would outlive its key."""
+        self.close()
+        self.limiters = {}
+        self.given = []
+        self.asked = []
+        self.path = ()
+
+
+class ServerGate(KeyGate):
+    """A key's gate in a queue that watches its servers, or the gate of one of that key's parties."""
+
+    served_at = -NEVER
+    found: Found | None = None  # By a party that has been forgotten.
+    latest_party: "ServerGate | None" = None  # The last to be served.
+    endpoints: Endpoints | None = None  # Of a party.
+    hosts: Hosts | None = None  # Of the tasks with no key.
+
+    def __init__(
+        self,
+        board: Noticeboard,
+        counters: Counters,
+        key: Hashable,
+        limits: KeyLimits,
+        health: Health,
+        outer: "ServerGate | None" = None,
+        name: Hashable = None,
+    ) -> None:
+        super().__init__(board, counters, key, limits)
+        self.health = health
+        self.server = self  # The gate that knows whether its server is up.
+        self.parties: dict[Hashable, ServerGate] = {}
+        self.credentials = Credentials()
+        if outer is not None:
+            self.outer = outer
+            self.name = name
+            self.path = (outer, self)
+
+    def related(self) -> list[KeyGate]:
+        return [*self.path, *self.parties.values()]
+
+    def is_held(self) -> bool:
+        return self.health.state is not HEALTHY
+
+    def quiet_at(self) -> float:
+        return max(super().quiet_at(), self.health.quiet_at(), self.served_at + STALE_AFTER)
+
+    def learnt(self) -> Found | None:
+        return next(filter(None, (limiter.status().found for limiter in self.limiters)), None)
+
+    def recall(self, found: Found | None) -> None:
+        if found is not None:
+            for limiter in self.limiters:
+                limiter.recall(found)
+            self._update_cap()
+
+    def ask_all_again(self) -> None:
+        self._board.ask_again.add(self)
+        self.look_again()
+
+    def dismantle(self) -> None:
+        super().dismantle()
+        self.credentials = Credentials()
+        del self.server
 
 
 def in_asking_order(limiters: dict[Limiter, Limit]) -> list[Limiter]:

@@ -1,150 +1,199 @@
-"""How the rules in `health.py` apply to tickets."""
-
-from functools import partial
-from itertools import islice
+"""A held server, as admission meets it: who may pass, who probes, and what becomes of those that wait."""
 
 from .._support.log import identity_of
+from .._time.clock import NEVER
 from .._values.outcome import Kind, Outcome
-from .gates import KeyGate
-from .health import HEALTHY, Blame, Health, History
-from .line import Line
+from . import probes
+from .gates import KeyGate, ServerGate
+from .health import GIVEN_UP, HEALTHY, HELD
+from .lane import Lane
+from .parking import Parking
+from .parties import remember
+from .patience import Ending, Patience, Work
 from .reporter import Reporter
 from .ticket import Grant, Ticket
 
-_CANDIDATES = 100  # Of each line.
-_UNANSWERED_TO_WARN = 20  # More than a dead link or two bring about.
+REJECTIONS = (401, 402)
 
 
-def ready_at(now: float, ticket: Ticket, gate: KeyGate, health: Health) -> float:
-    when = health.ready_at(now)
-    if when <= now or _may_pass(ticket, health):
-        return now
-    if (error := health.rejection()) is not None:
-        raise error
-    gate.reason = "outage" if health.is_unexplained(now) else "cooldown"
-    return when
+class Holds:
+    def __init__(
+        self, lanes: tuple[Lane, Lane], parking: Parking, patience: Patience, reporter: Reporter
+    ) -> None:
+        self.patience = patience
+        self.is_closing = False  # The program waits for the queue to end.
+        self._lanes = lanes
+        self._parking = parking
+        self._reporter = reporter
 
+    # Waiting
 
-def choose_probe(head: Ticket, line: Line[Ticket], gate: KeyGate) -> Ticket:
-    health = gate.health
-    assert health is not None
-    if health.owes_probe or head.terms.is_borrowing:
-        return head
-    wants_fresh = health.probes % 2 == 1
-    wants_suspect = not wants_fresh and health.may_hide_good_work()
-    looks_ahead = wants_fresh and health.may_be_bad_items()
+    def check_patience(self, now: float, head: Ticket, gate: ServerGate, latest_serial: int) -> bool:
+        """Returns whether that has ended the hold, or the wait of some of its tickets."""
+        lane = self._lanes[head.is_request]
+        health = gate.health
+        work = Work(gate, lane, self._lanes[0], head.terms.group, self.is_closing)
+        ending = work.ending(now, self.patience)
+        if ending is None:
+            return False
+        if ending is not Ending.ALL_FAIL:
+            self._fail_those_tried(now, work)
+        if ending is Ending.ITEMS_FAIL:
+            health.recover()
+            health.untried_probes = 1  # If the next ones fail as well, it is the server after all.
+        else:
+            what = "turned everything away" if health.has_answered else "never answered, having been tried"
+            advice = (
+                "try again when it is back, or raise patience="
+                if health.has_answered
+                else "check its address"
+            )
+            health.give_up(now, f"it has {what} for {now - health.held_since:.0f} s; {advice}", latest_serial)
+            self._reporter.gave_up(gate, health.error())
+        gate.look_again()
+        return True
 
-    def rank(ticket: Ticket) -> tuple[bool, bool, float, int, int]:
-        history = ticket.grant.history if ticket.grant else None
-        is_repeatable = history is not None or health.repeatable.get(identity_of(ticket.fn), False)
-        is_suspect = history is not None and history.own_kind is not None
-        tries = ticket.grant.number if ticket.grant else 0
-        return (
-            not is_repeatable,
-            is_suspect != wants_suspect,
-            -ticket.terms.priority,
-            tries if wants_fresh else -tries,
-            -ticket.number if looks_ahead else ticket.number,
-        )
+    def _fail_those_tried(self, now: float, work: Work) -> None:
+        for witness in work.gate.health.witnesses:  # Some of them may be in flight.
+            witness.is_on_last_try = True
+        for ticket in list(work.items()):
+            history = probes.history_of(ticket)
+            if history is None or history.last is None:
+                continue
+            if ticket.is_request is work.lane.is_for_requests and ticket.grant is not None:
+                work.lane.owner.end_with(now, ticket, history.last)
+            elif history.has_given_way:  # Only the task itself can turn that failure into its own error.
+                history.is_on_last_try = True
 
-    lines = [line, *gate.parked.values(), *head.site.parked.values()]
-    nearest = (ticket for line in lines for ticket in islice(line, _CANDIDATES))
-    alike = (ticket for ticket in nearest if ticket.gate is gate and ticket.site is head.site)
-    return min([head, *(ticket for ticket in alike if not ticket.terms.lenders)], key=rank)
+    def ready_at(self, now: float, ticket: Ticket, gate: ServerGate) -> float:
+        """When the next probe may go. Raises `GaveUp` unless one is due, or is out and may yet succeed."""
+        health = gate.health
+        if now >= health.probe_at or is_part_of_probe(ticket, gate):
+            return now
+        if health.state is GIVEN_UP and health.probe is None:
+            raise health.error()
+        gate.reason = "outage" if health.is_unexplained(now) else "cooldown"
+        ends = (health.failing_since + it for it in (self.patience.short, self.patience.hold))
+        return min(health.probe_at, next((end for end in ends if end > now), NEVER))
 
+    def note_start(self, now: float, grant: Grant, gate: ServerGate) -> None:
+        if not is_part_of_probe(grant.ticket, gate):
+            gate.health.begin_probe(now, grant)
+        grant.is_probe = True
 
-def _may_pass(ticket: Ticket, health: Health) -> bool:
-    if health.owes_probe:
-        return ticket.grant is None
-    return ticket.terms.is_borrowing and health.probe in ticket.terms.lenders
+    def note_end(self, now: float, grant: Grant) -> None:
+        """The probe is over, perhaps with no word from its server."""
+        for gate in grant.ticket.gate.path if grant.ticket.gate else ():
+            if isinstance(gate, ServerGate) and gate.health.probe is grant:
+                gate.health.end_probe(now)
+                gate.look_again()
 
+    def note_added_by(self, now: float, adder: Grant | None) -> None:
+        """A probe may wait for work that it adds, so it must not bar that."""
+        while adder is not None:
+            gate = adder.ticket.gate
+            if isinstance(gate, ServerGate) and gate.health.probe is adder:
+                gate.health.end_probe(now, waits_a_gap=gate.health.state is HELD)
+                gate.look_again()
+            adder = adder.ticket.terms.parent
 
-def note_child(now: float, parent: Grant | None, is_nested: bool) -> None:
-    while parent is not None:
-        gate = parent.ticket.gate
-        if gate is not None and gate.health is not None and gate.health.probe is parent:
-            gate.health.note_probes_child(is_nested, now)
-            gate.look_again()
+    # Finding an untried item
+
+    def look_further(self, ticket: Ticket, gate: ServerGate) -> None:
+        """A hold has begun, or a probe has failed. See that the next probe can come from further ahead."""
+        health = gate.health
+        may_have_other_hosts = not health.has_answered and health.probes < probes.REACH_STEPS
+        if not (health.may_be_the_items() or (may_have_other_hosts and ticket.is_request)):
             return
-        parent = parent.ticket.terms.parent
+        reach = probes.reach_of(health)
+        group = ticket.terms.group
+        if group is not None and group.wake is not None:
+            group.look_ahead = min(probes.REACH_FACTOR * (reach + 1), probes.FURTHEST)
+            self._reporter.after_unlock.append(group.wake)
+        tasks = self._lanes[0]
+        parent = ticket.terms.parent
+        if not ticket.is_request or parent is None or tasks.scouts.head() is not None:
+            return
+        scout = probes.pick_scout(tasks, parent.ticket.outermost(), reach)
+        if scout is not None:
+            self._parking.move_to(scout, tasks.scouts)
 
+    # Successes
 
-def note_start(now: float, grant: Grant, health: Health) -> None:
-    health.note_start(grant, now)
-    if grant.ticket.terms.parent is not None and not grant.ticket.is_request:
-        grant.function = identity_of(grant.ticket.fn)
+    def note_served(self, now: float, grant: Grant, outcome: Outcome, gate: ServerGate) -> None:
+        """The server has done its job, if only by answering with a 404."""
+        ticket = grant.ticket
+        is_nested = ticket.terms.parent is not None and not ticket.is_request
+        is_a_call = outcome.status is not None or not is_nested or grant.function in gate.health.repeatable
+        if gate.hosts is not None:
+            if outcome.host not in gate.hosts.served:
+                remember(gate.hosts.served, outcome.host, None)
+            if is_a_call and not self._speaks_for_all(now, grant, outcome, gate):
+                return
+        if not is_a_call:  # It may be a helper, or a block whose task has yet to look at the reply.
+            gate.health.has_answered = True
+        elif outcome.status in REJECTIONS:
+            self._note_rejection(now, grant, outcome, gate)
+        elif not gate.health.is_calm:
+            self._note_success(now, grant, outcome, gate)
+        if gate.server is not gate and not gate.server.health.is_calm:
+            self._note_success(now, grant, outcome, gate.server)
 
-
-def note_success(
-    now: float, grant: Grant, outcome: Outcome, gate: KeyGate, health: Health, reporter: Reporter
-) -> None:
-    ticket = grant.ticket
-    if health.probe is grant:
-        health.probe = None
-    is_nested = ticket.terms.parent is not None and not ticket.is_request
-    if is_nested and outcome.status is None and grant.function not in health.repeatable:
-        health.note_served(outcome.host)
-        return
-    held_since = health.held_since
-    _free_last_failure_later(health, reporter)
-    if not health.note_success(outcome, grant.serial):
+    def _speaks_for_all(self, now: float, grant: Grant, outcome: Outcome, main: ServerGate) -> bool:
+        assert main.hosts is not None
+        main.hosts.note_reply(outcome.host)
+        if main.parties and outcome.host in main.parties:
+            self._note_success(now, grant, outcome, main.parties[outcome.host])
+        if outcome.host is None or main.hosts.speaks_for_all(outcome.host):
+            return True
         outcome.quotas = ()
-    elif held_since is not None and health.held_since is None:
-        reporter.recovered(gate.key, outcome.host, now - held_since)
+        return False
+
+    def _note_success(self, now: float, grant: Grant, outcome: Outcome, gate: ServerGate) -> None:
+        health = gate.health
+        was_held = health.state is not HEALTHY
+        held_for = now - health.held_since
+        self._reporter.let_go_of(health.last_failure, health.last_rejection, *health.witnesses)
+        health.note_success(grant.serial, grant.is_probe)
+        if was_held and health.state is HEALTHY:
+            self._reporter.recovered(gate, outcome.host, held_for)
+            gate.look_again()
+            if grant.ticket.terms.group is not None:
+                grant.ticket.terms.group.look_ahead = 0
+
+    def _note_rejection(self, now: float, grant: Grant, outcome: Outcome, gate: ServerGate) -> None:
+        """A 401 counts only once a task has raised it, as it is also a step of some ways to log in."""
+        if grant.ticket.is_request:
+            parent = grant.ticket.terms.parent
+            while parent is not None:
+                parent.rejected_at = gate
+                parent = parent.ticket.terms.parent
+        elif grant.rejected_at is not None:
+            if outcome.status == 402:
+                return  # Its request has counted that.
+            gate = grant.rejected_at
+        if outcome.status == 402 or outcome.kind is Kind.UNAUTHORIZED:
+            self._reporter.let_go_of(gate.health.last_rejection)
+            gate.health.note_rejection(now, outcome, grant.serial)
+            gate.has_idle_review = False
+            gate.look_again()
+            if gate.health.state is GIVEN_UP:
+                self._reporter.gave_up(gate, gate.health.error())
+        elif gate.health.state is not GIVEN_UP or not grant.ticket.is_request:
+            rejections = gate.health.rejections if grant.ticket.is_request else 0
+            self._note_success(now, grant, outcome, gate)
+            gate.health.rejections = rejections
+            gate.health.is_calm &= not rejections
 
 
-def blame_for(
-    now: float,
-    grant: Grant,
-    outcome: Outcome,
-    gate: KeyGate,
-    latest_serial: int,
-    waiting_tasks: int,
-    reporter: Reporter,
-) -> Blame:
-    ticket = grant.ticket
-    health = gate.health
-    assert grant.history is not None and health is not None
-    was_held = health.held_since is not None
-    unanswered = health.unanswered
-    _free_last_failure_later(health, reporter)
-    parent = ticket.terms.parent
-    health.has_backlog = ticket.is_request and parent is not None and waiting_tasks > 0
-    item = ticket if ticket.is_request else ticket.outermost()
-    blame = health.note_failure(outcome, grant.serial, grant.history, item, latest_serial, now)
-    if health.probe is grant:
-        health.probe = None
-    if outcome.kind is Kind.UNAUTHORIZED and parent is not None and parent.ticket.gate is gate:
-        parent.history = parent.history or History()
-        parent.history.has_unauthorized_call = True
-    if health.last_failure is not None:
-        code = identity_of(ticket.fn)
-        health.repeatable[code] = health.repeatable.get(code, True) and outcome.retry_in is not None
-    if health.gave_up_because is not None:
-        reporter.gave_up(gate.key, health.error(health.gave_up_because))
-    elif health.held_since is not None:
-        reporter.holding(gate.key, outcome, now - health.held_since, health.doubt(), is_new=not was_held)
-    elif unanswered < _UNANSWERED_TO_WARN <= health.unanswered:
-        reporter.never_answered(outcome, health.unanswered)
-    return blame
+def is_barred(now: float, gate: KeyGate) -> bool:
+    return isinstance(gate, ServerGate) and gate.is_held() and now < gate.health.probe_at
 
 
-def retry_delay(grant: Grant, outcome: Outcome, blame: Blame, longest_wait: float) -> float | None:
-    ticket = grant.ticket
-    history = grant.history
-    assert history is not None
-    if outcome.retry_in is None:
-        return None
-    if blame is Blame.SERVER and ticket.terms.has_default_retry:
-        assert ticket.gate is not None and ticket.gate.health is not None
-        return outcome.retry_in if ticket.gate.health.state is HEALTHY else 0.0
-    own_wait = (outcome.wait or 0.0) if blame is Blame.OTHER_HOST else 0.0
-    if history.spent >= ticket.terms.retry.times or own_wait > longest_wait:
-        return None
-    history.spent += 1
-    return max(outcome.retry_in, own_wait)
+def is_part_of_probe(ticket: Ticket, gate: ServerGate) -> bool:
+    return ticket.terms.is_borrowing and gate.health.probe in ticket.terms.lenders
 
 
-def _free_last_failure_later(health: Health, reporter: Reporter) -> None:
-    if health.last_failure is not None:
-        reporter.after_unlock.append(partial(id, health.last_failure))
+def note_function(grant: Grant) -> None:
+    """A job lets go of its function before its end is told, and a nested call's is needed then."""
+    grant.function = identity_of(grant.ticket.fn)

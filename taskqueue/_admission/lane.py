@@ -1,16 +1,16 @@
 """A lane: tickets that share one line and one set of slots. Tasks have a lane, and requests have another."""
 
-from collections.abc import Hashable
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any, Protocol
 
-from .._limits.keys import KeyLimits
+from .._time.timers import Timers
 from .._values.errors import GaveUp
-from .gates import Counters, KeyGate, LimitedGate, Noticeboard
-from .health import Health, Patience
+from .._values.outcome import Outcome
+from .gates import Counters, Gate, KeyGate, LimitedGate, Noticeboard, Site
+from .keys import Keys
 from .line import Line
 from .ticket import Grant, Ticket
-
-_REMEMBERED_KEYS = 1000  # The counters of this many forgotten keys are kept, for `stats(key=...)`.
 
 
 class LaneOwner(Protocol):
@@ -24,22 +24,35 @@ class LaneOwner(Protocol):
     def refuse(self, now: float, ticket: Any, error: GaveUp) -> None:
         """The ticket is not worth its wait, and must be withdrawn."""
 
+    def end_with(self, now: float, ticket: Any, failure: Outcome) -> None:
+        """The same, but its last failure is the error to give."""
+
 
 class Lane(LimitedGate):
     owner: LaneOwner
 
-    def __init__(self, board: Noticeboard, patience: Patience | None) -> None:
+    def __init__(
+        self,
+        board: Noticeboard,
+        keys: Keys,
+        sites: set[Site],
+        backoffs: Timers[Ticket],
+        is_for_requests: bool,
+    ) -> None:
         super().__init__(board, Counters())
+        self.keys = keys
         self.line: Line[Ticket] = Line()
         self.borrowers: Line[Ticket] = Line()  # Nested calls that have borrowed a slot, and wait for a start.
+        self.scouts: Line[Ticket] = Line()  # Tasks that start ahead of their turn, to probe a server.
         self.waiting = 0  # In those lines, parked at a gate, or backing off.
         self.backing_off = 0
-        self.keys: dict[Hashable, KeyGate] = {}
-        self.forgotten: dict[Hashable, Counters] = {}
+        self.suspects = 0  # Of those in a line: the retries of items that have been at fault.
+        self.latest_success = 0  # A serial number.
         self.last_shut_key: KeyGate | None = None
         self.serves = [self]  # The lanes whose tickets pass its limiters.
-        self._patience = patience
-        self._removals = 0
+        self._sites = sites
+        self._backoffs = backoffs
+        self.is_for_requests = is_for_requests
 
     def startable(self) -> int:
         count = 0
@@ -48,29 +61,16 @@ class Lane(LimitedGate):
             count += lane.borrowers.size() + int(min(lane.waiting, free_slots))
         return count
 
-    def gate_of(self, key: Hashable, limits: KeyLimits) -> KeyGate:
-        if key not in self.keys:
-            health = Health(self._patience, has_many_hosts=key is None) if self._patience else None
-            counters = self.forgotten.pop(key, None) or Counters()
-            self.keys[key] = KeyGate(self._board, counters, key, limits, health)
-        return self.keys[key]
-
-    def forget(self, gate: KeyGate) -> None:
-        gate.close()
-        # They refer back to the gate, and a cycle would outlive the key.
-        gate.limiters = {}
-        gate.given = []
-        gate.asked = []
-        if self.keys.get(gate.key) is not gate:
-            return
-        del self.keys[gate.key]
-        if self.last_shut_key is gate:
-            self.last_shut_key = None
-        if type(gate.key) in (str, bytes, int, tuple):  # Any other object may be large, and is let go.
-            self.forgotten[gate.key] = gate.counters
-        if len(self.forgotten) > 2 * _REMEMBERED_KEYS:
-            self.forgotten = dict(list(self.forgotten.items())[-_REMEMBERED_KEYS:])
-        self._removals += 1
-        if self._removals > 4 * len(self.keys):
-            self.keys = dict(self.keys)  # A dict never shrinks by itself.
-            self._removals = 0
+    def waiting_for(self, only: KeyGate | None) -> Iterator[Ticket]:
+        """Its tickets that wait, or those of them that must pass this gate. They come in no order."""
+        keys = self.keys if only is None else only.related()
+        gates: list[Gate] = [*keys, *self._sites]
+        lines = [line for gate in gates for line in gate.parked.values()]
+        lines += [self.line, self.borrowers, self.scouts]
+        seen = set()
+        for ticket in chain(*lines, self._backoffs):
+            if ticket.is_request is not self.is_for_requests or ticket.task is None or ticket in seen:
+                continue
+            seen.add(ticket)
+            if only is None or (ticket.gate is not None and only in ticket.gate.path):
+                yield ticket

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from heapq import heapify, heappop, heappush
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
-Rank: TypeAlias = tuple[float, int, int]  # Lower goes first.
+Rank: TypeAlias = tuple[float, int, int, int]  # Lower goes first.
 
 
 class Ranked(Protocol):
@@ -22,14 +22,20 @@ T = TypeVar("T", bound=Ranked)
 
 def rank_of(item: Ranked) -> Rank:
     terms = item.terms
-    return -terms.priority, terms.seniority or item.number, item.number
+    return -terms.priority, terms.seniority or item.number, item.number, id(item)
+
+
+def is_ahead(item: Ranked, other: Ranked) -> bool:
+    """Two may share a number. Then neither is ahead, or each could wait for the other."""
+    return rank_of(item)[:-1] < rank_of(other)[:-1]
 
 
 class Line(Generic[T]):
     """A deque for ordinary arrivals, and a heap for those with a priority or an old place.
 
     An item is in the line while its `line` says so. Leaving from the middle leaves a gap. The gaps are
-    swept once they outnumber the items, so any order of leaving takes linear time.
+    swept once they outnumber the items, so any order of leaving takes linear time. They are also swept
+    when such an item comes back, or it would stand in its old place as well.
     """
 
     __slots__ = ("_gaps", "_ordinary", "_ranked")
@@ -37,9 +43,11 @@ class Line(Generic[T]):
     def __init__(self) -> None:
         self._ordinary: deque[T] = deque()
         self._ranked: list[tuple[Rank, T]] = []
-        self._gaps = 0
+        self._gaps: set[T] = set()
 
     def push(self, item: T) -> None:
+        if self._gaps and item in self._gaps:
+            self._sweep()
         ordinary = self._ordinary
         terms = item.terms
         if terms.priority or terms.seniority or (ordinary and item.number < ordinary[-1].number):
@@ -51,14 +59,12 @@ class Line(Generic[T]):
     def head(self) -> T | None:
         ordinary = self._ordinary
         while ordinary and ordinary[0].line is not self:
-            ordinary.popleft()
-            self._gaps -= 1
+            self._gaps.discard(ordinary.popleft())
         ranked = self._ranked
         while ranked:
             rank, best = ranked[0]
             if best.line is not self:
-                heappop(ranked)
-                self._gaps -= 1
+                self._gaps.discard(heappop(ranked)[1])
             elif ordinary and rank_of(ordinary[0]) < rank:
                 break
             else:
@@ -73,15 +79,15 @@ class Line(Generic[T]):
         elif self._ranked and self._ranked[0][1] is item:
             heappop(self._ranked)
         else:
-            self._gaps += 1
-            if 2 * self._gaps > len(ordinary) + len(self._ranked):
+            self._gaps.add(item)
+            if 2 * len(self._gaps) > len(ordinary) + len(self._ranked):
                 self._sweep()
 
     def size(self) -> int:
-        return len(self._ordinary) + len(self._ranked) - self._gaps
+        return len(self._ordinary) + len(self._ranked) - len(self._gaps)
 
     def __iter__(self) -> Iterator[T]:
-        """Roughly from the front. An item that has left and come back may appear twice."""
+        """Roughly from the front."""
         yield from (item for _, item in self._ranked if item.line is self)
         yield from (item for item in self._ordinary if item.line is self)
 
@@ -90,4 +96,4 @@ class Line(Generic[T]):
         ranked = [row for row in self._ranked if row[1].line is self]
         heapify(ranked)
         self._ranked = ranked
-        self._gaps = 0
+        self._gaps.clear()

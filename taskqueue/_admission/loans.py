@@ -43,7 +43,7 @@ class Loans:
     def key_lender(self, ticket: Ticket, gate: Gate) -> Ticket | None:
         """Who could lend it a slot of its key, if it has borrowed one of its lane."""
         for lender in _lenders(ticket) if ticket.terms.is_borrowing else ():
-            if lender.gate is gate and self._can_lend(lender, gate):
+            if lender.gate is not None and gate in lender.gate.path and self._can_lend(lender, gate):
                 return lender
         return None
 
@@ -57,9 +57,10 @@ class Loans:
         """Give back slots that may be shared. With no `grant`, it had borrowed one and never started."""
         was_borrowing = ticket.terms.is_borrowing
         shared = self.leave(ticket)
-        for gate in (lane,) if grant is None else (lane, ticket.gate):
+        keys = ticket.gate.path if ticket.gate and grant else ()
+        for gate in (lane, *keys):
             is_still_held = gate in shared and shared[gate].holders
-            if gate is not None and not is_still_held:
+            if not is_still_held:
                 gate.running -= 1
         slot = shared.get(lane)
         permits = grant.permits if grant else ()
@@ -97,14 +98,10 @@ class Loans:
         applicants = self.applicants.get(lender)
         while applicants and self._can_lend(lender, lane):
             ticket, _ = applicants.popitem(last=False)
-            line = ticket.line
-            if line is not None and ticket not in self.shared:
+            if ticket.line is not None and ticket not in self.shared:
                 self._lend(lender, ticket, lane)
                 ticket.terms.is_borrowing = True
-                lane.borrowers.push(ticket)
-                line.remove(ticket)
-                self._parking.note_left(ticket, line)
-                self._parking.note_moved_on(ticket)
+                self._parking.move_to(ticket, lane.borrowers)
 
     def _can_lend(self, lender: Ticket, gate: Gate) -> bool:
         slot = self.shared.get(lender, {}).get(gate)

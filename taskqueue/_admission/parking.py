@@ -5,7 +5,8 @@ That happens when the gate is on the noticeboard's `changed` list, or when the t
 
 from .._time.clock import NEVER
 from .._time.timers import Timers
-from .gates import Gate, KeyGate, LimitedGate, Noticeboard
+from .gates import Gate, KeyGate, LimitedGate, Noticeboard, ServerGate
+from .health import GIVEN_UP
 from .lane import Lane
 from .line import Line
 from .reporter import Reporter
@@ -19,6 +20,7 @@ class Parking:
     ) -> None:
         self.reviews: Timers[LimitedGate] = Timers()
         self._changed = board.changed
+        self._ask_again = board.ask_again
         self._lanes = lanes
         self._task_slots = task_slots
         self._after_unlock = reporter.after_unlock
@@ -37,20 +39,33 @@ class Parking:
         self.park(ticket, line, gate)
         self.count_held_back(ticket, 1)
         self._review_by(gate, ready_at)
-        if ticket.is_request:
-            self._task_slots.count_stuck(now, gate)
-        if ticket.site.parked:  # It may have been the one that its site had sent back.
-            self._changed[ticket.site] = None
+        if ticket.is_request and isinstance(ticket.gate, ServerGate):
+            self._task_slots.count_stuck(now, ticket.gate)
+        for passed in (ticket.site, gate.outer):  # It may have been the one that these had sent back.
+            if passed is not None and passed.parked:
+                self._changed[passed] = None
+
+    def move_to(self, ticket: Ticket, line: Line[Ticket]) -> None:
+        """From wherever it waits, parked or not."""
+        left = ticket.line
+        assert left is not None
+        line.push(ticket)
+        left.remove(ticket)
+        self.note_left(ticket, left)
+        self.note_moved_on(ticket)
 
     def note_left(self, ticket: Ticket, line: Line[Ticket]) -> None:
         """The ticket has left this line, which may have been one of parked tickets."""
-        if ticket.gate is not None and line in ticket.gate.parked.values():
-            self.count_held_back(ticket, -1)
+        for gate in ticket.gate.path if ticket.gate else ():
+            if line in gate.parked.values():
+                self.count_held_back(ticket, -1)
 
     def note_moved_on(self, ticket: Ticket) -> None:
         """That may let another through its gates."""
-        for gate in (ticket.site, ticket.gate):
-            if gate is not None and gate.parked:
+        if ticket.site.parked:
+            self._changed[ticket.site] = None
+        for gate in ticket.gate.path if ticket.gate else ():
+            if gate.parked:
                 self._changed[gate] = None
 
     def count_held_back(self, ticket: Ticket, change: int) -> None:
@@ -77,17 +92,19 @@ class Parking:
                 self._review(now, gate)
             if gate.parked:
                 self._unpark(gate)
+            self._ask_again.discard(gate)
 
     def _unpark(self, gate: Gate) -> None:
         """Send back the best ticket of each line. At a full gate all borrowers go, to ask their lenders."""
         is_full = gate.running >= gate.slots
+        is_for_all = gate in self._ask_again
         for line, parked in list(gate.parked.items()):
             while (ticket := parked.head()) is not None:
                 line.push(ticket)
                 parked.remove(ticket)
-                if gate is ticket.gate:
+                if gate is not ticket.site:
                     self.count_held_back(ticket, -1)
-                if not (is_full and ticket.terms.is_borrowing):
+                if not (is_for_all or (is_full and ticket.terms.is_borrowing)):
                     break
             if parked.head() is None:
                 del gate.parked[line]
@@ -108,25 +125,31 @@ class Parking:
         self._review_by(gate, review_at)
 
     def _review_key(self, now: float, gate: KeyGate, review_at: float) -> float:
-        if gate.callers or gate.stuck_tasks:
-            self._task_slots.count_stuck(now, gate)
-        gate.has_idle_review = not gate.tickets and gate.health is not None
-        if gate.tickets:
-            return review_at
-        if gate.health is not None:
-            gate.health.note_idle(now)
-        # The tasks with no key keep what is known of their server for as long as the queue lasts.
-        is_kept = gate.key is None and gate.health is not None
-        if is_kept or review_at < NEVER:
+        is_watched = isinstance(gate, ServerGate)
+        for each in gate.related():
+            if isinstance(each, ServerGate) and (each.callers or each.stuck_tasks):
+                self._task_slots.count_stuck(now, each)
+        gate.has_idle_review = is_watched and not gate.tickets
+        if gate.tickets or review_at < NEVER or not gate.path:
             return review_at
         quiet_at = gate.quiet_at()
         if quiet_at > now:
             return quiet_at
+        if isinstance(gate, ServerGate) and (gate.hosts is not None or gate.parties):
+            # It stays for its parties, or as the tasks with no key will be back. Its failures are stale.
+            if gate.health.state is not GIVEN_UP:
+                gate.health.recover()
+            return NEVER
         self._cancel_review(gate)
-        tasks, requests = self._lanes
-        lane = requests if requests.keys.get(gate.key) is gate else tasks
-        lane.forget(gate)
+        self._forget(gate)
         return NEVER
+
+    def _forget(self, gate: KeyGate) -> None:
+        tasks, requests = self._lanes
+        lane = requests if requests.keys.gates.get(gate.key) in gate.path else tasks
+        if lane.last_shut_key is gate:
+            lane.last_shut_key = None
+        lane.keys.forget(gate)
 
     def _review_by(self, gate: LimitedGate, when: float) -> None:
         if when < NEVER and (gate.timer is None or when < gate.timer[0]):

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from .admission import Admission
-from .gates import Gate
+from .gates import Gate, ServerGate
 from .ticket import Ticket
 
 
@@ -28,17 +28,19 @@ def _recount_tickets(admission: Admission, waiting: list[Ticket]) -> None:
     for lane in admission.lanes:
         lane.waiting = 0
         lane.backing_off = 0
+        lane.suspects = 0
     for ticket in waiting:
         lane = admission.lanes[ticket.is_request]
         lane.waiting += 1
         lane.backing_off += ticket.line is None
-    for gate in admission.requests.keys.values():
+        lane.suspects += ticket.grant is not None and ticket.grant.is_suspect
+    for gate in admission.requests.keys:
         gate.callers.clear()
     for ticket in (*waiting, *(grant.ticket for grant in admission.granted)):
         ticket.site.tickets += 1
         parent = ticket.terms.parent
-        if ticket.gate is not None:
-            ticket.gate.tickets += 1
+        for key in ticket.gate.path if ticket.gate else ():
+            key.tickets += 1
         if ticket.gate is not None and ticket.is_request and parent is not None:
             ticket.gate.callers[parent] = ticket.gate.callers.get(parent, 0) + 1
     for grant in admission.granted:
@@ -64,8 +66,9 @@ def _recount_slots(admission: Admission, holding: set[Ticket]) -> None:
                 slot.holders.append(ticket)
             slots.add((gate, slot))
     for ticket in holding:
-        for own in (admission.lanes[ticket.is_request], ticket.gate):
-            if own is not None and own not in loans.shared.get(ticket, ()):
+        keys = ticket.gate.path if ticket.gate else ()
+        for own in (admission.lanes[ticket.is_request], *keys):
+            if own not in loans.shared.get(ticket, ()):
                 slots.add((own, ticket))
     for gate, count in Counter(gate for gate, _ in slots).items():
         gate.running = count
@@ -82,5 +85,5 @@ def _recount_permits(admission: Admission) -> None:
         for limiter in gate.limiters:
             limiter.recount([permit for permit in held if permit.limiter is limiter])
     for gate in admission.key_gates():
-        if gate.health is not None and gate.health.probe not in admission.granted:
+        if isinstance(gate, ServerGate) and gate.health.probe not in admission.granted:
             gate.health.probe = None

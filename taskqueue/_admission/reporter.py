@@ -19,6 +19,7 @@ from .._values.errors import TaskFailed
 from .._values.events import Event, EventKind
 from .._values.failure import Failure
 from .._values.outcome import Outcome
+from .gates import KeyGate, ServerGate
 from .ticket import Grant, Ticket
 
 _LONG_HOLD = 10.0  # A hold this long looks like a hang unless it is explained.
@@ -53,7 +54,7 @@ class Reporter:
         self._logged_limits: dict[tuple[Hashable, str], float] = {}
         self._logged_reason = ""
         self._remind_at = 0.0
-        self._has_advised_keys = False
+        self._told_causes: set[str] = set()
         self._troubles: dict[Hashable, Literal["held", "gave up"]] = {}  # Those that the log has told of.
 
     def add_listener(self, listener: Callable[[Event], object]) -> None:
@@ -133,37 +134,43 @@ class Reporter:
             )
         if cause is not None:
             is_long = added >= _LONG_HOLD
+            if is_long:
+                self._told_causes.add("cooldown")
             what = f"a failure holds {_whom(key)} for {seconds:.{0 if is_long else 1}f} s ({describe(cause)})"
             self._log_some(f"cooldown {is_long}", logging.WARNING if is_long else logging.INFO, what)
 
-    def holding(
-        self, key: Hashable, outcome: Outcome, seconds: float, doubt: str | None, *, is_new: bool
-    ) -> None:
+    def holding(self, gate: KeyGate, outcome: Outcome, seconds: float, *, is_new: bool) -> None:
         if is_new and self.listeners:
-            self._deliver_later(self.listeners, Event("held", key=key, failure=outcome.failure))
-        if seconds >= _LONG_HOLD and key not in self._troubles:
-            _remember(self._troubles, key, "held")
-            what = f"the server has turned everything away for {seconds:.0f} s ({describe(outcome)})"
-            what += f"; holding {_whom(key)}, and probing until it is back"
-            self._log_some("hold", logging.WARNING, f"{what} ({doubt})" if doubt else what)
+            self._deliver_later(self.listeners, Event("held", key=gate.key, failure=outcome.failure))
+        if seconds >= _LONG_HOLD and _name_of_gate(gate) not in self._troubles:
+            _remember(self._troubles, _name_of_gate(gate), "held")
+            has_answered = isinstance(gate, ServerGate) and gate.health.has_answered
+            what = "has turned everything away for" if has_answered else "has never answered, in"
+            what = f"the server {what} {seconds:.0f} s ({describe(outcome)})"
+            self._log_some(
+                "hold", logging.WARNING, f"{what}; holding {_whom(gate.key)}, and probing until it is back"
+            )
 
-    def never_answered(self, outcome: Outcome, tries: int) -> None:
-        what = f"{tries} tries have failed, and the server has never answered ({describe(outcome)})"
-        self._log_some("no answer", logging.WARNING, f"{what}; check its address, as its tasks will all fail")
-
-    def recovered(self, key: Hashable, host: str | None, seconds: float) -> None:
-        if self._troubles.pop(key, None):
+    def recovered(self, gate: KeyGate, host: str | None, seconds: float) -> None:
+        if self._troubles.pop(_name_of_gate(gate), None):
             what = f"{_plain(host) if host else 'the server'} is back after {seconds:.0f} s, and work goes on"
             self._log_some("recovery", logging.WARNING, what)
 
-    def gave_up(self, key: Hashable, error: BaseException) -> None:
-        if self._troubles.get(key) == "gave up":
+    def gave_up(self, gate: KeyGate, error: BaseException) -> None:
+        if self._troubles.get(_name_of_gate(gate)) == "gave up":
             return
-        _remember(self._troubles, key, "gave up")
+        _remember(self._troubles, _name_of_gate(gate), "gave up")
         if self.listeners:
             failure = Failure(error, error.value if isinstance(error, TaskFailed) else None)
-            self._deliver_later(self.listeners, Event("gave_up", key=key, failure=failure))
+            self._deliver_later(self.listeners, Event("gave_up", key=gate.key, failure=failure))
         self._log_some("giving up", logging.ERROR, str(error))
+
+    def no_progress(self, cause: str, details: str, seconds: float) -> None:
+        if cause not in self._told_causes:
+            self._told_causes.add(cause)
+            self._log_some(
+                "no progress", logging.WARNING, f"nothing has succeeded for {seconds:.0f} s: {details}"
+            )
 
     # The queue
 
@@ -183,8 +190,8 @@ class Reporter:
         self.after_unlock.append(partial(logger.error, message, self.name, seconds, names))
 
     def too_many_stuck(self, count: int) -> None:
-        if not self._has_advised_keys:
-            self._has_advised_keys = True
+        if "stuck" not in self._told_causes:
+            self._told_causes.add("stuck")
             message = (
                 "%r: %d tasks wait for hosts that are stuck, and keep other work out. Give each task its "
                 "host as a key, with queue.options(key=...), so that it waits without starting"
@@ -196,6 +203,11 @@ class Reporter:
         self.after_unlock.append(partial(logger.error, message, self.name, exc_info=error))
 
     # Delivery
+
+    def let_go_of(self, *things: object) -> None:
+        """These may hold a response, whose finaliser must not run as they are dropped under the lock."""
+        if any(thing is not None for thing in things):
+            self.after_unlock.append(partial(id, things))
 
     def _log_some(self, topic: str, level: int, message: str) -> None:
         now = self._now()
@@ -254,6 +266,10 @@ def describe_rate(rate: float, period: float) -> str:
 def _plain(text: str) -> str:
     """It came from a user or a server, and must not start a line of its own."""
     return repr(text[:100])[1:-1]
+
+
+def _name_of_gate(gate: KeyGate) -> Hashable:
+    return gate.key, gate.name
 
 
 def _whom(key: Hashable) -> str:

@@ -3,14 +3,14 @@
 A task does not count against that cap while its request
 
 1. is in flight, since its host decides how many of those there are;
-2. backs off, or dead links would hold up the live ones;
+2. backs off or lets others go first, or dead links would hold up the live ones;
 3. waits at all, if tasks have keys, which have caps of their own; or
 4. waits at a gate that is stuck, while another gate is being served.
 """
 
 from collections import deque
 
-from .gates import KeyGate
+from .gates import ServerGate
 from .lane import Lane
 from .reporter import Reporter
 
@@ -26,26 +26,29 @@ class TaskSlots:
         self._tasks = tasks
         self._requests = requests
         self._reporter = reporter
-        self._served: deque[KeyGate] = deque(maxlen=_SERVED_GATES)
+        self._served: deque[ServerGate] = deque(maxlen=_SERVED_GATES)
 
-    def note_served(self, now: float, gate: KeyGate) -> None:
-        gate.served_at = now
+    def note_served(self, now: float, gate: ServerGate) -> None:
         if gate.stuck_tasks:
             gate.look_again()
         if gate not in self._served:
             self._served.append(gate)
 
-    def count_stuck(self, now: float, gate: KeyGate) -> None:
+    def count_stuck(self, now: float, gate: ServerGate) -> None:
         count = len(gate.callers) if _is_stuck(now, gate) else 0
         self.stuck += count - gate.stuck_tasks
         gate.stuck_tasks = count
+
+    def for_scouts(self) -> float:
+        """A scout may start beyond an automatic cap."""
+        return max(self._tasks.slots, self.most)
 
     def update(self, now: float) -> None:
         if not self.most:
             return
         tasks = self._tasks
         requests = self._requests
-        waiting = requests.waiting if len(tasks.keys) > 1 else requests.backing_off
+        waiting = requests.waiting if len(tasks.keys.gates) > 1 else requests.backing_off + requests.suspects
         slots = max(tasks.cap, min(tasks.cap + requests.running + waiting, self.most))
         if self.stuck and self._is_another_served(now):
             slots = self._leave_out_stuck(slots)
@@ -53,7 +56,7 @@ class TaskSlots:
 
     def _is_another_served(self, now: float) -> bool:
         recent = (gate for gate in self._served if now - gate.served_at < _SERVED_WITHIN)
-        return any(not _is_stuck(now, gate) for gate in recent)
+        return any(not _is_stuck(now, gate) or _has_another_endpoint(now, gate) for gate in recent)
 
     def _leave_out_stuck(self, slots: float) -> float:
         head = self._tasks.line.head()
@@ -63,5 +66,14 @@ class TaskSlots:
         return slots + min(self.stuck, MOST_STUCK_TASKS)
 
 
-def _is_stuck(now: float, gate: KeyGate) -> bool:
-    return gate.is_held() or gate.cooldown_until > now
+def _is_stuck(now: float, gate: ServerGate) -> bool:
+    is_stopped = (
+        gate.endpoints is not None and gate.endpoints.stop is not None and gate.endpoints.stop.until > now
+    )
+    return is_stopped or any(each.is_held() or each.cooldown_until > now for each in gate.path)
+
+
+def _has_another_endpoint(now: float, gate: ServerGate) -> bool:
+    if gate.endpoints is None or gate.outer is None or gate.outer.credentials.are_endpoints_one:
+        return False
+    return not gate.outer.is_held() and gate.endpoints.has_another(now)

@@ -10,9 +10,10 @@ from .._limits.keys import KeyLimits
 from .._support.log import name_of
 from .._time.timers import Timer
 from .._values.retry import Retry
-from .gates import KeyGate, Site
+from .gates import KeyGate, ServerGate, Site
 from .health import History
 from .line import Line
+from .parties import Party
 
 NO_RETRY = Retry(0)
 
@@ -38,8 +39,11 @@ class Group:
         stop_reason: Set once nothing more of the stream may start.
         held_back: How many of its tasks are parked at their key, or backing off. Admission counts them.
         held_back_by_key: The same for each key that has any.
-        task_keys: The keys that its tasks have used, up to a limit.
-        request_keys: The same for their attached requests.
+        can_read_on: Whether the stream has more items, and room to read them.
+        size: How many items it has read.
+        look_ahead: How many more than usual it should read, so that a probe can come from far ahead.
+        suspects: How many of its tasks have been at fault, and let others go first.
+        gates: Those that its tasks have used, and those that their requests have, up to a limit.
     """
 
     source: object = None
@@ -48,8 +52,11 @@ class Group:
     stop_reason: str | None = None
     held_back: int = 0
     held_back_by_key: dict[Hashable, int] = field(default_factory=dict)
-    task_keys: set[Hashable] = field(default_factory=set)
-    request_keys: set[Hashable] = field(default_factory=set)
+    can_read_on: Callable[[], bool] = bool
+    size: int = 0
+    look_ahead: int = 0
+    suspects: int = 0
+    gates: tuple[dict[Hashable, KeyGate], ...] = field(default_factory=lambda: ({}, {}))
 
     def count_held_back(self, key: Hashable, change: int) -> None:
         self.held_back += change
@@ -97,9 +104,17 @@ class Terms:
 
     # False promises no key, time limit or parent, and no fired task, so those checks are skipped.
     has_extras: bool = True
-    expects_refund: bool = False  # Only ever set on the copy that limiters are shown.
+    # These two are only ever set on a copy that limiters are shown.
+    expects_refund: bool = False
+    is_probe: bool = False
+
+    # Of a request.
+    party: Party | None = None  # As it presents itself.
+    endpoint: str = ""
+    is_repeatable: bool = False
 
     is_borrowing: bool = False
+    trial_for: ServerGate | None = None  # It tests whether that gate's stop holds for its endpoint too.
     charge: Charge | None = None  # If it has taken over its parent's cost.
     to_refund: Sequence[Permit] = ()  # Its parent's permits of the limits that it has yet to reach.
 
@@ -195,6 +210,9 @@ class Grant:
     history: History | None = None  # The ticket's failures so far.
     charge: Charge | None = None  # Once its cost has been corrected or taken over.
     is_refunded = False
+    is_probe = False
+    is_suspect = False  # Its ticket waits for a retry, and is counted among its lane's suspects.
+    rejected_at: ServerGate | None = None  # The party of a request of its own that got a 401 or a 402.
     is_retried = False  # It has failed, and its ticket lines up again after its release,
     retry_in = 0.0  # and so many seconds.
     timer: Timer | None = None  # Its timeout, and later the delay before its retry.

@@ -187,7 +187,9 @@ class TaskQueue(Submitter, Executor):
         """Start nothing, or nothing of this key, for `seconds`. Of overlapping calls the latest end wins."""
         length = self._engine.settings.classifier.capped_cooldown("seconds", seconds)
         limits = None if key is None else self._engine.key_limits(check_key(key))
-        self._control(controls.cool_down, length, key, limits)
+        is_for_requests = key is not None and self._server is not None
+        request_limits = self._engine.key_limits(key, is_request=True) if is_for_requests else None
+        self._control(controls.cool_down, length, key, limits, request_limits)
 
     def pause(self) -> None:
         """Start nothing until `resume()`. Running tasks finish, and retry delays are frozen."""

@@ -5,7 +5,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from .._admission.health import Patience
+from .._admission.patience import SHORT_PATIENCE, Patience
 from .._engine.classifier import Classifier, Rules
 from .._limits.automatic import AutoConcurrency, AutoRate, CapBesideSharedRate, RateBelowGiven, most_slots
 from .._limits.cost import check_fit, check_units
@@ -33,6 +33,7 @@ class ServerDefaults:
     Attributes:
         retry: Fills in what a given `retry=` leaves out.
         has_default_retry: The user gave the queue no `retry=`.
+        short_patience: Where waiting could save little. It is `patience` if the user gave that.
         finds_rates: Whether keys that `per_key` does not cover may be paced. `rate=None` turns that off.
         finds_caps: The same, for `concurrency=None`.
     """
@@ -41,6 +42,7 @@ class ServerDefaults:
     retry: Retry
     has_default_retry: bool
     patience: float
+    short_patience: float
     finds_rates: bool
     finds_caps: bool
 
@@ -75,7 +77,10 @@ class Settings:
         if not isinstance(per_key, KeyLimits | None) and (not callable(per_key) or isinstance(per_key, type)):
             raise TypeError(f"per_key must be a KeyLimits or a function from key to one, not {per_key!r}")
         longest_wait = self.classifier.max_cooldown or NEVER
-        self.patience = Patience(self.server.patience, longest_wait) if self.server else None
+        self.patience = None
+        if (server := self.server) is not None:
+            alone = server.short_patience if server.short_patience < NEVER else SHORT_PATIENCE
+            self.patience = Patience(server.patience, server.short_patience, alone, longest_wait)
 
     # The queue's own limits
 

@@ -56,6 +56,13 @@ class Caller:
             self._sleep(wakeup)
         self.enter(None)
 
+    async def wait_async(self) -> None:
+        loop = asyncio.get_running_loop()
+        woken = self.line_up(loop)
+        if woken is not None:
+            await woken
+        self.enter(loop)
+
     def line_up(self, loop: asyncio.AbstractEventLoop | None) -> Any:
         """Returns what to wait on before `enter`, unless the wait is over already. A loop gets a future."""
         lock = self._engine.lock

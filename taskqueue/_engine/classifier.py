@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from .._admission.probes import history_of
 from .._admission.reporter import describe
 from .._admission.ticket import Grant, Ticket
 from .._limits.interface import Limiter
@@ -67,6 +68,8 @@ class Classifier:
             elif self.is_failure is None or not self._is_users_failure(outcome, value):
                 return outcome
         outcome.error = error if outcome.error is None else outcome.error
+        has_broken_off = outcome.method == "POST" and outcome.kind in (Kind.UNREACHABLE, Kind.TIMED_OUT)
+        outcome.is_repeatable |= has_broken_off and attempt.number <= attempt.paid_retries
         outcome.is_repeatable &= not attempt.has_side_effects
         self.complete(attempt, outcome, may_retry)
         if attempt.guard is not None and outcome.retry_in is not None and has_ended:
@@ -94,10 +97,12 @@ class Classifier:
         listening = (permit.limiter for permit in grant.permits if permit.limiter.hears_refusals)
         outcome.refused_by = [it for it in listening if self._is_refusal(ticket, it, outcome, failure)]
         retry = ticket.terms.retry
-        spent = grant.history.spent if grant.history else 0
+        history = history_of(ticket)
+        spent = history.spent if history else 0
+        backoffs = history.backoffs if history and ticket.terms.has_default_retry else spent
         may_retry = may_retry and (spent < retry.times or ticket.terms.has_default_retry)
         if may_retry and not outcome.is_final and self._is_retryable(ticket, retry.on, outcome, failure):
-            outcome.retry_in = retry.backoff.delay(spent + 1) if retry.backoff else 0
+            outcome.retry_in = retry.backoff.delay(backoffs + 1) if retry.backoff else 0
 
     def capped_cooldown(self, name: str, seconds: object) -> float:
         asked = checks.seconds(name, seconds, zero=True)

@@ -179,7 +179,7 @@ class Engine:
 
     def key_limits(self, key: Hashable, is_request: bool = False) -> KeyLimits:
         """May run user code, but only for a key that is new or has been forgotten."""
-        gate = self.scheduler.admission.lanes[is_request].keys.get(key)
+        gate = self.scheduler.admission.lanes[is_request].keys.gates.get(key)
         return self.settings.limits_of(key, is_request=is_request) if gate is None else gate.key_limits
 
     def stats(self, key: Hashable = None) -> Stats:

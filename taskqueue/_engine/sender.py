@@ -5,6 +5,7 @@ import concurrent.futures
 from collections.abc import Hashable, Sequence
 from functools import partial
 
+from .._admission.parties import Party
 from .._admission.ticket import Grant, Terms
 from .._api.current import enclosing, get_running
 from .._limits.interface import ONE_START
@@ -46,6 +47,19 @@ class Sender(Caller):
         while isinstance(parent, Attempt):
             parent.has_side_effects = True
             parent = parent.ticket.terms.parent
+
+    def present(self, party: Party, endpoint: str, is_repeatable: bool) -> None:
+        """Say whose limits it counts against, before it lines up."""
+        terms = self.ticket.terms
+        terms.party = party
+        terms.endpoint = endpoint
+        terms.is_repeatable = is_repeatable
+
+    def note_paid_for(self, retries: int) -> None:
+        """If its reply breaks off in its task's hands, that may be run again so many times."""
+        parent = self.ticket.terms.parent
+        if isinstance(parent, Attempt):
+            parent.paid_retries = retries
 
     def record(self, outcome: Outcome) -> bool:
         """Tell how the try went, and keep its slot. Returns whether a retry follows the `release`."""

@@ -40,6 +40,10 @@ class AutoRate(Limit):
         check_on(self.on)
         checks.hook("on_change", self.on_change)
 
+    @property
+    def is_for_each_party(self) -> bool:
+        return self.max is None
+
     def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter:
         """It also does the work of an `AutoConcurrency` beside it, as a refusal may be either's."""
         slots = _most_slots_among(together)
@@ -77,6 +81,10 @@ class AutoConcurrency(Limit):
 
     def __post_init__(self) -> None:
         vars(self)["max"] = checks.count("max", self.max)
+
+    @property
+    def is_for_each_party(self) -> bool:
+        return self.max == AutoConcurrency.max
 
     @property
     def spare_slots(self) -> int:

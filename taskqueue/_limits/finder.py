@@ -3,6 +3,7 @@
 - A refusal that follows the number in flight lowers a ceiling on the slots. Any other goes to the rate.
   Until a test has confirmed that ceiling, both are lowered.
 - A timeout that comes with load, or a full pool in the client, lowers a second ceiling.
+- Timeouts and a gateway's errors are not about load while a call that went alone gets them too.
 - The durations of successes tell whether more slots would help.
 
 The slots in force are the fewest that these allow. Starts are counted, and their costs are ignored.
@@ -15,16 +16,16 @@ from .._time.clock import NEVER
 from .._values.failure import On
 from .._values.outcome import Kind, Outcome, Quota
 from .adaptive import REMEMBER_FOR
-from .finder_rate import FIRST_RATE, RateEstimator
+from .finder_rate import FIRST_RATE, LONGEST_SHUT_GAP, RateEstimator
 from .finder_slots import CapDetector, Ceiling, QueueEstimator, Round
-from .interface import CATCH_UP, Demand, Limiter, Owner, Permit, Status
+from .interface import CATCH_UP, Demand, Found, Limiter, Owner, Permit, Status
 
 # A start counts as accepted once its refusal is overdue, since its success may take far longer.
 OVERDUE = 1.5  # Times what a refusal takes.
 FIRST_OVERDUE = 1.0  # Seconds, until a refusal has been timed.
 SLOWEST_REFUSAL = 2.0  # Seconds. A slower one is counted as this.
 USUAL_ROUND_TRIP = 0.5  # Seconds. What a call takes beyond this is the server's work, which a refusal skips.
-LONGEST_PROBE_GAP = 12.0  # A server in trouble is probed more often than this. A longer gap was idle time.
+LONGEST_PROBE_GAP = 10.0  # Between calls to a server in trouble. Much more than that was idle time.
 SPARE_RATE = 3  # The rate stops growing at this many times what the calls in flight can use.
 MOST_REFUNDS = 512  # Enough to refill all the slots at once.
 
@@ -35,6 +36,7 @@ QUEUE_SEEN = 1.25  # Times the quickest calls.
 # Shares of the level that failed. A server goes on working at what timed out, and needs more relief.
 SLOTS_AFTER_TIMEOUT = 0.6
 SLOTS_AFTER_FULL_POOL = 0.85
+SICK_FOR = 60.0  # Seconds after a call that went alone has failed.
 
 _OVERLOAD = (Kind.TIMED_OUT, Kind.UNREACHABLE)
 
@@ -45,6 +47,7 @@ class Start(Permit):
     __slots__ = (
         "busy_at",
         "entered_at",
+        "is_alone",
         "is_answered",
         "is_counted",
         "is_paced",
@@ -64,7 +67,9 @@ class Start(Permit):
         self.busy_at = busy_at  # On a clock that stands still while there is no work.
         self.level = level  # The calls in flight, itself included. 0 once it has left the calling to others.
         self.is_paced = False  # Only the rate held it back, so its success is a reason to go faster.
-        self.is_answered = self.is_counted = False
+        self.is_alone = False  # It is a probe, or no call began in the second before it.
+        self.is_answered = False
+        self.is_counted = False
         self.is_void = False  # Its end says nothing about an unstated rate.
         self.wait: float | None = None  # It was refused, and the server asked for so many seconds.
         self.round: Round | None = None
@@ -104,7 +109,11 @@ class Finder(Limiter):
         self._busy_at = 0.0
         self._success_takes = self._refusal_takes = 0.0
         self._timeouts = 0.0
-        self._is_rate_cleared = False  # A cap has proved to explain the refusals that lowered the rate.
+        self._succeeded_at = -NEVER
+        self._is_rate_cleared = False  # Something else has proved to explain what lowered the rate.
+        self._has_been_refused = False  # In so many words, rather than by a timeout or a gateway's error.
+        self._is_last_void = False
+        self._sick_until = -NEVER
 
     def ready_at(self, demand: Demand, now: float) -> float:
         if self._refunds and not demand.is_call:
@@ -114,7 +123,7 @@ class Finder(Limiter):
         if cap.step and self._in_flight >= cap.known and self.slots == cap.slots:
             # A test of the cap goes no faster than its slots could keep up, or a rate might fail it.
             gap = max(gap, self._success_takes / cap.slots or 1 / cap.step)
-        return self._anchor + gap
+        return self._anchor + (min(gap, LONGEST_PROBE_GAP) if demand.is_probe else gap)
 
     def take(self, demand: Demand, now: float) -> Start:
         if self._uncounted:
@@ -123,13 +132,15 @@ class Finder(Limiter):
         is_free = self._refunds and not demand.is_call
         gap = 0.0 if pace is None or is_free else pace.gap
         busy_for = gap + self._success_takes + CATCH_UP
-        if pace is not None and pace.shut is not None:
-            busy_for += pace.shut.wait + LONGEST_PROBE_GAP
-        self._busy_at += min(now - self._started_at, busy_for)
+        if pace is not None and pace.shut is not None and not self._is_last_void:
+            busy_for += pace.shut.wait + LONGEST_PROBE_GAP + SLOWEST_REFUSAL
+        since_last = now - self._started_at
+        self._busy_at += min(since_last, busy_for)
         self._started_at = now
         self._in_flight = level = self._in_flight + 1
         gap = gap if self._is_pacing else 0.0
         start = Start(self, now, gap, self._busy_at, level)
+        start.is_alone = demand.is_probe or since_last >= LONGEST_SHUT_GAP
         self._uncounted.append(start)
         if is_free:
             self._refunds -= 1
@@ -166,6 +177,7 @@ class Finder(Limiter):
         elif outcome.kind is Kind.SUCCEEDED:
             seconds = now - start.entered_at
             takes = self._success_takes
+            self._succeeded_at = now
             self._success_takes = takes + (seconds - takes) / 10 if takes else seconds
             if self._timeouts:
                 self._timeouts = max(0.0, self._timeouts - TIMEOUTS_PER_SUCCESS)
@@ -174,6 +186,7 @@ class Finder(Limiter):
                 self._update_slots()
         else:
             self._record_failure(start, outcome, now)
+        self._is_last_void = start.is_void
         if start.round is not None and self._queue is not None:
             self._queue.ended(start.round, seconds, self.slots, (start.mark, outcome and outcome.host))
             self._update_slots()
@@ -190,11 +203,20 @@ class Finder(Limiter):
         queue = self._queue
         # A 404 is the server doing its job. Other failures are no reason to go faster: it may be sick.
         start.is_paced &= kind is Kind.FAILED and outcome.status is not None
-        if queue is not None and (kind is Kind.CLIENT_BUSY or self._has_queued(start, outcome, queue)):
-            self._record_overload(start, kind, queue, now)
+        has_queued = queue is not None and self._has_queued(start, outcome, queue)
+        if kind in _OVERLOAD and start.is_alone and not has_queued and self.on is None:
+            self._sick_until = now + SICK_FOR
+            self._is_rate_cleared |= not self._has_been_refused
+        if kind in _OVERLOAD and now < self._sick_until:
+            start.is_void = True
+        elif queue is not None and (kind is Kind.CLIENT_BUSY or has_queued):
+            # A server that is overloaded serves others meanwhile.
+            if kind is Kind.CLIENT_BUSY or self._succeeded_at > start.at:
+                self._record_overload(start, kind, queue, now)
         elif any(map(self._is_explained_by, outcome.quotas)):
             start.is_void = True
         elif self in outcome.refused_by:
+            self._has_been_refused = True
             self._record_refusal(start, outcome, now)
         elif kind in _OVERLOAD and self.on is None:
             # A connection that fails, or a call that times out all alone, is no sign of going too fast.
@@ -316,13 +338,22 @@ class Finder(Limiter):
         old._cap = Ceiling()
         old._overload = Ceiling()
 
+    def recall(self, found: Found) -> None:
+        if self._pace is not None and found.rate is not None and (found.rate_limit or self._is_pacing):
+            self._pace.recall(found.rate, found.rate_limit)
+            self.rate = self._pace.rate
+            self._is_pacing = True
+        if self._queue is not None and found.slots < NEVER:
+            self.slots = self._queue.slots = min(int(found.slots), self._queue.most)
+
     def recount(self, held: list[Permit]) -> None:
         self._in_flight = sum(isinstance(start, Start) and start.level > 0 for start in held)
         if self._queue is not None:
             self._queue.restart(self.slots)
 
     def status(self) -> Status:
-        return Status(self.rate, quiet_at=self._started_at + REMEMBER_FOR)
+        found = Found(self.rate, self._pace.limit if self._pace else 0.0, self.slots)
+        return Status(self.rate, quiet_at=self._started_at + REMEMBER_FOR, found=found)
 
     def close(self) -> list[Thread]:
         self._uncounted.clear()  # Its starts point back here, and a cycle would outlive the key.

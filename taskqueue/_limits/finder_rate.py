@@ -16,6 +16,7 @@ import math
 from bisect import bisect_left
 from dataclasses import dataclass
 
+from .finder_doubt import Doubt
 from .finder_noise import Noise
 
 FIRST_RATE = 20.0  # It fills the first 32 slots in well under two seconds.
@@ -75,8 +76,10 @@ class RateEstimator:
         self.gap = 1 / self.rate  # Seconds until the next start, which is more while the server is shut.
         self.shut: Shut | None = None
         self.most = most
-        self._limit = self._dip = self._doubling = self._last_lost = 0.0
+        self.limit = self._dip = self._doubling = self._last_lost = 0.0
         self._noise = Noise()
+        self._doubt = Doubt()
+        self._window_calls = 0  # What each window is believed to admit, if the limit is a window's.
         self._calls = self._refusals = 0  # Accepted in all, and refused since the last measurement.
         self._recent: list[float] = []
         self._prune_at = 0
@@ -102,13 +105,13 @@ class RateEstimator:
             self._forget_all_but_recent()
         if is_paced and self.rate < self.most:
             doubling = max(QUICKEST_DOUBLING, ROUND_TRIPS * round_trip, self._last_lost)
-            if self._limit:
-                doubling = max(doubling, self._doubling / (1 + self._probe / (BOLD_PROBE * self._limit)))
+            if self.limit:
+                doubling = max(doubling, self._doubling / (1 + self._probe / (BOLD_PROBE * self.limit)))
             # Each call stands for the time between two starts, so idle time raises nothing.
             growth = 2 ** min(1 / (self.rate * doubling), 0.5)
             self._probe *= growth
             self._dip /= growth * growth
-            rate = min(CRUISE * (self._limit - self._dip) + self._probe, self.most)
+            rate = min(CRUISE * (self.limit - self._dip) + self._probe, self.most)
             if rate >= self.rate * (1 + SMALLEST_STEP) or rate == self.most:
                 self.rate = rate
         self.gap = 1 / self.rate
@@ -132,11 +135,18 @@ class RateEstimator:
         if len(self._recent) > 1:
             self._recent.pop()
 
+    def recall(self, rate: float, limit: float) -> None:
+        """Begin from what another has found. This server's limit may be higher, so that is tested soon."""
+        self.limit = min(limit, self.most)
+        self.rate = CRUISE * self.limit or min(rate, self.most)
+        self._probe = PROBE_AFTER_DOUBT * self.limit or self.rate
+        self.gap = 1 / self.rate
+
     def forget_limit(self) -> None:
         """Something else explains the refusals so far, so ramp up again."""
         self.rate = self._probe = min(max(self.rate, FIRST_RATE), self.most)
         self.shut = None
-        self._limit = 0.0
+        self.limit = 0.0
         self._dip = 0.0
         self._last_lost = 0.0
 
@@ -148,52 +158,80 @@ class RateEstimator:
 
     def _reopen(self, shut: Shut, at: float) -> None:
         self.shut = None
-        if self._limit:
-            self._probe = FIRST_PROBE * self._limit
+        probe = self._probe
+        if self.limit:
+            self._probe = FIRST_PROBE * self.limit
         if shut.latest + shut.wait - shut.began > LONG_SHUT + 1 / self.rate:
-            self._measure_window(shut, at)
+            self._measure_window(shut, at, probe)
         else:
             self._measure(shut, at)
-        self.rate = min(CRUISE * (self._limit - self._dip) + self._probe, self.most)
+        self.rate = min(CRUISE * (self.limit - self._dip) + self._probe, self.most)
 
     def _measure(self, shut: Shut, at: float) -> None:
         seconds = at - self._measured[0]
         calls = self._calls - self._measured[1]
         is_enough = seconds >= FEWEST_SECONDS and calls + 2 * self._refusals >= FEWEST_STARTS
-        if seconds <= 0 or not (is_enough or shut.wait or not self._limit):
+        if seconds <= 0 or not (is_enough or shut.wait or not self.limit):
             return
         self._forget_all_but_recent()
         just_before = len(self._recent) / max(RECENT_SECONDS, shut.latest - self._recent[0])
-        before = self._limit
-        self._set_limit(max(calls / seconds, just_before), calls / seconds, shut, at)
+        before = self.limit
+        average = calls / seconds
+        if self._is_trouble(average, at, is_refuted=False):
+            return
+        self._set_limit(max(average, just_before), average, shut, at)
         # A measure that was taken while the rate rose falls short. Check it at once, unless that is dear.
-        has_risen = self._limit > (1 + SURPRISE) * before
+        has_risen = self.limit > (1 + SURPRISE) * before
         if has_risen and (not shut.wait or (calls < FEWEST_STARTS and not before)):
-            self._probe = PROBE_AFTER_DOUBT * self._limit
+            self._probe = PROBE_AFTER_DOUBT * self.limit
 
-    def _measure_window(self, shut: Shut, at: float) -> None:
+    def _measure_window(self, shut: Shut, at: float, probe: float) -> None:
         """A window admits as many calls each time, and is shut about as long. An outage is like no other."""
         began, calls_before = self._long_shut_ended
         calls = self._calls - calls_before
         length = at - shut.began
         calls_then, length_then = self._last_window
         is_window = calls_then / ALIKE <= calls <= calls_then * ALIKE and length <= 2 * length_then
-        self._long_shut_ended = (at, self._calls)
-        self._last_window = (calls, length)
+        is_refuted = calls < self._window_calls / ALIKE
+        self._long_shut_ended = at, self._calls
+        self._last_window = calls, length
+        self._measured = at, self._calls
+        self._refusals = 0
+        if self.limit and not (is_window or is_refuted):
+            if not self._window_calls:
+                self._probe = probe
+            return
+        average = calls / (at - began)
+        if self._is_trouble(average, at, is_refuted):
+            return
         if is_window:
-            average = calls / (at - began)
             self._set_limit(average, average, shut, at)
             self._doubling = max(self._doubling, (at - began) / DOUBLINGS_PER_WINDOW)
-        elif not self._limit:
+        elif not self.limit:
             average = calls / (min(at, shut.began + USUAL_WINDOW) - began)
             self._set_limit(average, average, shut, at)
-            self._probe = max(PROBE_AFTER_DOUBT * self._limit, LEAST_PROBE_AFTER_DOUBT)
+            self._probe = max(PROBE_AFTER_DOUBT * self.limit, LEAST_PROBE_AFTER_DOUBT)
             self._doubling = DOUBLING_AFTER_DOUBT
-        self._measured = (at, self._calls)
+        self._window_calls = max(self._window_calls, calls) if is_window else calls
+
+    def _is_trouble(self, average: float, at: float, is_refuted: bool) -> bool:
+        """If so, the rate goes back to what it was, and the server may well take more than that."""
+        was_probing = self.rate > self.limit
+        floor = self._doubt.floor(average, self.rate, at, was_probing=was_probing, is_refuted=is_refuted)
+        if not floor:
+            return False
+        if floor > self.limit:
+            self.limit = floor
+            self._doubling = DOUBLING_AFTER_DOUBT
+        self._probe = max(self._probe, PROBE_AFTER_DOUBT * floor)
+        self._dip = 0.0
+        self._window_calls = 0
+        self._measured = at, self._calls
         self._refusals = 0
+        return True
 
     def _set_limit(self, limit: float, average: float, shut: Shut, at: float) -> None:
-        before = self._limit
+        before = self.limit
         limit = min(max(limit, LOWEST_RATE), self.rate)
         lost = max(0.0, at - shut.began - 1 / self.rate)
         thrifty = DOUBLING_PER_SECOND_LOST * lost + CALLS_PER_DOUBLING / limit
@@ -201,7 +239,7 @@ class RateEstimator:
         self._doubling = min(thrifty, SLOWEST_DOUBLING) / (1 + moved_by / SURPRISE)
         self._last_lost = min(lost, RECENT_SECONDS)
         self._noise.limit_measured(limit, min(average, limit), was_probing=self.rate > before)
-        self._limit = limit
+        self.limit = limit
         self._probe = FIRST_PROBE * limit
         safe = max(average, DEEPEST_DIP * limit if shut.wait else LOWEST_RATE)
         self._dip = max(0.0, limit - safe)

@@ -134,7 +134,7 @@ class QueueEstimator:
         self.quickest = NEVER  # Seconds that a call takes when it meets no queue.
         self.stretch = 1.0  # How many times longer the calls of the last round took.
         self._fewest = 1
-        self._most = most
+        self.most = most
         self._server: object = None
         self._first = Round(self.FIRST_CALLS)
         self._round = Round(self.FEWEST_CALLS)
@@ -171,7 +171,7 @@ class QueueEstimator:
             return
         if self._server is not None and server != self._server:
             # Servers differ in speed, and a queue at one is no reason to starve the others.
-            self._fewest = min(FIRST_SLOTS, self._most)
+            self._fewest = min(FIRST_SLOTS, self.most)
         self._server = server
         value = math.log(seconds + self.JITTER)
         joined.count += 1
@@ -202,7 +202,7 @@ class QueueEstimator:
         self.stretch = max(1.0, seconds / self.quickest)
         self._before_cut = NEVER
         if self.stretch < self.GROW_BELOW:
-            self.slots = min(max(self.slots, round(2 * slots / self.stretch)), self._most)
+            self.slots = min(max(self.slots, round(2 * slots / self.stretch)), self.most)
         elif self.stretch > self.HALVE_ABOVE or self._rounds_held >= self.ROUNDS_TO_RECHECK:
             self.slots = max(math.ceil(slots / 2), self._fewest)
             self._before_cut = seconds

@@ -41,6 +41,7 @@ class Demand(Protocol):
     priority: float
     is_call: bool  # A `slot()` or an attached request, which goes to the server the moment that it starts.
     is_borrowing: bool  # It runs in a slot that another holds.
+    is_probe: bool  # It tests a held server, so what has been found must not keep it waiting for long.
     expects_refund: bool  # Its function's tasks have all called their server through `slot()` or a client.
 
     @property
@@ -68,6 +69,14 @@ class Permit:
         self.mark: Any = None
 
 
+class Found(NamedTuple):
+    """The limits that a search has found, from which another can begin."""
+
+    rate: float | None
+    rate_limit: float  # 0 if the server has never refused.
+    slots: float
+
+
 class Status(NamedTuple):
     """A limiter as it stands, for stats and for upkeep.
 
@@ -77,6 +86,7 @@ class Status(NamedTuple):
         quiet_at: When a new limiter would do as well as this one, if nothing more starts.
         cooldown_until: The end of a cooldown that another process has begun.
         is_unreachable: It is kept on a server, which does not answer.
+        found: What it has learnt that is worth keeping.
     """
 
     rate: float | None = None
@@ -85,6 +95,7 @@ class Status(NamedTuple):
     quiet_at: float = -NEVER
     cooldown_until: float = -NEVER
     is_unreachable: bool = False
+    found: Found | None = None
 
 
 class Owner(Protocol):
@@ -133,6 +144,11 @@ class Limit(ABC):
     def spare_slots(self) -> int:
         """Of a cap: how far it gives way if tasks that wait for their own work have all its slots."""
         return 0
+
+    @property
+    def is_for_each_party(self) -> bool:
+        """Whether each credential and model of a host has its own. A bound that was given is for all."""
+        return False
 
     @property
     def is_leased(self) -> bool:
@@ -205,6 +221,9 @@ class Limiter(ABC):
 
     def inherit(self, old: "Limiter", *, sole_heir: bool) -> None:
         """This limiter replaces `old`, whose recent starts still count."""
+
+    def recall(self, found: Found) -> None:
+        """It is new, and may begin from what another has found."""
 
     def recount(self, held: list[Permit]) -> None:
         """Ctrl-C cut a step short. These are all of its permits that have not been released."""

@@ -35,6 +35,10 @@ class StatedQuotas(Limit):
 
     longest_wait: float
 
+    @property
+    def is_for_each_party(self) -> bool:
+        return True
+
     def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter:
         return StatedLimiter(owner, self.longest_wait)
 
@@ -107,7 +111,7 @@ class Allowance:
         is_same_window = not is_renewed and now < self.resets_at and quota.remaining <= self.quota.remaining
         if quota.is_bucket and quota.limit and quota.reset:
             # The reset may count from the call or from the reply. This is the least that the refill can be.
-            at_least = (quota.limit - quota.remaining) / (quota.reset + now - start.at)
+            at_least = (quota.limit - quota.remaining) / (quota.reset + (now - start.at))
             self._refill = max(at_least, REFILL_MEMORY * self._refill)
         if is_renewed:
             was_full = quota.remaining + self._since_renewal >= (quota.limit or NEVER)

@@ -100,14 +100,15 @@ class _WaitGraph:
         admission = self._admission
         granted = admission.granted
         lane = admission.lanes[ticket.is_request]
-        gate = ticket.gate
-        is_key_full = gate is not None and gate.running >= gate.slots
-        if gate is not None and is_key_full and admission.loans.key_lender(ticket, gate):
+        keys = ticket.gate.path if ticket.gate else ()
+        gate = next((key for key in keys if key.running >= key.slots), None)
+        is_key_full = gate is not None
+        if gate is not None and admission.loans.key_lender(ticket, gate):
             return []
         if ticket.terms.lenders and not (ticket.terms.is_borrowing and is_key_full):
             return []  # Its turn in its parent's slot will come.
         if is_key_full:
-            return [grant for grant in granted if grant.ticket.gate is gate]
+            return [grant for grant in granted if grant.ticket.gate and gate in grant.ticket.gate.path]
         if ticket.site.running >= ticket.site.slots:
             return [grant for grant in granted if grant.site is ticket.site]
         if lane.running >= lane.slots:

@@ -13,6 +13,7 @@ from .._values.stats import State
 from . import snapshot
 from .job import Job
 from .lifecycle import FINAL, HALTED, Trigger
+from .progress import watch_progress
 from .requests import Request
 from .scheduler import Scheduler
 from .states import RAISED, RETURNED, TIMED_OUT_AND_ENDED
@@ -59,7 +60,12 @@ def check_that_costs_fit(scheduler: Scheduler, rates: tuple[Limit, ...]) -> None
 
 
 def cool_down(
-    now: float, scheduler: Scheduler, seconds: float, key: Hashable, limits: KeyLimits | None
+    now: float,
+    scheduler: Scheduler,
+    seconds: float,
+    key: Hashable,
+    limits: KeyLimits | None,
+    request_limits: KeyLimits | None,
 ) -> None:
     admission = scheduler.admission
     if scheduler.lifecycle.state in FINAL:
@@ -67,11 +73,14 @@ def cool_down(
     if limits is None:
         failures.cool(admission, now, None, seconds)
         return
-    gate = admission.tasks.gate_of(key, limits)
+    gate = admission.tasks.keys.gate_of(key, limits)
     gate.look_again()
     failures.cool(admission, now, gate, seconds)
-    if key in admission.requests.keys:
-        failures.cool(admission, now, admission.requests.keys[key], seconds)
+    if request_limits is not None:  # It may be a host, which has yet to get its first request.
+        host = admission.requests.keys.gate_of(key, request_limits)
+        host.cool(now + seconds, now)
+        host.look_again()
+        admission.board.newly_shut[host] = None
 
 
 def signal_of(grant: Grant, new: Promise) -> Promise:
@@ -98,6 +107,8 @@ def settle_latch(scheduler: Scheduler, latch: Promise, status: int, value: objec
 def log_binding_limit(now: float, scheduler: Scheduler) -> None:
     """A limit that the user gave never changes, so nothing else would show in the log that it binds."""
     scheduler.next_look = now + _LOOK_GAP
+    if scheduler.admission.holds is not None and (scheduler.waiting or scheduler.running):
+        watch_progress(now, scheduler)
     if scheduler.waiting and (stats := snapshot.queue_stats(now, scheduler)).limited_by:
         details = snapshot.describe_limit(scheduler, stats)
         scheduler.reporter.limited(stats.limited_by, details, stats.waiting, stats.running, now)

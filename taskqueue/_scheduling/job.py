@@ -34,6 +34,10 @@ class Runner(Site):
 class RetryGuard(Protocol):
     """Keeps a task from being run again on inputs that an attempt has used up. It runs without the lock."""
 
+    @property
+    def has_inputs(self) -> bool:
+        """Whether the task has any that an attempt could use up."""
+
     def prepare_retry(self, job: "Job", outcome: Outcome) -> "RetryGuard | None":
         """The attempt has failed. Raises to fail the task instead. Returns what the retry inherits."""
 
@@ -84,6 +88,7 @@ class Attempt(Grant):
     site: Runner
     guard: RetryGuard | None = None
     has_failed = False
+    paid_retries = 0  # How often it may be run again if a reply that was paid for breaks off.
     has_side_effects = False  # An attached client has made a request for it that is unsafe to repeat.
 
     def follow(self, previous: Grant) -> None:

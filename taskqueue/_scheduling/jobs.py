@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 
-from .._admission import failures, holds
+from .._admission import failures
 from .._admission.admission import Admission
 from .._admission.line import Line
 from .._admission.ticket import Grant, Promise, Ticket
@@ -130,7 +130,8 @@ class Jobs(Owner[Job]):
     def _note_child(self, now: float, parent: Grant, job: Job) -> None:
         if not parent.is_over:
             self.stalls.note_add(now, parent, job)
-        holds.note_child(now, parent, is_nested=bool(job.terms.lenders))
+        if self.admission.holds is not None and not job.terms.lenders:
+            self.admission.holds.note_added_by(now, parent)
         self.cancel_if_stream_stopped(now, job)
 
     def admit_blocked(self, now: float) -> bool:
@@ -269,6 +270,26 @@ class Jobs(Owner[Job]):
             assert isinstance(outermost, Job)
             self.cancel(now, outermost, group.stop_reason)
             self.cancel(now, ticket, group.stop_reason)
+
+    def give_way(self, now: float, attempt: Attempt, request: Grant, outcome: Outcome) -> None:
+        """Free the slot of a task whose request keeps failing, if that task is safe to run again."""
+        job = attempt.ticket
+        terms = job.terms
+        is_whole_task = not terms.is_call and terms.parent is None
+        is_safe = not attempt.has_side_effects and attempt.guard is not None and not attempt.guard.has_inputs
+        if job.state is not RUNNING or not (is_whole_task and is_safe and terms.has_default_retry):
+            return
+        assert request.history is not None
+        request.history.has_given_way = True
+        attempt.history = request.history
+        attempt.is_retried = True
+        attempt.retry_in = request.retry_in
+        for counters in failures.counters_of(self.admission, job):
+            counters.failed += 1
+            counters.retried += 1
+        self.reporter.retrying(attempt, outcome, now)
+        job.state = states.RETRY[job.state]
+        self._stop(job, "it gave way to another task, and will be run again", True)
 
     def _interrupt(self, ticket: Job) -> None:
         assert ticket.grant is not None

@@ -55,6 +55,8 @@ class Lifecycle:
     def tell_admission(self, now: float) -> None:
         admission = self._admission
         admission.board.is_heard = self.state not in FINAL
+        if admission.holds is not None:
+            admission.holds.is_closing = self.state is State.CLOSED
         may_start = self.state in (State.RUNNING, State.CLOSED)
         if admission.is_open and not may_start:
             admission.pause(now)

@@ -74,8 +74,13 @@ class Owner(ABC, Generic[T]):
             self.settle(now, ticket, RAISED, error, is_logged or ticket.terms.is_fired)
 
     def refuse(self, now: float, ticket: T, error: GaveUp) -> None:
-        self.reporter.gave_up(ticket.terms.key, error)
+        assert ticket.gate is not None
+        refusing = next((gate for gate in ticket.gate.path if gate.is_held()), ticket.gate)
+        self.reporter.gave_up(refusing, error)
         self.fail(now, ticket, unsent(ticket, error), is_logged=True)
+
+    def end_with(self, now: float, ticket: T, failure: Outcome) -> None:
+        self.fail(now, ticket, failure.error, failure)
 
     def _stop(self, ticket: T, reason: object, interrupt: bool) -> None:
         grant = ticket.grant
@@ -100,9 +105,9 @@ class Owner(ABC, Generic[T]):
     def bound_wait(self, now: float, ticket: T) -> None:
         """The ticket waits, perhaps at a gate that is shut for longer than it has."""
         deadline = ticket.deadline_timer
-        if deadline is None or ticket.gate is None or self.admission.patience is None:
+        if deadline is None or ticket.gate is None or self.admission.holds is None:
             return
-        if deadline[0] <= max(ticket.gate.cooldown_until, self.admission.tasks.cooldown_until):
+        if any(deadline[0] <= gate.cooldown_until for gate in (self.admission.tasks, *ticket.gate.path)):
             self._miss_deadline(ticket, now, "would be held by a cooldown beyond")
 
     def _miss_deadline(self, ticket: T, now: float, why: str = "was not done by") -> None:
@@ -122,7 +127,7 @@ class Owner(ABC, Generic[T]):
         if grant.awaits_entry:
             return
         outcome = Outcome(Kind.FAILED, None, error, now - grant.entered_at)
-        if admission.patience is None:  # With no rules of HTTP, any failure may mean "too fast".
+        if admission.holds is None:  # With no rules of HTTP, any failure may mean "too fast".
             limiters = (permit.limiter for permit in grant.permits)
             outcome.refused_by = [it for it in limiters if it.hears_refusals and it.on is None]
         admission.tell_limiters(now, grant, outcome)

@@ -3,18 +3,17 @@
 add -> (admission) -> begin -> enter -> record -> release, and round again if `record` said so
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
-from .._admission import failures, holds
-from .._admission.admission import Admission
-from .._admission.gates import Site
-from .._admission.health import HEALTHY
+from .._admission import failures, probes
+from .._admission.gates import ServerGate, Site
+from .._admission.health import Health
 from .._admission.ticket import Grant, Promise, Terms, Ticket
-from .._time.timers import Timers
 from .._values.outcome import Outcome
-from .lifecycle import OPEN, Lifecycle
+from .job import Attempt, Job
+from .jobs import Jobs
+from .lifecycle import OPEN
 from .owner import Owner, unsent
 from .states import RAISED, RETURNED
 
@@ -36,10 +35,11 @@ def request() -> None:
 
 
 class Request(Ticket):
-    __slots__ = ("longest_hold", "thread")
+    __slots__ = ("longest_hold", "made_at", "thread")
 
     is_request = True
     task: Sender | None
+    made_at: float
     thread: int  # That of its sender.
 
     def __init__(self, terms: Terms, longest_hold: float | None) -> None:
@@ -55,20 +55,12 @@ class Request(Ticket):
 
 class Requests(Owner[Request]):
     grant_type = Grant
-
-    def __init__(
-        self,
-        admission: Admission,
-        lifecycle: Lifecycle,
-        expiries: Timers[Callable[[float], None]],
-        cancel_task: Callable[[float, Ticket, object], None],
-    ) -> None:
-        super().__init__(admission, lifecycle, expiries)
-        self._cancel_task = cancel_task
+    tasks: Jobs
 
     def add(self, now: float, request: Request, sender: Sender, site: Site) -> None:
         request.task = sender
         request.site = site
+        request.made_at = now
         request.thread = sender.thread
         terms = request.terms
         if self.lifecycle.state is not OPEN and self._turn_away(now, request):
@@ -78,8 +70,6 @@ class Requests(Owner[Request]):
         if terms.deadline is not None:
             self._set_deadline(now + terms.deadline, request)
         self.admission.enqueue(now, request)
-        if terms.parent is not None:
-            holds.note_child(now, terms.parent, is_nested=True)
         self._check_wait(now, request)
 
     def _turn_away(self, now: float, request: Request) -> bool:
@@ -111,6 +101,11 @@ class Requests(Owner[Request]):
             self.settle(now, request, RETURNED, None)
         elif not failures.judge(self.admission, now, grant, outcome, self.lifecycle.allows_retries):
             self.fail(now, request, outcome.error, outcome, interrupt=False)
+        elif isinstance(parent := request.terms.parent, Attempt):
+            tasks = self.admission.tasks
+            slots = self.admission.task_slots.for_scouts()
+            if probes.should_give_way(now, grant, request.made_at - parent.entered_at, tasks, slots):
+                self.tasks.give_way(now, parent, grant, outcome)
         return grant.is_retried
 
     def release(self, now: float, request: Request, grant: Grant) -> None:
@@ -162,26 +157,27 @@ class Requests(Owner[Request]):
             self.cancel_if_stream_stopped(now, request)
         if request.longest_hold is not None:
             self.has_bounded_waits = True
-        is_held = request.gate is not None and request.gate.is_held()
-        if is_held or request.deadline_timer is not None:
+        if request.deadline_timer is not None or (request.longest_hold is not None and _held(request)):
             self.bound_wait(now, request)
 
     def cancel_if_stream_stopped(self, now: float, ticket: Request) -> None:
         group = ticket.terms.group
         if group is not None and group.stop_reason is not None:
-            self._cancel_task(now, ticket.outermost(), group.stop_reason)
+            task = ticket.outermost()
+            assert isinstance(task, Job)
+            self.tasks.cancel(now, task, group.stop_reason)
             self.cancel(now, ticket, group.stop_reason)
 
     def bound_wait(self, now: float, ticket: Request) -> None:
         super().bound_wait(now, ticket)
-        health = ticket.gate.health if ticket.gate else None
-        if ticket.longest_hold is not None and health is not None and health.state is not HEALTHY:
+        health = _held(ticket)
+        if ticket.longest_hold is not None and health is not None:
             self.expiries.set(
                 now + ticket.longest_hold, partial(self._lose_patience, ticket, health.held_since)
             )
 
     def _lose_patience(self, request: Request, held_since: float | None, now: float) -> None:
-        health = request.gate.health if request.gate else None
+        health = _held(request)
         if request.task is None or health is None or health.held_since != held_since:
             return
         is_waiting = request.grant is None or request.grant.is_over
@@ -193,3 +189,11 @@ class Requests(Owner[Request]):
             self.fail(now, request, unsent(request, health.error(reason)))
         else:
             self.expiries.set(now + 1, partial(self._lose_patience, request, held_since))
+
+
+def _held(request: Request) -> Health | None:
+    """That of the first of its gates that is held."""
+    for gate in request.gate.path if request.gate else ():
+        if isinstance(gate, ServerGate) and gate.is_held():
+            return gate.health
+    return None

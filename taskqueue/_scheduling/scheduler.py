@@ -13,7 +13,7 @@ from typing import Any
 
 from .._admission.admission import Admission
 from .._admission.gates import KeyGate
-from .._admission.health import Patience
+from .._admission.patience import Patience
 from .._admission.reporter import Reporter
 from .._admission.ticket import Promise, Ticket
 from .._time.clock import NEVER
@@ -42,7 +42,7 @@ class Scheduler:
         self.admission = admission = Admission(reporter, patience, update)
         self.lifecycle = lifecycle = Lifecycle(reporter.name, admission)
         self.expiries: Timers[Callable[[float], None]] = Timers()  # These lead to user code.
-        self.requests = Requests(admission, lifecycle, self.expiries, self.cancel)
+        self.requests = Requests(admission, lifecycle, self.expiries)
         self.jobs = Jobs(
             admission,
             lifecycle,
@@ -52,11 +52,13 @@ class Scheduler:
             classify_timeout,
             self.requests.close_responses,
         )
+        self.requests.tasks = self.jobs
         admission.tasks.owner = self.jobs
         admission.requests.owner = self.requests
         self.idle_waiters: dict[Promise, bool] = {}  # With whether a failure of the queue is theirs too.
         self.wake_at = NEVER  # When to dispatch again, if nothing happens before.
         self.next_look = NEVER  # When the engine next looks whether a limit binds, for the log.
+        self.progress_look_at = -NEVER
         # Until this time, nothing is going on that the short cuts would miss.
         self.plain_until = -NEVER
         self.takes_any_job = False  # It is running, and has no `max_size`.
@@ -82,7 +84,7 @@ class Scheduler:
         if self.expiries.earliest < wake_at:
             wake_at = self.expiries.earliest
         self.wake_at = wake_at
-        if admission.patience is None:
+        if admission.holds is None:
             self._plan_short_cuts(now)
         if self.idle_waiters and not admission.tasks.running and not self.waiting:
             self._note_idle(now)

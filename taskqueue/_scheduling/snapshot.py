@@ -4,7 +4,8 @@ from collections.abc import Hashable
 from dataclasses import asdict, fields, replace
 from itertools import islice
 
-from .._admission.gates import Counters, KeyGate, LimitedGate
+from .._admission.gates import Counters, KeyGate, LimitedGate, ServerGate
+from .._admission.health import GIVEN_UP
 from .._admission.lane import Lane
 from .._admission.reporter import describe_rate
 from .._admission.ticket import Group, Terms
@@ -48,11 +49,22 @@ def queue_rate(scheduler: Scheduler) -> tuple[float | None, float]:
     """The starts that are allowed now, and in how many seconds."""
     tasks, requests = scheduler.admission.lanes
     has_given_rate = any(limiter.status().rate for limiter in tasks.given)
-    if requests.keys and not has_given_rate:  # It is the hosts' rates that pace the work.
-        hosts = [_rate_of(gate, gate) for gate in islice(requests.keys.values(), _MOST_HOSTS_SUMMED)]
+    if requests.keys.gates and not has_given_rate:  # It is the hosts' rates that pace the work.
+        hosts = [_rate_of_key(gate) for gate in islice(requests.keys.gates.values(), _MOST_HOSTS_SUMMED)]
         if total := sum(rate / period for rate, period in hosts if rate):
             return total, 1.0
-    return _rate_of(tasks, tasks.keys.get(None))
+    return _rate_of(tasks, tasks.keys.gates.get(None))
+
+
+def _rate_of_key(gate: KeyGate) -> tuple[float | None, float]:
+    """That which was given for it, or else the sum of its parties' rates."""
+    own = _rate_of(gate, gate)
+    rates = [_rate_of(party, party)[0] for party in _parties_of(gate)]
+    return own if own[0] is not None or not any(rates) else (sum(filter(None, rates)), 1.0)
+
+
+def _parties_of(gate: KeyGate) -> list[KeyGate]:
+    return [other for other in gate.related() if other is not gate]
 
 
 def _rate_of(gate: LimitedGate, key_gate: LimitedGate | None) -> tuple[float | None, float]:
@@ -92,9 +104,11 @@ def key_stats(now: float, scheduler: Scheduler, key: Hashable) -> Stats:
     """If tasks and attached requests both use the key, it shows the requests, which meet the server."""
     tasks, requests = scheduler.admission.lanes
     state = scheduler.lifecycle.state
-    lane = requests if key in requests.keys or key in requests.forgotten else tasks
-    gate = lane.keys.get(key)
-    counters = gate.counters if gate else lane.forgotten.get(key, Counters())
+    lane = requests if _counters_of(requests, key).started or key not in tasks.keys.gates else tasks
+    if not _counters_of(lane, key).started and key not in lane.keys.gates:
+        lane = tasks
+    gate = lane.keys.gates.get(key)
+    counters = _counters_of(lane, key)
     of_requests = RequestStats(**_counts_of_attempts(counters)) if lane is requests else RequestStats()
     if gate is None:
         return Stats(state, None, None, None, 0, 0, 0.0, **asdict(counters), requests=of_requests)
@@ -103,42 +117,47 @@ def key_stats(now: float, scheduler: Scheduler, key: Hashable) -> Stats:
     if waiting and state in HALTED:
         reason = "paused"
     elif waiting:
-        reason = _key_reason(gate) or _lane_reason(lane) or "backoff"
+        reason = next(filter(None, map(_key_reason, gate.related())), None) or _lane_reason(lane) or "backoff"
     return Stats(
         state=state,
-        rate=_rate_of(gate, gate)[0],
-        concurrency=_count(gate.cap),
+        rate=_rate_of_key(gate)[0],
+        concurrency=_count(min(gate.cap, sum(party.cap for party in _parties_of(gate)) or NEVER)),
         limited_by=reason,
         waiting=waiting,
         running=gate.running,
-        cooldown_remaining=max(gate.cooldown_until, tasks.cooldown_until, now) - now,
+        cooldown_remaining=max(now, *(it.cooldown_until for it in (tasks, *gate.related()))) - now,
         requests=of_requests,
         **asdict(counters),
     )
 
 
-def given_up(now: float, scheduler: Scheduler, group: Group) -> GaveUp | None:
-    """The error, if every key that a stream has used has given up, for its requests or its tasks."""
-    tasks, requests = scheduler.admission.lanes
-    return _all_given_up(now, requests, group.request_keys) or _all_given_up(now, tasks, group.task_keys)
+def _counters_of(lane: Lane, key: Hashable) -> Counters:
+    known = lane.keys.gates.get(key) or lane.keys.memories.get(key)
+    return known.counters if known else Counters()
 
 
-def _all_given_up(now: float, lane: Lane, keys: set[Hashable]) -> GaveUp | None:
-    error = None
-    for key in keys:
-        error = _refusal_of(now, lane.keys[key]) if key in lane.keys else None
-        if error is None:
-            break
-    return error
+def given_up(now: float, group: Group, has_untried: bool) -> GaveUp | None:
+    """The error, if every gate that a stream has used has given up, for its requests or its tasks."""
+    for gates in reversed(group.gates):
+        error = None
+        for gate in gates.values():
+            error = _refusal_of(now, gate, has_untried)
+            if error is None:
+                break
+        if error is not None:
+            return error
+    return None
 
 
-def _refusal_of(now: float, gate: KeyGate) -> GaveUp | None:
-    if gate.health is not None and gate.health.owes_probe:
+def _refusal_of(now: float, innermost: KeyGate, has_untried: bool) -> GaveUp | None:
+    if isinstance(innermost, ServerGate) and innermost.endpoints and innermost.endpoints.has_another(now):
         return None
-    if gate.health is not None and (error := gate.health.rejection()):
-        return error
+    for gate in innermost.path:
+        if isinstance(gate, ServerGate) and gate.health.state is GIVEN_UP and gate.health.probe is None:
+            # If it never answered, and every item has its own error to show that, nothing is left to tell.
+            return gate.health.error() if has_untried or gate.health.has_answered else None
     try:
-        for limiter in gate.asked:
+        for limiter in innermost.asked:
             limiter.ready_at(Terms(), now)
     except GaveUp as refusal:
         return refusal.with_traceback(None)

@@ -62,6 +62,7 @@ class Buffer(Generic[Item, T]):
         self.error: BaseException | None = None  # What stopped the stream. It is raised last.
         self.wake = wake
         self._group = group = Group(source, self._store if self.journal else None, wake)
+        group.can_read_on = self._can_read_on
         self._options = options.with_fixed({"group": group})
         self._fn = settings.fn
         self._is_on_loop = settings.is_on_loop
@@ -98,6 +99,7 @@ class Buffer(Generic[Item, T]):
         options = self._options
         args = (item,)
         self._tally.read += 1
+        self._group.size += 1
         if entry is not None and entry.row is not None:
             assert self.journal is not None
             self._add_settled(args, RETURNED, self.journal.load(entry.row))
@@ -168,6 +170,9 @@ class Buffer(Generic[Item, T]):
 
     # What the queue calls, on any thread
 
+    def _can_read_on(self) -> bool:
+        return self.room() > 0
+
     def _room_found(self, _: object) -> None:
         self.wake()
 
@@ -184,7 +189,8 @@ class Buffer(Generic[Item, T]):
         """Under the queue's lock."""
         if task._status == RAISED and self.error is None and self.engine.settings.patience:
             engine = self.engine
-            if error := snapshot.given_up(engine.settings.clock.now(), engine.scheduler, self._group):
+            has_untried = self.is_reading or not has_run(task)
+            if error := snapshot.given_up(engine.settings.clock.now(), self._group, has_untried):
                 self.stop_reading(error)
         if self._progress is not None and not _was_stopped(task):
             self._progress.count("succeeded" if task._status == RETURNED else "failed")
@@ -297,7 +303,9 @@ class Buffer(Generic[Item, T]):
         self._entries = {}
         self._in_turn.clear()
         self._read_ahead.clear()
-        group.source = group.store = None
+        group.source = None
+        group.store = None
+        group.can_read_on = bool
         if self.journal is not None:
             self.journal.close()
         if self._progress is not None:

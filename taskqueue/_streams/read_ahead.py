@@ -51,7 +51,7 @@ class ReadAhead(Generic[T]):
         """
         if self._buffersize is not None:
             return self._buffersize - given
-        window = self._window()
+        window = self._window() + self._group.look_ahead + self._group.suspects
         held_back = self._group.held_back
         if held_back and self._has_one_key:
             held_back = min(held_back, self._most_held_back(self._key))
@@ -102,7 +102,7 @@ class ReadAhead(Generic[T]):
         return held_back > 0 and held_back >= self._most_held_back(key)
 
     def _most_held_back(self, key: Hashable) -> int:
-        gate = self._lane.keys.get(key)
+        gate = self._lane.keys.gates.get(key)
         if gate is None or not gate.parked:
             return _WIDE  # They only back off, and the key's next item could start at once.
-        return int(max(self._least_window, min(self._window(), 2 * gate.slots)))
+        return int(max(self._least_window, min(self._window(), 2 * gate.slots))) + self._group.look_ahead

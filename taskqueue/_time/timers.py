@@ -53,11 +53,8 @@ class Timers(Generic[T]):
         self._blanks = 0
         self.earliest = heap[0][0] if heap else NEVER
 
-    def size(self) -> int:
-        return len(self._heap) - self._blanks
-
-    def before(self, when: float) -> list[T]:
-        return [timer[2] for timer in self._heap if timer[2] is not None and timer[0] <= when]
+    def __iter__(self) -> Iterator[T]:
+        return (timer[2] for timer in self._heap if timer[2] is not None)
 
     def _drop_leading_blanks(self) -> None:
         heap = self._heap

@@ -33,6 +33,7 @@ class Quota:
         window: The window's length in seconds, where it is stated.
         is_bucket: It refills steadily. Otherwise it may refill only at the reset.
         unit: The entry of a task's `cost` that it counts, or `None` for requests.
+        is_named: The server says which resource or bucket it is, so other endpoints may have another.
     """
 
     name: str
@@ -42,6 +43,7 @@ class Quota:
     window: float | None = None
     is_bucket: bool = False
     unit: str | None = None
+    is_named: bool = False
 
 
 @dataclass(slots=True)
@@ -60,6 +62,7 @@ class Outcome:
         status: The reply's status, or `None` if there was no reply.
         is_repeatable: Another try may succeed, and is safe.
         is_final: No retry may follow, whatever the user's own rule says.
+        is_global: The refusal is known to hold for all the server's endpoints.
         retry_in: Seconds before another try, or `None` if there must be none.
         refused_by: The limiters that take this failure for "too fast".
         failure: The failure as the user's rules and hooks see it.
@@ -76,6 +79,7 @@ class Outcome:
     status: int | None = None
     is_repeatable: bool = False
     is_final: bool = False
+    is_global: bool = False
     retry_in: float | None = None
     refused_by: Collection[object] = ()
     failure: Failure | None = None

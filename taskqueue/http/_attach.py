@@ -21,6 +21,7 @@ def attach(queue: Queue, client: object, key: Callable[[Any], Hashable] | None) 
         elif attachment.queue is not queue:
             attachment.queue = queue
             attachment.key = key
+        attachment.paid_retries = getattr(client, "max_retries", attachment.paid_retries)
         return
     what = f"the class {client.__name__}" if isinstance(client, type) else f"a {type(client).__name__}"
     raise TypeError(

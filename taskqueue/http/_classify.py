@@ -8,7 +8,7 @@ from .._values.failure import Failure
 from .._values.outcome import Kind, Outcome
 from ._connection import FINAL, Meaning, meaning_of
 from ._quotas import stated_quotas
-from ._refusals import REFUSED, judge, refusal_wait
+from ._refusals import REFUSED, is_global, judge, refusal_wait
 from ._reply import Reply, read_reply, status_of
 from ._route import Route, route_of
 
@@ -122,6 +122,7 @@ def fill_in(
         outcome.status = reply.status
         outcome.quotas = stated_quotas(reply.headers)
         meaning, outcome.wait = judge(reply, outcome.quotas)
+        outcome.is_global = meaning is not None and is_global(reply)
     if meaning is None and outcome.error is not None:
         if reply is None or reply.status < 300:  # An error may name the 200 whose body broke off.
             meaning = meaning_of(outcome.error)

@@ -60,6 +60,10 @@ class _Bodies:
 
     marks: Sequence[Mark]
 
+    @property
+    def has_inputs(self) -> bool:
+        return bool(self.marks)
+
     def prepare_retry(self, job: Job, outcome: Outcome) -> RetryGuard | None:
         source = _source_of(job)
         search = Search(job.fn, job.args, job.kwargs)
@@ -86,6 +90,7 @@ class _FilesAtRisk:
 
     failure: str
     files: list[object]
+    has_inputs: bool = True
 
     def prepare_retry(self, job: Job, outcome: Outcome) -> RetryGuard | None:
         return self

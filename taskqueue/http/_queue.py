@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from types import EllipsisType
 from typing import Any, TypeVar
 
+from .._admission.patience import PATIENCE, SHORT_PATIENCE
 from .._api.options import check_key
 from .._api.queue import TaskQueue
 from .._api.settings import ServerDefaults
@@ -18,8 +19,6 @@ from ._rules import HttpRules
 
 _RETRY = Retry(8, backoff=Backoff.exponential(0.25, max_delay=30, jitter=0.5))
 _MAX_COOLDOWN = 3600
-_PATIENCE = 15 * 60
-_PATIENCE_OUTSIDE_TASKS = 120  # The caller may be a web handler.
 
 Client = TypeVar("Client")
 
@@ -105,15 +104,17 @@ def http_queue(
     checks.hook("throttled", throttled)
     if options.get("per_key") is None:
         options.setdefault("rate", "auto")
+    given = None if patience is ... else checks.optional_seconds("patience", patience) or NEVER
     rules = HttpRules(idempotent, throttled)
     server = ServerDefaults(
         rules=rules,
         retry=_RETRY,
         has_default_retry=retry is ...,
-        patience=_PATIENCE if patience is ... else checks.optional_seconds("patience", patience) or NEVER,
+        patience=given or PATIENCE,
+        short_patience=given or SHORT_PATIENCE,
         finds_rates=options.get("rate") is not None,
         finds_caps=concurrency is not None,
     )
     retry = _RETRY if retry is ... else retry
-    outside = _PATIENCE_OUTSIDE_TASKS if patience is ... else None
+    outside = None if given else SHORT_PATIENCE  # A request outside any task may be a web handler's.
     return HttpQueue(rules, server, outside, concurrency, retry=retry, max_cooldown=max_cooldown, **options)

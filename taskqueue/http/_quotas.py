@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import lru_cache
 
 from .._values.outcome import Quota
@@ -58,8 +59,11 @@ def _field_quotas(headers: Mapping[str, str]) -> Iterator[Quota]:
         is_bucket = bool(counted) and window is None
         if is_bucket and not remaining and not reset:  # Empty and full at once is Azure's "unknown".
             continue
-        name = scope or next((headers[h] for h in _NAMING_HEADERS if headers.get(h)), _DEFAULT_NAME)
-        yield _quota(name, remaining, limit, reset, window, is_bucket, counted)
+        resource = None if scope else next(filter(None, map(headers.get, _NAMING_HEADERS)), None)
+        quota = _quota(
+            scope or resource or _DEFAULT_NAME, remaining, limit, reset, window, is_bucket, counted
+        )
+        yield quota if resource is None else replace(quota, is_named=True)
 
 
 def _fields_by_scope(headers: Mapping[str, str]) -> dict[str, dict[str, str]]:

@@ -41,6 +41,7 @@ class _Sign(NamedTuple):
 _EVENT = 0  # Stands for the status of an error inside a stream.
 _ERRORS = range(400, 600)
 _DAILY = r"quota_?id\W+\w{0,80}perday|limit '[^']{0,80} per day|daily (?:quota|limit) (?:exceeded|reached)"
+_SECONDARY_LIMIT = "secondary rate limit"
 
 # The first that fits decides.
 _SIGNS = (
@@ -58,7 +59,7 @@ _SIGNS = (
     # One request is larger than the whole limit: OpenAI, Groq, gRPC.
     _Sign(FINAL, (413, 429, _EVENT), "request_too_large", "request too large|message larger than max"),
     # GitHub, which may ban those who go on within a minute.
-    _Sign(REFUSED, (403, 429), phrase="secondary rate limit", wait=60.0),
+    _Sign(REFUSED, (403, 429), phrase=_SECONDARY_LIMIT, wait=60.0),
     # Google
     _Sign(REFUSED, (403,), "rateLimitExceeded userRateLimitExceeded RATE_LIMIT_EXCEEDED RESOURCE_EXHAUSTED"),
     # AWS
@@ -108,6 +109,13 @@ def judge(reply: Reply, quotas: tuple[Quota, ...]) -> tuple[Meaning | None, floa
         return meaning, _named_wait(reply, quotas)
     wait = refusal_wait(reply, quotas)
     return meaning, sign.wait if wait is None and sign else wait
+
+
+def is_global(reply: Reply) -> bool:
+    """Whether a refusal holds for all endpoints, as GitHub's secondary limit and Discord's global one do."""
+    headers = reply.headers
+    is_discords = headers.get("x-ratelimit-global") == "true" or headers.get("x-ratelimit-scope") == "global"
+    return is_discords or _SECONDARY_LIMIT in reply.body.lower()
 
 
 def refusal_wait(reply: Reply, quotas: tuple[Quota, ...]) -> float | None:

@@ -8,10 +8,11 @@ from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol
 
+from .._admission.parties import NOBODY
 from .._engine.sender import Sender
 from .._support.compat import contexts_awaiting
 from .._values.outcome import Kind, Outcome
-from . import _sdk
+from . import _party, _sdk
 from ._classify import fill_in
 from ._clients.exchange import Exchange
 from ._connection import meaning_of
@@ -40,6 +41,7 @@ class Attachment:
     def __init__(self, queue: Queue, key: Callable[[Any], Hashable] | None) -> None:
         self.queue = queue
         self.key = key
+        self.paid_retries = _sdk.USUAL_RETRIES
 
     def send_blocking(self, exchange: Exchange) -> Any:
         try:
@@ -50,71 +52,97 @@ class Attachment:
 
     async def send(self, exchange: Exchange) -> Any:
         """Gives the last response, or raises the client's last error or the queue's own."""
-        request = exchange.request
-        rules = self.queue._rules
-        host = host_of(request.url)
-        key: Hashable = host
-        if exchange.is_for_sdk:
-            _sdk.stop_second_try(request)
-        if self.key is not None:
-            key = self.key(request)
-        elif exchange.is_for_sdk:
-            key = _sdk.key_of(host, exchange.body())
+        host = host_of(exchange.request.url)
         holding = _HOLDING.get()
-        sender = self.queue._sender(key, holding)
-        if request.method not in IDEMPOTENT_METHODS and not (exchange.is_for_sdk or rules.idempotent):
-            sender.note_side_effect()
-        token = _HOLDING.set((*holding, sender)) if exchange.may_run_callers_code else None
+        sender = self._sender_of(exchange, host, holding)
+        if exchange.may_run_callers_code:
+            _HOLDING.set((*holding, sender))
         response = None
+        outcome = None
         try:
             while True:
-                if exchange.is_blocking:
-                    sender.wait()
-                else:
-                    loop = asyncio.get_running_loop()
-                    woken = sender.line_up(loop)
-                    if woken is not None:
-                        await woken
-                    sender.enter(loop)
+                try:
+                    if exchange.is_blocking:
+                        sender.wait()
+                    else:
+                        await sender.wait_async()
+                except Exception as error:
+                    if outcome is None or error is not outcome.error:
+                        raise
+                    # Patience has run out, and the failure that it waited to retry is its last.
+                    _note_last_failure(exchange, error if response is None else response)
+                    if response is None:
+                        raise
+                    return response
+                if response is not None:
+                    await exchange.discard(response)
+                    response = None
                 try:
                     response = await exchange.send()
                 except Exception as error:
-                    outcome = _read(exchange, rules, host, None, error)
+                    outcome = _read(exchange, self.queue._rules, host, None, error)
                     if not _record_failure(sender, exchange, outcome, error):
                         raise
                 else:
-                    outcome = await _read_response(exchange, rules, host, response)
+                    outcome = await _read_response(exchange, self.queue._rules, host, response)
                     if outcome.kind is _SUCCEEDED or not _record_failure(sender, exchange, outcome, response):
                         break
-                    await exchange.discard(response)
-                    response = None
+                    if exchange.is_open(response):  # Its connection must not wait with it.
+                        await exchange.discard(response)
+                        response = None
                 sender.release()
             success = outcome if outcome.kind is _SUCCEEDED else None
-            is_open = exchange.is_open(response)
-            if not is_open:
+            if not exchange.is_open(response):
                 sender.release(success)
-            else:
-                if success is not None:
-                    sender.record(success)
-                exchange.hand_over(response, sender.release)
+                return response
+            if success is not None:
+                sender.record(success)
+            exchange.hand_over(response, sender.release)
         except BaseException as error:
             replacement = sender.interruption(error)
             sender.abandon()
             if response is not None:
                 await exchange.discard(response)
             if exchange.is_for_sdk:
-                replacement = _sdk.passable(request, replacement or error) or replacement
+                replacement = _sdk.passable(exchange.request, replacement or error) or replacement
             if replacement is not None:
                 raise replacement from (replacement.__cause__ or error.__cause__)
             raise
         finally:
-            if token is not None:
+            outcome = None  # Its error's traceback has this frame.
+            if exchange.may_run_callers_code:
                 _HOLDING.set(holding)
-        if is_open:
-            _note_open(sender)
-            for context in () if exchange.is_blocking else contexts_awaiting(asyncio.current_task()):
-                context.run(_note_open, sender)
+        _note_open(sender)
+        for context in () if exchange.is_blocking else contexts_awaiting(asyncio.current_task()):
+            context.run(_note_open, sender)
         return response
+
+    def _sender_of(self, exchange: Exchange, host: str | None, holding: Sequence[Sender]) -> Sender:
+        request = exchange.request
+        key: Hashable = host
+        party = NOBODY
+        endpoint = ""
+        if exchange.is_for_sdk:
+            _sdk.stop_second_try(request)
+        if self.key is not None:
+            key = self.key(request)
+        else:
+            model = None
+            if exchange.is_for_sdk:
+                model = _party.model_in(exchange.body())
+                key = _party.key_of(host, model)
+            if model is None and request.method == "POST":
+                model = _party.model_of(exchange.path, exchange.body())
+            party = _party.party_of(exchange.credential, model)
+            endpoint = _party.endpoint_of(exchange.path)
+        sender = self.queue._sender(key, holding)
+        is_safe = request.method in IDEMPOTENT_METHODS or exchange.is_for_sdk or self.queue._rules.idempotent
+        sender.present(party, endpoint, bool(is_safe))
+        if not is_safe:
+            sender.note_side_effect()
+        elif exchange.is_for_sdk and self.queue._rules.idempotent is not False:
+            sender.note_paid_for(self.paid_retries)
+        return sender
 
 
 def _note_open(sender: Sender) -> None:
@@ -166,7 +194,15 @@ def _record_failure(sender: Sender, exchange: Exchange, outcome: Outcome, result
     outcome.is_final = is_left_to_sdk or not (never_left or exchange.rewind())
     if sender.record(outcome):
         return True
-    note_given_up(result)
-    if exchange.is_for_sdk and not is_left_to_sdk:
-        _sdk.forbid_second_try(result)
+    if is_left_to_sdk:
+        note_given_up(result)
+    else:
+        _note_last_failure(exchange, result)
     return False
+
+
+def _note_last_failure(exchange: Exchange, result: Any) -> None:
+    """Neither the task around the request nor its SDK is to try it again."""
+    note_given_up(result)
+    if exchange.is_for_sdk:
+        _sdk.forbid_second_try(result)

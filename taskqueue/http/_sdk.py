@@ -4,11 +4,8 @@ The queue retries what the server turned away or never got. The SDK is then told
 have been paid for, a POST that timed out or broke off, is left to the SDK, which knows its `max_retries`.
 """
 
-import json
 import sys
-from collections.abc import Hashable
 from concurrent.futures import CancelledError
-from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
@@ -18,18 +15,11 @@ from .._values.outcome import Kind, Outcome
 
 # These SDKs, and the many that are built like them, count their own retries in this header.
 RETRY_COUNT_HEADER = "x-stainless-retry-count"
+USUAL_RETRIES = 2  # Their `max_retries`, where only their inner client was attached.
 _OUR_ERRORS = (CancelledError, DeadlockError, GaveUp, QueueClosed, TaskTimeout)
 
 # The error that this caller's last request ended with, if the SDK is not to try that request again.
 _FINAL_ERROR: ContextVar[BaseException | None] = ContextVar("taskqueue.final_error", default=None)
-
-
-def key_of(host: str | None, body: bytes) -> Hashable:
-    """Each model has limits of its own."""
-    with suppress(ValueError, LookupError, TypeError, RecursionError):
-        if isinstance(model := json.loads(body)["model"], str):
-            return host, model
-    return host
 
 
 def retries_itself(outcome: Outcome, never_left: bool) -> bool:

@@ -44,7 +44,7 @@ def seconds_until(text: str, headers: Mapping[str, str]) -> float | None:
 
 
 def plausible(seconds: float) -> float | None:
-    return seconds if seconds <= LONGEST_WAIT else None
+    return round(seconds, 6) if seconds <= LONGEST_WAIT else None  # Less than a microsecond is no time.
 
 
 def _until(moment: float | None, headers: Mapping[str, str]) -> float | None:

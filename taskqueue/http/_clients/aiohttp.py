@@ -18,7 +18,7 @@ from aiohttp.helpers import TimeoutHandle, sentinel
 
 from ..._values.errors import TaskTimeout
 from .._reply import MOST_BODY
-from .exchange import Carrier, Exchange, require_fields
+from .exchange import Carrier, Exchange, credential_in, require_fields
 
 _SWITCHING_PROTOCOLS = 101
 _READER_FIELDS = ("_buffer", "_cursor", "_eof_callbacks", "_size")
@@ -75,6 +75,8 @@ class _Exchange(Exchange):
     def __init__(self, request: Any, handler: Callable[[Any], Awaitable[Any]], total: float | None) -> None:
         self.request = request
         self.may_run_callers_code = bool(request.body) and not self.body()
+        self.path = request.url.raw_path
+        self.credential = credential_in(request.headers)
         self._handler = handler
         self._total = total
         self._loop = asyncio.get_running_loop()

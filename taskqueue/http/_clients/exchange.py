@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
+from .._party import CREDENTIAL_HEADERS
+
 
 class Exchange(ABC):
     """One request, in a client's own terms.
@@ -13,12 +15,16 @@ class Exchange(ABC):
 
     Attributes:
         request: The client's own object, with a `method`, a `url` and `headers`.
+        path: That of its URL.
+        credential: The values of its headers that may hold one.
         is_blocking: Its caller is a thread, and no asyncio task.
         may_run_callers_code: It is blocking, or its body may come from a generator.
         is_for_sdk: An SDK made it that has retries of its own.
     """
 
     request: Any
+    path: str
+    credential: bytes
     is_blocking = False
     may_run_callers_code = True
     is_for_sdk = False
@@ -69,6 +75,10 @@ def require_fields(thing: object, *names: str) -> None:
                 f"attach() does not know this version of {package}: its {type(thing).__name__} has no "
                 f"`{name}`. Use a version that docs/sdk.md lists, or give the queue whole tasks instead."
             )
+
+
+def credential_in(headers: Any) -> bytes:
+    return "".join(str(headers.get(name, "")) for name in CREDENTIAL_HEADERS).encode(errors="replace")
 
 
 def position_of(file: Any) -> int | None:

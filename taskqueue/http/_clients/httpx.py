@@ -11,11 +11,13 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
+from .._party import CREDENTIAL_HEADERS
 from .._reply import MOST_BODY
 from .._sdk import RETRY_COUNT_HEADER
 from .exchange import Carrier, Exchange, position_of, require_fields, seek_back
 
 _RAW_SDK_RETRY_HEADER = RETRY_COUNT_HEADER.encode()
+_RAW_CREDENTIAL_HEADERS = frozenset(map(str.encode, CREDENTIAL_HEADERS))
 
 
 def attach(client: Any, carrier: Carrier, httpx: ModuleType) -> None:
@@ -36,7 +38,14 @@ class _Exchange(Exchange):
         self._httpx = httpx
         self._send_once = send_once
         self.request = request
-        self.is_for_sdk = _RAW_SDK_RETRY_HEADER in dict(request.headers.raw)
+        self.path = request.url.path
+        self.credential = b""
+        for name, value in request.headers.raw:  # httpx decodes slowly.
+            lowered = name.lower()
+            if lowered in _RAW_CREDENTIAL_HEADERS:
+                self.credential += value
+            elif lowered == _RAW_SDK_RETRY_HEADER:
+                self.is_for_sdk = True
         self._source = getattr(request.stream, "_stream", None)
         is_in_memory = type(self._source) is bytes
         self._position = None if is_in_memory else position_of(self._source)

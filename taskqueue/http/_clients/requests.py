@@ -15,7 +15,7 @@ import requests
 import urllib3
 
 from .._reply import MOST_BODY
-from .exchange import Carrier, Exchange, position_of, seek_back
+from .exchange import Carrier, Exchange, credential_in, position_of, seek_back
 
 
 def attach(session: Any, carrier: Carrier) -> None:
@@ -55,6 +55,8 @@ class _Exchange(Exchange):
         self._send_once = send_once
         self._is_streamed = is_streamed
         self.request = request
+        self.path = request.path_url.partition("?")[0]
+        self.credential = credential_in(request.headers)
         self._is_in_memory = isinstance(request.body, (bytes, bytearray, memoryview, str, list, type(None)))
         self._position = None if self._is_in_memory else position_of(request.body)
         self._raw: Any = None  # The response that has the connection.

@@ -1,0 +1,178 @@
+"""The gates of one lane's keys: making them, putting tickets behind them, and forgetting them."""
+
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from .._limits.interface import Found, Limit
+from .._limits.keys import KeyLimits
+from .gates import Counters, KeyGate, Noticeboard, ServerGate
+from .health import Health
+from .parties import Endpoints, Hosts, Party
+from .ticket import Ticket
+
+_MOST_REMEMBERED = 10_000
+_MOST_GROUP_GATES = 1000
+_NO_LIMITS = KeyLimits()
+
+
+class Memory(NamedTuple):
+    """All that is kept of a key that has been idle."""
+
+    counters: Counters
+    has_answered: bool = False
+    found: Found | None = None
+
+
+class Keys:
+    def __init__(self, board: Noticeboard, watches_servers: bool, has_parties: bool) -> None:
+        self.gates: dict[Hashable, KeyGate] = {}
+        self.memories: dict[Hashable, Memory] = {}
+        self._board = board
+        self._watches_servers = watches_servers
+        self._has_parties = has_parties
+        self._removals = 0
+
+    def __iter__(self) -> Iterator[KeyGate]:
+        """Every gate, those of parties included."""
+        for gate in list(self.gates.values()):
+            yield gate
+            if isinstance(gate, ServerGate):
+                yield from list(gate.parties.values())
+
+    def gate_of(self, key: Hashable, limits: KeyLimits) -> KeyGate:
+        if key not in self.gates:
+            memory = self.memories.pop(_name_in_memory(key), None) or Memory(Counters())
+            self.gates[key] = self._make(key, limits, memory)
+        return self.gates[key]
+
+    def _make(self, key: Hashable, limits: KeyLimits, memory: Memory) -> KeyGate:
+        if not self._watches_servers:
+            gate = KeyGate(self._board, memory.counters, key, limits)
+            gate.configure(limits.rate, limits.concurrency)
+            return gate
+        gate = ServerGate(self._board, memory.counters, key, limits, Health(memory.has_answered))
+        gate.found = memory.found
+        if self._has_parties:
+            gate.configure(*_limits_of(limits, is_for_party=False))
+        else:
+            gate.configure(limits.rate, limits.concurrency)
+            gate.hosts = Hosts() if key is None else None
+        gate.recall(memory.found)
+        return gate
+
+    def party_of(self, host: ServerGate, party: Party) -> ServerGate:
+        """A new one begins from what its host's others have found."""
+        if party not in host.parties:
+            gate = self._behind(host, party, Health())
+            gate.server = host
+            gate.endpoints = Endpoints() if party.endpoint is None else None
+            gate.configure(*_limits_of(host.key_limits, is_for_party=True))
+            gate.recall(host.latest_party.learnt() if host.latest_party else host.found)
+        return host.parties[party]
+
+    def stray_of(self, main: ServerGate, host: str | None) -> ServerGate:
+        """For those of the tasks with no key that call this host."""
+        assert main.hosts is not None
+        return main.parties.get(host) or self._behind(main, host, Health(main.hosts.has_answered(host)))
+
+    def _behind(self, outer: ServerGate, name: Hashable, health: Health) -> ServerGate:
+        gate = ServerGate(self._board, outer.counters, outer.key, _NO_LIMITS, health, outer, name)
+        outer.parties[name] = gate
+        return gate
+
+    # Tickets
+
+    def join(self, ticket: Ticket) -> None:
+        terms = ticket.terms
+        assert terms.key_limits is not None
+        gate = self.gates.get(terms.key) or self.gate_of(terms.key, terms.key_limits)
+        if terms.party is not None:
+            assert isinstance(gate, ServerGate)
+            gate.tickets += 1
+            gate = gate.parties.get(terms.party) or self.party_of(
+                gate, gate.credentials.party_of(terms.party)
+            )
+        _put_behind(ticket, gate)
+
+    def move(self, ticket: Ticket, gate: ServerGate) -> None:
+        """To another gate of the same key. It must not be parked, nor share the slot that it leaves."""
+        old = ticket.gate
+        assert old is not None
+        is_running = ticket.grant is not None and not ticket.grant.is_over
+        if old is not gate.outer:
+            _take_from(ticket, old)
+            old.running -= is_running
+            old.look_again()
+        _put_behind(ticket, gate)
+        gate.running += is_running
+
+    def leave(self, ticket: Ticket, gate: KeyGate) -> None:
+        ticket.gate = None
+        _take_from(ticket, gate)
+        if gate.outer is not None:
+            gate.outer.tickets -= 1
+        for each in gate.path:
+            if each.parked or each.stuck_tasks or not (each.tickets or each.has_idle_review):
+                self._board.changed[each] = None
+
+    # Forgetting
+
+    def forget(self, gate: KeyGate) -> None:
+        memory = Memory(gate.counters)
+        if isinstance(gate, ServerGate):
+            memory = Memory(gate.counters, gate.health.has_answered, gate.learnt() or gate.found)
+        outer = gate.outer
+        is_current = (outer.parties.get(gate.name) if outer else self.gates.get(gate.key)) is gate
+        gate.dismantle()
+        if is_current and outer is not None:
+            del outer.parties[gate.name]
+            if outer.latest_party is gate:
+                outer.latest_party = None
+                outer.found = memory.found
+            outer.look_again()
+        elif is_current:
+            del self.gates[gate.key]
+            self._remember(gate.key, memory)
+
+    def _remember(self, key: Hashable, memory: Memory) -> None:
+        name = _name_in_memory(key)
+        # Another object may come to have the same hash, so it must not inherit the counts.
+        self.memories[name] = memory if name is key else memory._replace(counters=Counters())
+        most = _MOST_REMEMBERED if self._watches_servers else _MOST_REMEMBERED // 10
+        if len(self.memories) > most:
+            del self.memories[next(iter(self.memories))]
+        self._removals += 1
+        if self._removals > max(most, 4 * len(self.gates)) or not self.gates:
+            self.gates = dict(self.gates)  # A dict never shrinks by itself.
+            self._removals = 0
+
+
+def _name_in_memory(key: Hashable) -> Hashable:
+    """Any object but these may be large, and is let go."""
+    return key if type(key) in (str, bytes, int, tuple) else (type(key), hash(key))
+
+
+def _limits_of(limits: KeyLimits, *, is_for_party: bool) -> tuple[tuple[Limit, ...], int | Limit | None]:
+    rates = tuple(rate for rate in limits.rate if rate.is_for_each_party is is_for_party)
+    cap = limits.concurrency
+    is_cap_for_party = isinstance(cap, Limit) and cap.is_for_each_party
+    return rates, cap if is_cap_for_party is is_for_party else None
+
+
+def _put_behind(ticket: Ticket, gate: KeyGate) -> None:
+    terms = ticket.terms
+    ticket.gate = gate
+    gate.tickets += 1
+    if terms.parent is not None and ticket.is_request:
+        gate.callers[terms.parent] = gate.callers.get(terms.parent, 0) + 1
+    if terms.group is not None:
+        used = terms.group.gates[ticket.is_request]
+        if len(used) < _MOST_GROUP_GATES:
+            used[gate.key, gate.name] = gate
+
+
+def _take_from(ticket: Ticket, gate: KeyGate) -> None:
+    gate.tickets -= 1
+    parent = ticket.terms.parent
+    if gate.callers and (requests := gate.callers.pop(parent, 0)) > 1:
+        gate.callers[parent] = requests - 1

@@ -1,0 +1,120 @@
+"""How long a held server is waited for. Waiting is in proportion to what it can save.
+
+By default that is 15 minutes. It is two minutes when
+
+1. nothing has ever succeeded there, and it does not even refuse;
+2. only items that may be to blame are left, and all but a few have been at fault before; or
+3. all other work is done, and this server had only a small part of the job.
+
+The last two need the program to be waiting for the end, unless every item has been at fault.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from .._values.outcome import Kind
+from .gates import ServerGate
+from .health import Health
+from .lane import Lane
+from .probes import REACH_STEPS, history_of
+from .ticket import Group, Ticket
+
+PATIENCE = 15 * 60.0
+SHORT_PATIENCE = 120.0
+FEW_ITEMS = 8
+SMALL_PART = 0.1  # Of a job.
+
+
+@dataclass(frozen=True)
+class Patience:
+    """Seconds. Any may be infinite.
+
+    Attributes:
+        hold: How long one hold may last.
+        short: The same in the three cases above. If the user gave a patience, it is that.
+        alone: For items that are at fault for all that anybody can tell, which must end some time.
+        named_wait: The longest wait that a server may name.
+    """
+
+    hold: float
+    short: float
+    alone: float
+    named_wait: float
+
+
+class Ending(Enum):
+    ITEMS_FAIL = auto()  # Those that were tried fail with their own errors, and the server is cleared.
+    SERVER_FAILS = auto()  # The same, but the server is given up, and with it the items that were not tried.
+    ALL_FAIL = auto()  # The server is given up, and all that wait fail with `GaveUp`.
+
+
+@dataclass(frozen=True)
+class Work:
+    """The work of a queue, as seen from one of its held gates."""
+
+    gate: ServerGate
+    lane: Lane
+    tasks: Lane
+    group: Group | None  # Of the item that has waited longest.
+    is_closing: bool
+
+    def ending(self, now: float, patience: Patience) -> Ending | None:
+        """`None` says to go on waiting."""
+        health = self.gate.health
+        waited = now - health.failing_since
+        if waited < min(patience.short, patience.alone):
+            return None
+        is_short_over = waited >= patience.short
+        has_untried = any(history_of(ticket) is None for ticket in self.items())
+        if health.may_be_the_items() and not has_untried:
+            in_doubt = sum(not history.faults for history in filter(None, map(history_of, self.items())))
+            if not in_doubt and waited >= patience.alone:
+                return Ending.ITEMS_FAIL
+            if (
+                in_doubt <= max(FEW_ITEMS, SMALL_PART * self._size())
+                and is_short_over
+                and self._is_end_awaited()
+            ):
+                return Ending.ITEMS_FAIL
+        may_be_a_run = health.may_be_the_items() and has_untried
+        is_still_looking = may_be_a_run and health.probes < REACH_STEPS
+        if is_short_over and not health.has_answered and not is_still_looking:
+            return Ending.SERVER_FAILS
+        if is_short_over and not _is_told_to_wait(health) and self._is_small_part_left(health):
+            return Ending.SERVER_FAILS
+        if waited < patience.hold:
+            return None
+        return Ending.ITEMS_FAIL if may_be_a_run and not health.untried_probes else Ending.ALL_FAIL
+
+    def items(self) -> Iterator[Ticket]:
+        """Those that wait for this gate. Any task that waits may turn out to have a request for it."""
+        yield from self.lane.waiting_for(self.gate)
+        if self.lane is not self.tasks:
+            yield from self.tasks.waiting_for(None)
+
+    def _is_end_awaited(self) -> bool:
+        return self.is_closing if self.group is None else not self.group.can_read_on()
+
+    def _size(self) -> int:
+        tasks = self.tasks
+        return self.group.size if self.group else tasks.counters.succeeded + tasks.waiting + tasks.running
+
+    def _is_small_part_left(self, health: Health) -> bool:
+        gate = self.gate
+        small_part = SMALL_PART * self._size()
+        if not self._is_end_awaited() or gate.counters.succeeded + gate.tickets >= small_part:
+            return False
+        if self.lane is not self.tasks and self.tasks.line.head() is not None:
+            return False
+        if any(other.tickets and not other.is_held() for other in self.lane.keys.gates.values()):
+            return False
+        # If every host has failed at once, it is the network, and much may depend on waiting for it.
+        left = self.tasks.waiting + self.tasks.running
+        return left < small_part or self.lane.latest_success > health.held_at_serial
+
+
+def _is_told_to_wait(health: Health) -> bool:
+    failure = health.last_failure
+    assert failure is not None
+    return bool(failure.wait) or (failure.kind is Kind.REFUSED and failure.status != 503)

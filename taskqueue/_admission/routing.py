@@ -1,0 +1,123 @@
+"""Moves a ticket to the gate that it belongs behind, as replies show whose limit is whose.
+
+`parties.py` has the rules, and the records that they keep.
+"""
+
+from .._values.outcome import Kind, Outcome
+from .gates import ServerGate
+from .health import HEALTHY
+from .keys import Keys
+from .parties import ANY_OTHER_ENDPOINT, LONG_STOP, Party, remember, stop_in
+from .ticket import Grant, Ticket
+
+# Endpoints
+
+
+def route(now: float, keys: Keys, ticket: Ticket, gate: ServerGate) -> bool:
+    """Move a request to its endpoint's gate, if it has one. Returns false if it must await a trial."""
+    endpoints = gate.endpoints
+    if endpoints is None or endpoints.stop is None:
+        return True
+    host = gate.server
+    name = endpoints.name_for(now, ticket.terms.endpoint)
+    if name is None:
+        return True
+    if endpoints.needs_trial(name):
+        if host.credentials.are_endpoints_one:
+            return True
+        if endpoints.trial is not None:
+            return False
+        endpoints.trial = ticket
+        ticket.terms.trial_for = gate
+    assert isinstance(gate.name, Party)
+    keys.move(ticket, keys.party_of(host, gate.name._replace(endpoint=name)))
+    return True
+
+
+def note_served(now: float, ticket: Ticket, gate: ServerGate, outcome: Outcome) -> None:
+    host = gate.server
+    host.latest_party = gate
+    host.credentials.refused = None
+    endpoints = gate.endpoints
+    if outcome.quotas or endpoints is None or ticket.terms.endpoint not in endpoints.served:
+        note_reply(now, ticket, gate, outcome)
+
+
+def note_reply(now: float, ticket: Ticket, gate: ServerGate, outcome: Outcome) -> None:
+    """Take in what a request's reply says of its endpoint."""
+    endpoint = ticket.terms.endpoint
+    is_refused = outcome.kind in (Kind.REFUSED, Kind.EXHAUSTED)
+    if ticket.terms.trial_for is not None:
+        end_trial(ticket, is_served=outcome.kind is Kind.SUCCEEDED)
+        gate.server.credentials.are_endpoints_one |= is_refused
+    endpoints = gate.endpoints
+    if endpoints is None:
+        return
+    is_news = endpoint not in endpoints.served
+    if outcome.kind is Kind.SUCCEEDED or outcome.quotas:
+        resource = next((quota.name for quota in outcome.quotas if quota.is_named), None)
+        remember(endpoints.served, endpoint, resource)
+    stop = stop_in(now, endpoint, outcome) if outcome.quotas or outcome.wait else None
+    if outcome.is_global:
+        endpoints.stop = None
+    elif stop is not None:
+        is_news = endpoints.note_stop(now, stop)
+    if is_news and endpoints.stop is not None:
+        gate.ask_all_again()
+
+
+def end_trial(ticket: Ticket, *, is_served: bool) -> None:
+    stopped = ticket.terms.trial_for
+    ticket.terms.trial_for = None
+    assert stopped is not None and stopped.endpoints is not None and ticket.gate is not None
+    assert isinstance(ticket.gate.name, Party)
+    stopped.endpoints.trial = None
+    if is_served:
+        stopped.endpoints.apart.add(ticket.gate.name.endpoint or ANY_OTHER_ENDPOINT)
+    stopped.ask_all_again()
+
+
+# Credentials
+
+
+def gate_refused(keys: Keys, grant: Grant, gate: ServerGate, outcome: Outcome, may_move: bool) -> ServerGate:
+    """Whose limit a refused request has met: its party's, or its host's."""
+    host = gate.server
+    claimed = grant.ticket.terms.party
+    assert claimed is not None
+    is_final = outcome.kind is Kind.EXHAUSTED or (outcome.wait or 0) > LONG_STOP
+    is_among_strangers = isinstance(gate.name, Party) and gate.name.credential != claimed.credential
+    if is_final and is_among_strangers and may_move:
+        gate = keys.party_of(host, claimed)
+        keys.move(grant.ticket, gate)
+    if outcome.kind is Kind.EXHAUSTED or gate.endpoints is None:
+        return gate
+
+    other, refused_at_serial = host.credentials.refused or (gate, 0)
+    assert isinstance(other, ServerGate)
+    if other is gate or not isinstance(other.name, Party) or other.name.model != claimed.model:
+        return gate
+    is_other_held = other.health.state is not HEALTHY or other.cooldown_until > grant.entered_at
+    is_first_call = not gate.health.has_answered and grant.serial > refused_at_serial
+    return host if is_other_held and is_first_call else gate
+
+
+# Hosts
+
+
+def gate_of_host(
+    keys: Keys, ticket: Ticket, main: ServerGate, outcome: Outcome, is_first: bool
+) -> ServerGate:
+    """For a task with no key that has failed."""
+    hosts = main.hosts
+    assert hosts is not None
+    if is_first:  # Or a dead host's retries would soon be most of the replies.
+        hosts.note_reply(outcome.host)
+    if outcome.kind is Kind.REFUSED:
+        remember(hosts.served, outcome.host, None)
+    if hosts.speaks_for_all(outcome.host):
+        main.health.has_answered = hosts.has_answered(outcome.host)
+        return main
+    stray = keys.stray_of(main, outcome.host)
+    keys.move(ticket, stray)
+    return stray
