@@ -44,7 +44,7 @@ soak:
 	for python in $$(bash .ci/pythons); do $(MAKE) soak-one PYTHON=$$python || exit; done
 
 soak-one: $(VENVS)-test-core/ready
-	TASKQUEUE_SOAK=1 $(<D)/bin/python -m pytest -q tests/*/test_state_machine.py
+	TASKQUEUE_SOAK=1 $(<D)/bin/python -m pytest -q tests/*/test_state_machine.py tests/http/test_any_trouble.py
 	$(<D)/bin/python -m tests.soak.storm $(OPERATIONS)
 	$(<D)/bin/python -m tests.soak.storm $$(($(OPERATIONS) / 5)) --uvloop
 

@@ -6,16 +6,16 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.stateful import run_state_machine_as_test
 
-_IS_SOAK = bool(os.environ.get("TASKQUEUE_SOAK"))
+IS_SOAK = bool(os.environ.get("TASKQUEUE_SOAK"))
 
-machine_timeout = pytest.mark.timeout(3600 if _IS_SOAK else 300)
+machine_timeout = pytest.mark.timeout(3600 if IS_SOAK else 300)
 
 
 def run_machine(machine, *, runs, soak_runs, steps):
     chosen = settings(
-        max_examples=soak_runs if _IS_SOAK else runs,
+        max_examples=soak_runs if IS_SOAK else runs,
         stateful_step_count=steps,
-        derandomize=not _IS_SOAK,
+        derandomize=not IS_SOAK,
         deadline=None,
         database=None,
         suppress_health_check=list(HealthCheck),
