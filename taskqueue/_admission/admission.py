@@ -287,6 +287,9 @@ class Admission:
     def _take_key_slots(self, now: float, grant: Grant, line: Line[Ticket], innermost: KeyGate) -> None:
         ticket = grant.ticket
         innermost.counters.started += 1
+        lane = self.lanes[ticket.is_request]
+        if line is not lane.scouts and not innermost.is_held():
+            lane.front = ticket.terms.seniority or ticket.number
         for gate in innermost.path:
             if not (ticket.terms.is_borrowing and self.loans.borrow_key_slot(ticket, gate)):
                 gate.running += 1
@@ -341,14 +344,25 @@ class Admission:
         if isinstance(gate, ServerGate) and self.holds is not None:
             lane.latest_success = grant.serial
             gate.served_at = now
+            gate.server.served_serial = grant.serial
             self.holds.note_served(now, grant, outcome, gate)
             if ticket.is_request:
                 routing.note_served(now, ticket, gate, outcome)
                 self.task_slots.note_served(now, gate)
-        if grant.unfinished:
+        if grant.open_reply is not None:
+            self._tell_of_headers(now, grant, outcome)
+        elif grant.unfinished:
             self.tell_limiters(now, grant, outcome)
         if self.reporter.listeners:
             self.reporter.ended("succeeded", ticket, now)
+
+    def _tell_of_headers(self, now: float, grant: Grant, outcome: Outcome) -> None:
+        permits = grant.unfinished
+        grant.unfinished = [permit for permit in permits if permit.limiter.awaits_body]
+        for permit in permits:
+            if not permit.limiter.awaits_body:
+                permit.limiter.finish(permit, outcome if self.is_open else None, now)
+                self.parking.note_moved_on(grant.ticket)
 
     def tell_limiters(self, now: float, grant: Grant, outcome: Outcome | None) -> None:
         """With no outcome, the start says nothing about the server. Nor does any during a pause."""
@@ -366,7 +380,7 @@ class Admission:
         lane = self.lanes[ticket.is_request]
         gate = ticket.gate
         if grant.unfinished:
-            self.tell_limiters(now, grant, None)
+            self.tell_limiters(now, grant, grant.open_reply)
         if grant.awaits_entry:
             self._stop_expecting(grant)
         if is_retried and grant.retry_in:
@@ -402,9 +416,9 @@ class Admission:
         history = grant.history
         is_awaited = ticket.is_request or ticket.terms.group is not None
         if history.faults:
-            # It stands behind some that have yet to come, so that bad items get only a small share.
+            # It lets some others go first, so that bad items get only a small share.
             self._count_suspect(grant, 1)
-            ticket.number = self.numbers + _PLACES_PER_SUSPECT * lane.suspects
+            ticket.number = lane.front + _PLACES_PER_SUSPECT * lane.suspects
             if ticket.is_request:
                 ticket.terms.seniority = 0
         elif history.has_given_way or not (is_awaited or history.keeps_place):

@@ -8,7 +8,7 @@ from .._values.outcome import Kind, Outcome
 from . import routing
 from .admission import Admission
 from .gates import Counters, KeyGate, ServerGate
-from .health import GIVEN_UP, HEALTHY, HELD, TROUBLE, History
+from .health import GIVEN_UP, HEALTHY, HELD, TROUBLE, History, gap_after
 from .probes import history_of
 from .ticket import Grant, Ticket
 
@@ -18,7 +18,7 @@ def judge(admission: Admission, now: float, grant: Grant, outcome: Outcome, may_
     ticket = grant.ticket
     outcome.duration = now - grant.entered_at
     history = grant.history = history_of(ticket) or History(now)
-    was_at_fault = history.faults > 0
+    was_at_fault = history.faults > 0 or history.is_on_last_try
 
     gate = ticket.gate
     retry_in = outcome.retry_in if may_retry and not history.is_on_last_try else None
@@ -73,15 +73,18 @@ def _wait_out_trouble(
         return 0.0  # The hold does the waiting.
     times = ticket.terms.retry.times
     if history.last.kind is Kind.REFUSED:
-        is_hopeless = history.backoffs >= times and now - history.first_at > patience.hold
-        return None if is_hopeless else backoff
+        is_hopeless = history.failures > times and now - history.first_at > patience.hold
+        if is_hopeless:
+            return None
+        # A refusal is not the item's doing, so one that is unlucky must not wait ever longer for it.
+        return 0.0 if history.last.wait else min(backoff, gap_after(now - history.first_at))
     if history.spent + history.faults > times:
         return None
     if not health.is_one_item() or history not in health.witnesses:
         return backoff
     time_left = health.failing_since + patience.alone - now
-    if time_left > 0:
-        return min(backoff, time_left)
+    if time_left > 0:  # Its last try comes at the end of that time.
+        return time_left if history.backoffs + 1 >= times else min(backoff, time_left)
     if not admission.tasks.waiting:  # Otherwise the next item shows whether it was the server.
         health.recover()
     return None
@@ -107,14 +110,21 @@ def _tell_health(
         routing.note_reply(now, ticket, gate, outcome)
         if outcome.wait or kind is Kind.EXHAUSTED or (kind is Kind.REFUSED and outcome.status != 503):
             gate = routing.gate_refused(keys, grant, gate, outcome, ticket not in admission.loans.shared)
-            gate.server.credentials.refused = gate, admission.serials
+            routing.note_refused(now, gate, admission.serials)
+            if gate is not gate.server:
+                _end_hold(gate.server)  # It is up.
         else:
-            if gate.health.state is HELD and kind is not Kind.REFUSED:  # It no longer refuses.
-                gate.health.recover()
-                gate.look_again()
+            if kind is not Kind.REFUSED:
+                _end_hold(gate)  # It no longer refuses.
             gate = gate.server
     _note_failure(admission, now, grant, outcome, gate)
     return gate
+
+
+def _end_hold(gate: ServerGate) -> None:
+    if gate.health.state is HELD:
+        gate.health.recover()
+        gate.look_again()
 
 
 def _note_failure(admission: Admission, now: float, grant: Grant, outcome: Outcome, gate: ServerGate) -> None:
@@ -138,6 +148,7 @@ def _note_failure(admission: Admission, now: float, grant: Grant, outcome: Outco
         health.give_up(now, reason, admission.serials, outcome)
     else:
         item = _item_of(grant)
+        grant.history.was_overtaken |= gate.served_serial > grant.serial
         health.note_failure(now, outcome, grant.history, item, grant.serial, admission.serials, is_probe)
         code = identity_of(ticket.fn)
         is_repeatable = outcome.retry_in is not None and not ticket.is_request

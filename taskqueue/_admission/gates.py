@@ -258,6 +258,7 @@ class ServerGate(KeyGate):
     """A key's gate in a queue that watches its servers, or the gate of one of that key's parties."""
 
     served_at = -NEVER
+    served_serial = 0  # That of the latest call to succeed.
     found: Found | None = None  # By a party that has been forgotten.
     latest_party: "ServerGate | None" = None  # The last to be served.
     endpoints: Endpoints | None = None  # Of a party.
@@ -288,6 +289,15 @@ class ServerGate(KeyGate):
 
     def is_held(self) -> bool:
         return self.health.state is not HEALTHY
+
+    def is_stuck(self, now: float) -> bool:
+        """Whether it lets nothing through for now, whatever its outer gate does."""
+        stop = self.endpoints.stop if self.endpoints else None
+        return self.is_held() or self.cooldown_until > now or (stop is not None and stop.until > now)
+
+    def is_stray(self) -> bool:
+        """Whether it is that of one host among the many that the tasks with no key call."""
+        return self.outer is not None and self.outer.hosts is not None
 
     def quiet_at(self) -> float:
         return max(super().quiet_at(), self.health.quiet_at(), self.served_at + STALE_AFTER)

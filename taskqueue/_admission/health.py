@@ -2,9 +2,9 @@
 
 1. Three failures in a row *hold* a server, until a success. One *probe* goes at a time. After each false
    alarm, it takes twice as many.
-2. A failure is the item's own, and spends a retry, if a call that started later then succeeds before a probe
-   with another item has failed. A refusal never is. An item that is at fault twice is *bad*, and its
-   further failures say nothing about the server.
+2. A failure is the item's own, and spends a retry, if a call that started later then succeeds, unless that
+   ends a hold in which probes have failed too. A refusal never is. An item that is at fault twice is *bad*,
+   and its further failures say nothing about the server.
 3. An item can cause a 500, a 502, a 504 or a timeout. So those hold nobody while it alone gets them.
 4. When waiting cannot help, or `patience.py` says that it is no longer worth it, the server is *given up*.
    What waits fails unsent, and a probe now and then may still end that.
@@ -22,6 +22,7 @@ from .._values.outcome import Kind, Outcome
 FAILURES_TO_HOLD = 3  # Two happen by chance too often.
 MOST_FAILURES_TO_HOLD = 200
 FAULTS_OF_A_BAD_ITEM = 2  # Any item may be the last to fail as an outage ends.
+REACH_STEPS = 6  # So many probes reach as far ahead as any do. See `probes.py`.
 MANY_IN_A_ROW = 50  # For failures that are likely to be about one item, as a 401, a 402 or a bad item's is.
 # The gap between probes is this share of the time held so far, so little is lost at the hold's end.
 GAP_SHARE = 0.4
@@ -53,7 +54,9 @@ class History:
     last: Outcome | None = None
     spent: int = 0  # The retries that it has used up, other than by `faults`.
     faults: int = 0  # The failures that have proved to be its own.
+    failures: int = 0
     backoffs: int = 0
+    was_overtaken: bool = False  # A call that started after one of its failures has succeeded.
     has_given_way: bool = False  # Its task was stopped to free a slot, and its next requests carry this on.
     is_on_last_try: bool = False
 
@@ -69,6 +72,10 @@ class History:
 
 def item_may_cause(outcome: Outcome) -> bool:
     return outcome.kind in (Kind.TIMED_OUT, Kind.SERVER_ERROR) or outcome.status == 502
+
+
+def gap_after(seconds: float) -> float:
+    return max(SHORTEST_GAP, GAP_SHARE * seconds)
 
 
 class Health:
@@ -93,6 +100,8 @@ class Health:
         self.probe_at = -NEVER  # When the next may go.
         self.held_since = NEVER
         self.held_at_serial = 0
+        self.first_failed_serial = 0  # Of the first call to fail since a success,
+        self.failed_serial = 0  # and of the latest.
         self.gave_up_because = ""
         self._failures = 0
         self._bad_failures = 0
@@ -103,9 +112,11 @@ class Health:
 
     def note_success(self, serial: int, is_probe: bool) -> None:
         self.has_answered = True
+        was_outage = self.probes > 0 and serial > self.held_at_serial
         for history, failed_serial in list(self.unjudged.items()):
             if failed_serial < serial:
-                history.faults += 1
+                history.was_overtaken |= self.probes < REACH_STEPS
+                history.faults += not was_outage
                 del self.unjudged[history]
         # Calls that were under way when the credit ran out do not show that it is back.
         if self.state is GIVEN_UP and serial <= self.held_at_serial:
@@ -127,23 +138,31 @@ class Health:
         is_probe: bool,
     ) -> None:
         """For a kind in `TROUBLE`. `item` is that of the task around a nested call, or else its own."""
+        if is_probe and self.last_failure is not None and self.last_failure.kind not in TROUBLE:
+            self.recover()  # It was given up for its credit or credentials, and says no more of that.
+            is_probe = False
         self.is_calm = False
         self._active_at = now
+        self.failed_serial = serial
+        if not self._failures:
+            self.first_failed_serial = serial
+        history.failures += 1
         if outcome.kind is Kind.REFUSED:
             self.has_answered = True
+        elif history.is_on_last_try:
+            return
         elif history.is_bad and self.state is HEALTHY:
             history.faults += 1
             self._bad_failures += 1
             if self._bad_failures < MANY_IN_A_ROW:  # Beyond that, a hold ends them all sooner.
                 return
         if is_probe:
-            self.unjudged.clear()
             self.probes += 1
             self.untried_probes += history.last is None
             self.reach_step += 1
             self._failures_to_hold = FAILURES_TO_HOLD
         if outcome.kind is not Kind.REFUSED:
-            self.unjudged[history] = serial
+            self.unjudged.setdefault(history, serial)
         self._failures += 1
         self.witnesses.add(item)
         has_waited_in_vain = self._note_wait(now, outcome)
@@ -160,7 +179,8 @@ class Health:
         """Patience runs from the end of the first named wait. Returns whether this call came after that."""
         has_named_a_wait = self.named_until >= self.failing_since
         has_waited_in_vain = has_named_a_wait and now - outcome.duration >= self.failing_since
-        self.failing_since = min(self.failing_since, now)
+        if not has_named_a_wait:
+            self.failing_since = min(self.failing_since, now)
         if outcome.wait:
             self.named_until = max(self.named_until, now + outcome.wait)
             if not has_named_a_wait:
@@ -192,6 +212,9 @@ class Health:
     def may_be_the_items(self) -> bool:
         return self.last_failure is not None and item_may_cause(self.last_failure)
 
+    def has_failed_for(self, seconds: float, now: float) -> bool:
+        return now >= self.failing_since + seconds
+
     def is_one_item(self) -> bool:
         return len(self.witnesses) == 1 and self.may_be_the_items()
 
@@ -212,7 +235,7 @@ class Health:
     def _plan_probe(self, now: float) -> None:
         if self.probe is not None:
             return
-        gap = min(max(SHORTEST_GAP, GAP_SHARE * (now - self.held_since)), LONGEST_GAP)
+        gap = min(gap_after(now - self.held_since), LONGEST_GAP)
         if self.state is GIVEN_UP:
             self.probe_at = max(now + LONGEST_GAP, self.named_until)
         else:

@@ -5,10 +5,9 @@ from .._time.clock import NEVER
 from .._values.outcome import Kind, Outcome
 from . import probes
 from .gates import KeyGate, ServerGate
-from .health import GIVEN_UP, HEALTHY, HELD
+from .health import GIVEN_UP, HEALTHY, HELD, REACH_STEPS
 from .lane import Lane
 from .parking import Parking
-from .parties import remember
 from .patience import Ending, Patience, Work
 from .reporter import Reporter
 from .ticket import Grant, Ticket
@@ -32,12 +31,12 @@ class Holds:
         """Returns whether that has ended the hold, or the wait of some of its tickets."""
         lane = self._lanes[head.is_request]
         health = gate.health
-        work = Work(gate, lane, self._lanes[0], head.terms.group, self.is_closing)
-        ending = work.ending(now, self.patience)
+        work = Work(now, gate, lane, self._lanes[0], head.terms.group, self.is_closing)
+        ending = work.ending(self.patience)
         if ending is None:
             return False
         if ending is not Ending.ALL_FAIL:
-            self._fail_those_tried(now, work)
+            self._fail_those_tried(now, work, ending)
         if ending is Ending.ITEMS_FAIL:
             health.recover()
             health.untried_probes = 1  # If the next ones fail as well, it is the server after all.
@@ -53,14 +52,18 @@ class Holds:
         gate.look_again()
         return True
 
-    def _fail_those_tried(self, now: float, work: Work) -> None:
-        for witness in work.gate.health.witnesses:  # Some of them may be in flight.
+    def _fail_those_tried(self, now: float, work: Work, ending: Ending) -> None:
+        health = work.gate.health
+        for witness in health.witnesses:  # Some of them may be in flight.
             witness.is_on_last_try = True
         for ticket in list(work.items()):
             history = probes.history_of(ticket)
             if history is None or history.last is None:
                 continue
-            if ticket.is_request is work.lane.is_for_requests and ticket.grant is not None:
+            was_probe = ticket.grant is not None and ticket.grant.serial > health.held_at_serial
+            if ending is Ending.ITEMS_FAIL and not (was_probe or history.is_bad):
+                history.is_on_last_try = True  # Its failure is old, and may have been the server's.
+            elif ticket.is_request is work.lane.is_for_requests and ticket.grant is not None:
                 work.lane.owner.end_with(now, ticket, history.last)
             elif history.has_given_way:  # Only the task itself can turn that failure into its own error.
                 history.is_on_last_try = True
@@ -102,7 +105,7 @@ class Holds:
     def look_further(self, ticket: Ticket, gate: ServerGate) -> None:
         """A hold has begun, or a probe has failed. See that the next probe can come from further ahead."""
         health = gate.health
-        may_have_other_hosts = not health.has_answered and health.probes < probes.REACH_STEPS
+        may_have_other_hosts = not health.has_answered and health.probes < REACH_STEPS
         if not (health.may_be_the_items() or (may_have_other_hosts and ticket.is_request)):
             return
         reach = probes.reach_of(health)
@@ -126,8 +129,7 @@ class Holds:
         is_nested = ticket.terms.parent is not None and not ticket.is_request
         is_a_call = outcome.status is not None or not is_nested or grant.function in gate.health.repeatable
         if gate.hosts is not None:
-            if outcome.host not in gate.hosts.served:
-                remember(gate.hosts.served, outcome.host, None)
+            gate.hosts.note_served(outcome.host)
             if is_a_call and not self._speaks_for_all(now, grant, outcome, gate):
                 return
         if not is_a_call:  # It may be a helper, or a block whose task has yet to look at the reply.
@@ -147,7 +149,8 @@ class Holds:
         if outcome.host is None or main.hosts.speaks_for_all(outcome.host):
             return True
         outcome.quotas = ()
-        return False
+        failure = main.health.last_failure
+        return failure is not None and not main.hosts.stops_all(failure.host)
 
     def _note_success(self, now: float, grant: Grant, outcome: Outcome, gate: ServerGate) -> None:
         health = gate.health

@@ -48,6 +48,7 @@ class Lane(LimitedGate):
         self.backing_off = 0
         self.suspects = 0  # Of those in a line: the retries of items that have been at fault.
         self.latest_success = 0  # A serial number.
+        self.front = 0  # The place in line of the latest ticket to start in its turn, behind a key's gate.
         self.last_shut_key: KeyGate | None = None
         self.serves = [self]  # The lanes whose tickets pass its limiters.
         self._sites = sites

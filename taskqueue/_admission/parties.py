@@ -101,7 +101,7 @@ class Credentials:
 
     seen: dict[Hashable, None] = field(default_factory=dict)
     are_endpoints_one: bool = False
-    # The gate that was last refused, and the latest serial number then, until any party is served.
+    # A gate that was refused, and the latest serial number then, until any party is served.
     refused: tuple[object, int] | None = None
 
     def party_of(self, claimed: Party) -> Party:
@@ -115,11 +115,21 @@ class Hosts:
     """Those that the tasks with no key call, as far as their results show."""
 
     def __init__(self) -> None:
-        self.served: dict[str | None, None] = {}  # `None` stands for a success that showed no host.
+        self.served: dict[str | None, int] = {}  # How often. `None` stands for a success that showed no host.
+        self._served_in_all = 0
         self._recent: deque[str | None] = deque(maxlen=RECENT_REPLIES)
 
     def note_reply(self, host: str | None) -> None:
         self._recent.append(host)
+
+    def note_served(self, host: str | None) -> None:
+        remember(self.served, host, self.served.get(host, 0) + 1)
+        self._served_in_all += 1
+
+    def stops_all(self, host: str | None) -> bool:
+        """Whether its outage is the job's. A crawl's pages may come sorted by host, so this looks far back."""
+        is_one_of_many = len(self.served) > 2 and 2 * self.served.get(host, 0) < self._served_in_all
+        return self.speaks_for_all(host) and (host is None or not is_one_of_many)
 
     def has_answered(self, host: str | None) -> bool:
         return host in self.served or None in self.served or (host is None and bool(self.served))

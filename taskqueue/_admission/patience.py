@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from .._values.outcome import Kind
-from .gates import ServerGate
-from .health import Health
+from .gates import KeyGate, ServerGate
+from .health import REACH_STEPS, Health
 from .lane import Lane
-from .probes import REACH_STEPS, history_of
+from .probes import history_of
 from .ticket import Group, Ticket
 
 PATIENCE = 15 * 60.0
@@ -53,29 +53,29 @@ class Ending(Enum):
 class Work:
     """The work of a queue, as seen from one of its held gates."""
 
+    now: float
     gate: ServerGate
     lane: Lane
     tasks: Lane
     group: Group | None  # Of the item that has waited longest.
     is_closing: bool
 
-    def ending(self, now: float, patience: Patience) -> Ending | None:
+    def ending(self, patience: Patience) -> Ending | None:
         """`None` says to go on waiting."""
         health = self.gate.health
-        waited = now - health.failing_since
-        if waited < min(patience.short, patience.alone):
+        is_short_over = health.has_failed_for(patience.short, self.now)
+        is_alone_over = health.has_failed_for(patience.alone, self.now)
+        is_all_over = health.has_failed_for(patience.hold, self.now)
+        if not (is_short_over or is_alone_over):
             return None
-        is_short_over = waited >= patience.short
         has_untried = any(history_of(ticket) is None for ticket in self.items())
         if health.may_be_the_items() and not has_untried:
-            in_doubt = sum(not history.faults for history in filter(None, map(history_of, self.items())))
-            if not in_doubt and waited >= patience.alone:
+            blameless = [it for it in map(history_of, self.items()) if it is not None and not it.faults]
+            if is_alone_over and not blameless:
                 return Ending.ITEMS_FAIL
-            if (
-                in_doubt <= max(FEW_ITEMS, SMALL_PART * self._size())
-                and is_short_over
-                and self._is_end_awaited()
-            ):
+            in_doubt = sum(not history.was_overtaken for history in blameless)
+            are_few = in_doubt <= max(FEW_ITEMS, SMALL_PART * self._size())
+            if are_few and (is_all_over or (is_short_over and self._is_end_awaited())):
                 return Ending.ITEMS_FAIL
         may_be_a_run = health.may_be_the_items() and has_untried
         is_still_looking = may_be_a_run and health.probes < REACH_STEPS
@@ -83,13 +83,16 @@ class Work:
             return Ending.SERVER_FAILS
         if is_short_over and not _is_told_to_wait(health) and self._is_small_part_left(health):
             return Ending.SERVER_FAILS
-        if waited < patience.hold:
+        if not is_all_over:
             return None
         return Ending.ITEMS_FAIL if may_be_a_run and not health.untried_probes else Ending.ALL_FAIL
 
     def items(self) -> Iterator[Ticket]:
-        """Those that wait for this gate. Any task that waits may turn out to have a request for it."""
-        yield from self.lane.waiting_for(self.gate)
+        """Those that wait for this gate, and not their party's. Any task may yet have a request for it."""
+        for ticket in self.lane.waiting_for(self.gate):
+            own = ticket.gate
+            if own is self.gate or not (isinstance(own, ServerGate) and own.is_stuck(self.now)):
+                yield ticket
         if self.lane is not self.tasks:
             yield from self.tasks.waiting_for(None)
 
@@ -103,15 +106,26 @@ class Work:
     def _is_small_part_left(self, health: Health) -> bool:
         gate = self.gate
         small_part = SMALL_PART * self._size()
-        if not self._is_end_awaited() or gate.counters.succeeded + gate.tickets >= small_part:
+        # A stray's successes may have shown no host, so it may just as well have never answered.
+        served = 0 if gate.is_stray() else gate.counters.succeeded
+        if not (self._is_end_awaited() or gate.is_stray()) or served + gate.tickets >= small_part:
             return False
         if self.lane is not self.tasks and self.tasks.line.head() is not None:
             return False
-        if any(other.tickets and not other.is_held() for other in self.lane.keys.gates.values()):
+        if any(map(_has_work_going, self.lane.keys.gates.values())):
             return False
         # If every host has failed at once, it is the network, and much may depend on waiting for it.
         left = self.tasks.waiting + self.tasks.running
-        return left < small_part or self.lane.latest_success > health.held_at_serial
+        has_failed_beside_others = (
+            health.first_failed_serial < self.lane.latest_success < health.failed_serial
+        )
+        return left < small_part or has_failed_beside_others
+
+
+def _has_work_going(gate: KeyGate) -> bool:
+    assert isinstance(gate, ServerGate)
+    strays = (it for it in gate.parties.values() if it.is_stray())
+    return not gate.is_held() and gate.tickets > sum(stray.tickets for stray in strays)
 
 
 def _is_told_to_wait(health: Health) -> bool:

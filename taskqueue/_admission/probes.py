@@ -10,14 +10,13 @@ from itertools import chain, islice
 
 from .._support.log import identity_of
 from .gates import ServerGate
-from .health import FAILURES_TO_HOLD, STALE_AFTER, Health, History
+from .health import FAILURES_TO_HOLD, REACH_STEPS, STALE_AFTER, Health, History
 from .lane import Lane
 from .line import Line, rank_of
 from .ticket import Grant, Ticket
 
 # Probes come from 3, 15, 63, 255 and 1023 places ahead, then from the front, and so round again.
 REACH_FACTOR = 4
-REACH_STEPS = 6
 FURTHEST = REACH_FACTOR ** (REACH_STEPS - 1)
 
 
@@ -43,7 +42,8 @@ def choose_probe(
     for party in gate.parties.values():
         lines += party.parked.values()
     tickets = [it for it in _nearest(lines) if _is_for(it, gate) and it.site is head.site]
-    tried = sorted(filter(history_of, tickets), key=_doubts_about)
+    # A fault may have been a mistake, so the least tried have every other turn.
+    tried = sorted(filter(history_of, tickets), key=_failures_of if health.probes % 2 else _doubts_about)
     fresh = [ticket for ticket in tickets if history_of(ticket) is None]
     safe = [ticket for ticket in fresh if _is_known_to_repeat(ticket, health)]
     if not health.may_be_the_items():
@@ -63,9 +63,14 @@ def _nearest(lines: Iterable[Line[Ticket]]) -> list[Ticket]:
     return sorted((ticket for ticket in nearest if not ticket.terms.is_borrowing), key=rank_of)
 
 
+def _failures_of(ticket: Ticket) -> int:
+    history = history_of(ticket)
+    return history.failures if history else 0
+
+
 def _doubts_about(ticket: Ticket) -> tuple[int, int]:
     history = history_of(ticket)
-    return history.faults if history else 0, ticket.grant.number if ticket.grant else 0
+    return history.faults if history else 0, _failures_of(ticket)
 
 
 def _doubts_about_refusal(ticket: Ticket) -> tuple[int, int]:

@@ -102,6 +102,14 @@ def gate_refused(keys: Keys, grant: Grant, gate: ServerGate, outcome: Outcome, m
     return host if is_other_held and is_first_call else gate
 
 
+def note_refused(now: float, gate: ServerGate, latest_serial: int) -> None:
+    """The first party to be refused stays on record for as long as it is stuck."""
+    credentials = gate.server.credentials
+    first = credentials.refused[0] if credentials.refused else None
+    if not (isinstance(first, ServerGate) and first.is_stuck(now)):
+        credentials.refused = gate, latest_serial
+
+
 # Hosts
 
 
@@ -113,9 +121,11 @@ def gate_of_host(
     assert hosts is not None
     if is_first:  # Or a dead host's retries would soon be most of the replies.
         hosts.note_reply(outcome.host)
-    if outcome.kind is Kind.REFUSED:
-        remember(hosts.served, outcome.host, None)
-    if hosts.speaks_for_all(outcome.host):
+    is_refused = outcome.kind is Kind.REFUSED
+    if is_refused:
+        remember(hosts.served, outcome.host, hosts.served.get(outcome.host, 0))
+    is_about_limits = is_refused and (outcome.status != 503 or not main.is_held())
+    if hosts.speaks_for_all(outcome.host) if is_about_limits else hosts.stops_all(outcome.host):
         main.health.has_answered = hosts.has_answered(outcome.host)
         return main
     stray = keys.stray_of(main, outcome.host)

@@ -67,10 +67,7 @@ class TaskSlots:
 
 
 def _is_stuck(now: float, gate: ServerGate) -> bool:
-    is_stopped = (
-        gate.endpoints is not None and gate.endpoints.stop is not None and gate.endpoints.stop.until > now
-    )
-    return is_stopped or any(each.is_held() or each.cooldown_until > now for each in gate.path)
+    return gate.is_stuck(now) or (gate.outer is not None and gate.outer.is_stuck(now))
 
 
 def _has_another_endpoint(now: float, gate: ServerGate) -> bool:

@@ -9,6 +9,7 @@ from .._limits.interface import ONE_START, Cost, Permit
 from .._limits.keys import KeyLimits
 from .._support.log import name_of
 from .._time.timers import Timer
+from .._values.outcome import Outcome
 from .._values.retry import Retry
 from .gates import KeyGate, ServerGate, Site
 from .health import History
@@ -209,6 +210,7 @@ class Grant:
     function = 0  # The identity of the ticket's function, where that is needed after it has been let go.
     history: History | None = None  # The ticket's failures so far.
     charge: Charge | None = None  # Once its cost has been corrected or taken over.
+    open_reply: Outcome | None = None  # A success whose body is still to come, or how that then failed.
     is_refunded = False
     is_probe = False
     is_suspect = False  # Its ticket waits for a retry, and is counted among its lane's suspects.

@@ -14,7 +14,7 @@ from .._scheduling.job import Attempt
 from .._scheduling.replies import NOTHING_TO_START
 from .._scheduling.requests import Request
 from .._values.errors import TaskTimeout
-from .._values.outcome import Outcome
+from .._values.outcome import Kind, Outcome
 from .caller import Caller
 from .engine import Engine
 
@@ -70,6 +70,18 @@ class Sender(Caller):
             return False
         engine.settings.classifier.complete(grant, outcome, engine.scheduler.lifecycle.allows_retries)
         return bool(engine.lock.run_pair(engine.scheduler.requests.record, self.ticket, outcome, None))
+
+    def record_headers(self, success: Outcome) -> None:
+        """The response is handed over while it is still open."""
+        engine = self._engine
+        self._asyncio_task = None
+        if self.grant is not None and not engine.lock.is_inherited:
+            engine.lock.run_pair(engine.scheduler.requests.record_headers, self.ticket, success, None)
+
+    def record_broken_body(self, kind: Kind) -> None:
+        engine = self._engine
+        if self.grant is not None and not engine.lock.is_inherited:
+            engine.lock.run_pair(engine.scheduler.requests.record_broken_body, self.grant, kind, None)
 
     def release(self, success: Outcome | None = None) -> None:
         """Give the slot back, from any thread. With no outcome at all, the request counts as cancelled."""

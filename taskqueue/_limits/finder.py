@@ -3,7 +3,7 @@
 - A refusal that follows the number in flight lowers a ceiling on the slots. Any other goes to the rate.
   Until a test has confirmed that ceiling, both are lowered.
 - A timeout that comes with load, or a full pool in the client, lowers a second ceiling.
-- Timeouts and a gateway's errors are not about load while a call that went alone gets them too.
+- Timeouts, a gateway's errors and slow 503s are not about load while a call that went alone gets them too.
 - The durations of successes tell whether more slots would help.
 
 The slots in force are the fewest that these allow. Starts are counted, and their costs are ignored.
@@ -36,7 +36,7 @@ QUEUE_SEEN = 1.25  # Times the quickest calls.
 # Shares of the level that failed. A server goes on working at what timed out, and needs more relief.
 SLOTS_AFTER_TIMEOUT = 0.6
 SLOTS_AFTER_FULL_POOL = 0.85
-SICK_FOR = 60.0  # Seconds after a call that went alone has failed.
+SICK_FOR = 60.0  # Seconds after a sign of trouble that is not about load.
 
 _OVERLOAD = (Kind.TIMED_OUT, Kind.UNREACHABLE)
 
@@ -67,7 +67,7 @@ class Start(Permit):
         self.busy_at = busy_at  # On a clock that stands still while there is no work.
         self.level = level  # The calls in flight, itself included. 0 once it has left the calling to others.
         self.is_paced = False  # Only the rate held it back, so its success is a reason to go faster.
-        self.is_alone = False  # It is a probe, or no call began in the second before it.
+        self.is_alone = False  # No call began in the second before it.
         self.is_answered = False
         self.is_counted = False
         self.is_void = False  # Its end says nothing about an unstated rate.
@@ -79,6 +79,7 @@ class Finder(Limiter):
     """Finds a rate if it is given `most_rate`, and slots if it is given `most_slots`."""
 
     hears_refusals = True
+    awaits_body = True  # A server may send its headers at once, and queue the real work.
 
     def __init__(
         self,
@@ -114,6 +115,8 @@ class Finder(Limiter):
         self._has_been_refused = False  # In so many words, rather than by a timeout or a gateway's error.
         self._is_last_void = False
         self._sick_until = -NEVER
+        self._late_refusals_began = -NEVER
+        self._late_refusal_at = -NEVER
 
     def ready_at(self, demand: Demand, now: float) -> float:
         if self._refunds and not demand.is_call:
@@ -140,7 +143,7 @@ class Finder(Limiter):
         self._in_flight = level = self._in_flight + 1
         gap = gap if self._is_pacing else 0.0
         start = Start(self, now, gap, self._busy_at, level)
-        start.is_alone = demand.is_probe or since_last >= LONGEST_SHUT_GAP
+        start.is_alone = since_last >= LONGEST_SHUT_GAP
         self._uncounted.append(start)
         if is_free:
             self._refunds -= 1
@@ -204,28 +207,43 @@ class Finder(Limiter):
         # A 404 is the server doing its job. Other failures are no reason to go faster: it may be sick.
         start.is_paced &= kind is Kind.FAILED and outcome.status is not None
         has_queued = queue is not None and self._has_queued(start, outcome, queue)
-        if kind in _OVERLOAD and start.is_alone and not has_queued and self.on is None:
+        may_be_sickness = self._may_be_sickness(outcome)
+        if may_be_sickness and start.is_alone and not has_queued and self.on is None:
             self._sick_until = now + SICK_FOR
             self._is_rate_cleared |= not self._has_been_refused
-        if kind in _OVERLOAD and now < self._sick_until:
+        if may_be_sickness and now < self._sick_until:
             start.is_void = True
         elif queue is not None and (kind is Kind.CLIENT_BUSY or has_queued):
             # A server that is overloaded serves others meanwhile.
             if kind is Kind.CLIENT_BUSY or self._succeeded_at > start.at:
                 self._record_overload(start, kind, queue, now)
-        elif any(map(self._is_explained_by, outcome.quotas)):
+        elif any(map(self._is_explained_by, outcome.quotas)) or self._may_be_a_blip(start, outcome, now):
             start.is_void = True
         elif self in outcome.refused_by:
-            self._has_been_refused = True
+            self._has_been_refused |= not may_be_sickness
             self._record_refusal(start, outcome, now)
         elif kind in _OVERLOAD and self.on is None:
             # A connection that fails, or a call that times out all alone, is no sign of going too fast.
             start.is_void = outcome.status is None and (kind is Kind.UNREACHABLE or start.level == 1)
             self._record_refusal(start, outcome, now)
 
+    def _may_be_sickness(self, outcome: Outcome) -> bool:
+        """A bare 503 is how some servers limit calls, but those do not first spend time on the work."""
+        is_slow = outcome.duration > max(USUAL_ROUND_TRIP, self._success_takes / 2)
+        return outcome.kind in _OVERLOAD or (outcome.status == 503 and not outcome.wait and is_slow)
+
+    def _may_be_a_blip(self, start: Start, outcome: Outcome, now: float) -> bool:
+        """A limit refuses promptly. Late refusals count only from calls that began after the first came."""
+        if not (start.is_counted and self in outcome.refused_by):
+            return False
+        if now - self._late_refusal_at > SICK_FOR:
+            self._late_refusals_began = now
+        self._late_refusal_at = now
+        return start.at < self._late_refusals_began
+
     def _is_explained_by(self, quota: Quota) -> bool:
-        """It is used up, or too low for a large call. A window that is over before a reply is no help."""
-        is_timely = quota.is_bucket or quota.reset is None or quota.reset >= self._success_takes
+        """It is used up, or too low for a large call. It is no help unless it says when there is more."""
+        is_timely = quota.is_bucket or (quota.reset is not None and quota.reset >= self._success_takes)
         return is_timely and quota.remaining < max(1, (quota.limit or 0) / 10 if quota.unit else 0)
 
     def _has_queued(self, start: Start, outcome: Outcome, queue: QueueEstimator) -> bool:
@@ -278,7 +296,10 @@ class Finder(Limiter):
             start.is_counted = True
             if start.wait is not None:
                 self._count_refusal(start, start.wait, now)
-            elif not start.is_void:
+            elif start.is_void:
+                if start.is_alone and pace is not None:
+                    pace.forget_shut()
+            else:
                 if self._queue is not None:
                     self._detector.accepted(start.level)
                 if pace is not None:

@@ -16,7 +16,7 @@ import math
 from bisect import bisect_left
 from dataclasses import dataclass
 
-from .finder_doubt import Doubt
+from .finder_doubt import Doubt, Spell
 from .finder_noise import Noise
 
 FIRST_RATE = 20.0  # It fills the first 32 slots in well under two seconds.
@@ -29,6 +29,7 @@ CRUISE = 0.98  # Room for calls that bunch up on their way.
 FIRST_PROBE = 0.003  # So a test of the limit lies about four doublings away.
 BOLD_PROBE = 0.4  # One that gets this far shows that the limit has risen, and grows twice as fast.
 DEEPEST_DIP = 0.85  # An average that is lower still is mostly time wasted in a cooldown.
+DEEPEST_FALL = 0.25  # In one short spell of refusals. A limit that is lower still will show again at once.
 PROBE_AFTER_DOUBT = 0.2  # For a limit that is likely to be too low.
 LEAST_PROBE_AFTER_DOUBT = 0.3  # Starts a second. An outage early in a job leaves a limit of almost nothing.
 
@@ -50,7 +51,7 @@ RECENT_CALLS = 16
 LONG_SHUT = 2.5  # Seconds. No limit that counts by the second is shut for so long, even with rounding.
 ALIKE = 1.5  # Counts within this factor of each other are the same window's.
 DOUBLINGS_PER_WINDOW = 3  # So the probe takes a window to reach the limit.
-USUAL_WINDOW = 60.0  # A first long shut counts for no more than this.
+USUAL_WINDOW = 60.0  # A first long shut counts for no more than this, and a far longer wait for nothing.
 # While the server is shut, a start waits this share of the time so far, up to so many seconds.
 SHUT_GAP_SHARE = 1.5
 LONGEST_SHUT_GAP = 1.0
@@ -138,9 +139,17 @@ class RateEstimator:
     def recall(self, rate: float, limit: float) -> None:
         """Begin from what another has found. This server's limit may be higher, so that is tested soon."""
         self.limit = min(limit, self.most)
-        self.rate = CRUISE * self.limit or min(rate, self.most)
-        self._probe = PROBE_AFTER_DOUBT * self.limit or self.rate
+        self.rate = min(max(CRUISE * self.limit, rate), self.most)
+        self._probe = max(PROBE_AFTER_DOUBT * self.limit, self.rate - CRUISE * self.limit)
         self.gap = 1 / self.rate
+
+    def forget_shut(self) -> None:
+        """Calls go on failing, but are no longer refused. So the time since then measures nothing."""
+        if self.shut is not None:
+            self._measured = self.shut.latest, self._calls
+            self._refusals = 0
+            self.shut = None
+            self.gap = 1 / self.rate
 
     def forget_limit(self) -> None:
         """Something else explains the refusals so far, so ramp up again."""
@@ -177,8 +186,9 @@ class RateEstimator:
         just_before = len(self._recent) / max(RECENT_SECONDS, shut.latest - self._recent[0])
         before = self.limit
         average = calls / seconds
-        if self._is_trouble(average, at, is_refuted=False):
+        if self._is_trouble(average, at, self._refused_share(), is_refuted=False):
             return
+        average = max(average, DEEPEST_FALL * before)
         self._set_limit(max(average, just_before), average, shut, at)
         # A measure that was taken while the rate rose falls short. Check it at once, unless that is dear.
         has_risen = self.limit > (1 + SURPRISE) * before
@@ -193,6 +203,7 @@ class RateEstimator:
         calls_then, length_then = self._last_window
         is_window = calls_then / ALIKE <= calls <= calls_then * ALIKE and length <= 2 * length_then
         is_refuted = calls < self._window_calls / ALIKE
+        refused_share = self._refused_share()
         self._long_shut_ended = at, self._calls
         self._last_window = calls, length
         self._measured = at, self._calls
@@ -202,22 +213,26 @@ class RateEstimator:
                 self._probe = probe
             return
         average = calls / (at - began)
-        if self._is_trouble(average, at, is_refuted):
+        if self._is_trouble(average, at, refused_share, is_refuted):
             return
         if is_window:
             self._set_limit(average, average, shut, at)
             self._doubling = max(self._doubling, (at - began) / DOUBLINGS_PER_WINDOW)
-        elif not self.limit:
+        elif not self.limit and shut.wait < 2 * USUAL_WINDOW:
             average = calls / (min(at, shut.began + USUAL_WINDOW) - began)
             self._set_limit(average, average, shut, at)
             self._probe = max(PROBE_AFTER_DOUBT * self.limit, LEAST_PROBE_AFTER_DOUBT)
             self._doubling = DOUBLING_AFTER_DOUBT
         self._window_calls = max(self._window_calls, calls) if is_window else calls
 
-    def _is_trouble(self, average: float, at: float, is_refuted: bool) -> bool:
+    def _refused_share(self) -> float:
+        """Since the last measurement."""
+        return self._refusals / max(1, self._calls - self._measured[1] + self._refusals)
+
+    def _is_trouble(self, average: float, at: float, refused_share: float, is_refuted: bool) -> bool:
         """If so, the rate goes back to what it was, and the server may well take more than that."""
-        was_probing = self.rate > self.limit
-        floor = self._doubt.floor(average, self.rate, at, was_probing=was_probing, is_refuted=is_refuted)
+        spell = Spell(at, self.rate, average, self.rate > self.limit, refused_share, is_refuted)
+        floor = self._doubt.floor(spell)
         if not floor:
             return False
         if floor > self.limit:

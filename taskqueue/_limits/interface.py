@@ -177,6 +177,7 @@ class Limiter(ABC):
     slots = NEVER  # How many it allows in flight, now. Its gate does that counting.
     hears_refusals = False  # Whether to work out `outcome.refused_by` for it,
     on: On | None = None  # and by which rule of the user's.
+    awaits_body = False  # It hears of a response that is still open only once that is over.
 
     # For each start
 

@@ -10,7 +10,8 @@ from .._admission import failures, probes
 from .._admission.gates import ServerGate, Site
 from .._admission.health import Health
 from .._admission.ticket import Grant, Promise, Terms, Ticket
-from .._values.outcome import Outcome
+from .._values.errors import TaskTimeout
+from .._values.outcome import Kind, Outcome
 from .job import Attempt, Job
 from .jobs import Jobs
 from .lifecycle import OPEN
@@ -108,12 +109,25 @@ class Requests(Owner[Request]):
                 self.tasks.give_way(now, parent, grant, outcome)
         return grant.is_retried
 
+    def record_headers(self, now: float, request: Request, success: Outcome) -> None:
+        """The try has succeeded so far, and keeps its slot until its body has been read."""
+        if request.grant is not None:
+            request.grant.open_reply = Outcome(Kind.SUCCEEDED, host=success.host)
+        self.record(now, request, success)
+
+    def record_broken_body(self, now: float, grant: Grant, kind: Kind) -> None:
+        """Its caller deals with that. Only the limits need to know."""
+        if grant.open_reply is not None:
+            grant.open_reply = Outcome(kind, duration=now - grant.entered_at)
+
     def release(self, now: float, request: Request, grant: Grant) -> None:
         """Give the slot back. If no outcome was recorded, the request counts as cancelled."""
         if grant.is_over:
             return
         if request.task is not None and not grant.is_retried:
             self.cancel(now, request, None, interrupt=False)
+        if grant.open_reply is not None and _has_timed_out(request.terms.parent):
+            self.record_broken_body(now, grant, Kind.TIMED_OUT)
         is_retried = request.task is not None
         self.admission.release(now, grant, is_retried)
         if is_retried:
@@ -189,6 +203,10 @@ class Requests(Owner[Request]):
             self.fail(now, request, unsent(request, health.error(reason)))
         else:
             self.expiries.set(now + 1, partial(self._lose_patience, request, held_since))
+
+
+def _has_timed_out(task: Grant | None) -> bool:
+    return task is not None and task.stop_reason is not None and isinstance(task.stop_reason[0], TaskTimeout)
 
 
 def _held(request: Request) -> Health | None:

@@ -6,6 +6,7 @@ wait for a slot -> send -> read the reply -> record it -> hand the response over
 import asyncio
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, Protocol
 
 from .._admission.parties import NOBODY
@@ -96,8 +97,8 @@ class Attachment:
                 sender.release(success)
                 return response
             if success is not None:
-                sender.record(success)
-            exchange.hand_over(response, sender.release)
+                sender.record_headers(success)
+            exchange.hand_over(response, partial(_end_body, sender))
         except BaseException as error:
             replacement = sender.interruption(error)
             sender.abandon()
@@ -143,6 +144,12 @@ class Attachment:
         elif exchange.is_for_sdk and self.queue._rules.idempotent is not False:
             sender.note_paid_for(self.paid_retries)
         return sender
+
+
+def _end_body(sender: Sender, error: BaseException | None = None) -> None:
+    if error is not None:
+        sender.record_broken_body(meaning_of(error).kind)
+    sender.release()
 
 
 def _note_open(sender: Sender) -> None:

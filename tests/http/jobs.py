@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import random
 
 import pytest
 
@@ -18,6 +19,7 @@ def run_attached(job, answer=lambda now, request: 200, latency=0.05, **settings)
     """
     clock = VirtualClock()
     sent = []
+    random.seed(0)  # For the jitter of backoffs.
 
     async def handle(request):
         sent.append((clock.now(), request))

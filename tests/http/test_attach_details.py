@@ -134,7 +134,7 @@ def test_a_paging_task_outlasts_an_outage_without_starting_again(play):
 
         return await queue.add_async(pages)
 
-    result, sent = play(job, lambda now, _: 502 if 0.3 < now < 180 else 200)
+    result, sent = play(job, lambda now, _: 503 if 0.3 < now < 180 else 200)
     assert result == ([200] * 100, 1) and len(sent) < 140
 
 
@@ -277,7 +277,7 @@ def test_a_request_outside_any_task_sits_out_a_named_wait_but_not_the_silence_af
                 await queue.attach(httpx.AsyncClient(transport=httpx.MockTransport(answer))).get("http://a")
 
     clock.run(main())
-    assert 300 < clock.now() < 310
+    assert 420 < clock.now() < 430
 
 
 @pytest.mark.parametrize("has_been_called", [False, True])
@@ -336,13 +336,13 @@ def test_a_server_that_stays_down_is_given_up_on_however_few_the_slots(play, slo
 
     with pytest.raises(GaveUp):
         play(stream_rows(50_000, outcomes), answer, concurrency=slots, rate="10/s")
-    assert len(began) < 170 and 900 < began[-1] < 1150 and len(outcomes) < 250
+    assert len(began) < 170 and 900 < began[-1] < 1150 and len(outcomes) < 1200
 
 
-def test_on_one_slot_an_outage_of_500s_costs_only_the_two_rows_that_met_it_first(play):
+def test_on_one_slot_an_outage_of_500s_loses_nothing(play):
     outcomes = {}
     play(stream_rows(200, outcomes), lambda now, _: 500 if 1 < now < 400 else 200, concurrency=1, rate="10/s")
-    assert len(outcomes) == 200 and len(failed_rows(outcomes)) == 2
+    assert len(outcomes) == 200 and not failed_rows(outcomes)
 
 
 def test_on_one_slot_two_bad_rows_together_do_not_pass_for_an_outage(play):

@@ -18,12 +18,12 @@ def fields(prefix, suffix="", **values):
 DIALECTS = {
     "github": (
         fields("X-RateLimit-", Limit=5000, Remaining=4999, Reset=NOW + 600, Used=1, Resource="core"),
-        [Quota("core", 4999, 5000, 600)],
+        [Quota("core", 4999, 5000, 600, is_named=True)],
     ),
     "okta": (fields("X-Rate-Limit-", Limit=60, Remaining=0, Reset=NOW + 9), [Quota("requests", 0, 60, 9)]),
     "discord": (
         fields("X-RateLimit-", Limit=5, Remaining=1, Reset=NOW + 1.75, Reset_After=1.25, Bucket="abc"),
-        [Quota("abc", 1, 5, 1.25)],
+        [Quota("abc", 1, 5, 1.25, is_named=True)],
     ),
     "reddit": (fields("x-ratelimit-", remaining="598.0", reset=240), [Quota("requests", 598, None, 240)]),
     "kong": (

@@ -40,6 +40,7 @@ class HttpMachine(RuleBasedStateMachine):
         self.most, self.rate, self.mood = most, rate, "well"
         self.sent, self.served, self.faults = [], set(), []
         self.in_flight, self.quiet_until, self.has_gone_broke = 0, 0, False
+        self.first_trouble_at = float("inf")
         self.patience, self.last_way = patience, last_way
         self.queue = http_queue(
             AutoConcurrency(most) if is_cap_found else most,
@@ -68,6 +69,7 @@ class HttpMachine(RuleBasedStateMachine):
         if mood == "well":
             self.served.add(item)
             return httpx.Response(200, json=item)
+        self.first_trouble_at = min(self.first_trouble_at, now)
         if mood == "down":
             raise httpx.ConnectError("refused") from ConnectionRefusedError()
         if mood == "names a wait":
@@ -148,7 +150,9 @@ class HttpMachine(RuleBasedStateMachine):
             elif future.done() and isinstance(future.exception(), GaveUp):
                 assert self.events["gave_up"] and (self.has_gone_broke or self.patience is not None)
             elif future.done():
-                assert self.has_gone_broke or tries[item] > DEFAULT_RETRIES, future.exception()
+                is_out_of_patience = self.clock.now() >= self.first_trouble_at + (self.patience or 120)
+                has_cause = self.has_gone_broke or is_out_of_patience or tries[item] > DEFAULT_RETRIES
+                assert has_cause, future.exception()
 
     def teardown(self):
         if not hasattr(self, "queue"):

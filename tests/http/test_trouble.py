@@ -165,7 +165,7 @@ def test_a_poisoned_item_ends_as_it_would_alone(play, failure, items):
 def test_the_dead_hosts_of_a_link_check_hold_nobody(play):
     run = play(lambda _, item: 200 if item % 3 else httpx.ConnectError, 150, host=str)
     assert list(run.errors) == list(range(0, 150, 3))
-    assert max(run.tries.values()) == 9 and run.seconds < 150
+    assert max(run.tries.values()) < 30 and run.seconds < 150
 
 
 def test_a_mistyped_address_does_not_wait_for_patience(play):

@@ -85,7 +85,7 @@ def test_a_request_made_meanwhile_does_not_hide_what_a_task_awaits(clock, logged
 
     queue = http_queue(1, clock=clock)
     clock.run(main())
-    assert ["parent'" in message for message in logged()] == [True]
+    assert ["parent'" in message for message in logged() if "nothing has moved" in message] == [True]
 
 
 @pytest.mark.parametrize("hold", ["a slow task that added nothing", "the rate"])

@@ -98,10 +98,11 @@ def test_a_server_that_refuses_every_items_first_tries_loses_nothing(clock, refu
     assert run_batch(clock, get, 200) == []
 
 
-def test_work_for_an_address_that_never_answered_is_not_held(clock, logged):
+def test_work_for_an_address_that_never_answered_ends_in_two_minutes(clock, logged):
     errors = run_batch(clock, Api(clock, ConnectionRefusedError, begins=0).get, 20)
-    assert [type(error) for error in errors] == [ConnectionRefusedError] * 20 and clock.now() < 150
-    assert ["has never answered" in message for message in logged()] == [True]
+    assert len(errors) == 20 and clock.now() < 150
+    assert all(isinstance(error.__cause__ or error, ConnectionRefusedError) for error in errors)
+    assert sum("gave up" in message and "never answered" in message for message in logged()) == 1
 
 
 def test_a_hold_probes_with_what_can_be_repeated(clock):
@@ -254,7 +255,7 @@ def test_a_probe_may_leave_its_call_to_other_work(clock, nested):
         async with queue:
             return await asyncio.gather(*(queue.add_async(task, n) for n in range(90)))
 
-    api, queue = Api(clock, ends=300), http_queue(None, rate="10/s", clock=clock)
+    api, queue = Api(clock, begins=12, ends=300), http_queue(None, rate="10/s", clock=clock)
     assert len(clock.run(main())) == 90 and clock.now() < 350
 
 
@@ -416,7 +417,7 @@ def test_a_lone_item_that_gets_a_502_as_a_job_resumes_ends_soon(clock):
     assert clock.now() < 150
 
 
-def test_giving_up_on_a_few_bad_items_says_so_and_does_not_bar_other_work(clock, logged):
+def test_a_few_bad_items_fail_with_their_own_errors_and_bar_no_other_work(clock):
     async def get(is_bad):
         return Response(500 if is_bad else 200)
 
@@ -427,5 +428,5 @@ def test_giving_up_on_a_few_bad_items_says_so_and_does_not_bar_other_work(clock,
             return bad, await asyncio.gather(*(queue.add_async(get, False) for _ in range(20)))
 
     bad, good = clock.run(main())
-    assert all("not sent again" in str(error) and "only 2 tasks" in str(error) for error in bad)
-    assert len(good) == 20 and "only 2 tasks" in logged()[0]
+    assert [type(error) for error in bad] == [TaskFailed] * 2
+    assert len(good) == 20

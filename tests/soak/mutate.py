@@ -20,14 +20,16 @@ from pathlib import Path
 
 from tests.support.scripts import ROOT
 
+ADMISSION = "admission failures health holds loans parking parties patience probes refunds routing task_slots"
 TARGETS = [
-    *(f"_scheduling/{name}" for name in ("scheduler", "short_cut", "gatekeeper", "loans", "holds", "stall")),
-    "_scheduling/refunds",
-    *("_limits/outage", "_limits/pacer", "_limits/window", "_safety/deadlock", "_api/slot", "_api/task"),
+    *(f"_admission/{name}" for name in ADMISSION.split()),
+    *(f"_scheduling/{name}" for name in ("scheduler", "jobs", "requests", "short_cut", "stall")),
+    *("_limits/pacer", "_limits/window", "_safety/deadlock", "_api/slot", "_api/task"),
 ]
 # Those that are quickest to notice a break come first.
-TESTS = ["scheduling/test_states.py", "limits/test_outage.py", "runners/test_blocks.py", "test_events.py"]
+TESTS = ["scheduling/test_states.py", "runners/test_blocks.py", "test_events.py"]
 TESTS += ["scheduling", "limits/test_rate.py", "limits/test_adaptive.py", "runners/test_asyncio.py"]
+TESTS += [f"http/test_{name}.py" for name in ("parties", "tasks_and_requests", "sick_servers", "any_trouble")]
 TESTS += ["runners/test_executor_contract.py", "safety", "streams"]
 TESTS += [f"http/test_{name}.py" for name in ("attach_details", "queue", "trouble", "attach")]
 PASSED = re.compile(r"\d+ passed(, \d+ (skipped|warnings?))* in ")

@@ -18,7 +18,7 @@ from aiohttp.helpers import TimeoutHandle, sentinel
 
 from ..._values.errors import TaskTimeout
 from .._reply import MOST_BODY
-from .exchange import Carrier, Exchange, credential_in, require_fields
+from .exchange import Carrier, Exchange, Release, credential_in, require_fields
 
 _SWITCHING_PROTOCOLS = 101
 _READER_FIELDS = ("_buffer", "_cursor", "_eof_callbacks", "_size")
@@ -128,8 +128,9 @@ class _Exchange(Exchange):
         """A WebSocket keeps its connection, but is no request in flight."""
         return response.connection is not None and response.status != _SWITCHING_PROTOCOLS
 
-    def hand_over(self, response: Any, release: Callable[[], None]) -> None:
-        response.connection.add_callback(release)
+    def hand_over(self, response: Any, release: Release) -> None:
+        content = response.content
+        response.connection.add_callback(lambda: release(content.exception()))
         _watch_for_drop(response, release)
 
 

@@ -1,10 +1,15 @@
 """What the life of a request (`../_request.py`) needs from each client."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from typing import Any, Protocol
 
 from .._party import CREDENTIAL_HEADERS
+
+
+class Release(Protocol):
+    def __call__(self, error: BaseException | None = None) -> None:
+        """`error` is what reading the body ended with."""
 
 
 class Exchange(ABC):
@@ -54,7 +59,7 @@ class Exchange(ABC):
         """Whether the response still has its connection."""
 
     @abstractmethod
-    def hand_over(self, response: Any, release: Callable[[], None]) -> None:
+    def hand_over(self, response: Any, release: Release) -> None:
         """Have `release` called, once or more, when the connection is released or the response dropped."""
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from .._party import CREDENTIAL_HEADERS
 from .._reply import MOST_BODY
 from .._sdk import RETRY_COUNT_HEADER
-from .exchange import Carrier, Exchange, position_of, require_fields, seek_back
+from .exchange import Carrier, Exchange, Release, position_of, require_fields, seek_back
 
 _RAW_SDK_RETRY_HEADER = RETRY_COUNT_HEADER.encode()
 _RAW_CREDENTIAL_HEADERS = frozenset(map(str.encode, CREDENTIAL_HEADERS))
@@ -69,7 +69,7 @@ class _Exchange(Exchange):
     def is_open(self, response: Any) -> bool:
         return not (response.is_closed or getattr(response.stream, "is_over", False))
 
-    def hand_over(self, response: Any, release: Callable[[], None]) -> None:
+    def hand_over(self, response: Any, release: Release) -> None:
         self._body_of(response).release = release
 
     def _body_of(self, response: Any) -> "_Body":
@@ -141,7 +141,7 @@ class _Body:
 
     rest: Any = None
     is_over = False  # The connection has been released, though the start may be unread.
-    release: Callable[[], None] | None = None
+    release: Release | None = None
     _error: Exception | None = None
     _size = 0
 
@@ -165,10 +165,10 @@ class _Body:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("stream"), name)  # httpx2 keeps `elapsed` there.
 
-    def _give_back(self) -> None:
+    def _give_back(self, error: Exception | None = None) -> None:
         if (release := self.release) is not None:
             self.release = None
-            release()
+            release(error)
 
     __del__ = _give_back
 
@@ -180,8 +180,8 @@ class _SyncBody(_Body):
             if self._error is not None:
                 raise self._error
             yield from self.rest or self.stream
-        except Exception:
-            self._give_back()  # The connection is gone, whether or not the caller closes the response.
+        except Exception as error:
+            self._give_back(error)  # The connection is gone, whether or not the caller closes the response.
             raise
 
     def close(self) -> None:
@@ -204,8 +204,8 @@ class _AsyncBody(_Body):
                 raise self._error
             async for chunk in self.rest:
                 yield chunk
-        except Exception:
-            self._give_back()
+        except Exception as error:
+            self._give_back(error)
             raise
 
     async def aclose(self) -> None:

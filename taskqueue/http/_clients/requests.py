@@ -5,6 +5,7 @@ in there, so adapters that are mounted later are covered, and one that another s
 """
 
 import io
+import sys
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,7 +16,7 @@ import requests
 import urllib3
 
 from .._reply import MOST_BODY
-from .exchange import Carrier, Exchange, credential_in, position_of, seek_back
+from .exchange import Carrier, Exchange, Release, credential_in, position_of, seek_back
 
 
 def attach(session: Any, carrier: Carrier) -> None:
@@ -96,7 +97,7 @@ class _Exchange(Exchange):
     def is_open(self, response: Any) -> bool:
         return getattr(self._raw, "connection", None) is not None
 
-    def hand_over(self, response: Any, release: Callable[[], None]) -> None:
+    def hand_over(self, response: Any, release: Release) -> None:
         raw = self._raw
         self._raw = None
         on_drop = weakref.finalize(raw, release)
@@ -105,12 +106,13 @@ class _Exchange(Exchange):
             setattr(raw, name, partial(_call_then, weakref.WeakMethod(getattr(raw, name)), release))
 
 
-def _call_then(method: "weakref.WeakMethod[Callable[[], None]]", release: Callable[[], None]) -> None:
+def _call_then(method: "weakref.WeakMethod[Callable[[], None]]", release: Release) -> None:
+    failure = sys.exc_info()[1]  # urllib3 lets go of the connection while it raises.
     try:
         if (bound := method()) is not None:
             bound()
     finally:
-        release()
+        release(failure if isinstance(failure, urllib3.exceptions.HTTPError) else None)
 
 
 def _wrap(body: Any, like: Any, **more: Any) -> Any:

@@ -1,0 +1,194 @@
+"""Whose limit is it? One host may keep one for each credential, endpoint or model, or one for all."""
+
+import asyncio
+import itertools
+import logging
+
+import pytest
+
+from taskqueue import GaveUp, KeyLimits
+
+from .jobs import httpx, now, run_attached
+
+NO_CREDIT = {"error": {"code": "insufficient_quota"}}
+
+
+def as_customer(name):
+    return {"Authorization": f"Bearer secret-of-{name}"}
+
+
+def is_from(request, name):
+    return request.headers["Authorization"].endswith(name)
+
+
+async def outcomes(queue, send, arguments):
+    """For each argument, its task's error or the time at which it succeeded."""
+
+    async def call(argument):
+        (await send(argument)).raise_for_status()
+        return now()
+
+    return await asyncio.gather(*(queue.add_async(call, it) for it in arguments), return_exceptions=True)
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [{"headers": {"Retry-After": "7200"}}, {"json": NO_CREDIT}],
+    ids=["long wait", "no credit"],
+)
+def test_one_customers_spent_quota_stops_no_other(refusal, caplog):
+    async def job(queue, client):
+        return await outcomes(queue, lambda name: client.get("/", headers=as_customer(name)), "AB" * 100)
+
+    def answer(at, request):
+        return httpx.Response(429, **refusal) if is_from(request, "A") else 200
+
+    with caplog.at_level(logging.DEBUG, "taskqueue"):
+        results, sent = run_attached(job, answer)
+    assert all(isinstance(result, (GaveUp, httpx.HTTPStatusError)) for result in results[::2])
+    assert max(results[1::2]) < 15
+    assert sum(is_from(request, "A") for _, request in sent) < 10
+    assert "secret" not in caplog.text
+
+
+def test_one_customers_wait_holds_no_other():
+    async def job(queue, client):
+        return await outcomes(queue, lambda name: client.get("/", headers=as_customer(name)), "AB" * 300)
+
+    def answer(at, request):
+        is_refused = is_from(request, "A") and 1 < at < 60
+        return httpx.Response(429, headers={"Retry-After": "60"}) if is_refused else 200
+
+    results, _ = run_attached(job, answer)
+    assert 60 < max(results[::2]) < 100
+    assert max(results[1::2]) < 20
+
+
+def test_a_limit_of_the_host_holds_new_customers_too():
+    async def job(queue, client):
+        names = [str(number // 3) for number in range(300)]
+        return await outcomes(queue, lambda name: client.get("/", headers=as_customer(name)), names)
+
+    def answer(at, request):
+        return httpx.Response(429, headers={"Retry-After": str(round(60 - at))}) if 1 < at < 59 else 200
+
+    results, sent = run_attached(job, answer)
+    assert max(results) < 120
+    assert sum(1.2 < at < 59 for at, _ in sent) < 5
+
+
+def test_a_signature_that_never_recurs_makes_no_party():
+    nonces = itertools.count()
+
+    async def job(queue, client):
+        return await outcomes(queue, lambda _: client.get("/", headers=as_customer(next(nonces))), range(200))
+
+    def answer(at, request):
+        return httpx.Response(429, headers={"Retry-After": "20"}) if 1 < at < 20 else 200
+
+    results, sent = run_attached(job, answer)
+    assert max(results) < 60
+    assert not any(1.2 < at < 20 for at, _ in sent)
+
+
+def test_a_limit_given_for_a_host_holds_for_all_its_parties_and_its_stats_sum_them():
+    async def job(queue, client):
+        await outcomes(queue, lambda name: client.get("/", headers=as_customer(name)), "ABC" * 10)
+        return queue.stats(key="api.example")
+
+    stats, sent = run_attached(job, per_key=KeyLimits(rate="2/s"))
+    assert all(later - earlier >= 0.999 for (earlier, _), (later, _) in zip(sent, sent[2:], strict=False))
+    assert stats.succeeded == 30
+
+
+@pytest.mark.parametrize(
+    "request_for",
+    [
+        lambda model: {"url": "/v1/chat/completions", "json": {"model": model}},
+        lambda model: {"url": f"/openai/deployments/{model}/chat/completions"},
+        lambda model: {"url": f"/v1beta/models/{model}:generateContent"},
+    ],
+    ids=["body", "azure", "gemini"],
+)
+def test_one_models_wait_holds_no_other(request_for):
+    async def job(queue, client):
+        return await outcomes(queue, lambda model: client.post(**request_for(model)), ["big", "small"] * 50)
+
+    def answer(at, request):
+        is_refused = at < 20 and "big" in f"{request.url} {request.content}"
+        return httpx.Response(429, headers={"Retry-After": "20"}) if is_refused else 200
+
+    results, _ = run_attached(job, answer)
+    assert min(results[::2]) > 20
+    assert max(results[1::2]) < 10
+
+
+def spent_for_a_day(**more):
+    return {"X-RateLimit-Limit": "30", "X-RateLimit-Remaining": "0", "X-RateLimit-Reset": "86400", **more}
+
+
+@pytest.mark.parametrize("names_it", [{}, {"X-RateLimit-Resource": "search"}], ids=["unnamed", "named"])
+def test_an_endpoint_that_is_spent_stops_no_other(names_it):
+    async def job(queue, client):
+        await outcomes(queue, client.get, ["/repos/1", "/search"])
+        return await outcomes(queue, client.get, ["/search"] * 20 + [f"/repos/{it}" for it in range(50)])
+
+    def answer(at, request):
+        is_search = request.url.path == "/search"
+        return httpx.Response(200, headers=spent_for_a_day(**names_it) if is_search else {})
+
+    results, _ = run_attached(job, answer)
+    assert sum(isinstance(result, GaveUp) for result in results[:20]) >= 18
+    assert max(results[20:]) < 10
+
+
+@pytest.mark.parametrize(("more", "trials"), [({}, 1), ({"X-RateLimit-Global": "true"}, 0)])
+def test_a_wait_for_the_whole_host_is_tested_by_one_call_at_most(more, trials):
+    paths = ["/a", "/b", "/c"]
+
+    async def job(queue, client):
+        await outcomes(queue, client.get, paths)
+        await asyncio.sleep(5)
+        first = asyncio.ensure_future(outcomes(queue, client.get, ["/a"]))
+        await asyncio.sleep(1)
+        return await outcomes(queue, client.get, paths * 5) + await first
+
+    def answer(at, request):
+        return httpx.Response(429, headers={"Retry-After": "100", **more}) if 5 < at < 100 else 200
+
+    results, sent = run_attached(job, answer)
+    assert min(results) > 100
+    assert sum(5 < at < 100 for at, _ in sent) == 1 + trials
+
+
+def test_a_reset_too_small_to_count_is_ignored():
+    tiny = "0.00000000000000000001"
+    headers = {f"x-ratelimit-{name}-requests": it for name, it in [("limit", "9"), ("remaining", "0")]}
+    headers["x-ratelimit-reset-requests"] = tiny
+    headers |= spent_for_a_day(**{"X-RateLimit-Reset": tiny})
+
+    async def job(queue, client):
+        return await outcomes(queue, client.get, ["/"] * 20)
+
+    results, _ = run_attached(job, lambda at, request: httpx.Response(200, headers=headers), latency=0)
+    assert max(results) < 30
+
+
+@pytest.mark.parametrize(("limit", "window"), [(5, 1), (60, 60), (100, 10)])
+def test_a_quota_with_no_reset_brings_no_more_refusals_than_none(limit, window):
+    def refusals(is_stated):
+        used = {}
+
+        def answer(at, request):
+            count = used[at // window] = used.get(at // window, 0) + 1
+            stated = {"X-RateLimit-Limit": str(limit), "X-RateLimit-Remaining": str(max(0, limit - count))}
+            return httpx.Response(200 if count <= limit else 429, headers=stated if is_stated else {})
+
+        async def job(queue, client):
+            return await outcomes(queue, client.get, ["/"] * 600)
+
+        results, sent = run_attached(job, answer, latency=0.3)
+        assert max(results) < 2 * 600 / limit * window
+        return len(sent) - 600
+
+    assert refusals(is_stated=True) <= refusals(is_stated=False)

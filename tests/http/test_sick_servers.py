@@ -1,0 +1,237 @@
+"""Whole jobs against a server in trouble, or with bad items. No setting is given unless a test says so."""
+
+import asyncio
+import logging
+import random
+
+import pytest
+
+from taskqueue import GaveUp
+
+from .jobs import httpx, now, run_attached
+
+
+def fetch_all(urls, ended=None, **stream_options):
+    """A job that gives each URL's error, or `None`, and the time at which it ended."""
+
+    async def job(queue, client):
+        async def fetch(url):
+            (await client.get(url)).raise_for_status()
+
+        errors = {}
+        async for url, task in queue.stream_async(fetch, urls, **stream_options):
+            errors[url] = task.exception()
+            if ended is not None:
+                ended[url] = now()
+        return errors, now()
+
+    return job
+
+
+def items(count):
+    return [f"/items/{number}" for number in range(count)]
+
+
+def number_of(request):
+    return int(request.url.path.rpartition("/")[2])
+
+
+def failed(errors):
+    return {url for url, error in errors.items() if error is not None}
+
+
+# The server
+
+
+@pytest.mark.parametrize(
+    ("up", "down", "failure", "most_seconds"),
+    [(20, 20, 503, 400), (2, 2, 503, 900), (5, 8, httpx.ConnectError, 900)],
+)
+def test_a_server_that_flaps_loses_nothing_and_is_used_while_it_is_up(up, down, failure, most_seconds):
+    def answer(at, request):
+        return 200 if at % (up + down) < up else failure
+
+    (errors, took), _ = run_attached(fetch_all(items(500)), answer, latency=1, concurrency=4)
+    assert not failed(errors)
+    assert took < most_seconds
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_late_refusals_leave_the_rate_as_it_was(seed):
+    def took(trouble):
+        draw = random.Random(seed)
+
+        async def answer(at, request):
+            await asyncio.sleep(draw.uniform(2, 6))
+            return 503 if 20 <= now() < 20 + trouble else 200
+
+        (errors, seconds), _ = run_attached(fetch_all(items(1500)), answer)
+        assert not failed(errors)
+        return seconds
+
+    assert took(trouble=6) < took(trouble=0) + 60
+
+
+def test_an_outage_after_an_idle_time_loses_nothing():
+    async def job(queue, client):
+        await fetch_all(items(5))(queue, client)
+        await asyncio.sleep(310)
+        return await fetch_all(items(500))(queue, client)
+
+    (errors, took), _ = run_attached(job, lambda at, request: httpx.ConnectError if 300 < at < 610 else 200)
+    assert not failed(errors)
+    assert took < 660
+
+
+def test_named_waits_on_every_other_call_cost_only_those_waits():
+    statuses = iter([200, 429] * 100)
+
+    def answer(at, request):
+        return httpx.Response(next(statuses), headers={"Retry-After": "1"})
+
+    (errors, took), _ = run_attached(fetch_all(items(30)), answer)
+    assert not failed(errors)
+    assert took < 45
+
+
+def test_a_job_that_makes_no_progress_says_why_once(caplog):
+    def answer(at, request):
+        return httpx.Response(429, headers={"Retry-After": "25"}) if 0.2 < at < 20 else 200
+
+    with caplog.at_level(logging.WARNING, "taskqueue"):
+        run_attached(fetch_all(items(20)), answer)
+    (record,) = caplog.records
+    assert "25 s" in record.getMessage()
+
+
+def test_fifty_demands_for_payment_in_a_row_end_the_job():
+    async def job(queue, client):
+        with pytest.raises(GaveUp, match="payment"):
+            await fetch_all(items(500))(queue, client)
+
+    _, sent = run_attached(job, lambda at, request: 200 if number_of(request) < 20 else 402)
+    assert len(sent) < 120
+
+
+def test_a_few_demands_for_payment_fail_only_their_items():
+    (errors, _), _ = run_attached(fetch_all(items(500)), lambda at, it: 200 if number_of(it) % 3 else 402)
+    assert failed(errors) == set(items(500)[::3])
+
+
+@pytest.mark.parametrize("is_the_queues", [False, True])
+def test_a_server_that_queues_its_bodies_gets_few_slots(is_the_queues):
+    workers = None
+    open_bodies = []
+
+    class Body(httpx.AsyncByteStream):
+        async def __aiter__(self):
+            work = asyncio.ensure_future(self.work())
+            done, _ = await asyncio.wait([work], timeout=None if is_the_queues else 5)
+            if not done:
+                raise httpx.ReadTimeout("")
+            yield b"done"
+
+        async def work(self):
+            async with workers:
+                await asyncio.sleep(1)
+
+    async def job(queue, client):
+        nonlocal workers
+        workers = asyncio.Semaphore(4)
+        reading = set()
+
+        async def download(url):
+            async with client.stream("GET", url) as response:
+                reading.add(url)
+                open_bodies.append(len(reading))
+                try:
+                    await response.aread()
+                finally:
+                    reading.discard(url)
+
+        return [task.exception() async for _, task in queue.stream_async(download, items(300))]
+
+    settings = {"timeout": 5, "idempotent": True} if is_the_queues else {}
+    errors, _ = run_attached(job, lambda at, request: httpx.Response(200, stream=Body()), **settings)
+    assert not list(filter(None, errors))
+    assert max(open_bodies[-100:]) <= 16
+
+
+# Bad items
+
+
+@pytest.mark.parametrize("concurrency", [None, 1, 4])
+@pytest.mark.parametrize("failure", [500, 502, 504, httpx.ReadTimeout])
+@pytest.mark.parametrize(
+    ("count", "bad"),
+    [(20, range(18, 20)), (1, range(1)), (600, range(200)), (600, range(100, 400)), (200, range(5, 200, 10))],
+    ids=["last", "alone", "first", "run", "scattered"],
+)
+def test_bad_items_fail_with_their_own_errors_and_hold_nobody_for_long(count, bad, failure, concurrency):
+    ended = {}
+    settings = {"concurrency": concurrency} if concurrency else {}
+    (errors, took), _ = run_attached(
+        fetch_all(items(count), ended), lambda at, it: failure if number_of(it) in bad else 200, **settings
+    )
+    assert failed(errors) == {items(count)[number] for number in bad}
+    assert all(isinstance(errors[url], httpx.HTTPError) for url in failed(errors))
+    last_good = max((at for url, at in ended.items() if errors[url] is None), default=0)
+    assert last_good < 30 + count / 2
+    assert took < last_good + 250
+
+
+def test_a_patience_that_was_given_gets_its_full_time():
+    def answer(at, request):
+        return 500 if number_of(request) >= 18 and at < 600 else 200
+
+    (errors, _), _ = run_attached(fetch_all(items(20)), answer, patience=900)
+    assert not failed(errors)
+
+
+def test_a_wrong_address_ends_the_job_in_two_minutes():
+    async def job(queue, client):
+        with pytest.raises(GaveUp, match="check its address"):
+            await fetch_all(items(5000))(queue, client)
+        return now()
+
+    took, _ = run_attached(job, lambda at, request: httpx.ConnectError)
+    assert 120 <= took < 135
+
+
+def test_a_crawl_ends_soon_after_its_last_good_page():
+    urls = [f"https://host{number % 40}.example/{number}" for number in range(2000)]
+    ended = {}
+
+    def answer(at, request):
+        host = number_of(request) % 40
+        if host < 2 or (host < 4 and at > 2):
+            return httpx.ConnectError
+        return 500 if number_of(request) % 97 == 5 else 200
+
+    (errors, took), _ = run_attached(fetch_all(urls, ended), answer, latency=0.3)
+    good = [url for number, url in enumerate(urls) if number % 40 >= 4 and number % 97 != 5]
+    assert len(errors) == 2000
+    assert not failed(errors) & set(good)
+    assert max(ended[url] for url in good) < 60
+    assert took < 200
+
+
+@pytest.mark.parametrize("is_attached", [False, True])
+def test_the_dead_hosts_of_a_crawl_that_is_sorted_by_host_cost_no_other_pages(is_attached):
+    def answer(at, request):
+        host, page = divmod(number_of(request), 50)
+        return httpx.ConnectError if host in (5, 11) or (host == 8 and page > 20) else 200
+
+    async def job(queue, client):
+        client = client if is_attached else httpx.AsyncClient(transport=client._transport)
+
+        async def fetch(number):
+            return (await client.get(f"https://host{number // 50}.example/{number}")).raise_for_status()
+
+        ended = [now() async for _, task in queue.stream_async(fetch, range(1500)) if not task.exception()]
+        return ended, now()
+
+    (ended, took), _ = run_attached(job, answer, latency=0.3)
+    assert len(ended) == 1500 - 50 - 50 - 29
+    assert ended[-1] < 60
+    assert took < 200
