@@ -127,7 +127,7 @@ class Hosts:
         self._served_in_all += 1
 
     def stops_all(self, host: str | None) -> bool:
-        """Whether its outage is the job's. A crawl's pages may come sorted by host, so this looks far back."""
+        """Whether its outage is the job's. A crawl may come sorted by host, so this looks far back."""
         is_one_of_many = len(self.served) > 2 and 2 * self.served.get(host, 0) < self._served_in_all
         return self.speaks_for_all(host) and (host is None or not is_one_of_many)
 

@@ -102,6 +102,7 @@ class Terms:
     seniority: int = 0  # The number of the outermost of those, whose place in line it takes.
     lenders: "tuple[Grant, ...]" = ()  # Those whose slot it may borrow, innermost first.
     enclosing: tuple[Any, ...] = ()  # Everything that it is nested in, of any queue, innermost first.
+    idempotent: bool | None = None  # What its view says of repeating a request.
 
     # False promises no key, time limit or parent, and no fired task, so those checks are skipped.
     has_extras: bool = True
@@ -147,6 +148,7 @@ class Terms:
             self.seniority,
             self.lenders,
             self.enclosing,
+            self.idempotent,
         )
 
 

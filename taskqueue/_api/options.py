@@ -53,6 +53,8 @@ class Options:
                 fixed[name] = replace(self.fixed.retry, times=checks.count(name, value, least=0))
             elif name in ("timeout", "deadline"):
                 fixed[name] = checks.optional_seconds(name, value)
+            elif name == "idempotent":
+                fixed[name] = checks.optional_flag(name, value)
             elif callable(value):
                 checks.hook(name, value)
                 computed[name] = value

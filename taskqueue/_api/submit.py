@@ -51,6 +51,7 @@ class TaskOptions(TypedDict, total=False):
     retry: int | Retry
     timeout: Duration | None
     deadline: Duration | None
+    idempotent: bool | None
 
 
 class Submitter:
@@ -405,6 +406,7 @@ class Submitter:
             retry: As for the queue. A number changes only the count.
             timeout: As for the queue; `None` lifts it.
             deadline: As for the queue; `None` lifts it.
+            idempotent: As for `http_queue`, for these tasks and their requests.
 
         `priority`, `cost` and `key` may be functions, which are called with each task's arguments.
         """

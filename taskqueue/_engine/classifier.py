@@ -26,7 +26,7 @@ _TIMEOUTS = (TimeoutError, asyncio.TimeoutError)
 class Rules(Protocol):
     """What a queue knows of a protocol, as `http_queue` does of HTTP."""
 
-    def read(self, value: object, error: BaseException | None) -> Outcome:
+    def read(self, value: object, error: BaseException | None, idempotent: bool | None) -> Outcome:
         """What the server said. A returned failure has a failing kind, and no error yet."""
 
     def guard(self, attempt: Attempt) -> None:
@@ -56,7 +56,7 @@ class Classifier:
     ) -> Outcome:
         job = attempt.ticket
         if self.rules is not None:
-            outcome = self.rules.read(value, error)
+            outcome = self.rules.read(value, error, job.terms.idempotent)
         elif error is None:
             outcome = Outcome(Kind.SUCCEEDED, value)
         else:

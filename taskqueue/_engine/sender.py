@@ -155,6 +155,7 @@ def _inherit_from_parent(terms: Terms, parent: Attempt) -> None:
     inherited = parent.ticket.terms
     terms.nest_in(parent)
     terms.priority = inherited.priority
+    terms.idempotent = inherited.idempotent
     if not inherited.is_call:  # A block is never retried, but its requests are.
         terms.retry = inherited.retry
         terms.has_default_retry = inherited.has_default_retry

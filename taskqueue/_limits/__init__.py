@@ -1,1 +1,1 @@
-"""Rates, caps and holds. There are no locks or threads here, and the time is always passed in."""
+"""Rates and caps. There are no locks or threads here, and the time is always passed in."""

@@ -102,3 +102,9 @@ def is_async(fn: object) -> bool:
     if inspect.ismethod(fn):
         return is_async(fn.__func__)
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+
+
+def optional_flag(name: str, value: object) -> bool | None:
+    if value is not None and not isinstance(value, bool):
+        raise TypeError(f"{name} must be True, False or None, not {value!r}")
+    return value

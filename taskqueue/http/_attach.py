@@ -1,52 +1,78 @@
-"""Telling which client an object is, and tying it to a queue."""
+"""Tying a client or a host to a queue. Each library's classes are wrapped once, and serve both."""
 
 import sys
 from collections.abc import Callable, Hashable
+from functools import partial
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
-from ._clients.exchange import Carrier
+from ._imports import when_imported
 from ._request import Attachment, Queue
+from ._wanted import CLIENTS_FIELD, Pattern, add_host
 
-_FIELD = "_taskqueue_attachment"
+# The module that a library's classes are in, and the file of `_clients` that wraps them.
+_LIBRARIES = {
+    "httpx": "httpx",
+    "httpx2": "httpx",
+    "requests": "requests",
+    "aiohttp": "aiohttp",
+    "urllib3": "urllib3",
+    "urllib.request": "urllib",
+    "httplib2": "httplib2",
+    "botocore.endpoint": "botocore",
+    "aiobotocore.endpoint": "botocore",
+    "openai._base_client": "openai",
+    "anthropic._base_client": "openai",
+}
+_SDKS = ("openai._base_client", "anthropic._base_client")
+# For each kind of client, the libraries that its requests go through.
+_CLIENTS = {
+    ("httpx", "Client"): ("httpx", *_SDKS),
+    ("httpx", "AsyncClient"): ("httpx", *_SDKS),
+    ("httpx2", "Client"): ("httpx2", *_SDKS),
+    ("httpx2", "AsyncClient"): ("httpx2", *_SDKS),
+    ("requests", "Session"): ("requests", "urllib3"),
+    ("aiohttp", "ClientSession"): ("aiohttp",),
+}
 
 
-def attach(queue: Queue, client: object, key: Callable[[Any], Hashable] | None) -> None:
-    for candidate in (client, getattr(client, "_client", None)):  # An SDK's client holds the real one.
-        if (step_in := _way_into(candidate)) is None:
-            continue
-        attachment: Attachment | None = vars(candidate).get(_FIELD)
-        if attachment is None:
-            step_in(attachment := Attachment(queue, key))
-            vars(candidate)[_FIELD] = attachment
-        elif attachment.queue is not queue:
-            attachment.queue = queue
-            attachment.key = key
-        attachment.paid_retries = getattr(client, "max_retries", attachment.paid_retries)
+def attach(queue: Queue, target: object, key: Callable[[Any], Hashable] | None) -> None:
+    if isinstance(target, str):
+        pattern = Pattern(target)
+        _wrap(*_LIBRARIES)
+        add_host(pattern, Attachment(queue, key))
         return
-    what = f"the class {client.__name__}" if isinstance(client, type) else f"a {type(client).__name__}"
+    for client in (target, getattr(target, "_client", None)):  # An SDK's client holds the real one.
+        for (package, name), libraries in _CLIENTS.items():
+            if isinstance(client, getattr(sys.modules.get(package), name, ())):
+                _wrap(*libraries)
+                _attach_client(queue, client, package, key)
+                return
+    what = f"the class {target.__name__}" if isinstance(target, type) else f"a {type(target).__name__}"
     raise TypeError(
         "attach() takes an httpx or httpx2 Client or AsyncClient, a requests Session, an aiohttp "
-        f"ClientSession, or an openai or anthropic client, not {what}. For another SDK, attach the client "
-        "or session that it uses"
+        f"ClientSession, or an openai or anthropic client, not {what}. For any other library, attach the "
+        "host that it calls, as in queue.attach('api.github.com')"
     )
 
 
-def _way_into(client: object) -> Callable[[Carrier], None] | None:
-    for package in ("httpx", "httpx2"):
-        if _is_a(client, package, "Client") or _is_a(client, package, "AsyncClient"):
-            from ._clients import httpx
-
-            return lambda carrier: httpx.attach(client, carrier, sys.modules[package])
-    if _is_a(client, "requests", "Session"):
-        from ._clients import requests
-
-        return lambda carrier: requests.attach(client, carrier)
-    if _is_a(client, "aiohttp", "ClientSession"):
-        from ._clients import aiohttp
-
-        return lambda carrier: aiohttp.attach(client, carrier)
-    return None
+def _attach_client(queue: Queue, client: Any, package: str, key: Callable[[Any], Hashable] | None) -> None:
+    attachment = vars(client).get(CLIENTS_FIELD)
+    if attachment is None and package == "requests":
+        _file("requests").attach(client)
+    if attachment is None or attachment.queue is not queue:
+        vars(client)[CLIENTS_FIELD] = Attachment(queue, key)
 
 
-def _is_a(client: object, package: str, name: str) -> bool:
-    return isinstance(client, getattr(sys.modules.get(package), name, ()))
+def _wrap(*libraries: str) -> None:
+    for library in libraries:
+        when_imported(library, partial(_wrap_module, _LIBRARIES[library]))
+
+
+def _wrap_module(file: str, module: ModuleType) -> None:
+    _file(file).wrap(module)
+
+
+def _file(name: str) -> ModuleType:
+    return import_module(f"._clients.{name}", __package__)

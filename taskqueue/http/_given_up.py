@@ -24,7 +24,14 @@ def note_given_up(result: object) -> None:
 def was_given_up(result: object) -> bool:
     """`result` is what a task returned or raised."""
     for link in causes(result) if isinstance(result, BaseException) else [result]:
-        headers = attribute(response_in(link), "headers")
-        if attribute(link, _MARK) is True or any(headers is known for known in _headers.copy()):
+        response = response_in(link)
+        # requests keeps urllib3's response, and Google's discovery client keeps httplib2's.
+        places = (
+            attribute(response, "headers"),
+            attribute(response, "raw", "headers"),
+            attribute(link, "resp"),
+        )
+        known = set(map(id, _headers.copy()))
+        if attribute(link, _MARK) is True or any(it is not None and id(it) in known for it in places):
             return True
     return False

@@ -40,19 +40,22 @@ class HttpQueue(TaskQueue):
         super().__init__(concurrency, **options)
 
     def attach(self, client: Client, *, key: Callable[[Any], Hashable] | None = None) -> Client:
-        """Send every request of `client` through this queue, and return the same client.
+        """Send every request of a client, or to a host, through this queue. Returns its argument.
 
         Each request is paced and retried by itself, on its caller's thread or asyncio task. The client keeps
-        its settings. Attaching it again does nothing, and attaching it to another queue moves it there.
+        its settings. The latest `attach` wins, and that of a host ends when its queue does.
 
         Args:
-            client: A client of httpx, httpx2, openai or anthropic, or a session of requests or aiohttp.
-            key: Given the client's own request object, says whose limits it counts against. By default
-                each host has its own, and for those SDKs each model.
+            client: A host such as `"api.github.com"`, `"localhost:8000"` or `"*.amazonaws.com"`, or a URL,
+                for the requests of any library. Or a client of httpx, httpx2, openai or anthropic, or a
+                session of requests or aiohttp.
+            key: Given a request, with its `method`, `url` and `headers`, says whose limits it counts
+                against. By default each host has its own, and so has each credential and model there.
 
         Raises:
-            TypeError: It is no such client.
-            RuntimeError: This version of the client is not built as expected.
+            TypeError: It is no host and no such client.
+            ValueError: It is text, but no host.
+            RuntimeError: This version of a library is not built as expected.
         """
         checks.hook("key", key)
         attach(self, client, key)
@@ -90,8 +93,8 @@ def http_queue(
             the seconds to wait.
         retry: A count, or a `Retry`, which is a hard bound on a task's runs. By default there are eight
             retries, and failures that are the server's fault spend none of them.
-        patience: How long one unbroken hold may last before what waits fails with `GaveUp`. It is 15
-            minutes by default, and None is for ever.
+        patience: How long one unbroken hold may last before what waits fails with `GaveUp`. None is
+            for ever. By default it is 15 minutes, or two where waiting can save little.
         max_cooldown: The longest wait that a server may name. Beyond it, the queue gives up.
         **options: Any other argument of `TaskQueue`. `rate` is "auto" by default, or None with `per_key`.
 
@@ -99,8 +102,7 @@ def http_queue(
         TypeError: An argument has the wrong type.
         ValueError: An argument is out of range.
     """
-    if idempotent is not None and not isinstance(idempotent, bool):
-        raise TypeError(f"idempotent must be True, False or None, not {idempotent!r}")
+    checks.optional_flag("idempotent", idempotent)
     checks.hook("throttled", throttled)
     if options.get("per_key") is None:
         options.setdefault("rate", "auto")

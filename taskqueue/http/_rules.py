@@ -34,8 +34,8 @@ class HttpRules:
         self.own_rule = None if throttled is None else _OwnRule(throttled)
         self.guard = BodyGuards().guard
 
-    def read(self, value: Any, error: BaseException | None) -> Outcome:
-        """How an attempt ended. It never raises."""
+    def read(self, value: Any, error: BaseException | None, idempotent: bool | None = None) -> Outcome:
+        """How an attempt ended. It never raises. `idempotent` is what the task's view says."""
         if error is None and self.own_rule is None:
             if type(value) in PLAIN_TYPES:
                 return Outcome(_SUCCEEDED, value)
@@ -44,7 +44,8 @@ class HttpRules:
                     return outcome
             except Exception:  # An unusual response, which the long way reads.
                 pass
-        outcome = read_outcome(value, error, self.idempotent, self.own_rule)
+        idempotent = self.idempotent if idempotent is None else idempotent
+        outcome = read_outcome(value, error, idempotent, self.own_rule)
         if outcome.kind is _SUCCEEDED:
             return outcome
         result = result_in(value, error)

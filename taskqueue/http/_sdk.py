@@ -4,22 +4,51 @@ The queue retries what the server turned away or never got. The SDK is then told
 have been paid for, a POST that timed out or broke off, is left to the SDK, which knows its `max_retries`.
 """
 
-import sys
+from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextvars import ContextVar
-from functools import cache
+from dataclasses import dataclass
 from typing import Any
 
 from .._values.errors import DeadlockError, GaveUp, QueueClosed, TaskTimeout
 from .._values.outcome import Kind, Outcome
 
-# These SDKs, and the many that are built like them, count their own retries in this header.
+# These SDKs, and the many that are built like them, name their language in one header. Most also count
+# their own retries in another.
+LANGUAGE_HEADER = "x-stainless-lang"
 RETRY_COUNT_HEADER = "x-stainless-retry-count"
-USUAL_RETRIES = 2  # Their `max_retries`, where only their inner client was attached.
-_OUR_ERRORS = (CancelledError, DeadlockError, GaveUp, QueueClosed, TaskTimeout)
+USUAL_RETRIES = 2
+OUR_ERRORS = (CancelledError, DeadlockError, GaveUp, QueueClosed, TaskTimeout)
 
-# The error that this caller's last request ended with, if the SDK is not to try that request again.
-_FINAL_ERROR: ContextVar[BaseException | None] = ContextVar("taskqueue.final_error", default=None)
+
+@dataclass(slots=True)
+class Call:
+    """One call of an SDK, with all its own retries.
+
+    Attributes:
+        provider: Makes its bearer token, unless that is fixed.
+        is_known: Its SDK tells where it begins and ends. One that is only built like these does not.
+        final_error: What a request of it ended with, if the SDK is not to try again.
+    """
+
+    max_retries: int = USUAL_RETRIES
+    provider: Callable[[], Any] | None = None
+    is_known: bool = True
+    final_error: BaseException | None = None
+
+
+CALL: ContextVar[Call | None] = ContextVar("taskqueue.call", default=None)
+
+
+def call_of(request: Any) -> Call:
+    """Raises the call's final error, as that has no header to tell the SDK not to try again."""
+    call = CALL.get()
+    if call is None or not (call.is_known or request.headers.get(RETRY_COUNT_HEADER, "0") != "0"):
+        call = Call(is_known=False)
+        CALL.set(call)
+    if call.final_error is not None:
+        raise call.final_error
+    return call
 
 
 def retries_itself(outcome: Outcome, never_left: bool) -> bool:
@@ -33,35 +62,8 @@ def retries_itself(outcome: Outcome, never_left: bool) -> bool:
     )
 
 
-def forbid_second_try(result: Any) -> None:
+def forbid_second_try(call: Call, result: Any) -> None:
     if isinstance(result, BaseException):
-        _FINAL_ERROR.set(result)
+        call.final_error = result
     else:
         result.headers["x-should-retry"] = "false"
-
-
-def stop_second_try(request: Any) -> None:
-    """An error has no header to tell the SDK so. If it tries again, it gets the same error, unsent."""
-    if (error := _FINAL_ERROR.get()) is not None:
-        if request.headers[RETRY_COUNT_HEADER] != "0":
-            raise error
-        _FINAL_ERROR.set(None)
-
-
-def passable(request: Any, error: BaseException) -> BaseException | None:
-    """anthropic takes any error but its own for a broken connection, so ours must be one of its own too."""
-    anthropic = sys.modules.get("anthropic")
-    if anthropic is None or type(error) not in _OUR_ERRORS or "anthropic-version" not in request.headers:
-        return None
-    ours: Any = type(error)
-    twin = _both(ours, anthropic.AnthropicError)(*error.args)
-    vars(twin).update(vars(error))
-    return twin
-
-
-@cache
-def _both(ours: type[BaseException], theirs: type) -> type[BaseException]:
-    def as_ours(error: BaseException) -> tuple[Any, ...]:
-        return ours, error.args, vars(error)
-
-    return type(ours.__name__, (ours, theirs), {"__module__": ours.__module__, "__reduce__": as_ours})

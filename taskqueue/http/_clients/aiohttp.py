@@ -1,8 +1,9 @@
-"""An aiohttp session.
+"""aiohttp, and so aiobotocore.
 
-The queue is the innermost middleware of every request. It is added in the session's `_request`, because a
-request's own `middlewares=` would replace the session's, and because `ClientTimeout.total` would count the
-time in the queue. That timeout is kept here instead, and runs only while a request is really out.
+The queue is the outermost middleware of every request, so the user's own sign each attempt after its wait.
+It is added by a stand-in for the session, because a request's `middlewares=` would replace the session's, and
+because `ClientTimeout.total` would count the time in the queue. That timeout is kept here instead, and runs
+only while a request is really out.
 """
 
 import asyncio
@@ -11,82 +12,156 @@ import weakref
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import cache, partial
+from types import ModuleType
 from typing import Any
 
 import aiohttp
 from aiohttp.helpers import TimeoutHandle, sentinel
+from yarl import URL
 
 from ..._values.errors import TaskTimeout
+from .._foreign import host_of
 from .._reply import MOST_BODY
-from .exchange import Carrier, Exchange, Release, credential_in, require_fields
+from .._wanted import carrier_for, is_carried, may_be_wanted
+from .exchange import Exchange, Release, credential_in
+from .signing import credential_of, note_for, resolved
+from .wrapping import require_fields, unknown_version, wrap_method
 
 _SWITCHING_PROTOCOLS = 101
-_READER_FIELDS = ("_buffer", "_cursor", "_eof_callbacks", "_size")
+_METHODS = ("request", "get", "options", "head", "post", "put", "patch", "delete")
+
+Handler = Callable[[Any], Awaitable[Any]]
 
 
-def attach(session: Any, carrier: Carrier) -> None:
-    require_fields(session, "_request", "_middlewares")
-    require_fields(aiohttp.StreamReader, *_READER_FIELDS)
-    request = session._request
+def wrap(module: ModuleType) -> None:
+    session = module.ClientSession
+    if "_middlewares" not in session.ATTRS:
+        raise unknown_version(session, "it must be 3.12 or later")
+    require_fields(session, "_request")
+    require_fields(module.StreamReader, "_buffer", "_cursor", "_eof_callbacks", "_size")
+    for name in _METHODS:
+        wrap_method(session, name, _through_a_queue)
 
-    async def queued(*args: Any, middlewares: Any = None, timeout: Any = sentinel, **kwargs: Any) -> Any:
-        timeout = session.timeout if timeout is sentinel else timeout
-        timeout = (
-            copy.copy(timeout)
-            if isinstance(timeout, aiohttp.ClientTimeout)
-            else aiohttp.ClientTimeout(timeout)
-        )
-        ours = _Middleware(carrier, timeout.total)
-        object.__setattr__(timeout, "total", None)  # It is frozen, and ours is a copy.
-        theirs = session._middlewares if middlewares is None else middlewares
+
+def _through_a_queue(method: Any) -> Any:
+    def wrapper(session: Any, *args: Any, **kwargs: Any) -> Any:
+        # A mock in the place of `_request` sends nothing, and records the arguments that it is given.
+        if may_be_wanted(session) and not hasattr(session._request, "mock"):
+            session = _Session(session)
+        return method(session, *args, **kwargs)
+
+    return wrapper
+
+
+class _Session:
+    """Stands for a session during one call."""
+
+    def __init__(self, session: Any) -> None:
+        self._session = session
+
+    async def _request(self, method: str, url: Any, *, middlewares: Any = None, **options: Any) -> Any:
+        session = self._session
+        theirs = (session._middlewares if middlewares is None else middlewares) or ()
+        total = None
+        if carrier_for(host_of(url) or host_of(session._base_url), session) is not None:
+            total = _take_total(options, session)
+        ours = _Middleware(session, total, theirs)
+        chain = (ours, *theirs, ours.innermost) if theirs else (ours,)
         try:
-            return await request(*args, middlewares=(*(theirs or ()), ours), timeout=timeout, **kwargs)
+            return await session._request(method, url, middlewares=chain, **options)
         except aiohttp.ClientOSError as error:
             # Before Python 3.11, aiohttp takes our timeout for a socket's.
             if isinstance(error.__cause__, TaskTimeout):
                 raise error.__cause__ from None
             raise
 
-    vars(session)["_request"] = queued  # In debug mode, the session warns of any attribute that is set.
+
+def _take_total(options: dict[str, Any], session: Any) -> float | None:
+    given = options.get("timeout", sentinel)
+    given = session.timeout if given is sentinel else given
+    timeout = copy.copy(given) if isinstance(given, aiohttp.ClientTimeout) else aiohttp.ClientTimeout(given)
+    total: float | None = timeout.total
+    object.__setattr__(timeout, "total", None)  # It is frozen, and ours is a copy.
+    options["timeout"] = timeout
+    return total
 
 
 class _Middleware:
     """Serves one call, with all its redirects."""
 
-    def __init__(self, carrier: Carrier, total: float | None) -> None:
-        self._carrier = carrier
+    def __init__(self, session: Any, total: float | None, theirs: Any) -> None:
+        self._session = session
         self._time_left = total
+        self._maker = theirs[-1] if theirs else None
         self._last_error: Exception | None = None
+        self._exchange: _Exchange | None = None
 
-    async def __call__(self, request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
+    async def __call__(self, request: Any, handler: Handler) -> Any:
         if self._last_error is not None:  # aiohttp's own second try would double the queue's retries.
             raise self._last_error
-        exchange = _Exchange(request, handler, self._time_left)
+        host = host_of(request.url)
+        carrier = None if is_carried(host, "aiohttp") else carrier_for(host, self._session)
+        self._exchange = None
+        if carrier is None and self._time_left is None:
+            return await handler(request)
+        exchange = _Exchange(request, handler, self._time_left, self._maker)
+        self._exchange = exchange if carrier else None
         try:
-            response = await self._carrier.send(exchange)
+            response = await (carrier.send(exchange) if carrier else exchange.send())
         except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
-            self._last_error = error
+            self._last_error = error if carrier else None
             raise
+        finally:
+            self._exchange = None
         self._time_left = exchange.time_left()
         return response
 
+    async def innermost(self, request: Any, handler: Handler) -> Any:
+        """A middleware may send more than once. The attempt that it is part of has paid for the first."""
+        exchange = self._exchange
+        carrier = carrier_for(host_of(request.url), self._session)
+        if exchange is None or carrier is None:
+            return await handler(request)
+        exchange.sends += 1
+        if exchange.sends == 1:
+            return await handler(request)
+        return await carrier.send(_Exchange(request, handler, None, None))
+
 
 class _Exchange(Exchange):
-    def __init__(self, request: Any, handler: Callable[[Any], Awaitable[Any]], total: float | None) -> None:
+    library = "aiohttp"
+
+    def __init__(self, request: Any, handler: Handler, total: float | None, maker: object) -> None:
         self.request = request
-        self.may_run_callers_code = bool(request.body) and not self.body()
+        self.may_run_callers_code = maker is not None or (bool(request.body) and not self.body())
         self.path = request.url.raw_path
+        self.sends = 0
+        self._note = note_for(request.headers)
         self.credential = credential_in(request.headers)
+        if self._note is not None or not self.credential:
+            self.credential = credential_of(self._note.maker if self._note else maker, self.credential)
+        self._unsigned = None if maker is None else (request.url, request.headers.copy())
         self._handler = handler
         self._total = total
         self._loop = asyncio.get_running_loop()
         self._sent_at = 0.0
+
+    async def renew(self) -> None:
+        request = self.request
+        if self._unsigned is not None:
+            request.url = self._unsigned[0]
+            request.headers = self._unsigned[1].copy()
+        if self._note is not None and self._note.sign is not None:
+            signed = await resolved(self._note.sign())
+            request.url = URL(signed.url, encoded=True)
+            request.headers.update(signed.headers)
 
     def time_left(self) -> float | None:
         # aiohttp takes 0 for no limit.
         return self._total and max(1e-9, self._total - (self._loop.time() - self._sent_at))
 
     async def send(self) -> Any:
+        self.sends = 0
         self._sent_at = self._loop.time()
         timeout = TimeoutHandle(self._loop, self._total)
         alarm = timeout.start()

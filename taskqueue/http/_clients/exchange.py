@@ -19,24 +19,31 @@ class Exchange(ABC):
     never suspend.
 
     Attributes:
+        library: Its name.
         request: The client's own object, with a `method`, a `url` and `headers`.
         path: That of its URL.
-        credential: The values of its headers that may hold one.
+        credential: The values of its headers that may hold one, or a name for what makes them.
         is_blocking: Its caller is a thread, and no asyncio task.
         may_run_callers_code: It is blocking, or its body may come from a generator.
         is_for_sdk: An SDK made it that has retries of its own.
+        is_reading_body: `send` has got the headers, and reads the body as its caller would do next.
     """
 
+    library: str
     request: Any
     path: str
     credential: bytes
     is_blocking = False
     may_run_callers_code = True
     is_for_sdk = False
+    is_reading_body = False
+
+    async def renew(self) -> None:
+        """The request has waited, or is sent again. Make its credentials afresh."""
 
     @abstractmethod
     async def send(self) -> Any:
-        """Send the request once, and give the response as soon as its headers are there."""
+        """Send the request once, and give the response. If that is streamed, its body is still to come."""
 
     @abstractmethod
     async def peek(self, response: Any) -> Any:
@@ -69,17 +76,6 @@ class Carrier(Protocol):
     def send(self, exchange: Exchange) -> Awaitable[Any]: ...
 
     def send_blocking(self, exchange: Exchange) -> Any: ...
-
-
-def require_fields(thing: object, *names: str) -> None:
-    """Fail loudly if a client's private fields are not as expected."""
-    for name in names:
-        if not hasattr(thing, name):
-            package = type(thing).__module__.partition(".")[0]
-            raise RuntimeError(
-                f"attach() does not know this version of {package}: its {type(thing).__name__} has no "
-                f"`{name}`. Use a version that docs/sdk.md lists, or give the queue whole tasks instead."
-            )
 
 
 def credential_in(headers: Any) -> bytes:

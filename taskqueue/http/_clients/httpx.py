@@ -1,42 +1,138 @@
 """httpx and httpx2, sync and async.
 
-Every request, each hop of a redirect included, passes through the client's `_send_single_request`, below its
-auth and hooks and above its transports, mounts and proxies. That is where the queue steps in.
+A client's `_send_handling_auth` is given a stand-in for the client. That takes each request, each hop of a
+redirect included, through the queue: below the client's hooks, and above its transports, mounts and proxies.
 """
 
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
-from functools import cache
+from contextvars import ContextVar
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
 from .._party import CREDENTIAL_HEADERS
 from .._reply import MOST_BODY
-from .._sdk import RETRY_COUNT_HEADER
-from .exchange import Carrier, Exchange, Release, position_of, require_fields, seek_back
+from .._sdk import CALL, LANGUAGE_HEADER
+from .._wanted import carrier_for, is_carried, may_be_wanted
+from .exchange import Exchange, Release, position_of, seek_back
+from .signing import credential_of, resolved
+from .wrapping import require_fields, wrap_method
 
-_RAW_SDK_RETRY_HEADER = RETRY_COUNT_HEADER.encode()
+_RAW_SDK_HEADER = LANGUAGE_HEADER.encode()
 _RAW_CREDENTIAL_HEADERS = frozenset(map(str.encode, CREDENTIAL_HEADERS))
+_STREAMED: ContextVar[int] = ContextVar("taskqueue.streamed", default=0)  # The id of such a request.
 
 
-def attach(client: Any, carrier: Carrier, httpx: ModuleType) -> None:
-    require_fields(client, "_send_single_request", "_transport", "_mounts")
-    send_once = client._send_single_request
+def wrap(httpx: ModuleType) -> None:
+    for client, stand_in in ((httpx.Client, _SyncClient), (httpx.AsyncClient, _AsyncClient)):
+        require_fields(client, "_send_single_request", "_send_handling_redirects")
+        wrap_method(client, "_send_handling_auth", partial(_through_a_queue, httpx, stand_in))
+    wrap_method(httpx.Client, "send", _noting_stream)
+    wrap_method(httpx.AsyncClient, "send", _noting_stream_async)
 
-    def send(request: Any) -> Any:
-        return carrier.send_blocking(_SyncExchange(httpx, send_once, request))
 
-    def send_async(request: Any) -> Any:
-        return carrier.send(_AsyncExchange(httpx, send_once, request))
+def _noting_stream(send: Any) -> Any:
+    def wrapper(client: Any, request: Any, **options: Any) -> Any:
+        if options.get("stream"):
+            _STREAMED.set(id(request))
+        return send(client, request, **options)
 
-    client._send_single_request = send_async if isinstance(client, httpx.AsyncClient) else send
+    return wrapper
+
+
+def _noting_stream_async(send: Any) -> Any:
+    async def wrapper(client: Any, request: Any, **options: Any) -> Any:
+        if options.get("stream"):
+            _STREAMED.set(id(request))
+        return await send(client, request, **options)
+
+    return wrapper
+
+
+def _through_a_queue(httpx: ModuleType, stand_in: "type[_Client]", send: Any) -> Any:
+    def wrapper(client: Any, request: Any, auth: Any, follow_redirects: bool, history: Any) -> Any:
+        is_streamed = _STREAMED.get() == id(request)
+        if is_streamed:
+            _STREAMED.set(0)
+        if may_be_wanted(client) and (
+            follow_redirects or type(auth) is not httpx.Auth or _carrier(client, request)
+        ):
+            client = stand_in(httpx, client, request, auth, is_streamed)
+        return send(client, request, auth, follow_redirects, history)
+
+    return wrapper
+
+
+def _carrier(client: Any, request: Any) -> Any:
+    return carrier_for(request.url.netloc.decode(), client)
+
+
+class _Client:
+    """Stands for a client during one call."""
+
+    def __init__(self, httpx: ModuleType, client: Any, request: Any, auth: Any, is_streamed: bool) -> None:
+        self.httpx = httpx
+        self.client = client
+        self.is_streamed = is_streamed
+        self.first_request = request
+        self.auth: Any = None if type(auth) in (httpx.Auth, httpx.BasicAuth) else auth
+        self.unsigned: Any = self.auth and _copy_of(request)
+        self.signed: Any = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.client, name)
+
+    def _send_handling_redirects(self, request: Any, follow_redirects: bool, history: Any) -> Any:
+        # What an `auth` sends once it has had an answer is its own business.
+        is_first_signed = self.auth and self.signed is None and _is_alike(request, self.unsigned)
+        if is_first_signed:
+            self.signed = request
+            self.signed_headers = request.headers.copy()
+        return type(self.client)._send_handling_redirects(self, request, follow_redirects, history)
+
+    def carrier_of(self, request: Any) -> Any:
+        host = request.url.netloc.decode()
+        return None if is_carried(host, "httpx") else carrier_for(host, self.client)
+
+
+class _SyncClient(_Client):
+    def _send_single_request(self, request: Any) -> Any:
+        carrier = self.carrier_of(request)
+        if carrier is None:
+            return self.client._send_single_request(request)
+        return carrier.send_blocking(_SyncExchange(self, request))
+
+
+class _AsyncClient(_Client):
+    def _send_single_request(self, request: Any) -> Any:
+        carrier = self.carrier_of(request)
+        if carrier is None:
+            return self.client._send_single_request(request)
+        return carrier.send(_AsyncExchange(self, request))
+
+
+def _copy_of(request: Any) -> Any:
+    twin = object.__new__(type(request))
+    vars(twin).update(vars(request), headers=request.headers.copy())
+    return twin
+
+
+def _is_alike(request: Any, other: Any) -> bool:
+    """An `auth` may fetch a token first, and may sign in the query."""
+    return bool(
+        request.method == other.method
+        and request.url.copy_with(query=None) == other.url.copy_with(query=None)
+    )
 
 
 class _Exchange(Exchange):
-    def __init__(self, httpx: ModuleType, send_once: Callable[[Any], Any], request: Any) -> None:
-        self._httpx = httpx
-        self._send_once = send_once
+    library = "httpx"
+
+    def __init__(self, call: _Client, request: Any) -> None:
+        self._httpx = call.httpx
+        self._call = call
         self.request = request
         self.path = request.url.path
         self.credential = b""
@@ -44,12 +140,45 @@ class _Exchange(Exchange):
             lowered = name.lower()
             if lowered in _RAW_CREDENTIAL_HEADERS:
                 self.credential += value
-            elif lowered == _RAW_SDK_RETRY_HEADER:
+            elif lowered == _RAW_SDK_HEADER:
                 self.is_for_sdk = True
+        self._provider = self._provider_of(request) if self.is_for_sdk else None
+        if request is call.signed:
+            self.credential = credential_of(getattr(call.auth, "_func", call.auth), self.credential)
+        elif self._provider is not None:
+            self.credential = credential_of(self._provider, self.credential)
         self._source = getattr(request.stream, "_stream", None)
         is_in_memory = type(self._source) is bytes
         self._position = None if is_in_memory else position_of(self._source)
-        self.may_run_callers_code = self.is_blocking or not is_in_memory
+        self.may_run_callers_code = self.is_blocking or not is_in_memory or call.auth is not None
+
+    def _provider_of(self, request: Any) -> Any:
+        """A hop of a redirect may have been stripped of its token."""
+        sdk_call = CALL.get()
+        is_first_hop = request is self._call.first_request
+        return sdk_call.provider if sdk_call and is_first_hop and "authorization" in request.headers else None
+
+    async def renew(self) -> None:
+        if self._provider is not None:
+            self.request.headers["authorization"] = f"Bearer {await resolved(self._provider())}"
+        call = self._call
+        if self.request is not call.signed:
+            return
+        unsigned = _copy_of(self.request)
+        unsigned.url = call.unsigned.url
+        unsigned.headers = call.unsigned.headers.copy()
+        # The client's hooks have seen the request since it was signed.
+        by_hooks = dict(self.request.headers.items() - call.signed_headers.items())
+        fresh = await self._sign(unsigned)
+        if fresh is not None:
+            call.signed_headers = fresh.headers.copy()
+            self.request.url = fresh.url
+            self.request.headers = fresh.headers
+            self.request.headers.update(by_hooks)
+
+    async def _sign(self, unsigned: Any) -> Any:
+        """Run the `auth` up to the point at which it would send the request."""
+        raise NotImplementedError
 
     def body(self) -> bytes:
         return self._source if type(self._source) is bytes else b""
@@ -95,8 +224,28 @@ class _Exchange(Exchange):
 class _SyncExchange(_Exchange):
     is_blocking = True
 
+    async def _sign(self, unsigned: Any) -> Any:
+        flow = self._call.auth.sync_auth_flow(unsigned)
+        try:
+            request = next(flow)
+            while not _is_alike(request, unsigned):
+                request = flow.send(self._call.client.send(request, auth=None))
+        except StopIteration:
+            return None
+        finally:
+            flow.close()
+        return request
+
     async def send(self) -> Any:
-        return self._send_once(self.request)
+        response = self._call.client._send_single_request(self.request)
+        if not self._call.is_streamed and response.status_code < 300:
+            self.is_reading_body = True
+            try:
+                response.read()
+            except BaseException:
+                response.close()
+                raise
+        return response
 
     async def peek(self, response: Any) -> Any:
         if response.is_closed:
@@ -116,8 +265,28 @@ class _SyncExchange(_Exchange):
 
 
 class _AsyncExchange(_Exchange):
+    async def _sign(self, unsigned: Any) -> Any:
+        flow = self._call.auth.async_auth_flow(unsigned)
+        try:
+            request = await anext(flow)
+            while not _is_alike(request, unsigned):
+                request = await flow.asend(await self._call.client.send(request, auth=None))
+        except StopAsyncIteration:
+            return None
+        finally:
+            await flow.aclose()
+        return request
+
     async def send(self) -> Any:
-        return await self._send_once(self.request)
+        response = await self._call.client._send_single_request(self.request)
+        if not self._call.is_streamed and response.status_code < 300:
+            self.is_reading_body = True
+            try:
+                await response.aread()
+            except BaseException:
+                await response.aclose()
+                raise
+        return response
 
     async def peek(self, response: Any) -> Any:
         if response.is_closed:

@@ -1,39 +1,129 @@
-"""A requests session.
+"""requests. It sends through urllib3, and this tells that how to sign.
 
-Every request, each hop of a redirect included, goes to the adapter that `get_adapter` gives. The queue steps
-in there, so adapters that are mounted later are covered, and one that another session shares is not touched.
+An attached session may have adapters of any kind, so there the queue steps in around the adapter.
 """
 
-import io
-import sys
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import requests
 import urllib3
 
-from .._reply import MOST_BODY
-from .exchange import Carrier, Exchange, Release, credential_in, position_of, seek_back
+from .._wanted import carrier_for, may_be_wanted
+from .exchange import Release
+from .plain import BlockingExchange, release_after
+from .signing import NOTE, Note, Signed, credential_of
+from .urllib3 import SESSION, read_ahead
+from .wrapping import wrap_method
 
 
-def attach(session: Any, carrier: Carrier) -> None:
-    get_adapter = session.get_adapter
-    session.get_adapter = lambda url: _Adapter(get_adapter(url), carrier)
+class _Signing(NamedTuple):
+    auth: Any
+    before: Signed
+    after: Signed
+
+
+_signings: weakref.WeakKeyDictionary[Any, _Signing] = weakref.WeakKeyDictionary()
+
+
+def wrap(module: ModuleType) -> None:
+    wrap_method(module.PreparedRequest, "prepare_auth", _keeping_auth)
+    wrap_method(module.adapters.HTTPAdapter, "add_headers", _with_note)
+
+
+# Signing
+
+
+def _keeping_auth(prepare_auth: Any) -> Any:
+    def wrapper(request: Any, auth: Any, *args: Any, **kwargs: Any) -> None:
+        if not callable(auth) or isinstance(auth, requests.auth.HTTPBasicAuth):
+            prepare_auth(request, auth, *args, **kwargs)
+            return
+        before = Signed(request.url, request.headers.copy())
+        body = request.body
+        prepare_auth(request, auth, *args, **kwargs)
+        if request.body is body:  # The body stays the same, so a signature inside it cannot be renewed.
+            _signings[request] = _Signing(auth, before, Signed(request.url, request.headers.copy()))
+
+    return wrapper
+
+
+def _with_note(add_headers: Any) -> Any:
+    def wrapper(adapter: Any, request: Any, **options: Any) -> None:
+        add_headers(adapter, request, **options)
+        if may_be_wanted(SESSION.get()):
+            reference = weakref.ref(request)
+            signing = _signings.get(request)
+            sign = signing and (lambda: _sign(reference()))
+            is_for = partial(_is_for, reference)
+            NOTE.set(Note(is_for, reference, signing and signing.auth, sign, None, options["stream"]))
+
+    return wrapper
+
+
+def _is_for(reference: Callable[[], Any], headers: Any) -> bool:
+    """urllib3 adds a proxy's headers to a copy."""
+    request = reference()
+    if request is None or headers is request.headers:
+        return request is not None
+    return type(headers) is type(request.headers) and request.headers.items() <= headers.items()
+
+
+def _sign(request: Any) -> Signed:
+    """Undo what its `auth` did, unless the caller has changed that since, and have it done again."""
+    auth, before, after = _signings[request]
+    fresh = request.copy()
+    fresh.hooks = requests.hooks.default_hooks()
+    callers = {name: value for name, value in request.headers.items() if after.headers.get(name) != value}
+    fresh.headers = requests.structures.CaseInsensitiveDict({**before.headers, **callers})
+    fresh.url = before.url if request.url == after.url else request.url
+    fresh = auth(fresh)
+    fresh.headers.update(callers)
+    for removed in after.headers:
+        if removed not in request.headers:
+            fresh.headers.pop(removed, None)
+    return Signed(fresh.url, fresh.headers)
+
+
+# An attached session
+
+
+def attach(session: Any) -> None:
+    own = vars(session).get("get_adapter")
+
+    def get_adapter(url: str) -> _Adapter:
+        # A mock may replace the class's method at any time.
+        return _Adapter(own(url) if own else type(session).get_adapter(session, url), session)
+
+    session.get_adapter = get_adapter
 
 
 class _Adapter:
     """Stands for one of the session's adapters in all but `send`."""
 
-    def __init__(self, adapter: Any, carrier: Carrier) -> None:
-        vars(self).update(_adapter=adapter, _carrier=carrier)
+    def __init__(self, adapter: Any, session: Any) -> None:
+        vars(self).update(_adapter=adapter, _session=session)
 
     def send(self, request: Any, stream: bool = False, *args: Any, **kwargs: Any) -> Any:
-        send_once = partial(self._adapter.send, request, *((stream, *args) if args else ()), **kwargs)
-        send_once = send_once if args else partial(send_once, stream=stream)
-        response = self._carrier.send_blocking(_Exchange(send_once, request, stream))
+        def send_once(request: Any) -> Any:
+            if args:
+                return self._adapter.send(request, stream, *args, **kwargs)
+            return self._adapter.send(request, stream=stream, **kwargs)
+
+        carrier = carrier_for(None, self._session)
+        assert carrier is not None
+        has_own_retries = getattr(getattr(self._adapter, "max_retries", None), "total", 0) not in (0, False)
+        token = SESSION.set(self._session if has_own_retries else None)
+        try:
+            if has_own_retries:  # Each of those must be seen, which only urllib3 can do.
+                response = send_once(request)
+            else:
+                response = carrier.send_blocking(_Exchange(send_once, request, stream))
+        finally:
+            SESSION.reset(token)
         if getattr(response, "connection", None) is self._adapter:
             response.connection = self  # Digest auth sends its second request through this.
         return response
@@ -49,116 +139,46 @@ class _Adapter:
         setattr(self._adapter, name, value)
 
 
-class _Exchange(Exchange):
-    is_blocking = True
+class _Exchange(BlockingExchange):
+    library = "requests"
 
-    def __init__(self, send_once: Callable[[], Any], request: Any, is_streamed: bool) -> None:
+    def __init__(self, send_once: Callable[[Any], Any], request: Any, is_streamed: bool) -> None:
+        super().__init__(request, request.path_url, request.body)
         self._send_once = send_once
         self._is_streamed = is_streamed
-        self.request = request
-        self.path = request.path_url.partition("?")[0]
-        self.credential = credential_in(request.headers)
-        self._is_in_memory = isinstance(request.body, (bytes, bytearray, memoryview, str, list, type(None)))
-        self._position = None if self._is_in_memory else position_of(request.body)
+        self._signing = _signings.get(request)
+        self.credential = credential_of(self._signing and self._signing.auth, self.credential)
+        self._signed = request
         self._raw: Any = None  # The response that has the connection.
 
+    async def renew(self) -> None:
+        if self._signing is not None:
+            self._signed = self.request.copy()
+            self._signed.url, self._signed.headers = _sign(self.request)
+
     async def send(self) -> Any:
-        response = self._send_once()
+        response = self._send_once(self._signed)
         self._raw = response.raw
         if not self._is_streamed and response.status_code < 300:
-            _ = response.content  # The session reads it next. Here, a body that breaks off can be retried.
+            self.is_reading_body = True
+            _ = response.content
         return response
 
     async def peek(self, response: Any) -> Any:
-        raw = response.raw
-        if response._content is not False or not isinstance(raw, urllib3.HTTPResponse):
+        if response._content is not False or not isinstance(response.raw, urllib3.HTTPResponse):
             return response
-        rest = _Rest(raw)
-        response.raw = _wrap(rest, raw, original_response=raw._original_response, retries=raw.retries)
+        response.raw, start = read_ahead(response.raw)
         copy = requests.Response()
-        vars(copy).update(vars(response), _content=b"", _content_consumed=True)
-        with suppress(urllib3.exceptions.HTTPError):
-            copy._content = _wrap(io.BytesIO(rest.start), raw).read(MOST_BODY, decode_content=True)
+        vars(copy).update(vars(response), _content=start, _content_consumed=True)
         return copy
 
     async def discard(self, response: Any) -> None:
         if response.raw is not None:
             response.close()
 
-    def body(self) -> bytes:
-        body = self.request.body
-        return (
-            body.encode(errors="replace") if isinstance(body, str) else body if type(body) is bytes else b""
-        )
-
-    def rewind(self) -> bool:
-        return self._is_in_memory or seek_back(self.request.body, self._position)
-
     def is_open(self, response: Any) -> bool:
         return getattr(self._raw, "connection", None) is not None
 
     def hand_over(self, response: Any, release: Release) -> None:
-        raw = self._raw
+        release_after(self._raw, ("release_conn", "close"), release)
         self._raw = None
-        on_drop = weakref.finalize(raw, release)
-        on_drop.atexit = False
-        for name in ("release_conn", "close"):
-            setattr(raw, name, partial(_call_then, weakref.WeakMethod(getattr(raw, name)), release))
-
-
-def _call_then(method: "weakref.WeakMethod[Callable[[], None]]", release: Release) -> None:
-    failure = sys.exc_info()[1]  # urllib3 lets go of the connection while it raises.
-    try:
-        if (bound := method()) is not None:
-            bound()
-    finally:
-        release(failure if isinstance(failure, urllib3.exceptions.HTTPError) else None)
-
-
-def _wrap(body: Any, like: Any, **more: Any) -> Any:
-    return urllib3.HTTPResponse(
-        body,
-        like.headers,
-        like.status,
-        like.version,
-        reason=like.reason,
-        preload_content=False,
-        decode_content=False,
-        enforce_content_length=False,
-        **more,
-    )
-
-
-class _Rest(io.RawIOBase):
-    """A body whose start has been read ahead. An error in that is kept for whoever reads that far."""
-
-    def __init__(self, raw: Any) -> None:
-        self._raw = raw
-        self._error: Exception | None = None
-        self.start = b""
-        try:
-            while len(self.start) < MOST_BODY and (chunk := self._read_raw(MOST_BODY - len(self.start))):
-                self.start += chunk
-        except urllib3.exceptions.HTTPError as error:
-            self._error = error
-
-    def read(self, size: int | None = -1, /) -> bytes:
-        if size is None or size < 0:
-            return b"".join(iter(partial(self.read, MOST_BODY), b""))
-        if self.start:
-            chunk = self.start[:size]
-            self.start = self.start[size:]
-            return chunk
-        if self._error is not None:
-            raise self._error
-        return self._read_raw(size)
-
-    read1 = read
-
-    def close(self) -> None:
-        super().close()
-        self._raw.close()
-        self._raw.release_conn()
-
-    def _read_raw(self, size: int) -> bytes:
-        return bytes(self._raw.read(size, decode_content=False))

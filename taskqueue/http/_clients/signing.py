@@ -1,0 +1,64 @@
+"""What a library that signs a request tells the one below it that sends it.
+
+A request is signed before it reaches the queue. If it then waits, or is sent again, it is signed afresh.
+"""
+
+import inspect
+import itertools
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+
+class Signed(NamedTuple):
+    url: str
+    headers: Mapping[str, Any]  # All of them.
+
+
+@dataclass(frozen=True)
+class Note:
+    """About the request that this caller is sending.
+
+    Attributes:
+        is_for: Given a request's headers, says whether it is that one.
+        request: Gives the upper library's own object for it.
+        maker: What makes its credentials, if they are not fixed.
+        sign: Gives `Signed`, or an awaitable of that.
+        rewind: Makes its body ready to be sent again, or raises.
+        is_streamed: Its caller reads the body bit by bit.
+    """
+
+    is_for: Callable[[Any], bool]
+    request: Callable[[], Any]
+    maker: object = None
+    sign: Callable[[], Any] | None = None
+    rewind: Callable[[], None] | None = None
+    is_streamed: bool = True
+
+
+NOTE: ContextVar[Note | None] = ContextVar("taskqueue.note", default=None)
+
+_makers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+_numbers = itertools.count()
+
+
+def note_for(headers: Any) -> Note | None:
+    note = NOTE.get()
+    return note if note is not None and note.is_for(headers) else None
+
+
+def credential_of(maker: object, in_headers: bytes) -> bytes:
+    """A maker is known by its identity once it recurs. One that is made for each request never does."""
+    if maker is not None:
+        with suppress(TypeError):  # Nothing can refer to it weakly.
+            if maker in _makers:
+                return b"maker %d" % _makers[maker]
+            _makers[maker] = next(_numbers)
+    return in_headers
+
+
+async def resolved(result: Any) -> Any:
+    return await result if inspect.isawaitable(result) else result

@@ -1,0 +1,35 @@
+"""Stepping into a library's class, once, and loudly if it is not built as expected."""
+
+import sys
+import threading
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+_lock = threading.RLock()
+_wrapped: set[tuple[type, str]] = set()
+
+
+def wrap_method(owner: type, name: str, wrapper_of: Callable[[Any], Any]) -> None:
+    """Choose a method that mocks and tracers leave alone. When they stop, they put back what they found."""
+    with _lock:
+        if (owner, name) not in _wrapped:
+            require_fields(owner, name)
+            original = getattr(owner, name)
+            setattr(owner, name, wraps(original)(wrapper_of(original)))
+            _wrapped.add((owner, name))
+
+
+def require_fields(owner: type, *names: str) -> None:
+    for name in names:
+        if not hasattr(owner, name):
+            raise unknown_version(owner, f"its {owner.__name__} has no `{name}`")
+
+
+def unknown_version(owner: type, because: str) -> RuntimeError:
+    package = owner.__module__.partition(".")[0]
+    version = getattr(sys.modules.get(package), "__version__", "")
+    return RuntimeError(
+        f"attach() does not know this version of {package} {version}: {because}. "
+        "Use a version that docs/sdk.md lists, or give the queue whole tasks instead."
+    )

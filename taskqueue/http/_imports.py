@@ -1,0 +1,67 @@
+"""Running a function on a module as soon as the program has imported it, and never importing it for that."""
+
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+Hook = Callable[[ModuleType], None]
+
+
+class _Watcher:
+    """A finder that finds nothing itself, but sees to it that a hook follows the real import."""
+
+    def __init__(self) -> None:
+        self.hooks: dict[str, Hook] = {}
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self.hooks or name in _searching.names:
+            return None
+        _searching.names.add(name)  # Another finder of this kind may ask this one in turn.
+        try:
+            specs = (finder.find_spec(name, path, target) for finder in sys.meta_path)
+            spec = next(filter(None, specs), None)
+        finally:
+            _searching.names.discard(name)
+        if spec is not None and spec.loader is not None:
+            spec.loader = _Loader(spec.loader, self.hooks[name])  # type: ignore[assignment]
+        return spec
+
+
+class _Searching(threading.local):
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+
+
+class _Loader:
+    def __init__(self, loader: Any, hook: Hook) -> None:
+        self._loader = loader
+        self._hook = hook
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        module.__loader__ = self._loader
+        module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        self._hook(module)
+
+
+_watcher = _Watcher()
+_searching = _Searching()
+
+
+def when_imported(name: str, hook: Hook) -> None:
+    """The hook may be called more than once."""
+    _watcher.hooks[name] = hook
+    if _watcher not in sys.meta_path:
+        sys.meta_path.insert(0, _watcher)
+    if name in sys.modules:
+        __import__(name)  # Another thread may be halfway through it.
+        hook(sys.modules[name])

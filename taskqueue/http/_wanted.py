@@ -1,0 +1,107 @@
+"""Which queue, if any, wants a request: that of its client, or else the latest to have attached its host."""
+
+import re
+import threading
+from contextvars import ContextVar
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from typing import Any, Protocol
+from urllib.parse import urlsplit
+
+from ._clients.exchange import Carrier
+from ._foreign import host_of
+
+CLIENTS_FIELD = "_taskqueue_attachment"
+_HOST = re.compile(r"([a-z0-9_*.-]{1,255}|\[[0-9a-f:.]{2,60}\])(:\d{1,5})?")
+
+# While a request is out: its host and library. One library may send through another, which must let it pass.
+CARRIED: ContextVar[list[tuple[str | None, str]] | None] = ContextVar("taskqueue.carried", default=None)
+
+
+class HostCarrier(Carrier, Protocol):
+    def has_ended(self) -> bool:
+        """Whether its queue takes no more requests from this caller."""
+
+    def is_gone(self) -> bool:
+        """Whether it takes none from anybody."""
+
+
+class Pattern:
+    """A host with no port stands for all its ports. A URL stands for its own port alone."""
+
+    def __init__(self, given: str) -> None:
+        text = given.strip()
+        self.is_for_one_port = "://" in text
+        parts = urlsplit(text if self.is_for_one_port else f"//{text}")
+        address = parts.netloc.rpartition("@")[2].lower()
+        match = _HOST.fullmatch(address if address.isascii() else address.encode("idna").decode())
+        if match is None or parts.scheme not in ("", "http", "https"):
+            raise ValueError(
+                "attach() takes a host such as 'api.github.com', 'localhost:8000' or '*.amazonaws.com', "
+                "or an http or https URL"
+            )
+        self.name = match[1].rstrip(".")
+        self.is_for_one_port |= match[2] is not None
+        usual_ports = {"http": (":80",), "https": (":443",), "": (":80", ":443")}[parts.scheme]
+        self.port = "" if match[2] is None or match[2] in usual_ports else match[2]
+
+    def covers(self, host: str) -> bool:
+        match = _HOST.fullmatch(host.lower())
+        if match is None or (self.is_for_one_port and self.port != (match[2] or "")):
+            return False
+        name = match[1].rstrip(".")
+        return fnmatchcase(name, self.name) if "*" in self.name else name == self.name
+
+
+_lock = threading.Lock()
+_hosts: tuple[tuple[Pattern, HostCarrier], ...] = ()  # The latest first.
+
+
+def add_host(pattern: Pattern, carrier: HostCarrier) -> None:
+    global _hosts
+    with _lock:
+        _hosts = ((pattern, carrier), *_hosts)
+    _drop_those_gone()
+
+
+def _drop_those_gone() -> None:
+    global _hosts
+    with _lock:
+        _hosts = tuple(entry for entry in _hosts if not entry[1].is_gone())
+        _carriers_for.cache_clear()
+
+
+@lru_cache(maxsize=1024)
+def _carriers_for(host: str, hosts: int) -> tuple[HostCarrier, ...]:
+    return tuple(carrier for pattern, carrier in _hosts if pattern.covers(host))
+
+
+def may_be_wanted(client: object = None) -> bool:
+    """A quick look, before a request's host is worked out."""
+    return bool(_hosts) or hasattr(client, CLIENTS_FIELD)
+
+
+def carrier_for(host: str | None, client: Any = None) -> Carrier | None:
+    own: Carrier | None = getattr(client, CLIENTS_FIELD, None)
+    if own is not None or host is None:
+        return own
+    for carrier in _carriers_for(host, id(_hosts)):
+        if not carrier.has_ended():
+            return carrier
+        if carrier.is_gone():
+            _drop_those_gone()
+    return None
+
+
+def is_carried(host: str | None, library: str) -> bool:
+    """Whether a library above this one has taken the request through a queue. That holds for one request."""
+    carried = CARRIED.get()
+    if not carried or carried[0][0] != host or carried[0][1] == library:
+        return False
+    carried.clear()
+    return True
+
+
+def host_at(scheme: str, name: str, port: int | None) -> str | None:
+    name = f"[{name}]" if ":" in name and not name.startswith("[") else name
+    return host_of(f"{scheme}://{name}:{port}" if port else f"{scheme}://{name}")
