@@ -59,7 +59,7 @@ def attach(queue: Queue, target: object, key: Callable[[Any], Hashable] | None) 
 
 def _attach_client(queue: Queue, client: Any, package: str, key: Callable[[Any], Hashable] | None) -> None:
     attachment = vars(client).get(CLIENTS_FIELD)
-    if attachment is None and package == "requests":
+    if package == "requests":
         _file("requests").attach(client)
     if attachment is None or attachment.queue is not queue:
         vars(client)[CLIENTS_FIELD] = Attachment(queue, key)

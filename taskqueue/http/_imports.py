@@ -23,7 +23,8 @@ class _Watcher:
             return None
         _searching.names.add(name)  # Another finder of this kind may ask this one in turn.
         try:
-            specs = (finder.find_spec(name, path, target) for finder in sys.meta_path)
+            finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            specs = (finder.find_spec(name, path, target) for finder in finders)
             spec = next(filter(None, specs), None)
         finally:
             _searching.names.discard(name)

@@ -2,6 +2,7 @@
 
 import re
 import threading
+from collections.abc import Hashable
 from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -18,7 +19,7 @@ _HOST = re.compile(r"([a-z0-9_*.-]{1,255}|\[[0-9a-f:.]{2,60}\])(:\d{1,5})?")
 CARRIED: ContextVar[list[tuple[str | None, str]] | None] = ContextVar("taskqueue.carried", default=None)
 
 
-class HostCarrier(Carrier, Protocol):
+class HostCarrier(Carrier, Hashable, Protocol):
     def has_ended(self) -> bool:
         """Whether its queue takes no more requests from this caller."""
 
@@ -35,7 +36,7 @@ class Pattern:
         parts = urlsplit(text if self.is_for_one_port else f"//{text}")
         address = parts.netloc.rpartition("@")[2].lower()
         match = _HOST.fullmatch(address if address.isascii() else address.encode("idna").decode())
-        if match is None or parts.scheme not in ("", "http", "https"):
+        if match is None or parts.scheme not in ("", "http", "https") or not _can_exist(match):
             raise ValueError(
                 "attach() takes a host such as 'api.github.com', 'localhost:8000' or '*.amazonaws.com', "
                 "or an http or https URL"
@@ -53,8 +54,15 @@ class Pattern:
         return fnmatchcase(name, self.name) if "*" in self.name else name == self.name
 
 
+def _can_exist(host: re.Match[str]) -> bool:
+    name, port = host.groups(":80")
+    return all(name.removesuffix(".").split(".")) and 0 < int(port[1:]) < 2**16
+
+
+_Hosts = tuple[tuple[Pattern, HostCarrier], ...]
+
 _lock = threading.Lock()
-_hosts: tuple[tuple[Pattern, HostCarrier], ...] = ()  # The latest first.
+_hosts: _Hosts = ()  # The latest first.
 
 
 def add_host(pattern: Pattern, carrier: HostCarrier) -> None:
@@ -72,8 +80,8 @@ def _drop_those_gone() -> None:
 
 
 @lru_cache(maxsize=1024)
-def _carriers_for(host: str, hosts: int) -> tuple[HostCarrier, ...]:
-    return tuple(carrier for pattern, carrier in _hosts if pattern.covers(host))
+def _carriers_for(host: str, hosts: _Hosts) -> tuple[HostCarrier, ...]:
+    return tuple(carrier for pattern, carrier in hosts if pattern.covers(host))
 
 
 def may_be_wanted(client: object = None) -> bool:
@@ -85,7 +93,7 @@ def carrier_for(host: str | None, client: Any = None) -> Carrier | None:
     own: Carrier | None = getattr(client, CLIENTS_FIELD, None)
     if own is not None or host is None:
         return own
-    for carrier in _carriers_for(host, id(_hosts)):
+    for carrier in _carriers_for(host, _hosts):
         if not carrier.has_ended():
             return carrier
         if carrier.is_gone():

@@ -1,9 +1,11 @@
 """A loopback server that answers from a script and records what it was sent."""
 
+import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from ssl import SSLContext
 from urllib.parse import urlsplit
@@ -21,7 +23,7 @@ DROP = "close the connection without an answer"
 HANG = "never answer"
 CUT = "close the connection halfway through a 200's body"
 
-Step = Answer | int | str
+Step = Answer | int | str | Callable[[Message], Answer | int]  # A function is given the headers.
 
 
 @dataclass
@@ -33,6 +35,8 @@ class Endpoint:
     methods: list[str] = field(default_factory=list)
     bodies: list[bytes] = field(default_factory=list)
     targets: list[str] = field(default_factory=list)  # A proxy is given whole URLs.
+    headers: list[Message] = field(default_factory=list)
+    ports: list[int] = field(default_factory=list)  # The client's, which tell its connections apart.
     arrived: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
 
     @property
@@ -49,12 +53,17 @@ class Server(ThreadingHTTPServer):
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.endpoints: list[Endpoint] = []
+        self.tunnels: list[str] = []
+        self.connections: dict[int, socket.socket] = {}  # By the client's port.
         self.lock = threading.Lock()
 
     def script(self, *steps: Step) -> Endpoint:
         endpoint = Endpoint(f"{self.url}/{len(self.endpoints)}", steps)
         self.endpoints.append(endpoint)
         return endpoint
+
+    def hang_up(self, port: int) -> None:
+        self.connections[port].shutdown(socket.SHUT_RDWR)
 
     def redirect(self, status: int, url: str) -> Endpoint:
         return self.script(Answer(status, {"Location": url}))
@@ -63,9 +72,16 @@ class Server(ThreadingHTTPServer):
 @contextmanager
 def serving(tls: SSLContext | None = None) -> Iterator[Server]:
     with Server(tls) as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
         yield server
         server.shutdown()
+
+
+def _relay(source: socket.socket, target: socket.socket) -> None:
+    with suppress(OSError):
+        while data := source.recv(65536):
+            target.sendall(data)
+        target.shutdown(socket.SHUT_WR)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -74,6 +90,7 @@ class _Handler(BaseHTTPRequestHandler):
     server: Server
 
     def handle(self) -> None:
+        self.server.connections[self.client_address[1]] = self.connection
         with suppress(OSError):
             super().handle()
 
@@ -88,6 +105,9 @@ class _Handler(BaseHTTPRequestHandler):
             endpoint.methods.append(self.command)
             endpoint.bodies.append(body)
             endpoint.targets.append(self.path)
+            endpoint.headers.append(self.headers)
+            endpoint.ports.append(self.client_address[1])
+            step = step(self.headers) if callable(step) else step
         endpoint.arrived.release()
         if isinstance(step, str):
             self.close_connection = True
@@ -99,6 +119,15 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(Answer(step) if isinstance(step, int) else step)
 
     do_POST = do_PUT = do_PATCH = do_DELETE = do_GET
+
+    def do_CONNECT(self) -> None:
+        self.server.tunnels.append(self.path)
+        self.close_connection = True
+        with socket.create_connection(("127.0.0.1", int(self.path.rpartition(":")[2]))) as target:
+            self.send_response_only(200)
+            self.end_headers()
+            threading.Thread(target=_relay, args=(target, self.connection), daemon=True).start()
+            _relay(self.connection, target)
 
     def _read_body(self) -> bytes:
         if self.headers["Transfer-Encoding"] != "chunked":
@@ -112,10 +141,15 @@ class _Handler(BaseHTTPRequestHandler):
     def _send(self, answer: Answer) -> None:
         self.send_response_only(answer.status)
         usual = {"Content-Type": "application/json", "Content-Length": str(len(answer.body))}
+        is_chunked = "Transfer-Encoding" in answer.headers
+        if is_chunked:
+            del usual["Content-Length"]
         for name, value in (usual | answer.headers).items():
             self.send_header(name, value)
         self.end_headers()
-        if answer.rest_after is None:
+        if is_chunked:
+            self.wfile.write(b"%x\r\n%s\r\n0\r\n\r\n" % (len(answer.body), answer.body))
+        elif answer.rest_after is None:
             self.wfile.write(answer.body)
         else:
             self.wfile.write(answer.body[:-1])

@@ -1,24 +1,19 @@
 """One contract for every attached client, against real servers."""
 
 import asyncio
-import contextvars
 import gc
 import gzip
 import io
 import json
-import ssl
-import subprocess
-import threading
 import time
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError
 from contextlib import ExitStack
 
 import pytest
 
 from taskqueue import Backoff, GaveUp, QueueClosed, Retry, TaskFailed, TaskTimeout, http_queue
-from tests.support.programs import require
 
-from .attached import DRIVERS
+from .attached import DRIVERS, until
 from .clients import PATIENCE
 from .server import CUT, DROP, HANG, Answer, serving
 
@@ -40,30 +35,6 @@ def attach(request):
             return made, driver
 
         yield attach
-
-
-@pytest.fixture
-def rest():
-    """Lets a reply that was held back end."""
-    event = threading.Event()
-    yield event
-    event.set()
-
-
-@pytest.fixture
-def aside():
-    """Runs a call as another caller would: on a thread that has no response open."""
-    with ThreadPoolExecutor(4) as pool:
-        # On a free-threaded build, a new thread would inherit the open response and borrow its slot.
-        yield lambda *call: pool.submit(contextvars.Context().run, *call)
-        pool.shutdown(wait=False)
-
-
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
 
 
 def test_a_refusal_repeats_one_page_and_not_the_task(attach, server):
@@ -270,21 +241,6 @@ def test_a_proxy_is_kept(attach, server, refusing_url):
     url = endpoint.url.replace(server.url + "/", refusing_url)
     assert client.fetch("GET", url) == (200, b"{}")
     assert endpoint.targets == [url, url]
-
-
-@pytest.fixture(scope="module")
-def private(tmp_path_factory):
-    """A server with a certificate of its own, and that certificate."""
-    folder = tmp_path_factory.mktemp("tls")
-    command = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert -days 2"
-    names = "-subj /CN=test -addext subjectAltName=IP:127.0.0.1 -addext keyUsage=digitalSignature,keyCertSign"
-    subprocess.run(
-        [require("openssl"), *command.split(), *names.split()], cwd=folder, check=True, capture_output=True
-    )
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(folder / "cert", folder / "key")
-    with serving(context) as server:
-        yield server, folder / "cert"
 
 
 def test_a_private_certificate_is_kept_and_an_unknown_one_is_final(attach, private):

@@ -142,7 +142,13 @@ def test_a_paging_task_outlasts_an_outage_without_starting_again(play):
 def test_a_task_is_not_run_again_once_it_has_sent_a_post(server, queue, httpx, method, runs):
     first, second = server.script(200), server.script(CUT, 200)
     with queue.attach(httpx.Client(trust_env=False, verify=False)) as client:
-        queue.add(lambda: (client.request(method, first.url), client.get(second.url))).exception(PATIENCE)
+
+        def work():
+            client.request(method, first.url)
+            with client.stream("GET", second.url) as response:  # Only the task can mend a streamed body.
+                response.read()
+
+        queue.add(work).exception(PATIENCE)
     assert (first.hits, second.hits) == (runs, runs)
 
 
@@ -178,9 +184,9 @@ def test_a_stopped_thread_sends_no_more(server, session, queue, by):
     assert (errors, endpoint.hits) == ([CancelledError if by == "abort" else TaskTimeout], 0)
 
 
-@pytest.mark.parametrize("thing", [None, "https://api.example", threading.Lock, object()], ids=type)
+@pytest.mark.parametrize("thing", [None, b"api.example", threading.Lock, object()], ids=type)
 def test_anything_else_is_refused_with_the_list(queue, thing):
-    with pytest.raises(TypeError, match=r"httpx.*requests.*aiohttp.*openai or anthropic"):
+    with pytest.raises(TypeError, match=r"httpx.*requests.*aiohttp.*openai or anthropic.*attach the host"):
         queue.attach(thing)
 
 
@@ -236,7 +242,7 @@ def test_aiohttp_keeps_a_requests_own_middlewares_and_a_body_outlives_its_respon
             rest.set()
             return await content.read(), len(session.connector._acquired)
 
-    assert (asyncio.run(main()), seen, queue.stats().requests.started) == ((b"whole", 0), ["GET"], 2)
+    assert (asyncio.run(main()), seen, queue.stats().requests.started) == ((b"whole", 0), ["GET"] * 2, 2)
 
 
 def test_the_dead_hosts_of_a_link_check_do_not_hold_up_the_live_ones(play, httpx):

@@ -62,11 +62,14 @@ def test_a_post_counts_from_when_it_is_made(way):
             with contextlib.suppress(httpx.ReadTimeout):
                 await client.post("https://orders.example")
 
+        async def get():
+            await (await open_page(client)).aread()
+
         async def work():
             if way == "caught":
                 await post()
-                return await client.get("/")
-            await asyncio.gather(post(), client.get("/"))
+                return await get()
+            await asyncio.gather(post(), get())
 
         queue.cooldown_for(60 if "in line" in way else 0, key="orders.example")
         with pytest.raises(httpx.ReadError):

@@ -37,27 +37,48 @@ def wrap(module: ModuleType) -> None:
     session = module.ClientSession
     if "_middlewares" not in session.ATTRS:
         raise unknown_version(session, "it must be 3.12 or later")
-    require_fields(session, "_request")
     require_fields(module.StreamReader, "_buffer", "_cursor", "_eof_callbacks", "_size")
     for name in _METHODS:
         wrap_method(session, name, _through_a_queue)
+    wrap_method(session, "_request", _for_direct_callers)
 
 
 def _through_a_queue(method: Any) -> Any:
     def wrapper(session: Any, *args: Any, **kwargs: Any) -> Any:
-        # A mock in the place of `_request` sends nothing, and records the arguments that it is given.
-        if may_be_wanted(session) and not hasattr(session._request, "mock"):
-            session = _Session(session)
+        if may_be_wanted(session) and not _is_mocked(session):
+            session = _Session(session, session._request)
         return method(session, *args, **kwargs)
 
     return wrapper
 
 
+def _for_direct_callers(request: Any) -> Any:
+    """`aiohttp.request` is one. This cannot serve for all, as mocks replace `_request`."""
+
+    async def wrapper(session: Any, method: str, str_or_url: Any, **options: Any) -> Any:
+        is_seen = type(options.get("middlewares")) is _Chain
+        if is_seen or not may_be_wanted(session) or _is_mocked(session):
+            return await request(session, method, str_or_url, **options)
+        return await _Session(session, partial(request, session))._request(method, str_or_url, **options)
+
+    return wrapper
+
+
+def _is_mocked(session: Any) -> bool:
+    """A mock sends nothing, and records the arguments that it is given."""
+    return hasattr(session._request, "mock")
+
+
+class _Chain(tuple[Any, ...]):
+    """Middlewares that have the queue among them."""
+
+
 class _Session:
     """Stands for a session during one call."""
 
-    def __init__(self, session: Any) -> None:
+    def __init__(self, session: Any, send: Any) -> None:
         self._session = session
+        self._send = send
 
     async def _request(self, method: str, url: Any, *, middlewares: Any = None, **options: Any) -> Any:
         session = self._session
@@ -66,9 +87,9 @@ class _Session:
         if carrier_for(host_of(url) or host_of(session._base_url), session) is not None:
             total = _take_total(options, session)
         ours = _Middleware(session, total, theirs)
-        chain = (ours, *theirs, ours.innermost) if theirs else (ours,)
+        chain = _Chain((ours, *theirs, ours.innermost) if theirs else (ours,))
         try:
-            return await session._request(method, url, middlewares=chain, **options)
+            return await self._send(method, url, middlewares=chain, **options)
         except aiohttp.ClientOSError as error:
             # Before Python 3.11, aiohttp takes our timeout for a socket's.
             if isinstance(error.__cause__, TaskTimeout):
@@ -197,6 +218,11 @@ class _Exchange(Exchange):
         return value if type(value) is bytes else b""
 
     def rewind(self) -> bool:
+        if self._note is not None and self._note.rewind is not None:
+            try:
+                self._note.rewind()  # aiohttp would do so only after the body has been signed.
+            except Exception:
+                return False
         return _can_replay(self.request.body)
 
     def is_open(self, response: Any) -> bool:

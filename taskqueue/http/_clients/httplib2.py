@@ -1,8 +1,9 @@
 """httplib2. `_conn_request` is one attempt, below its cache, challenges and redirects. It reads the body."""
 
 from collections.abc import Callable
-from functools import partial
 from http.client import HTTPSConnection
+from selectors import EVENT_READ, DefaultSelector
+from socket import socket
 from types import ModuleType
 from typing import Any
 
@@ -24,11 +25,48 @@ def _through_a_queue(conn_request: Any) -> Any:
         carrier = carrier_for(host)
         if carrier is None or is_carried(host, "httplib2"):
             return conn_request(http, connection, path, method, body, headers)
-        send = partial(conn_request, http, connection, path, method, body, headers)
+
+        def send() -> Any:
+            return conn_request(http, _OneAttempt(connection), path, method, body, headers)
+
         request = Request(method, f"{scheme}://{host}{path}", headers)
         return carrier.send_blocking(_Exchange(send, connection, request, path, body)).result
 
     return wrapper
+
+
+class _OneAttempt:
+    """Stands for a connection. httplib2 would send any request again, unseen, if it gets no answer."""
+
+    def __init__(self, connection: Any) -> None:
+        self._connection = connection
+        self._error: Exception | None = None
+        if _is_stale(connection.sock):  # That is what its second try is for.
+            connection.close()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._connection, name)
+
+    def getresponse(self) -> Any:
+        try:
+            return self._connection.getresponse()
+        except Exception as error:
+            self._error = error
+            raise
+
+    def connect(self) -> None:
+        if self._error is not None:
+            raise self._error
+        self._connection.connect()
+
+
+def _is_stale(sock: object) -> bool:
+    """An idle socket has something to read only if the server has hung up."""
+    if not isinstance(sock, socket):
+        return False
+    with DefaultSelector() as selector:
+        selector.register(sock, EVENT_READ)
+        return bool(selector.select(0))
 
 
 class _Exchange(BlockingExchange):

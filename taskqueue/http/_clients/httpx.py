@@ -4,10 +4,10 @@ A client's `_send_handling_auth` is given a stand-in for the client. That takes 
 redirect included, through the queue: below the client's hooks, and above its transports, mounts and proxies.
 """
 
+import copy
 import weakref
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
-from contextvars import ContextVar
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
@@ -16,50 +16,26 @@ from .._party import CREDENTIAL_HEADERS
 from .._reply import MOST_BODY
 from .._sdk import CALL, LANGUAGE_HEADER
 from .._wanted import carrier_for, is_carried, may_be_wanted
-from .exchange import Exchange, Release, position_of, seek_back
+from .exchange import Carrier, Exchange, Release, position_of, seek_back
 from .signing import credential_of, resolved
-from .wrapping import require_fields, wrap_method
+from .wrapping import is_streamed_by_caller, require_fields, wrap_method
 
 _RAW_SDK_HEADER = LANGUAGE_HEADER.encode()
 _RAW_CREDENTIAL_HEADERS = frozenset(map(str.encode, CREDENTIAL_HEADERS))
-_STREAMED: ContextVar[int] = ContextVar("taskqueue.streamed", default=0)  # The id of such a request.
 
 
 def wrap(httpx: ModuleType) -> None:
     for client, stand_in in ((httpx.Client, _SyncClient), (httpx.AsyncClient, _AsyncClient)):
-        require_fields(client, "_send_single_request", "_send_handling_redirects")
+        require_fields(client, "_send_single_request", "_send_handling_redirects", "_transport_for_url")
         wrap_method(client, "_send_handling_auth", partial(_through_a_queue, httpx, stand_in))
-    wrap_method(httpx.Client, "send", _noting_stream)
-    wrap_method(httpx.AsyncClient, "send", _noting_stream_async)
-
-
-def _noting_stream(send: Any) -> Any:
-    def wrapper(client: Any, request: Any, **options: Any) -> Any:
-        if options.get("stream"):
-            _STREAMED.set(id(request))
-        return send(client, request, **options)
-
-    return wrapper
-
-
-def _noting_stream_async(send: Any) -> Any:
-    async def wrapper(client: Any, request: Any, **options: Any) -> Any:
-        if options.get("stream"):
-            _STREAMED.set(id(request))
-        return await send(client, request, **options)
-
-    return wrapper
 
 
 def _through_a_queue(httpx: ModuleType, stand_in: "type[_Client]", send: Any) -> Any:
     def wrapper(client: Any, request: Any, auth: Any, follow_redirects: bool, history: Any) -> Any:
-        is_streamed = _STREAMED.get() == id(request)
-        if is_streamed:
-            _STREAMED.set(0)
         if may_be_wanted(client) and (
             follow_redirects or type(auth) is not httpx.Auth or _carrier(client, request)
         ):
-            client = stand_in(httpx, client, request, auth, is_streamed)
+            client = stand_in(httpx, client, request, auth, is_streamed_by_caller())
         return send(client, request, auth, follow_redirects, history)
 
     return wrapper
@@ -84,6 +60,10 @@ class _Client:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.client, name)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.client)  # A subclass's methods call `super()`.
+
     def _send_handling_redirects(self, request: Any, follow_redirects: bool, history: Any) -> Any:
         # What an `auth` sends once it has had an answer is its own business.
         is_first_signed = self.auth and self.signed is None and _is_alike(request, self.unsigned)
@@ -92,25 +72,45 @@ class _Client:
             self.signed_headers = request.headers.copy()
         return type(self.client)._send_handling_redirects(self, request, follow_redirects, history)
 
-    def carrier_of(self, request: Any) -> Any:
+    def _send_single_request(self, request: Any) -> Any:
+        client = self.client
         host = request.url.netloc.decode()
-        return None if is_carried(host, "httpx") else carrier_for(host, self.client)
+        carrier = carrier_for(host, client)
+        if carrier is None or is_carried(host, self.httpx.__name__):
+            return client._send_single_request(request)
+        transport = client._transport_for_url(request.url)
+        if not hasattr(transport, "next_transport"):
+            return self.carry(carrier, client._send_single_request, request)
+        # It is hishel's cache. The queue goes below that, so that a hit spends no rate.
+        cache = copy.copy(transport)
+        cache.next_transport = _BelowCache(partial(self.carry, carrier), transport.next_transport)
+        self._transport_for_url = lambda url: cache
+        return type(client)._send_single_request(self, request)
+
+    def carry(self, carrier: Carrier, send: Any, request: Any) -> Any:
+        raise NotImplementedError
 
 
 class _SyncClient(_Client):
-    def _send_single_request(self, request: Any) -> Any:
-        carrier = self.carrier_of(request)
-        if carrier is None:
-            return self.client._send_single_request(request)
-        return carrier.send_blocking(_SyncExchange(self, request))
+    def carry(self, carrier: Carrier, send: Any, request: Any) -> Any:
+        return carrier.send_blocking(_SyncExchange(self, send, request))
 
 
 class _AsyncClient(_Client):
-    def _send_single_request(self, request: Any) -> Any:
-        carrier = self.carrier_of(request)
-        if carrier is None:
-            return self.client._send_single_request(request)
-        return carrier.send(_AsyncExchange(self, request))
+    def carry(self, carrier: Carrier, send: Any, request: Any) -> Any:
+        return carrier.send(_AsyncExchange(self, send, request))
+
+
+class _BelowCache:
+    def __init__(self, carry: Any, transport: Any) -> None:
+        self._carry = carry
+        self._transport = transport
+
+    def handle_request(self, request: Any) -> Any:
+        return self._carry(self._transport.handle_request, request)
+
+    def handle_async_request(self, request: Any) -> Any:
+        return self._carry(self._transport.handle_async_request, request)
 
 
 def _copy_of(request: Any) -> Any:
@@ -128,11 +128,11 @@ def _is_alike(request: Any, other: Any) -> bool:
 
 
 class _Exchange(Exchange):
-    library = "httpx"
-
-    def __init__(self, call: _Client, request: Any) -> None:
+    def __init__(self, call: _Client, send: Any, request: Any) -> None:
         self._httpx = call.httpx
+        self.library = call.httpx.__name__
         self._call = call
+        self._send = send
         self.request = request
         self.path = request.url.path
         self.credential = b""
@@ -169,12 +169,15 @@ class _Exchange(Exchange):
         unsigned.headers = call.unsigned.headers.copy()
         # The client's hooks have seen the request since it was signed.
         by_hooks = dict(self.request.headers.items() - call.signed_headers.items())
+        removed = call.signed_headers.keys() - self.request.headers.keys()
         fresh = await self._sign(unsigned)
         if fresh is not None:
             call.signed_headers = fresh.headers.copy()
             self.request.url = fresh.url
             self.request.headers = fresh.headers
             self.request.headers.update(by_hooks)
+            for name in removed:
+                self.request.headers.pop(name, None)
 
     async def _sign(self, unsigned: Any) -> Any:
         """Run the `auth` up to the point at which it would send the request."""
@@ -237,7 +240,7 @@ class _SyncExchange(_Exchange):
         return request
 
     async def send(self) -> Any:
-        response = self._call.client._send_single_request(self.request)
+        response = self._send(self.request)
         if not self._call.is_streamed and response.status_code < 300:
             self.is_reading_body = True
             try:
@@ -278,7 +281,7 @@ class _AsyncExchange(_Exchange):
         return request
 
     async def send(self) -> Any:
-        response = await self._call.client._send_single_request(self.request)
+        response = await self._send(self.request)
         if not self._call.is_streamed and response.status_code < 300:
             self.is_reading_body = True
             try:

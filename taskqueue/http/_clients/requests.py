@@ -6,18 +6,19 @@ An attached session may have adapters of any kind, so there the queue steps in a
 import weakref
 from collections.abc import Callable
 from functools import partial
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import requests
 import urllib3
 
+from .._foreign import lineage
 from .._wanted import carrier_for, may_be_wanted
 from .exchange import Release
 from .plain import BlockingExchange, release_after
 from .signing import NOTE, Note, Signed, credential_of
 from .urllib3 import SESSION, read_ahead
-from .wrapping import wrap_method
+from .wrapping import is_streamed_by_caller, wrap_method
 
 
 class _Signing(NamedTuple):
@@ -31,7 +32,7 @@ _signings: weakref.WeakKeyDictionary[Any, _Signing] = weakref.WeakKeyDictionary(
 
 def wrap(module: ModuleType) -> None:
     wrap_method(module.PreparedRequest, "prepare_auth", _keeping_auth)
-    wrap_method(module.adapters.HTTPAdapter, "add_headers", _with_note)
+    wrap_method(module.adapters.HTTPAdapter, "request_url", _with_note)
 
 
 # Signing
@@ -51,15 +52,15 @@ def _keeping_auth(prepare_auth: Any) -> Any:
     return wrapper
 
 
-def _with_note(add_headers: Any) -> Any:
-    def wrapper(adapter: Any, request: Any, **options: Any) -> None:
-        add_headers(adapter, request, **options)
+def _with_note(request_url: Any) -> Any:
+    def wrapper(adapter: Any, request: Any, proxies: Any) -> Any:
         if may_be_wanted(SESSION.get()):
             reference = weakref.ref(request)
             signing = _signings.get(request)
             sign = signing and (lambda: _sign(reference()))
             is_for = partial(_is_for, reference)
-            NOTE.set(Note(is_for, reference, signing and signing.auth, sign, None, options["stream"]))
+            NOTE.set(Note(is_for, reference, signing and signing.auth, sign, None, is_streamed_by_caller()))
+        return request_url(adapter, request, proxies)
 
     return wrapper
 
@@ -92,13 +93,27 @@ def _sign(request: Any) -> Signed:
 
 
 def attach(session: Any) -> None:
+    own = vars(session).get("send")
+    if getattr(own, "func", None) is not _send:
+        session.send = MethodType(partial(_send, own), session)
+    _stand_in_for_adapters(session)
+
+
+def _send(own: Any, session: Any, *args: Any, **options: Any) -> Any:
+    _stand_in_for_adapters(session)  # requests-mock undoes that at each request that it answers.
+    return own(*args, **options) if own else type(session).send(session, *args, **options)
+
+
+def _stand_in_for_adapters(session: Any) -> None:
     own = vars(session).get("get_adapter")
+    if getattr(own, "func", None) is not _get_adapter:
+        session.get_adapter = MethodType(partial(_get_adapter, own), session)
 
-    def get_adapter(url: str) -> _Adapter:
-        # A mock may replace the class's method at any time.
-        return _Adapter(own(url) if own else type(session).get_adapter(session, url), session)
 
-    session.get_adapter = get_adapter
+def _get_adapter(own: Any, session: Any, url: str) -> "_Adapter":
+    # A mock may replace the class's method at any time.
+    adapter = own(url) if own else type(session).get_adapter(session, url)
+    return adapter if type(adapter) is _Adapter else _Adapter(adapter, session)
 
 
 class _Adapter:
@@ -115,10 +130,10 @@ class _Adapter:
 
         carrier = carrier_for(None, self._session)
         assert carrier is not None
-        has_own_retries = getattr(getattr(self._adapter, "max_retries", None), "total", 0) not in (0, False)
-        token = SESSION.set(self._session if has_own_retries else None)
+        is_left_to_urllib3 = _sends_more_or_less(self._adapter)
+        token = SESSION.set(self._session if is_left_to_urllib3 else None)
         try:
-            if has_own_retries:  # Each of those must be seen, which only urllib3 can do.
+            if is_left_to_urllib3:
                 response = send_once(request)
             else:
                 response = carrier.send_blocking(_Exchange(send_once, request, stream))
@@ -137,6 +152,12 @@ class _Adapter:
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self._adapter, name, value)
+
+
+def _sends_more_or_less(adapter: Any) -> bool:
+    """With retries or a cache of its own, only urllib3 sees what really goes on the wire."""
+    has_retries = getattr(getattr(adapter, "max_retries", None), "total", 0) != 0
+    return has_retries or any(name.startswith(("hishel.", "cachecontrol.")) for name in lineage(adapter))
 
 
 class _Exchange(BlockingExchange):

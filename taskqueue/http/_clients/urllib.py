@@ -54,7 +54,6 @@ class _Exchange(BlockingExchange):
         response._content = rest.start
         result.fp = io.BufferedReader(rest)
         result.chunked = False
-        result.length = None
         return response
 
     async def discard(self, response: Answer) -> None:

@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 
 import urllib3
 
+from ..._values.errors import TaskTimeout
 from .._foreign import host_of
 from .._reply import MOST_BODY
 from .._wanted import carrier_for, host_at, is_carried, may_be_wanted
@@ -32,6 +33,19 @@ def wrap(module: ModuleType) -> None:
     if "response_conn" not in inspect.signature(getattr(pool, "_make_request", wrap)).parameters:
         raise unknown_version(pool, "it must be 2.0 or later")
     wrap_method(pool, "_make_request", _through_a_queue)
+    wrap_method(module.Retry, "increment", _letting_our_timeout_out)
+
+
+def _letting_our_timeout_out(increment: Any) -> Any:
+    """urllib3 takes any `TimeoutError` for a broken connection, and would try again beyond the deadline."""
+
+    def wrapper(*args: Any, **options: Any) -> Any:
+        for cause in getattr(options.get("error"), "args", ()):
+            if isinstance(cause, TaskTimeout):
+                raise cause
+        return increment(*args, **options)
+
+    return wrapper
 
 
 def _through_a_queue(make_request: Any) -> Any:
@@ -48,14 +62,14 @@ def _through_a_queue(make_request: Any) -> Any:
         request = Request(method, url if is_for_proxy else f"{pool.scheme}://{host}{url}", headers)
         keeps_connection = options.pop("response_conn", None) is not None
         send = partial(make_request, pool, connection, method)
-        exchange = _Exchange(send, connection, request, url, options, note_for(headers))
+        exchange = _Exchange(send, pool, connection, request, url, options, note_for(headers))
         token = SESSION.set(None)  # Its body or its signer may make requests of their own.
         try:
             response = carrier.send_blocking(exchange).result
         finally:
             SESSION.reset(token)
         if keeps_connection:
-            exchange.leave_connection_to(pool)
+            exchange.leave_connection()
         return response
 
     return wrapper
@@ -69,6 +83,7 @@ class _Exchange(BlockingExchange):
     def __init__(
         self,
         send: Callable[..., Any],
+        pool: Any,
         connection: Any,
         request: Request,
         target: str,
@@ -77,7 +92,9 @@ class _Exchange(BlockingExchange):
     ) -> None:
         super().__init__(request, urlsplit(target).path, options.get("body"))
         self._send = send
+        self._pool = pool
         self._connection = connection
+        self._is_tunnelled = getattr(connection, "_tunnel_host", None) is not None
         self._target = target
         self._options = options
         self._note = note
@@ -87,7 +104,7 @@ class _Exchange(BlockingExchange):
             self.credential = credential_of(note.maker, self.credential)
 
     async def renew(self) -> None:
-        if not self._connection.is_connected:
+        if not getattr(self._connection, "is_connected", True):  # The server has hung up meanwhile.
             self._connection.close()
         if self._note is None or self._note.sign is None:
             return
@@ -99,7 +116,11 @@ class _Exchange(BlockingExchange):
 
     async def send(self) -> Answer:
         try:
+            if self._is_tunnelled and self._connection.is_closed:
+                self._pool._prepare_proxy(self._connection)  # A closed connection forgets its tunnel.
             raw = self._raw = self._send(self._target, **self._options)
+            if not isinstance(raw, urllib3.HTTPResponse):  # It is vcrpy's, which is all in memory.
+                return Answer(raw.status, raw.headers, raw)
             if self._note is None or self._note.is_streamed or raw.status >= 300:
                 return Answer(raw.status, raw.headers, raw, raw._body or b"")
             self.is_reading_body = True
@@ -109,7 +130,7 @@ class _Exchange(BlockingExchange):
             raise
 
     async def peek(self, response: Answer) -> Answer:
-        if not self._options.get("preload_content", True):
+        if isinstance(self._raw, urllib3.HTTPResponse) and not self._options.get("preload_content", True):
             response.result, response._content = read_ahead(response.result)
         return response
 
@@ -127,16 +148,16 @@ class _Exchange(BlockingExchange):
         return False
 
     def is_open(self, response: object) -> bool:
-        return not self._raw.isclosed()
+        return isinstance(self._raw, urllib3.HTTPResponse) and not self._raw.isclosed()
 
     def hand_over(self, response: Answer, release: Release) -> None:
         release_after(self._raw, ("release_conn", "close"), release)
 
-    def leave_connection_to(self, pool: Any) -> None:
+    def leave_connection(self) -> None:
         if self.is_open(None):
             self._raw._connection = self._connection
         else:
-            pool._put_conn(self._connection)
+            self._pool._put_conn(self._connection)
         self._raw = None
 
 

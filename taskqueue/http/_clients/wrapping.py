@@ -20,6 +20,14 @@ def wrap_method(owner: type, name: str, wrapper_of: Callable[[Any], Any]) -> Non
             _wrapped.add((owner, name))
 
 
+def is_streamed_by_caller() -> bool:
+    """For a wrapper that a library's `send` calls: the `stream` that was given to that. If in doubt, True.
+
+    `send` itself cannot be wrapped to learn this, as it is what mocks and tracers replace.
+    """
+    return bool(sys._getframe(2).f_locals.get("stream", True))
+
+
 def require_fields(owner: type, *names: str) -> None:
     for name in names:
         if not hasattr(owner, name):
