@@ -38,6 +38,7 @@ class Group:
             keeps its slot, and its task stays unsettled, until any future that this returns is done.
         wake: Called outside the lock when the stream may want to read further.
         stop_reason: Set once nothing more of the stream may start.
+        lets_requests_finish: Even then, a task that has sent a request may send its others.
         held_back: How many of its tasks are parked at their key, or backing off. Admission counts them.
         held_back_by_key: The same for each key that has any.
         can_read_on: Whether the stream has more items, and room to read them.
@@ -51,6 +52,7 @@ class Group:
     store: Callable[[tuple[Any, ...], object], "Future[Any] | None"] | None = None
     wake: Callable[[], object] | None = None
     stop_reason: str | None = None
+    lets_requests_finish: bool = False
     held_back: int = 0
     held_back_by_key: dict[Hashable, int] = field(default_factory=dict)
     can_read_on: Callable[[], bool] = bool
@@ -213,6 +215,7 @@ class Grant:
     history: History | None = None  # The ticket's failures so far.
     charge: Charge | None = None  # Once its cost has been corrected or taken over.
     open_reply: Outcome | None = None  # A success whose body is still to come, or how that then failed.
+    has_sent = False  # A request of its own has started. Only a stream's tasks keep track.
     is_refunded = False
     is_probe = False
     is_suspect = False  # Its ticket waits for a retry, and is counted among its lane's suspects.

@@ -25,6 +25,7 @@ from .._limits.interface import ONE_START
 from .._runners.loops import LoopRunner
 from .._scheduling.job import EMPTY_CONTEXT, Job
 from .._streams.async_stream import AsyncStream
+from .._streams.journal.changes import IfChanged
 from .._streams.journal.journal import Codec
 from .._streams.mapping import map_in_order
 from .._streams.settings import stream_settings
@@ -231,6 +232,7 @@ class Submitter:
         journal: str | PathLike[str] | None = None,
         id: Callable[[Item], object] | None = None,
         codec: Codec | None = None,
+        if_changed: IfChanged = "stop",
     ) -> Stream[Item, T]: ...
     @overload
     def stream(
@@ -245,6 +247,7 @@ class Submitter:
         journal: str | PathLike[str] | None = None,
         id: Callable[[Item], object] | None = None,
         codec: Codec | None = None,
+        if_changed: IfChanged = "stop",
     ) -> Stream[Item, T]: ...
     def stream(
         self,
@@ -258,6 +261,7 @@ class Submitter:
         journal: str | PathLike[str] | None = None,
         id: Callable[[Item], object] | None = None,
         codec: Codec | None = None,
+        if_changed: IfChanged = "stop",
     ) -> Stream[Item, Any]:
         """Call `fn(item)` for each item, and yield `(item, task)` as each task is done.
 
@@ -270,17 +274,31 @@ class Submitter:
             total: How many items there are, if they have no `len`.
             buffersize: The most items to read ahead of the consumer. The default follows the slots.
             journal: A file that keeps each success. Run again, the stream yields those without a call.
-            id: Gives the plain data by which the journal knows an item. The default is the item itself.
-            codec: Has `dumps` and `loads`, as `pickle` does, for results that are not plain data.
+            id: Gives the data by which the journal knows an item. The default is the item itself.
+            codec: Has `dumps` and `loads`, as `pickle` does, for results that the journal cannot keep.
+            if_changed: For a journal whose results were made by other code or data than `fn` now has:
+                "stop" raises, "keep" adopts them, and "redo" makes them again.
 
         Raises:
             GaveUp: The queue gave up on every server that the stream has used.
+            ValueError: The function has changed since it made the journal's results.
         """
         checks.task_function(fn)
         if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
             raise TypeError(f"items must be an iterable (stream_async takes async ones too), not {items!r}")
         settings = stream_settings(
-            self, fn, is_async(fn), items, ordered, progress, total, buffersize, journal, id, codec
+            self,
+            fn,
+            is_async(fn),
+            items,
+            ordered,
+            progress,
+            total,
+            buffersize,
+            journal,
+            id,
+            codec,
+            if_changed,
         )
         return Stream(settings, iter(items))
 
@@ -297,6 +315,7 @@ class Submitter:
         journal: str | PathLike[str] | None = None,
         id: Callable[[Item], object] | None = None,
         codec: Codec | None = None,
+        if_changed: IfChanged = "stop",
     ) -> AsyncStream[Item, T]: ...
     @overload
     def stream_async(
@@ -311,6 +330,7 @@ class Submitter:
         journal: str | PathLike[str] | None = None,
         id: Callable[[Item], object] | None = None,
         codec: Codec | None = None,
+        if_changed: IfChanged = "stop",
     ) -> AsyncStream[Item, T]: ...
     def stream_async(
         self,
@@ -324,13 +344,14 @@ class Submitter:
         journal: str | PathLike[str] | None = None,
         id: Callable[[Item], object] | None = None,
         codec: Codec | None = None,
+        if_changed: IfChanged = "stop",
     ) -> AsyncStream[Item, Any]:
         """`stream` for `async for`. It calls `fn` on the loop, and `items` may be an async iterable."""
         checks.task_function(fn)
         if not isinstance(items, Iterable | AsyncIterable) and not hasattr(items, "__getitem__"):
             raise TypeError(f"items must be an iterable or an async iterable, not {items!r}")
         settings = stream_settings(
-            self, fn, True, items, ordered, progress, total, buffersize, journal, id, codec
+            self, fn, True, items, ordered, progress, total, buffersize, journal, id, codec, if_changed
         )
         return AsyncStream(settings, items)
 

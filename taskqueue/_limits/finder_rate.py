@@ -222,7 +222,7 @@ class RateEstimator:
             average = calls / (min(at, shut.began + USUAL_WINDOW) - began)
             self._set_limit(average, average, shut, at)
             self._probe = max(PROBE_AFTER_DOUBT * self.limit, LEAST_PROBE_AFTER_DOUBT)
-            self._doubling = DOUBLING_AFTER_DOUBT
+            self._doubling = min(DOUBLING_AFTER_DOUBT, (at - began) / DOUBLINGS_PER_WINDOW)
         self._window_calls = max(self._window_calls, calls) if is_window else calls
 
     def _refused_share(self) -> float:

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from .._admission import failures, probes
 from .._admission.gates import ServerGate, Site
-from .._admission.health import Health
+from .._admission.health import FAILURES_TO_HOLD, LONGEST_GAP, Health
 from .._admission.ticket import Grant, Promise, Terms, Ticket
 from .._values.errors import TaskTimeout
 from .._values.outcome import Kind, Outcome
@@ -85,6 +85,8 @@ class Requests(Owner[Request]):
 
     def begin(self, now: float, grant: Grant) -> None:
         sender = grant.ticket.task
+        if grant.ticket.terms.group is not None and (task := grant.ticket.outermost().grant) is not None:
+            task.has_sent = True
         if sender._grant(grant):  # type: ignore[union-attr]
             self.admission.enter(now, grant)
 
@@ -176,14 +178,27 @@ class Requests(Owner[Request]):
 
     def cancel_if_stream_stopped(self, now: float, ticket: Request) -> None:
         group = ticket.terms.group
-        if group is not None and group.stop_reason is not None:
-            task = ticket.outermost()
-            assert isinstance(task, Job)
-            self.tasks.cancel(now, task, group.stop_reason)
-            self.cancel(now, ticket, group.stop_reason)
+        if group is None or group.stop_reason is None:
+            return
+        task = ticket.outermost()
+        assert isinstance(task, Job)
+        has_begun = task.grant is not None and task.grant.has_sent
+        if group.lets_requests_finish and has_begun and not self._must_sit_out(now, ticket):
+            self.has_bounded_waits = True  # It is asked again if a hold begins.
+            return
+        self.tasks.cancel(now, task, group.stop_reason)
+        self.cancel(now, ticket, group.stop_reason)
+
+    def _must_sit_out(self, now: float, request: Request) -> bool:
+        gates = (self.admission.requests, *(request.gate.path if request.gate else ()))
+        is_long = any(gate.cooldown_until > now + LONGEST_GAP for gate in gates)
+        has_kept_failing = request.grant is not None and request.grant.number >= FAILURES_TO_HOLD
+        return is_long or has_kept_failing or _held(request) is not None
 
     def bound_wait(self, now: float, ticket: Request) -> None:
         super().bound_wait(now, ticket)
+        if ticket.task is not None:
+            self.cancel_if_stream_stopped(now, ticket)
         health = _held(ticket)
         if ticket.longest_hold is not None and health is not None:
             self.expiries.set(

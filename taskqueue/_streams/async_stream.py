@@ -40,9 +40,13 @@ class AsyncStream(Generic[Item, T]):
     async def __anext__(self) -> tuple[Item, Task[T]]:
         buffer = self._buffer
         reader = self._reader
+        journal = buffer.journal
         try:
             while True:
                 buffer.refill()
+                if journal is not None:
+                    journal.is_awaited = True
+                    journal.note_alterations()
                 reader.resume()
                 if (pair := buffer.take()) is not None:
                     return pair
@@ -50,6 +54,8 @@ class AsyncStream(Generic[Item, T]):
                     break
                 await self._wakeup.wait(reader.wake)  # Or the slots would idle for a turn.
         finally:
+            if journal is not None:
+                journal.is_awaited = False
             del self  # A traceback keeps this frame, which must not keep the stream open.
         try:
             buffer.finish()

@@ -80,8 +80,11 @@ class Buffer(Generic[Item, T]):
         self._entries: dict[int, Entry] = {}  # By the `id` of the arguments. Only with a journal.
         self._blocked: Latch | None = None  # Of the latest job, if the queue has a `max_size`.
         self._journal_failure: Exception | None = None
+        self._reused = 0  # Of the tasks, those that came from the journal.
+        self._misses: int | None = None  # In a row, once it reads on only for the stored results.
         if self.journal is not None:
             self.journal.on_failure = self._journal_failed
+            self.journal.on_takeover = self._give_journal_away
 
     # Reading
 
@@ -98,12 +101,15 @@ class Buffer(Generic[Item, T]):
         engine = self.engine
         options = self._options
         args = (item,)
+        if self._misses is not None and not self._is_stored(entry):
+            return
         self._tally.read += 1
         self._group.size += 1
         if entry is not None and entry.row is not None:
             assert self.journal is not None
             self._add_settled(args, RETURNED, self.journal.load(entry.row))
             self._tally.reused += 1
+            self._reused += 1
             return
         job = Job(self._fn, args, NO_KEYWORDS, copy_context() or EMPTY_CONTEXT, options.fixed, loop)
         if not self._shares_options or engine.settings.checks_every_task:
@@ -119,6 +125,14 @@ class Buffer(Generic[Item, T]):
         if not (self._read_ahead.sets_aside and self._read_ahead.set_aside(job.terms.key, job)):
             self._give_to_queue(job)
 
+    def _is_stored(self, entry: Entry | None) -> bool:
+        """The queue has given up, so only stored results are worth reading on for."""
+        assert self.journal is not None and entry is not None and self._misses is not None
+        self._misses = 0 if entry.row is not None else self._misses + 1
+        if not self.journal.unmatched or self._misses >= MOST_UNYIELDED:
+            self.is_reading = False
+        return entry.row is not None
+
     def refill(self) -> None:
         """Give the queue the items that were set aside, as far as their keys have caught up."""
         ahead = self._read_ahead
@@ -132,7 +146,9 @@ class Buffer(Generic[Item, T]):
 
     def _room_in_queue(self) -> int:
         early = max(0, self._settled - self._taken) if self._is_ordered and not self.is_next_done() else 0
-        room = self._read_ahead.room(len(self._tasks), early)
+        # Stored results that wait for their turn must not keep out the few items that are left to run.
+        reused = min(self._reused, MOST_UNYIELDED) if self._is_ordered and not self.is_next_done() else 0
+        room = self._read_ahead.room(len(self._tasks), max(0, early - reused), reused)
         if self.engine.settings.max_size is None:
             return room
         return min(room, self._blocked is None or self._blocked.done())
@@ -191,7 +207,7 @@ class Buffer(Generic[Item, T]):
             engine = self.engine
             has_untried = self.is_reading or not has_run(task)
             if error := snapshot.given_up(engine.settings.clock.now(), self._group, has_untried):
-                self.stop_reading(error)
+                self._give_up(error)
         if self._progress is not None and not _was_stopped(task):
             self._progress.count("succeeded" if task._status == RETURNED else "failed")
         if self._is_ordered:
@@ -199,6 +215,21 @@ class Buffer(Generic[Item, T]):
         else:
             self._in_turn.append(task)
         self.wake()
+
+    def _give_up(self, error: GaveUp) -> None:
+        if self.journal is not None and self.journal.unmatched and self.is_reading:
+            self.error = error
+            self._misses = 0
+        else:
+            self.stop_reading(error)
+
+    def _give_journal_away(self) -> None:
+        assert self.journal is not None
+        self.close(is_deliberate=True)
+        self.error = RuntimeError(
+            f"this stream was closed, as a newer one took over its journal {self.journal.path!r}: "
+            "read that one, or give each stream its own journal"
+        )
 
     # Yielding
 
@@ -224,6 +255,7 @@ class Buffer(Generic[Item, T]):
             self._taken += 1
             if args is not None:
                 del self._tasks[task]
+                self._reused -= self._reused > 0 and task.__class__ is Task
                 if is_yielded:
                     self._tally.yielded += 1
                     if is_unrun:
@@ -246,7 +278,7 @@ class Buffer(Generic[Item, T]):
     # Ending
 
     def note_end_of_items(self) -> None:
-        self._tally.is_all_read = True
+        self._tally.is_all_read = self._misses is None
         self.is_reading = False
         if self._progress is not None:
             self._progress.total = self._tally.read
@@ -268,6 +300,7 @@ class Buffer(Generic[Item, T]):
         self.engine.lock.run(controls.stop_stream, self.engine.scheduler, self._group, _STOPPED)
 
     def stop_for_ctrl_c(self, interrupt: KeyboardInterrupt) -> None:
+        self._group.lets_requests_finish = True
         self.stop_starting(interrupt)
         self.engine.waits.note_ctrl_c()
         if running := sum(task.running() for task in self._tasks):
@@ -277,6 +310,8 @@ class Buffer(Generic[Item, T]):
     def finish(self) -> None:
         """Everything has been yielded. Raises what stopped the stream, if anything did."""
         error = self.error
+        if self.journal is not None:
+            self.journal.note_alterations(is_last=True)
         if error is self._journal_failure:
             self._journal_failure = None
         self.close(error)

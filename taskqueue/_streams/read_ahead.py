@@ -42,12 +42,13 @@ class ReadAhead(Generic[T]):
         self._key = options.fixed.key
         self._least_window = _WIDE if "priority" in options.computed else 0  # A priority needs a choice.
 
-    def room(self, given: int, early: int) -> int:
+    def room(self, given: int, early: int, reused: int) -> int:
         """How many more items the queue may be given.
 
         Args:
             given: The items that it was given, and that have not been yielded.
             early: Those of them that are done, but wait for their turn behind one that is not.
+            reused: More of that kind, which came from the journal.
         """
         if self._buffersize is not None:
             return self._buffersize - given
@@ -56,7 +57,7 @@ class ReadAhead(Generic[T]):
         if held_back and self._has_one_key:
             held_back = min(held_back, self._most_held_back(self._key))
         if self._is_ordered:
-            return min(window + held_back + early, max(window, _WIDE)) - given
+            return min(window + held_back + early, max(window, _WIDE)) + reused - given
         return window + held_back - given
 
     def set_aside(self, key: Hashable, item: T) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from .._api.options import Options
 from .._engine.engine import Engine
 from .._support import checks
+from .journal.changes import IfChanged
 from .journal.journal import Codec, Journal
 from .progress import Progress
 
@@ -45,6 +46,7 @@ def stream_settings(
     journal: object,
     id: Callable[[Any], object] | None,
     codec: Codec | None,
+    if_changed: IfChanged,
 ) -> StreamSettings:
     checks.flag("ordered", ordered)
     checks.flag("progress", progress)
@@ -53,10 +55,9 @@ def stream_settings(
     elif isinstance(items, Sized):
         with suppress(TypeError, OverflowError, NotImplementedError):  # Some have `__len__` but no length.
             total = len(items)
-    if journal is None and (id is not None or codec is not None):
-        raise TypeError(
-            f"{'codec' if id is None else 'id'} can be given only with journal=, the path of a file"
-        )
+    for name, is_given in (("id", id), ("codec", codec), ("if_changed", if_changed != "stop")):
+        if journal is None and is_given:
+            raise TypeError(f"{name} can be given only with journal=, the path of a file")
     engine = queue._engine
     return StreamSettings(
         queue,
@@ -68,5 +69,5 @@ def stream_settings(
         checks.optional_count("buffersize", buffersize),
         total,
         Progress(engine, total) if progress else None,
-        None if journal is None else Journal(journal, fn, id, codec, engine.name),
+        None if journal is None else Journal(journal, fn, id, codec, if_changed, engine.name),
     )

@@ -89,6 +89,16 @@ class _Reader(Generic[Item, T]):
             settings.progress.start()
 
     def next(self) -> tuple[Item, Task[T]]:
+        journal = self._buffer.journal
+        if journal is None:
+            return self._next()
+        journal.is_awaited = True
+        try:
+            return self._next()
+        finally:
+            journal.is_awaited = False
+
+    def _next(self) -> tuple[Item, Task[T]]:
         try:
             try:
                 pair = self._wait_for_next()
@@ -122,6 +132,8 @@ class _Reader(Generic[Item, T]):
         while True:
             # One read for each result keeps the queue fed; more only while there is nothing to yield.
             buffer.refill()
+            if buffer.journal is not None:
+                buffer.journal.note_alterations()
             if has_read := buffer.room() > 0:
                 self._read()
             if (pair := buffer.take()) is not None or buffer.is_over():

@@ -2,8 +2,6 @@
 
 import asyncio
 import collections
-import dataclasses
-import enum
 import functools
 import json
 import pickle
@@ -25,10 +23,12 @@ from tests.streams.plain_values import VALUES, shape
 from tests.support.scripts import output_of
 from tests.support.tasks import Boom, Coroutines
 
+KEEP = {"if_changed": "keep"}  # These tests tell a stored result from a new one by changing the function.
 
-@dataclasses.dataclass
+
 class Row:
-    number: int
+    def __init__(self, number):
+        self.number = number
 
 
 class Work:
@@ -56,7 +56,7 @@ def run(make_queue, consume, path):
             run.seen.append((item, task.exception() or task.result()))
 
         run.seen = []
-        consume(queue or make_queue(1), fn, items, each, **{"journal": path, "ordered": True, **how})
+        consume(queue or make_queue(1), fn, items, each, **{"journal": path, "ordered": True, **KEEP, **how})
         return [result for _, result in run.seen]
 
     return run
@@ -86,7 +86,9 @@ def test_the_third_copy_matches_the_third(run):
 @pytest.mark.parametrize("bits", [8, copies._FILTER_BITS], ids=["a full filter", "an empty filter"])
 def test_copies_are_counted_however_far_apart(make_queue, path, monkeypatch, bits):
     def results(work):
-        return [task.result() for _, task in make_queue(1).stream(work, items, journal=path, ordered=True)]
+        return [
+            task.result() for _, task in make_queue(1).stream(work, items, journal=path, ordered=True, **KEEP)
+        ]
 
     monkeypatch.setattr(copies, "_FILTER_BITS", bits)
     items, numbers = [*range(600), 599, 0, 300, 0], iter(range(999))
@@ -104,7 +106,7 @@ def test_an_item_is_known_in_a_process_that_hashes_differently(path, monkeypatch
         assert output_of(f"""
             import logging; logging.disable()
             items = [set("abcdefgh"), {{frozenset(word): 1 for word in {{"ab", "cd", "ef"}}}}]
-            for _, task in TaskQueue().stream(lambda _: {seed}, items, journal={str(path)!r}):
+            for _, task in TaskQueue().stream(lambda _: {seed}, items, journal={str(path)!r}, **{KEEP}):
                 print(task.result())
         """) == ["1", "1"]
 
@@ -164,15 +166,16 @@ def test_a_time_keeps_its_zone_or_at_least_its_instant(run):
     assert stored == moments and [moment.tzinfo for moment in stored[1:]] == zones[1:]
 
 
-def test_reuse_is_logged_once_with_the_journals_date(run, logged, path):
+def test_reuse_is_logged_once_with_the_journals_date(run, caplog, path):
+    caplog.set_level("INFO", "taskqueue")
     run(Work(), "ab")
     run(Work(), "c")
-    assert logged() == []
+    assert "reusing" not in caplog.text
     with closing(sqlite3.connect(path)) as db, db:
         db.execute("UPDATE about SET value = '2020-06-15T12:00:00+00:00' WHERE name = 'created'")
     run(Work(), "abc")
-    [line] = logged()
-    assert "2020-06-1" in line and "delete it if the function or its settings" in line and str(path) in line
+    [line] = [message for message in caplog.messages if "reusing" in message]
+    assert "2020-06-1" in line and str(path) in line
 
 
 def test_a_stored_result_costs_no_start(run, make_queue):
@@ -203,8 +206,7 @@ class Day(date):
 @pytest.mark.parametrize(
     "odd",
     [
-        *(Row(1), {"a": [Row(1)]}, collections.OrderedDict(), enum.IntEnum("Size", "S").S, Day(2024, 1, 1)),
-        *(collections.namedtuple("Pair", "a b")(1, 2), _contains_itself()),
+        *(Row(1), {"a": [Row(1)]}, collections.OrderedDict(), Day(2024, 1, 1), _contains_itself()),
     ],
     ids=lambda odd: type(odd).__name__,
 )
@@ -215,7 +217,7 @@ def test_a_result_that_is_not_plain_is_yielded_and_then_stops_the_stream(run, od
     assert work.calls == [0, 1] and len(run.seen) == 2 and run.seen[1][1] is odd
 
 
-@pytest.mark.parametrize(("codec", "value"), [(pickle, Row(1)), (json, {"a": [1]})])
+@pytest.mark.parametrize(("codec", "value"), [(pickle, range(3)), (json, {"a": [1]})])
 def test_a_codec_may_be_added_to_a_journal_of_plain_results(run, codec, value):
     run(Work(), "a")
     run(Work(lambda _: value), "ab", codec=codec)

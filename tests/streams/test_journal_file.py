@@ -114,8 +114,8 @@ def test_a_folder_is_refused_and_so_is_a_missing_one(tmp_path):
 
 def test_a_later_version_is_refused(path, assert_refused):
     fill(path)
-    change(path, "PRAGMA user_version = 2")
-    assert_refused(ValueError, "format version 2")
+    change(path, "PRAGMA user_version = 3")
+    assert_refused(ValueError, "format version 3")
 
 
 @pytest.mark.parametrize("make", [fill, fill_and_die])
@@ -146,11 +146,9 @@ def test_a_damaged_result_is_never_yielded(path):
         fill(path)
 
 
-def test_a_journal_in_use_is_refused_here_and_in_another_process(path):
+def test_a_journal_in_use_is_refused_to_another_process(path):
     with TaskQueue(1) as queue, queue.stream(hex, range(300), journal=path) as first:
         next(first)
-        with pytest.raises(OSError, match="in use"):
-            fill(path)
         assert "in use" in run_script(f"TaskQueue().stream(hex, [], journal={str(path)!r})").stderr
         assert len(list(first)) == 299
     assert fill(path) == 0

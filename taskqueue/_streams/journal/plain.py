@@ -1,7 +1,8 @@
 """Plain data as JSON that keeps its types. Reading it runs no code.
 
-This is part of the journal's format (see docs/long-jobs.md), so what it writes for a value must never change.
-A type that JSON lacks becomes an object with one member, whose name starts with "$".
+This is part of the journal's format, so what it writes for a value must never change.
+A type that JSON lacks becomes an object with one member, whose name starts with "$". `objects.py` has those
+that belong to a class.
 """
 
 import hashlib
@@ -12,8 +13,12 @@ from collections.abc import Callable
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
+from functools import partial
 from typing import Any
 from zoneinfo import ZoneInfo
+
+from . import objects
+from .classes import Classes
 
 MAX_DEPTH = 100  # What is written must be readable however deep the reader's stack already is.
 _LARGEST_INT = 2**63 - 1  # Python refuses to read very long decimal numbers, and other programs round them.
@@ -23,24 +28,25 @@ class NotPlain(Exception):
     """Its message says what was found, such as "an object of type Row"."""
 
 
-def dumps(value: object) -> bytes:
-    return _utf8(_write(_to_json(value, 0, is_sorted=False)))
+def dumps(value: object, classes: Classes) -> bytes:
+    return _utf8(_write(_to_json(value, 0, False, classes)))
 
 
-def loads(data: bytes) -> Any:
-    return _read(data.decode("utf-8", "surrogatepass"))
+def reader(classes: Classes) -> Callable[[bytes], Any]:
+    decode = json.JSONDecoder(object_hook=partial(_from_json, classes)).decode
+    return lambda data: decode(data.decode("utf-8", "surrogatepass"))
 
 
-def fingerprint(value: object) -> bytes:
+def fingerprint(value: object, classes: Classes) -> bytes:
     """The same in every process for the same content, whatever the order of its dicts and sets."""
-    return hashlib.sha256(_utf8(_write(_to_json(value, 0, is_sorted=True)))).digest()[:16]
+    return hashlib.sha256(_utf8(_write(_to_json(value, 0, True, classes)))).digest()[:16]
 
 
 def _utf8(text: str) -> bytes:
     return text.encode("utf-8", "surrogatepass")  # File names and cut-off replies can hold lone surrogates.
 
 
-def _to_json(value: Any, depth: int, is_sorted: bool) -> Any:
+def _to_json(value: Any, depth: int, is_sorted: bool, classes: Classes) -> Any:
     kind = type(value)  # A subclass would come back as its base, so it is not plain.
     if kind is str or kind is bool or value is None:
         return value
@@ -54,13 +60,17 @@ def _to_json(value: Any, depth: int, is_sorted: bool) -> Any:
     if kind is dict:
         if all(type(key) is str for key in value) and not _looks_tagged(value):
             return {
-                key: _to_json(value[key], depth, is_sorted) for key in (sorted(value) if is_sorted else value)
+                key: _to_json(value[key], depth, is_sorted, classes)
+                for key in (sorted(value) if is_sorted else value)
             }
-        pairs = [[_to_json(part, depth, is_sorted) for part in pair] for pair in value.items()]
+        pairs = [[_to_json(part, depth, is_sorted, classes) for part in pair] for pair in value.items()]
         return {"$dict": sorted(pairs, key=_write) if is_sorted else pairs}
     if kind not in (list, tuple, set, frozenset):
-        raise NotPlain(f"an object of type {kind.__qualname__}")
-    members = [_to_json(member, depth, is_sorted) for member in value]
+        parts = objects.take_apart(value, classes, is_identity=is_sorted)
+        if parts is None:
+            raise NotPlain(f"an object of type {kind.__qualname__}")
+        return {parts[0]: _to_json(parts[1], depth, is_sorted, classes)}
+    members = [_to_json(member, depth, is_sorted, classes) for member in value]
     if kind is list:
         return members
     return {f"${kind.__name__}": members if kind is tuple else sorted(members, key=_write)}
@@ -70,11 +80,11 @@ def _looks_tagged(members: dict[str, Any]) -> bool:
     return len(members) == 1 and next(iter(members)).startswith("$")
 
 
-def _from_json(members: dict[str, Any]) -> Any:
+def _from_json(classes: Classes, members: dict[str, Any]) -> Any:
     if not _looks_tagged(members):
         return members
     [(tag, content)] = members.items()
-    return _READERS[tag](content)
+    return _READERS[tag](content) if tag in _READERS else objects.put_together(tag, content, classes)
 
 
 def _write_moment(moment: datetime | time) -> list[Any]:
@@ -126,4 +136,3 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "$dict": dict,
 }
 _write = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
-_read = json.JSONDecoder(object_hook=_from_json).decode

@@ -1,37 +1,24 @@
-"""The journal's SQLite file. docs/long-jobs.md describes the format, which every later release must read."""
+"""The journal's SQLite file: opening it safely, and reading and writing the results of one maker."""
 
 import errno
 import os
 import sqlite3
 import threading
-import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from datetime import datetime, timezone
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..._support.compat import holding
+from . import schema
+from .changes import Maker
 from .copies import Copies
+from .schema import APPLICATION_ID, VERSION, Damaged, Row
 
-APPLICATION_ID = int.from_bytes(b"tskq", "big")
-VERSION = 1
 ROWS_PER_WRITE = 128  # Old releases of SQLite take at most 999 parameters in a statement.
 _LOCK_PATIENCE = 1.0  # A process that was just killed, or a stream just left, may still be letting go.
-
-_TABLES = (
-    "CREATE TABLE about (name TEXT PRIMARY KEY, value TEXT NOT NULL)",
-    "CREATE TABLE results (item BLOB NOT NULL, copy INTEGER NOT NULL, encoding TEXT NOT NULL,"
-    " result BLOB NOT NULL, checksum INTEGER NOT NULL, PRIMARY KEY (item, copy))",
-)
-_FIND = "SELECT encoding, result, checksum FROM results WHERE item = ? AND copy = ?"
-
-
-class Row(NamedTuple):
-    item: bytes
-    copy: int
-    encoding: str
-    result: bytes
+_FIND = "SELECT encoding, result, checksum FROM results WHERE maker = ? AND item = ? AND copy = ?"
 
 
 class Store:
@@ -40,48 +27,53 @@ class Store:
     Its methods raise `ValueError` for a file that will never do, and `OSError` for trouble that may pass.
     """
 
-    def __init__(self, path: str, function: str) -> None:
+    def __init__(self, path: str, choose: Callable[[list[Maker]], Maker]) -> None:
+        """`choose` is given the makers that have results. It may raise, and numbers a new one 0."""
         self._path = path
-        self._function = function
+        self._choose = choose
         self._lock = threading.RLock()
         self._prepare_file()
         try:
             # A crash leaves SQLite's log beside the file. If the file was then deleted, SQLite drops the log.
             was_left_open = os.path.exists(path + "-wal") and os.path.getsize(path) > 0
             if was_left_open:
-                # Closing a connection that may write folds that log into the file, even one that we refuse.
-                with closing(self._connect("ro")) as reader:
-                    self._check_identity(reader)
-                    self._check_pages(reader)
+                self._check_without_writing()
             self._db = self._connect("rw")
             try:
-                self.created = self._take_over(was_left_open)
+                self._take_over(was_left_open)
             except BaseException:
                 self._db.close()
                 raise
-        except sqlite3.Error as error:
+        except (sqlite3.Error, Damaged, UnicodeDecodeError) as error:
             raise self._explain(error) from error
 
     def find(self, item: bytes) -> tuple[int, Row | None]:
         """Count one more copy of the item. Returns that copy's number, and its row if it has one."""
         try:
             copy = self._copies.count(item)
-            found = self._query(_FIND, (item, copy)) if self._had_results else None
+            found = self._query(_FIND, (self.maker.number, item, copy)) if self.size else None
         except sqlite3.Error as error:
             raise self._explain(error) from error
         if not found:
             return copy, None
         encoding, result, checksum = found[0]
-        if type(result) is not bytes or zlib.crc32(result) != checksum:
+        row = Row(item, copy, encoding, result)
+        if type(result) is not bytes or row.checksum(self.maker.number) != checksum:
             raise self._damaged()
-        return copy, Row(item, copy, encoding, result)
+        return copy, row
 
-    def write(self, rows: Sequence[Row]) -> None:
+    def write(self, rows: Sequence[Row | Maker]) -> None:
         """Once this returns, the rows outlive the process. One statement, as each must win back the GIL."""
-        statement = "INSERT OR REPLACE INTO results VALUES " + ",".join(["(?,?,?,?,?)"] * len(rows))
-        values = [value for row in rows for value in (*row, zlib.crc32(row.result))]
+        number = self.maker.number
+        results = [(number, *row, row.checksum(number)) for row in rows if isinstance(row, Row)]
         try:
-            self._query(statement, values)
+            for maker in (row for row in rows if isinstance(row, Maker)):
+                holding(self._lock, partial(schema.write_maker, self._db, maker))
+            if results:
+                statement = "INSERT OR REPLACE INTO results VALUES " + ",".join(
+                    ["(?,?,?,?,?,?)"] * len(results)
+                )
+                self._query(statement, [value for result in results for value in result])
         except (sqlite3.Error, OverflowError) as error:
             raise self._explain(error) from error
 
@@ -112,50 +104,59 @@ class Store:
                 )
 
     def _connect(self, mode: str) -> sqlite3.Connection:
-        address = f"{Path(self._path).as_uri()}?mode={mode}"
+        location = Path(self._path).as_uri().removeprefix("file:")
+        # SQLite takes no host in a URI, so the server of a Windows share must be part of the path.
+        address = f"file:{'' if location.startswith('///') else '//'}{location}?mode={mode}"
         return sqlite3.connect(
             address, uri=True, timeout=_LOCK_PATIENCE, isolation_level=None, check_same_thread=False
         )
 
-    def _take_over(self, was_left_open: bool) -> str:
-        """Lock the file, and check it or set it up. Returns when it was made."""
+    def _check_without_writing(self) -> None:
+        """Closing a connection that may write folds SQLite's log into the file, even one that we refuse."""
+        try:
+            with closing(self._connect("ro")) as reader:
+                makers = self._check_identity(reader)
+                self._check_pages(reader)
+                self._choose(makers)
+        except sqlite3.OperationalError as error:
+            if "I/O error" not in str(error):  # A reader needs shared memory, which not every disk has.
+                raise
+
+    def _take_over(self, was_left_open: bool) -> None:
+        """Lock the file, and check it or set it up."""
         db = self._db
         db.execute("PRAGMA locking_mode = EXCLUSIVE")
         db.execute("BEGIN EXCLUSIVE")
         size = os.path.getsize(self._path)
         if size == 0:
-            self._set_up()
-        created = self._check_identity(db)
+            with suppress(OSError):  # Some file systems have no modes.
+                os.chmod(self._path, 0o600)  # The user may have made the empty file.
+            schema.set_up(db)
+        makers = self._check_identity(db)
         if size and not was_left_open:
             if size < _pragma(db, "page_count") * _pragma(db, "page_size"):
                 raise self._damaged()  # SQLite would read the missing end of a page as zeros.
             self._check_pages(db)
+        maker = self._choose(makers)
+        if _pragma(db, "user_version") == 1:
+            schema.migrate_from_1(db)
+        self.maker = maker._replace(number=maker.number or schema.unused_number(db))
+        schema.write_maker(db, self.maker)
+        self.size: int = self._query("SELECT count(*) FROM results WHERE maker = ?", (self.maker.number,))[0][
+            0
+        ]
         db.execute("COMMIT")
         with suppress(OSError):
             os.remove(self._path + "-shm")  # Readers leave it behind, and the lock shows that none is left.
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA synchronous = NORMAL")  # A power cut may lose the last rows, but never the file.
+        db.execute("PRAGMA checkpoint_fullfsync = ON")  # On macOS, a plain sync does not reach the disk.
         db.execute("PRAGMA temp_store = FILE")
         db.execute("PRAGMA temp.journal_mode = OFF")
         db.execute("PRAGMA wal_autocheckpoint = 4000")  # Pages. Each checkpoint waits for the disk.
         self._copies = Copies(self._query)
-        self._had_results = bool(self._query("SELECT 1 FROM results LIMIT 1", ()))
-        return created
 
-    def _set_up(self) -> None:
-        with suppress(OSError):  # Some file systems have no modes.
-            os.chmod(self._path, 0o600)  # The user may have made the empty file.
-        for statement in (
-            f"PRAGMA application_id = {APPLICATION_ID}",
-            f"PRAGMA user_version = {VERSION}",
-            *_TABLES,
-        ):
-            self._db.execute(statement)
-        now = datetime.now(timezone.utc).isoformat(timespec="seconds")
-        self._db.execute("INSERT INTO about VALUES ('function', ?), ('created', ?)", (self._function, now))
-
-    def _check_identity(self, db: sqlite3.Connection) -> str:
-        """Returns when the journal was made."""
+    def _check_identity(self, db: sqlite3.Connection) -> list[Maker]:
         if _pragma(db, "application_id") != APPLICATION_ID:
             raise self._foreign()
         if (version := _pragma(db, "user_version")) > VERSION:
@@ -164,14 +165,10 @@ class Store:
                 f"reads up to version {VERSION}: use the later release that wrote it, or another path"
             )
         about: dict[str, str] = dict(db.execute("SELECT name, value FROM about"))
-        if not about.keys() >= {"function", "created"}:
+        if "created" not in about:
             raise self._damaged()
-        if about["function"] != self._function:
-            raise ValueError(
-                f"the journal {self._path!r} holds results of the function {about['function']!r}, not of "
-                f"{self._function!r}: give each function its own journal, or give this one its old name back"
-            )
-        return about["created"]
+        self.created = about["created"]
+        return schema.read_makers(db, version)
 
     def _check_pages(self, db: sqlite3.Connection) -> None:
         if db.execute("PRAGMA quick_check(1)").fetchall() != [("ok",)]:
@@ -186,7 +183,10 @@ class Store:
             return OSError(errno.EBUSY, f"{journal} is in use by another stream or program: {advice}")
         if "not a database" in reason:
             return self._foreign()
-        if "malformed" in reason or "no such" in reason:
+        is_garbled = any(
+            sign in reason for sign in ("malformed", "no such", "not decode", "unsupported file")
+        )
+        if is_garbled or isinstance(error, Damaged | UnicodeDecodeError):
             return self._damaged()
         if "too big" in reason or isinstance(error, OverflowError):
             return ValueError(

@@ -9,7 +9,9 @@ from concurrent.futures import Future
 
 from ..._support.compat import start_thread
 from ..._support.wakeup import Wakeup
-from .store import ROWS_PER_WRITE, Row, Store
+from .changes import Maker
+from .schema import Row
+from .store import ROWS_PER_WRITE, Store
 
 
 class Writer:
@@ -21,14 +23,14 @@ class Writer:
     def __init__(self, store: Store, name: str, on_failure: Callable[[Exception], None]) -> None:
         self._store = store
         self._on_failure = on_failure
-        self._rows: deque[tuple[Row, Future[None]]] = deque()
+        self._rows: deque[tuple[Row | Maker, Future[None]]] = deque()
         self._wakeup = Wakeup()
         self._is_closing = False
         self._pid = os.getpid()
         self._thread = start_thread(name, self._run, daemon=True)
         atexit.register(self.wait_until_closed)
 
-    def write(self, row: Row) -> Future[None] | None:
+    def write(self, row: Row | Maker) -> Future[None] | None:
         """The future is done once the row is in the file, or `on_failure` has been told why it is not."""
         written: Future[None] = Future()
         self._rows.append((row, written))
@@ -57,7 +59,7 @@ class Writer:
             self._store.close()
             atexit.unregister(self.wait_until_closed)
 
-    def _write(self, batch: list[tuple[Row, Future[None]]]) -> None:
+    def _write(self, batch: list[tuple[Row | Maker, Future[None]]]) -> None:
         try:
             self._store.write([row for row, _ in batch])
         except Exception as error:
