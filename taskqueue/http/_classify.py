@@ -8,7 +8,7 @@ from .._values.failure import Failure
 from .._values.outcome import Kind, Outcome
 from ._connection import FINAL, Meaning, meaning_of
 from ._quotas import stated_quotas
-from ._refusals import REFUSED, is_global, judge, refusal_wait
+from ._refusals import REFUSED, behind_gateway, is_global, judge, refusal_wait
 from ._reply import Reply, read_reply, status_of
 from ._route import Route, route_of
 
@@ -89,7 +89,7 @@ def _refusal_behind(error: BaseException) -> BaseException | None:
         or not (reply := read_reply(cause))
     ):
         return None
-    meaning, _ = judge(reply, stated_quotas(reply.headers))
+    meaning, _ = judge(reply, stated_quotas(reply.headers), None)
     return cause if meaning and meaning.kind in (Kind.REFUSED, Kind.EXHAUSTED) else None
 
 
@@ -119,9 +119,10 @@ def fill_in(
     outcome.method = route.method
     meaning = None
     if reply is not None:
+        reply = behind_gateway(reply) if route.method == "POST" else reply
         outcome.status = reply.status
         outcome.quotas = stated_quotas(reply.headers)
-        meaning, outcome.wait = judge(reply, outcome.quotas)
+        meaning, outcome.wait = judge(reply, outcome.quotas, route.host)
         outcome.is_global = meaning is not None and is_global(reply)
     if meaning is None and outcome.error is not None:
         if reply is None or reply.status < 300:  # An error may name the 200 whose body broke off.

@@ -77,6 +77,9 @@ _WRAPPERS = {
     "azure.ServiceRequestError": _NOT_CONNECTED,
     "azure.ServiceResponseError": BROKEN,
     "azure.ServiceResponseTimeoutError": TIMED_OUT,
+    "elastic_transport.ConnectionError": BROKEN,
+    "elastic_transport.ConnectionTimeout": TIMED_OUT,
+    "elastic_transport.TlsError": FINAL,
     # Of any package: openai, anthropic, groq, stripe and many other SDKs share these names.
     "APIConnectionError": BROKEN,
     "APITimeoutError": TIMED_OUT,
@@ -134,12 +137,19 @@ def came_from_another_process(cause: BaseException | None) -> bool:
     return type(cause).__name__.endswith("RemoteTraceback")
 
 
+def grpc_never_connected(error: BaseException) -> bool:
+    """gRPC has one code for this and for a server that is going down. Only its text tells them apart."""
+    return "grpc.RpcError" in lineage(error) and "Failed to connect to remote host" in str(error)
+
+
 def _known_as(error: BaseException) -> str:
     names = (name for full in lineage(error) for name in (full, full.partition(".")[2]))
     return next((name for name in names if name in _MEANINGS or name in _WRAPPERS), "")
 
 
 def _meaning_of_unlisted(error: BaseException, is_wrapped: bool) -> Meaning:
+    if grpc_never_connected(error):
+        return _NOT_CONNECTED
     code = attribute(error, "errno")
     if code in _NO_SOCKET:
         # Outside a client's error it may come from opening a file, after the request.

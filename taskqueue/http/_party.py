@@ -24,7 +24,7 @@ _INFERENCE_PATHS = ("/completions", "/embeddings", "/embed", "/rerank", "/v1/mes
 _MODEL_IN_PATH = re.compile(
     r"/openai/deployments/([^/]+)/"  # Azure
     r"|/models/([^/:]+):\w+$"  # Gemini, Vertex
-    r"|^/model/(.+)/(?:invoke|converse)[\w-]*$"  # Bedrock
+    r"|/model/(.+)/(?:invoke|converse)[\w-]*$"  # Bedrock
 )
 _ID = re.compile(r"[^/\d]*\d[^/]*")
 _LONGEST_PATH = 200

@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Container
+from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from .._values.outcome import Kind, Quota
@@ -36,6 +38,7 @@ class _Sign(NamedTuple):
     codes: str = ""  # Error codes, in any case.
     phrase: str = ""  # A pattern, in lower case.
     wait: float | None = None  # If the reply names none.
+    domain: str = ""  # It holds only for hosts under this one.
 
 
 _EVENT = 0  # Stands for the status of an error inside a stream.
@@ -45,6 +48,10 @@ _SECONDARY_LIMIT = "secondary rate limit"
 
 # The first that fits decides.
 _SIGNS = (
+    # Alibaba has OpenAI's code for spent credit, but means a limit by the second or minute.
+    _Sign(_EXHAUSTED, (403, 429), phrase="free allocated quota exceeded"),
+    _Sign(REFUSED, (429, _EVENT), phrase="allocated quota exceeded"),
+    _Sign(REFUSED, (429, _EVENT), "insufficient_quota", domain=".aliyuncs.com"),
     # OpenAI, Anthropic
     _Sign(
         _EXHAUSTED,
@@ -52,10 +59,17 @@ _SIGNS = (
         "insufficient_quota credit_balance_exhausted billing_hard_limit_reached "
         "organization_spend_limit_exceeded project_spend_limit_exceeded organization_usage_limit_exceeded "
         "enforced_spend_limit_reached contract_spend_limit_reached",
-        "credit balance is too low",
+        "credit balance is too low|reached your specified api usage limits",
     ),
     # Google
     _Sign(_EXHAUSTED, (403, 429), "dailyLimitExceeded", _DAILY),
+    _Sign(_EXHAUSTED, (403,), phrase=r"youtube\.quota\W+reason\W+quotaexceeded"),
+    # DeepSeek, Hugging Face. A bare 402 may be one declined card.
+    _Sign(_EXHAUSTED, (402,), phrase="insufficient balance|your monthly included credits"),
+    # OpenRouter, HubSpot, X
+    _Sign(_EXHAUSTED, (429,), phrase=r'free-models-per-day|policyname\W+daily"|usagecapexceeded'),
+    # Salesforce, whose code for this also stands for too many requests at once.
+    _Sign(_EXHAUSTED, (403,), phrase="totalrequests limit exceeded"),
     # One request is larger than the whole limit: OpenAI, Groq, gRPC.
     _Sign(FINAL, (413, 429, _EVENT), "request_too_large", "request too large|message larger than max"),
     # GitHub, which may ban those who go on within a minute.
@@ -84,19 +98,20 @@ _SIGNS = (
 _CODE = re.compile(
     r'(?:(?:code|type|reason|status|error)"\s{0,9}:\s{0,9}"|<code>)(?:[\w.]{1,80}#)?(\w{1,60})["<]'
 )
-_GRAPHQL_REFUSALS = ("RATE_LIMITED", "THROTTLED")  # GitHub, Shopify
-GRAPHQL_TELLTALE = b'"errors"'
+_GRAPHQL_REFUSALS = ("RATE_LIMITED", "RATE_LIMIT", "THROTTLED")  # GitHub, Shopify
+GRAPHQL_TELLTALE = b'"error'  # It also finds the error that a gateway passes on.
+_ONLY_AN_ERROR = re.compile(r'\s*\{\s*"error"\s*:\s*\{')
 
 _MILLISECOND_HEADERS = ("retry-after-ms", "x-ms-retry-after-ms", "x-amz-retry-after")
 _WAIT_IN_BODY = re.compile(r"retry_?delay\W{1,20}(?:seconds: )?([0-9]{1,9}(?:\.[0-9]{1,9})?)", re.IGNORECASE)
 _ROUNDING = 2.0  # Of a reset and of the `Date` that it is measured from.
 
 
-def judge(reply: Reply, quotas: tuple[Quota, ...]) -> tuple[Meaning | None, float | None]:
+def judge(reply: Reply, quotas: tuple[Quota, ...], host: str | None) -> tuple[Meaning | None, float | None]:
     """What the reply means, or None if it is an ordinary answer; and the seconds that it asks us to wait."""
     if reply.status < 400 and not reply.is_event:
         return (REFUSED, refusal_wait(reply, quotas)) if _is_graphql_refusal(reply.body) else (None, None)
-    sign = _sign_in(reply)
+    sign = _sign_in(reply, host)
     meaning = sign.meaning if sign else _meaning_of_status(reply, quotas)
     advice = reply.headers.get("x-should-retry", "").lower()
     if advice == "true" and meaning is None:
@@ -109,6 +124,16 @@ def judge(reply: Reply, quotas: tuple[Quota, ...]) -> tuple[Meaning | None, floa
         return meaning, _named_wait(reply, quotas)
     wait = refusal_wait(reply, quotas)
     return meaning, sign.wait if wait is None and sign else wait
+
+
+def behind_gateway(reply: Reply) -> Reply:
+    """A gateway such as OpenRouter answers 200 early, and then gives the real status as its error's code."""
+    if reply.status == 200 and not reply.is_event and _ONLY_AN_ERROR.match(reply.body):
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            status = json.loads(reply.body)["error"]["code"]
+            if type(status) is int and status in _BY_STATUS:
+                return replace(reply, status=status)
+    return reply
 
 
 def is_global(reply: Reply) -> bool:
@@ -155,16 +180,17 @@ def _named_wait(reply: Reply, quotas: tuple[Quota, ...]) -> float | None:
     return None if any(abs(reset - wait) <= _ROUNDING for reset in resets) else wait
 
 
-def _sign_in(reply: Reply) -> _Sign | None:
+def _sign_in(reply: Reply, host: str | None) -> _Sign | None:
     text = reply.body.lower()
     codes = {*_CODE.findall(text), reply.headers.get("x-amzn-errortype", "").partition(":")[0].lower()}
     if not text and codes == {""}:
         return None
     status = _EVENT if reply.is_event else reply.status
+    name = (host or "").partition(":")[0]
     for sign in _SIGNS:
-        if status in sign.statuses and (
-            not codes.isdisjoint(sign.codes.lower().split()) or (sign.phrase and re.search(sign.phrase, text))
-        ):
+        if status not in sign.statuses or not name.endswith(sign.domain):
+            continue
+        if not codes.isdisjoint(sign.codes.lower().split()) or (sign.phrase and re.search(sign.phrase, text)):
             return sign
     return None
 

@@ -7,11 +7,12 @@ from contextlib import suppress
 from ._clients.exchange import Exchange
 
 PAID_SENDS = 3
+_BOTOCORES_HEADER = "amz-sdk-invocation-id"
 
 _INFERENCE = re.compile(
     r"(/completions|/embeddings|/embed|/rerank|/v1/messages|/chat|/responses"
     r"|:generateContent|:streamGenerateContent|:embedContent)$"
-    r"|^/model/.+/(invoke|converse)[\w-]*$"
+    r"|/model/.+/(invoke|converse)[\w-]*$"
 )
 _TOOLS_THAT_THE_CALLER_RUNS = ("function", "custom")
 
@@ -25,6 +26,11 @@ def is_safe_post(exchange: Exchange, model: str | None) -> bool:
     if model is None or not _INFERENCE.search(exchange.path):
         return False
     return not exchange.path.endswith("/responses") or _changes_nothing(exchange.body())
+
+
+def paid_sends(exchange: Exchange) -> int:
+    """How often the queue may send a safe POST that gets no answer. botocore resends that itself."""
+    return 1 if _BOTOCORES_HEADER in exchange.request.headers else PAID_SENDS
 
 
 def _changes_nothing(body: bytes) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 
-from ._connection import causes
+from ._connection import causes, grpc_never_connected
 from ._foreign import attribute, lineage
 
 MOST_BODY = 64 * 1024  # Refusals are short, so no more of a body is looked at.
@@ -18,6 +18,7 @@ _STATUS_FIELDS = ("status_code", "status")
 _ERROR_STATUS_FIELDS = (*_STATUS_FIELDS, "http_status")
 # Where the errors of SDKs keep the body, as text or parsed.
 _ERROR_BODY_FIELDS = ("body", "http_body", "content", "data")
+_GRPC_STATUSES = {"RESOURCE_EXHAUSTED": 429, "UNAVAILABLE": 503}
 
 
 @dataclass(slots=True)
@@ -54,8 +55,11 @@ def read_reply(result: object) -> Reply | None:
     status = status_of(response)
     if status is None:
         return _reply_without_status(result) if isinstance(result, BaseException) else None
-    # Google's discovery client keeps the headers in `resp`.
-    headers = lower_headers(attribute(response, "headers") or attribute(response, "resp"))
+    headers = lower_headers(
+        attribute(response, "headers")
+        or attribute(response, "resp")  # Google's discovery client
+        or attribute(response, "meta", "headers")  # Elasticsearch
+    )
     if status < 300 and _is_stream_error(result):
         return Reply(status, headers, _error_body(result), is_event=True)
     body = held_body(response).decode(errors="replace")
@@ -125,8 +129,9 @@ def _reply_without_status(error: BaseException) -> Reply | None:
         return Reply(status if isinstance(status, int) and status >= 400 else 400, headers, body)
     if "google.GoogleAPICallError" in classes and isinstance(code := attribute(error, "code"), int):
         return Reply(int(code), body=_as_text(str(error)))
-    if "grpc.RpcError" in classes and attribute(error, "code")().name == "RESOURCE_EXHAUSTED":
-        return Reply(429, body=_as_text(attribute(error, "details")()))
+    if "grpc.RpcError" in classes and not grpc_never_connected(error):
+        status = _GRPC_STATUSES.get(attribute(error, "code")().name)
+        return None if status is None else Reply(status, body=_as_text(attribute(error, "details")()))
     if "urllib3.MaxRetryError" in classes or "requests.RetryError" in classes:
         # When urllib3's own retries run out, only the status is left, in a message.
         for cause in causes(error):

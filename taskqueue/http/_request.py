@@ -108,7 +108,7 @@ class _Request:
             self._idempotent = True
         elif self._idempotent is None and _repeats.is_safe_post(exchange, model):
             self._sender.note_paid_for(_repeats.PAID_SENDS - 1)
-            self._paid_sends = _repeats.PAID_SENDS
+            self._paid_sends = _repeats.paid_sends(exchange)
             self._idempotent = True
         is_safe = request.method in IDEMPOTENT_METHODS or bool(self._idempotent)
         if not is_safe:
@@ -138,7 +138,7 @@ class _Request:
                     await exchange.discard(response)
                     response = None
                 if has_waited or outcome is not None:
-                    await exchange.renew()
+                    await self._renew()
                 try:
                     response = await self._send_once()
                 except Exception as error:
@@ -159,7 +159,8 @@ class _Request:
                 return response
             if success is not None:
                 sender.record_headers(success)
-            exchange.hand_over(response, partial(_end_body, sender))
+            call = self._call if exchange.request.method == "POST" else None
+            exchange.hand_over(response, partial(_end_body, sender, call, bool(self._idempotent)))
         except BaseException as error:
             replacement = sender.interruption(error)
             sender.abandon()
@@ -179,13 +180,19 @@ class _Request:
             context.run(_note_open, sender)
         return response
 
+    async def _renew(self) -> None:
+        await self._exchange.renew()
+        if self._call is not None:
+            await _sdk.renew_aws_signature(self._call, self._exchange.request)
+
     async def _send_once(self) -> Any:
         self._exchange.is_reading_body = False
-        token = CARRIED.set([(self._host, self._exchange.library)])
+        before = CARRIED.get()
+        CARRIED.set([(self._host, self._exchange.library)])
         try:
             return await self._exchange.send()
         finally:
-            CARRIED.reset(token)
+            CARRIED.set(before)  # `reset` raises if the garbage collector is closing this coroutine.
 
     async def _read_response(self, response: Any) -> Outcome:
         exchange = self._exchange
@@ -238,9 +245,15 @@ def _model_of(exchange: Exchange) -> str | None:
     return model or _party.model_of(exchange.path, exchange.body())
 
 
-def _end_body(sender: Sender, error: BaseException | None = None) -> None:
+def _end_body(
+    sender: Sender, call: _sdk.Call | None, is_safe: bool, error: BaseException | None = None
+) -> None:
     if error is not None:
         sender.record_broken_body(meaning_of(error).kind)
+        if call is not None and call.is_under_way:  # anthropic asks for a stream, and reads it whole.
+            note_given_up(error)
+            if not is_safe:
+                _sdk.forbid_second_try(call, error)
     sender.release()
 
 
@@ -251,9 +264,9 @@ def _note_open(sender: Sender) -> None:
 
 def _may_refuse_with_200(exchange: Exchange, rules: HttpRules, response: Any) -> bool:
     if rules.own_rule is None:
-        # Only GraphQL does, and reading ahead would delay any other reply that is streamed.
+        # Only GraphQL and gateways to models do. Reading ahead would delay any other reply that is streamed.
         is_graphql = b'"query"' in exchange.body() or "graphql" in str(exchange.request.url).lower()
-        if exchange.is_for_sdk or not is_graphql:
+        if exchange.is_for_sdk or not (is_graphql or exchange.path.endswith("/completions")):
             return False
     media_type: str = response.headers.get("content-type", "").partition(";")[0]
     return media_type.strip().endswith(("/json", "+json"))

@@ -21,6 +21,7 @@ IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELET
 _BODILESS_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE"})
 # After 307 and 308 the request is still to be carried out; after these it may have been.
 _ANSWERING_REDIRECTS = (301, 302, 303)
+_TELLING_PACKAGES = CLIENTS | {"http"}
 _UNKNOWN = "?"
 _NOTE = "_taskqueue_route"
 
@@ -84,7 +85,7 @@ def _add_error(route: Route, error: BaseException) -> None:
 def _client_frames(chain: list[BaseException]) -> Iterator[tuple[str, Mapping[str, Any]]]:
     for link in chain:
         for frame, _ in walk_tb(link.__traceback__):
-            if (package := package_of(frame.f_globals.get("__name__"))) in CLIENTS:
+            if (package := package_of(frame.f_globals.get("__name__"))) in _TELLING_PACKAGES:
                 yield package, frame.f_locals
 
 
@@ -95,6 +96,9 @@ def _add_frame(route: Route, package: str, variables: Mapping[str, Any]) -> None
             route.bodies.append(attribute(request, "data") is not None)
             route.host = route.host or host_of(attribute(request, "full_url"))
         route.answered |= variables.get("code") in _ANSWERING_REDIRECTS
+    elif package == "http":  # A body was being read. A GET proves nothing, as it may follow a redirect.
+        if attribute(variables.get("self"), "_method") == "POST":
+            _add_method(route, "POST")
     elif package == "urllib3":
         _add_method(route, variables.get("method"))
         _add_urllib3_history(route, variables.get("retries"))

@@ -4,6 +4,8 @@ The queue retries what the server turned away or never got. The SDK is then told
 have been paid for, a POST that timed out or broke off, is left to the SDK, which knows its `max_retries`.
 """
 
+import copy
+import re
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextvars import ContextVar
@@ -12,6 +14,7 @@ from typing import Any
 
 from .._values.errors import DeadlockError, GaveUp, QueueClosed, TaskTimeout
 from .._values.outcome import Kind, Outcome
+from ._clients.signing import resolved
 
 # These SDKs, and the many that are built like them, name their language in one header. Most also count
 # their own retries in another.
@@ -19,6 +22,7 @@ LANGUAGE_HEADER = "x-stainless-lang"
 RETRY_COUNT_HEADER = "x-stainless-retry-count"
 USUAL_RETRIES = 2
 OUR_ERRORS = (CancelledError, DeadlockError, GaveUp, QueueClosed, TaskTimeout)
+_AWS_SIGNATURE = re.compile(r"AWS4-.*SignedHeaders=([^,\s]+)")
 
 
 @dataclass(slots=True)
@@ -27,13 +31,17 @@ class Call:
 
     Attributes:
         provider: Makes its bearer token, unless that is fixed.
+        prepare: Its last step before a request is sent, in which a client for AWS signs that.
         is_known: Its SDK tells where it begins and ends. One that is only built like these does not.
+        is_under_way: The SDK has not returned, so it will itself retry a body that breaks off.
         final_error: What a request of it ended with, if the SDK is not to try again.
     """
 
     max_retries: int = USUAL_RETRIES
     provider: Callable[[], Any] | None = None
+    prepare: Callable[[Any], Any] | None = None
     is_known: bool = True
+    is_under_way: bool = False
     final_error: BaseException | None = None
 
 
@@ -49,6 +57,20 @@ def call_of(request: Any) -> Call:
     if call.final_error is not None:
         raise call.final_error
     return call
+
+
+async def renew_aws_signature(call: Call, request: Any) -> None:
+    """A hop of a redirect that has been stripped of its signature gets none."""
+    match = _AWS_SIGNATURE.match(request.headers.get("authorization", ""))
+    if match is None or call.prepare is None:
+        return
+    # A tracer's headers change with each attempt, so only those that were signed before are signed again.
+    names = [*match[1].split(";"), "connection"]  # An old anthropic fails if it cannot leave that out itself.
+    twin = copy.copy(request)
+    vars(twin).update(vars(request))  # httpx leaves the body's stream out of a copy.
+    twin.headers = type(request.headers)([it for it in request.headers.multi_items() if it[0] in names])
+    await resolved(call.prepare(twin))
+    request.headers.update(twin.headers)
 
 
 def retries_itself(outcome: Outcome, never_left: bool) -> bool:

@@ -5,7 +5,7 @@ import ssl
 import subprocess
 import sys
 import urllib.error
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +13,9 @@ from typing import Any
 import pytest
 
 from taskqueue import Failure, TaskFailed, TaskTimeout
+from taskqueue._values.outcome import Kind
 from taskqueue.http import is_throttled, is_transient, retry_after
+from taskqueue.http._classify import read_outcome
 
 from .clients import Client
 from .fakes import Response
@@ -233,6 +235,92 @@ def test_botocore_errors_with_parts_missing() -> None:
     assert verdict(errors.ReadTimeoutError(endpoint_url="")) == IF_SAFE
     assert verdict(errors.ConnectionClosedError(endpoint_url="")) == IF_SAFE
     assert verdict(errors.SSLError(endpoint_url="", error="")) == NEVER
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "kind"),
+    [
+        (400, b'{"message": "You have reached your specified API usage limits."}', Kind.EXHAUSTED),
+        (402, b'{"error": {"message": "Insufficient Balance"}}', Kind.EXHAUSTED),
+        (402, b'{"error": "You have exceeded your monthly included credits"}', Kind.EXHAUSTED),
+        (402, b'{"error": {"code": "card_declined", "decline_code": "insufficient_funds"}}', Kind.SUCCEEDED),
+        (429, b'{"error": {"message": "Rate limit exceeded: free-models-per-day"}}', Kind.EXHAUSTED),
+        (429, b'{"error": {"message": "Rate limit exceeded: free-models-per-min"}}', Kind.REFUSED),
+        (403, b'{"errors": [{"domain": "youtube.quota", "reason": "quotaExceeded"}]}', Kind.EXHAUSTED),
+        (403, b'[{"message": "TotalRequests Limit exceeded."}]', Kind.EXHAUSTED),
+        (429, b'{"errorType": "RATE_LIMIT", "policyName": "DAILY"}', Kind.EXHAUSTED),
+        (429, b'{"errorType": "RATE_LIMIT", "policyName": "TEN_SECONDLY_ROLLING"}', Kind.REFUSED),
+        (429, b'{"title": "UsageCapExceeded"}', Kind.EXHAUSTED),
+        (429, b'{"code": "insufficient_quota", "message": "Allocated quota exceeded"}', Kind.REFUSED),
+        (429, b'{"code": "insufficient_quota", "message": "Free allocated quota exceeded."}', Kind.EXHAUSTED),
+        (200, b'{"errors": [{"type": "RATE_LIMIT"}]}', Kind.REFUSED),
+        (200, b'{"error": {"code": 429}}', Kind.REFUSED),
+        (200, b'{"error": {"code": 500}}', Kind.SERVER_ERROR),
+        (200, b'{"error": {"code": 404}}', Kind.SUCCEEDED),
+        (200, b'{"error": {"code": [429]}}', Kind.SUCCEEDED),
+        (200, b'{"job": 1, "error": {"code": 500}}', Kind.SUCCEEDED),
+    ],
+)
+def test_what_services_say_in_a_body(status: int, body: bytes, kind: Kind) -> None:
+    assert read_outcome(Response(status, {}, "POST", body), None, None).kind is kind
+
+
+def test_an_error_that_a_get_fetches_is_data() -> None:
+    assert not is_throttled(Response(200, {}, "GET", b'{"error": {"code": 429}}'))
+
+
+@pytest.mark.parametrize(("host", "throttled"), [("dashscope.aliyuncs.com", True), ("api.example", False)])
+def test_alibabas_insufficient_quota_is_a_limit_that_passes(host: str, throttled: bool) -> None:
+    response = Response(429, {}, "POST", b'{"error": {"code": "insufficient_quota"}}', host)
+    assert is_throttled(response) is is_transient(response) is throttled
+
+
+def grpc_error(address: str) -> Exception:
+    grpc = pytest.importorskip("grpc")
+    with (
+        grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel,
+        pytest.raises(grpc.RpcError) as caught,
+    ):
+        channel.unary_unary("/service/method")(b"", timeout=30)
+    return caught.value
+
+
+@pytest.mark.parametrize(
+    ("code", "retried"), [("RESOURCE_EXHAUSTED", ALWAYS), ("UNAVAILABLE", IF_SAFE), ("NOT_FOUND", NEVER)]
+)
+def test_grpc_codes(code: str, retried: tuple[bool, bool]) -> None:
+    grpc = pytest.importorskip("grpc")
+    method = grpc.unary_unary_rpc_method_handler(lambda _, call: call.abort(grpc.StatusCode[code], "No"))
+    with ThreadPoolExecutor(1) as pool:
+        server = grpc.server(pool, [grpc.method_handlers_generic_handler("service", {"method": method})])
+        port = server.add_insecure_port("127.0.0.1:0")
+        server.start()
+        error = grpc_error(f"127.0.0.1:{port}")
+        server.stop(None).wait()
+    assert verdict(error) == retried
+
+
+def test_a_grpc_server_that_is_not_there(refusing_url: str) -> None:
+    error = grpc_error(refusing_url.removeprefix("http://").rstrip("/"))
+    assert (is_throttled(error), verdict(error)) == (False, ALWAYS)
+
+
+def test_elasticsearch_errors(server: Server, refusing_url: str) -> None:
+    elasticsearch = pytest.importorskip("elasticsearch")
+
+    def error_at(url: str) -> Exception:
+        with (
+            elasticsearch.Elasticsearch(url, api_key="test", max_retries=0) as client,
+            pytest.raises((elasticsearch.ApiError, elasticsearch.TransportError)) as caught,
+        ):
+            client.info()
+        return caught.value
+
+    assert verdict(error_at(refusing_url)) == ALWAYS
+    dropped = error_at(server.script(DROP).url)
+    assert (verdict(dropped), is_transient(dropped)) == (IF_SAFE, True)
+    refusal = error_at(server.script(Answer(429, {"Retry-After": "7"})).url)
+    assert (is_throttled(refusal), retry_after(refusal)) == (True, 7)
 
 
 def test_no_client_is_imported() -> None:

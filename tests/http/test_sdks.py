@@ -23,16 +23,18 @@ def sdk(request, monkeypatch):
     return sdk
 
 
-@pytest.fixture(params=[False, True], ids=["sync", "async"])
+@pytest.fixture(params=["sync client", "async client", "sync host", "async host"])
 def run(request, sdk):
-    """Makes one call as a task, through an attached client, and gives the task and the queue's stats."""
+    """Makes one call as a task, with its client or host attached. Gives the task and the queue's stats."""
+    is_async = request.param.startswith("async")
 
     async def main(url, settings, options):
-        llm = client_of(sdk, url, asynchronous=request.param, **options)
+        llm = client_of(sdk, url, asynchronous=is_async, **options)
         async with http_queue(**QUICKLY | settings) as queue:
-            assert queue.attach(llm) is llm
+            target = url if request.param.endswith("host") else llm
+            assert queue.attach(target) is target
             task = queue.add(create, llm, "Hello")
-        await llm.close() if request.param else llm.close()
+        await llm.close() if is_async else llm.close()
         return task, queue.stats()
 
     return lambda url, settings={}, **options: asyncio.run(main(url, settings, options))
@@ -70,7 +72,7 @@ def test_what_may_be_paid_for_is_resent_as_often_as_the_sdk_allows(
     assert endpoint.hits == 1 + max_retries
 
 
-@pytest.mark.parametrize("step", [500, DROP])
+@pytest.mark.parametrize("step", [500, DROP, CUT])
 def test_idempotent_false_holds_for_the_sdk_too(run, server, step):
     endpoint = server.script(step)
     assert run(endpoint.url, {"idempotent": False})[0].exception() is not None
@@ -83,6 +85,16 @@ def test_a_failure_is_not_held_against_the_next_call(sdk, server, refusing_url):
         with pytest.raises(sdk.APIConnectionError):
             create(llm.with_options(base_url=refusing_url), "Hello")
         assert create(llm, "Hello").id == "reply"
+
+
+def test_giving_up_on_a_host_reaches_the_caller_with_its_reason(sdk):
+    with MockLlm(credit=0).serving() as api, client_of(sdk, api.url) as llm, http_queue() as queue:
+        queue.attach(api.url)
+        with pytest.raises(sdk.APIStatusError):
+            ask(llm, "Hello")
+        with pytest.raises(GaveUp, match="credit"):
+            ask(llm, "Hello")
+    assert api.counts["calls"] == 1
 
 
 def test_the_queues_own_errors_reach_the_caller(sdk):
@@ -145,7 +157,7 @@ def test_spent_credit_stops_a_long_stream_within_one_round(sdk, is_attached):
             queue.attach(llm)
         else:
             llm.max_retries = 0
-        with pytest.raises(GaveUp):
+        with pytest.raises(GaveUp, match="credit"):
             for _, task in queue.stream(lambda item: ask(llm, str(item)), items):
                 served += task.exception() is None
     assert served == 20 and 1 <= api.counts["unpaid"] <= 8

@@ -142,6 +142,7 @@ class _Anthropic:
             "role": "assistant",
             "model": model,
             "content": content,
+            "stop_reason": "end_turn" if text else None,
             "usage": usage,
         }
 

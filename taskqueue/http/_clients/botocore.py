@@ -49,11 +49,12 @@ def _with_note(send: Any) -> Any:
 
 def _with_note_async(send: Any) -> Any:
     async def wrapper(endpoint: Any, request: Any) -> Any:
-        token = NOTE.set(_note_of(endpoint, request))
+        before = NOTE.get()
+        NOTE.set(_note_of(endpoint, request))
         try:
             return await send(endpoint, request)
         finally:
-            NOTE.reset(token)
+            NOTE.set(before)  # `reset` raises if the garbage collector is closing this coroutine.
 
     return wrapper
 
