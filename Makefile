@@ -8,9 +8,10 @@ TEST_EXTRA ?= test
 # Many tests wait for a subprocess or a server, so there are more workers than cores. WORKERS=0 is for a debugger.
 WORKERS ?= 3
 PYTEST = -m pytest --numprocesses $(WORKERS) --dist worksteal
+CLIENT_TESTS = $(patsubst %,tests/http/test_%.py,hosts signing sdks sdk_credentials)
 OPERATIONS ?= 1500000
 
-.PHONY: demo test test-valkey test-oldest-redis lint bench coverage soak soak-one mutate clean
+.PHONY: demo test test-valkey test-oldest-redis test-oldest-clients lint bench coverage soak soak-one mutate clean
 .PRECIOUS: $(VENVS)-%/ready
 
 demo: $(VENVS)-demo/ready
@@ -25,6 +26,9 @@ test-valkey: $(VENVS)-test/ready
 # `make test` has the newest.
 test-oldest-redis: $(VENVS)-test-oldest-redis/ready
 	$(<D)/bin/python $(PYTEST) tests/redis $(ARGS)
+
+test-oldest-clients: $(VENVS)-test-oldest-clients/ready
+	$(<D)/bin/python $(PYTEST) $(CLIENT_TESTS) $(ARGS)
 
 lint: $(VENVS)-lint/ready
 	$(<D)/bin/ruff check .
