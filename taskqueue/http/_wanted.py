@@ -110,6 +110,7 @@ def is_carried(host: str | None, library: str) -> bool:
     return True
 
 
+@lru_cache(maxsize=1024)
 def host_at(scheme: str, name: str, port: int | None) -> str | None:
     name = f"[{name}]" if ":" in name and not name.startswith("[") else name
     return host_of(f"{scheme}://{name}:{port}" if port else f"{scheme}://{name}")

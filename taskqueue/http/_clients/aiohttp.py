@@ -36,7 +36,7 @@ Handler = Callable[[Any], Awaitable[Any]]
 def wrap(module: ModuleType) -> None:
     session = module.ClientSession
     if "_middlewares" not in session.ATTRS:
-        raise unknown_version(session, "it must be 3.12 or later")
+        raise unknown_version(session, "it must be 3.12.1 or later")
     require_fields(module.StreamReader, "_buffer", "_cursor", "_eof_callbacks", "_size")
     for name in _METHODS:
         wrap_method(session, name, _through_a_queue)
@@ -83,10 +83,10 @@ class _Session:
     async def _request(self, method: str, url: Any, *, middlewares: Any = None, **options: Any) -> Any:
         session = self._session
         theirs = (session._middlewares if middlewares is None else middlewares) or ()
-        total = None
-        if carrier_for(host_of(url) or host_of(session._base_url), session) is not None:
-            total = _take_total(options, session)
-        ours = _Middleware(session, total, theirs)
+        host = host_of(url) or host_of(session._base_url)
+        is_wanted = carrier_for(host, session) is not None
+        ours = _Middleware(session, _take_total(options, session) if is_wanted else None, theirs)
+        ours.lets_next_hop_pass = not is_wanted and host is not None
         chain = _Chain((ours, *theirs, ours.innermost) if theirs else (ours,))
         try:
             return await self._send(method, url, middlewares=chain, **options)
@@ -110,6 +110,8 @@ def _take_total(options: dict[str, Any], session: Any) -> float | None:
 class _Middleware:
     """Serves one call, with all its redirects."""
 
+    lets_next_hop_pass = False  # Its host is known not to be attached, though that of a redirect may be.
+
     def __init__(self, session: Any, total: float | None, theirs: Any) -> None:
         self._session = session
         self._time_left = total
@@ -117,7 +119,13 @@ class _Middleware:
         self._last_error: Exception | None = None
         self._exchange: _Exchange | None = None
 
-    async def __call__(self, request: Any, handler: Handler) -> Any:
+    def __call__(self, request: Any, handler: Handler) -> Awaitable[Any]:
+        if self.lets_next_hop_pass:
+            self.lets_next_hop_pass = False
+            return handler(request)
+        return self._carry(request, handler)
+
+    async def _carry(self, request: Any, handler: Handler) -> Any:
         if self._last_error is not None:  # aiohttp's own second try would double the queue's retries.
             raise self._last_error
         host = host_of(request.url)

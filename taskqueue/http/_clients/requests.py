@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import requests
 import urllib3
 
-from .._foreign import lineage
+from .._foreign import host_of, lineage
 from .._wanted import carrier_for, may_be_wanted
 from .exchange import Release
 from .plain import BlockingExchange, release_after
@@ -54,7 +54,8 @@ def _keeping_auth(prepare_auth: Any) -> Any:
 
 def _with_note(request_url: Any) -> Any:
     def wrapper(adapter: Any, request: Any, proxies: Any) -> Any:
-        if may_be_wanted(SESSION.get()):
+        session = SESSION.get()
+        if may_be_wanted(session) and carrier_for(host_of(request.url), session) is not None:
             reference = weakref.ref(request)
             signing = _signings.get(request)
             sign = signing and (lambda: _sign(reference()))
