@@ -503,6 +503,10 @@ class Admission:
         gates: list[Gate] = [*self.sites, self.tasks, *self.key_gates()]
         self.board.changed.update(dict.fromkeys(gates))
 
+    def shared_limiters(self) -> list[Limiter]:
+        gates = (*self.lanes, *self.key_gates())
+        return [limiter for gate in gates for limiter, limit in gate.limiters.items() if limit.is_remote]
+
     def key_gates(self) -> list[KeyGate]:
         return [*self.tasks.keys, *self.requests.keys]
 

@@ -205,6 +205,9 @@ def cool(
         admission.requests.cool(now + seconds, now)
     cooled = gate or admission.tasks
     added = cooled.cool(now + seconds, now)
+    if gate is not None and gate.outer is not None and len(gate.outer.parties) == 1:
+        for limiter in gate.outer.limiters:  # A shared one tells the other processes.
+            limiter.cool(now + seconds, now)
     if not added:
         return
     for counters in (admission.board.totals, cooled.counters):

@@ -84,6 +84,7 @@ class Noticeboard:
         totals: The queue's counts of cooldowns and of changes of rate.
         error: What a limiter could not go on from.
         is_heard: False once the queue has ended for good, and its counters have stopped.
+        hubs: What `Owner.hubs` gives.
     """
 
     report: LimitReporter
@@ -94,6 +95,7 @@ class Noticeboard:
     totals: Counters = field(default_factory=Counters)
     error: BaseException | None = None
     is_heard: bool = True
+    hubs: dict[Hashable, Any] = field(default_factory=dict)
 
 
 class LimitedGate(Gate):
@@ -187,6 +189,10 @@ class LimitedGate(Gate):
         self.look_again()
 
     # What its limiters call
+
+    @property
+    def hubs(self) -> dict[Hashable, Any]:
+        return self._board.hubs
 
     def look_again(self) -> None:
         self._board.changed[self] = None

@@ -102,7 +102,7 @@ class Settings:
     def _check_clock(self, name: str, limit: Limit) -> None:
         if limit.is_remote and not self.clock.runs_itself:
             raise ValueError(
-                f"{name} must be local on a virtual clock, as a server keeps real time: {limit!r}"
+                f"{name} must not be shared on a virtual clock, as other processes keep real time: {limit!r}"
             )
 
     def use_limits(self, rates: tuple[Limit, ...], cap: int | Limit | None) -> None:
@@ -134,6 +134,9 @@ class Settings:
         given = self.per_key(key) if callable(self.per_key) else self.per_key
         if callable(self.per_key) and not isinstance(given, KeyLimits):
             raise TypeError(f"per_key must return a KeyLimits, not {given!r} (for the key {key!r})")
+        for limit in given.shared() if given else ():
+            self._check_clock("per_key", limit)
+            limit.check_key(key)
         if self.server is None:
             return given or _NO_LIMITS
         if callable(self.per_key):
@@ -158,6 +161,8 @@ class Settings:
             return KeyLimits(found_cap if has_cap else None, rate=rates if server.finds_rates else None)
         rates = [found_rate] if "rate" in given.left_out else list(given.rate)
         cap = found_cap if "concurrency" in given.left_out else given.concurrency
+        if isinstance(cap, Limit) and is_request:
+            cap = cap.for_requests()
         return KeyLimits(cap, rate=[*rates, stated] if rates else None)
 
     # Costs

@@ -136,8 +136,8 @@ class Engine:
         scheduler = self.scheduler
         if scheduler.lifecycle.state in ENDED and not scheduler.admission.granted and not scheduler.waiting:
             self.loops.close()
-            parts = (self.workers, *scheduler.admission.lanes)
-            self.last_threads = [thread for part in parts for thread in part.close()]
+            gates = (*scheduler.admission.lanes, *scheduler.admission.key_gates())
+            self.last_threads = self.workers.close() + [thread for gate in gates for thread in gate.close()]
 
     def _repair(self, now: float) -> None:
         sites = [self.workers.pool, *self.loops.sites]

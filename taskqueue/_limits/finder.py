@@ -118,6 +118,11 @@ class Finder(Limiter):
         self._late_refusals_began = -NEVER
         self._late_refusal_at = -NEVER
 
+    @property
+    def gap(self) -> float:
+        """The seconds from one start to the next."""
+        return self._pace.gap if self._pace and self._is_pacing else 0.0
+
     def ready_at(self, demand: Demand, now: float) -> float:
         if self._refunds and not demand.is_call:
             return now

@@ -16,7 +16,7 @@ All of it happens under the queue's lock, so a limiter never blocks. Nobody asks
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from threading import Thread
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -101,6 +101,12 @@ class Status(NamedTuple):
 class Owner(Protocol):
     """The queue or the key, as its limiter sees it."""
 
+    key: Hashable
+
+    @property
+    def hubs(self) -> dict[Hashable, Any]:
+        """Where the limiters of all the queue's keys keep the threads that they share."""
+
     def rate_changed(
         self, old: float, new: float, period: float, hook: Callable[[Any], object] | None
     ) -> None:
@@ -157,6 +163,13 @@ class Limit(ABC):
 
     def check_among(self, together: tuple["Limit", ...]) -> None:
         """Raise if this limit cannot be used with those."""
+
+    def for_each_key(self) -> "Limit":
+        """The limit as `KeyLimits` holds it."""
+        return self
+
+    def check_key(self, key: Hashable) -> None:
+        """Raise if it cannot keep a count for this key."""
 
     def for_requests(self) -> "Limit":
         """Of a cap: the one that attached requests are counted against, apart from tasks."""

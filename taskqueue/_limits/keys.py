@@ -10,6 +10,7 @@ class KeyLimits:
     """Limits that hold for each key by itself, inside the queue's own.
 
     One that is left out is automatic under `http_queue`, and otherwise absent. `None` always means none.
+    A shared limit gives each key one count for all processes.
 
     Args:
         concurrency: The most tasks of one key that run at once, or "auto".
@@ -28,11 +29,14 @@ class KeyLimits:
     ) -> None:
         cap = None if concurrency is ... else parse_concurrency(concurrency)
         rates = () if rate is ... else parse_limits(rate)
-        if any(limit.is_remote for limit in rates):
-            raise TypeError(f"the rate of a key must be local, not {rate!r}: share the queue's rate instead")
-        if isinstance(cap, Limit) and cap.is_remote:
-            raise TypeError(f"the concurrency of a key must be local, not {cap!r}: share the queue's instead")
+        cap = cap.for_each_key() if isinstance(cap, Limit) else cap
+        rates = tuple(limit.for_each_key() for limit in rates)
+        for limit in rates:
+            limit.check_among(rates)
         left_out = frozenset(
             name for name, given in [("concurrency", concurrency), ("rate", rate)] if given is ...
         )
         vars(self).update(concurrency=cap, rate=rates, left_out=left_out)
+
+    def shared(self) -> list[Limit]:
+        return [it for it in (self.concurrency, *self.rate) if isinstance(it, Limit) and it.is_remote]

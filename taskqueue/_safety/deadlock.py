@@ -124,5 +124,4 @@ class _WaitGraph:
         """Nothing is due, as when a rate with `timing="settled"` waits for the waiter."""
         admission = self._admission
         due_at = min(admission.head_ready_at, admission.parking.reviews.earliest, admission.backoffs.earliest)
-        is_remote = any(limit.is_remote for limit in admission.tasks.limiters.values())
-        return admission.is_open and due_at == NEVER and not is_remote
+        return admission.is_open and due_at == NEVER and not admission.shared_limiters()

@@ -110,7 +110,7 @@ def _has_work_worth_waiting_for(now: float, engine: Engine) -> bool:
     runs_itself = engine.settings.clock.runs_itself
     stopped = [runner for runner in engine.loops.on_users_loops() if not runner.loop.is_running()]
     dropped = sum(engine.attempts.evict(now, runner, True, None) for runner in stopped)
-    limiters = [limiter for lane in scheduler.admission.lanes for limiter in lane.limiters]
+    limiters = scheduler.admission.shared_limiters()
     is_unreachable = any(limiter.status().is_unreachable for limiter in limiters)
     if scheduler.waiting and (is_unreachable or (not runs_itself and not scheduler.admission.granted)):
         stranded = scheduler.admission.waiting_tickets()
@@ -145,6 +145,23 @@ def _renew_in_child() -> None:
                         new.settings.clock.now(), new.scheduler, trigger, old.scheduler.lifecycle.failure
                     )
             queue._adopt(new)
+            if any(not (rate.is_automatic or rate.is_remote) for rate in new.settings.limits.rates):
+                new.listen(_UnsharedRateWarning(new.name))
+
+
+class _UnsharedRateWarning:
+    """Hears the events of a forked child's queue, and speaks at the first."""
+
+    def __init__(self, queue_name: str) -> None:
+        self._unsaid = [queue_name]
+
+    def __call__(self, event: object) -> None:
+        if self._unsaid:
+            logger.warning(
+                "%r is used in a forked process, and each process has the whole rate to itself; to share "
+                "it, give the queue a taskqueue.local.SharedRate",
+                self._unsaid.pop(),
+            )
 
 
 if hasattr(os, "register_at_fork"):

@@ -5,8 +5,7 @@ try:
 except ImportError as error:
     raise ImportError("taskqueue.redis needs redis-py: pip install redis") from error
 
-from ._concurrency import SharedConcurrency
-from ._rate import SharedRate
-from ._server import SharedRateError
+from .._shared.store import SharedRateError
+from ._limits import SharedConcurrency, SharedRate
 
 __all__ = ["SharedConcurrency", "SharedRate", "SharedRateError"]

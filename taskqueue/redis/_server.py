@@ -1,9 +1,11 @@
 """The server as the user named it, and errors from it that never show a password."""
 
+import json
 import re
 from collections.abc import Callable
+from functools import cache, partial
 from importlib.resources import files
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from redis import Redis, exceptions
@@ -11,28 +13,22 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 from redis.sentinel import SentinelConnectionPool
 
+from .._shared.store import TIMEOUT, Script, SharedRateError, Unreachable, text
+
 T = TypeVar("T")
 
-# A server that takes longer than this to answer counts as unreachable.
-TIMEOUT = 2.0
+_LOOK_UP_EVERY = 0.25  # While it listens, to see whether it should stop.
 # What a server says while it is busy, starting, full or failing over. redis-py strips the code from some.
 _TEMPORARY = re.compile(
     r"BUSY|busy running|LOADING|MASTERDOWN|MASTER is down|MISCONF|NOREPLICAS|No matching script"
-    r"|read only|maxmemory|max number of clients"
+    r"|read only|maxmemory|max number of clients|CLUSTERDOWN|cluster is down|not served|TRYAGAIN|rehashing"
 )
+_ACROSS_SLOTS = re.compile(r"CROSSSLOT|same slot")
 
 
-class SharedRateError(RuntimeError):
-    """The server turned us away, or holds the name at another rate. Waiting would not help."""
-
-
-class Unreachable(Exception):
-    """Waiting may help."""
-
-
-def lua(*names: str) -> str:
-    """One script made of these files of the package."""
-    return "\n".join(files(__package__).joinpath(name).read_text(encoding="utf-8") for name in names)
+@cache
+def _lua(script: Script) -> str:
+    return files(__package__).joinpath(f"{script}.lua").read_text(encoding="utf-8")
 
 
 class Server:
@@ -46,6 +42,7 @@ class Server:
             )
         self._given = given.strip() if isinstance(given, str) else given
         self.is_url = isinstance(given, str)
+        self.may_stay_silent = not self.is_url  # The user's client may wait and retry for a long time.
         pool = self.client().connection_pool
         settings = pool.connection_kwargs
         passwords = [settings.get("password")]
@@ -59,15 +56,15 @@ class Server:
                 settings.get("path") or f"{settings.get('host', 'localhost')}:{settings.get('port', 6379)}"
             )
         self.address = f"{place}/{settings.get('db', 0)}"
+        self.title = f"Redis at {self.address}"
         self._passwords = [text(password) for password in passwords if password]
 
     def client(self) -> Redis:
-        """The user's own client, or a new one for a URL. Give it to `dispose` afterwards."""
+        """The user's own client, or a new one for a URL."""
         return _client_for(self._given) if isinstance(self._given, str) else self._given
 
-    def dispose(self, client: Redis) -> None:
-        if self.is_url:
-            client.connection_pool.disconnect()
+    def connect(self) -> "_Connection":
+        return _Connection(self)
 
     def attempt(self, call: Callable[[], T]) -> T:
         """Make a call of redis-py's, and raise `Unreachable` or `SharedRateError` in place of its errors."""
@@ -83,13 +80,49 @@ class Server:
             said = said.replace(password, "***")
         if is_temporary:
             raise Unreachable(said)
+        if _ACROSS_SLOTS.search(said):
+            raise SharedRateError(
+                f"Redis at {self.address} keeps these rates in different cluster slots, so it cannot spend "
+                "them together: put one tag in braces in their names, as in '{api}-calls' and '{api}-tokens'"
+            )
         hint = "the user name and password" if is_login else "that this user's ACL allows it"
         raise SharedRateError(f"Redis at {self.address} turned the queue away (check {hint}): {said}")
 
 
-def text(value: object) -> str:
-    """A client gives bytes, unless it was told to decode its replies."""
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+class _Connection:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._client = server.client()
+        self._scripts: dict[Script, Any] = {}
+
+    def run(self, script: Script, keys: list[str], ask: dict[str, Any]) -> Any:
+        if script not in self._scripts:
+            self._scripts[script] = self._client.register_script(_lua(script))
+        return self._server.attempt(partial(self._call, self._scripts[script], keys, json.dumps(ask)))
+
+    def listen(self, bell: str, hear: Callable[[str], None], goes_on: Callable[[], bool]) -> None:
+        self._server.attempt(partial(self._subscribe, bell, hear, goes_on))
+
+    def close(self) -> None:
+        if self._server.is_url:
+            self._client.connection_pool.disconnect()
+
+    def _call(self, script: Any, keys: list[str], ask: str) -> Any:
+        try:
+            return script(keys, [ask])
+        except exceptions.ReadOnlyError:
+            # After a failover the host name may lead to the new master, but only on a new connection.
+            with self._client.client() as borrower:  # type: ignore[no-untyped-call]
+                borrower.connection.disconnect()
+            raise
+
+    def _subscribe(self, bell: str, hear: Callable[[str], None], goes_on: Callable[[], bool]) -> None:
+        with self._client.pubsub() as subscription:
+            subscription.subscribe(bell)
+            while goes_on():
+                if message := subscription.get_message(timeout=_LOOK_UP_EVERY):
+                    # The confirmation makes up for any ring that came before it.
+                    hear(text(message["data"]) if message["type"] == "message" else "")
 
 
 def _client_for(url: str) -> Redis:

@@ -41,7 +41,7 @@ if not asker then
   asker = {id = ask.id}
   if ask.running + ask.wanted > 0 then table.insert(processes, asker) end
 end
-for _, field in ipairs({'call', 'count', 'running', 'wanted', 'priority'}) do asker[field] = ask[field] end
+for _, field in ipairs({'call', 'bell', 'count', 'running', 'wanted', 'priority'}) do asker[field] = ask[field] end
 asker.granted, asker.heard, asker.expires = 0, now, now + ask.term
 
 local count, running, granted = ask.count, 0, 0
@@ -74,7 +74,7 @@ for _, priority in ipairs(priorities) do
     if process == asker then
       asker.granted = more
     elseif more ~= 0 then
-      redis.call('PUBLISH', ask.channel .. process.id, '')
+      redis.call('PUBLISH', process.bell or KEYS[1] .. ':' .. process.id, process.id)
     end
   end
 end

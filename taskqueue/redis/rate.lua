@@ -12,7 +12,8 @@ local time = redis.call('TIME')
 local now = time[1] + time[2] / 1e6
 local priority = tonumber(ask.priority)
 local KEEP = 10  -- Seconds for which a key outlives its use, so that losing it can be told from expiry.
-local KEEP_ESTIMATE = 3600
+local KEEP_PACE = 3600
+local FINDERS_TERM = 1  -- Seconds for which one process hears the reports of all, for an automatic rate.
 local ASK_WITHIN = 0.25  -- So that a process in line soon hears of a refund, or that another has left.
 
 local function text(number) return string.format('%.17g', number) end
@@ -58,13 +59,39 @@ local function correct(limit, fix)
     redis.call('HSET', limit.key, fix.index, text(expiry) .. ' ' .. text(fix.amount))
     limit.used = limit.used - freed
   end
-  if limit.estimate then  -- Its log is too short to tell, and it only ever gives back a whole start.
-    estimator.unused(limit.estimate)
-    freed = 1
-  end
+  -- An automatic rate's log is too short to tell, and it only ever gives back a whole start.
+  if limit.pace then freed = 1 end
   limit.next = limit.next - freed * limit.gap
   if fix.is_call then limit.next_call = limit.next_call - freed * limit.gap end
   if fix.was_used and freed > 0 then limit.refunded_at = now end
+end
+
+-- An automatic rate. Its `pace` is the rate, the gap between starts and the believed limit.
+
+local function follow_finder(limit)
+  local stored = redis.call('HMGET', limit.key, 'pace', 'finder', 'finder_until', 'reports', 'estimate')
+  limit.finder, limit.finder_until = stored[2], tonumber(stored[3]) or 0
+  limit.reports = cjson.decode(stored[4] or '[]')
+  for _, report in ipairs(ask.reports) do table.insert(limit.reports, report) end
+  limit.pace = ask.pace
+  if stored[1] and not (limit.finder == ask.id and ask.is_finder) then
+    limit.pace = cjson.decode(stored[1])
+  elseif stored[5] and not stored[1] then  -- Version 0.2 kept what it had found there.
+    local estimate = cjson.decode(stored[5])
+    limit.pace = {estimate.rate, 1 / estimate.rate, estimate.limit}
+  end
+  limit.gap = math.max(limit.pace[2], 1 / limit.ceiling)
+end
+
+-- The pace, and any reports if the asker is the one to hear them. One that is closed hands that on.
+local function news_for_finder(limit)
+  local is_finder = limit.finder == ask.id or now >= limit.finder_until
+  local news = cjson.encode({limit.pace, is_finder and limit.reports})
+  if is_finder then
+    redis.call('HSET', limit.key, 'finder', ask.id, 'finder_until', text(ask.is_closed and 0 or now + FINDERS_TERM))
+  end
+  redis.call('HSET', limit.key, 'pace', cjson.encode(limit.pace), 'reports', cjson.encode(is_finder and {} or limit.reports))
+  return news
 end
 
 -- Loading
@@ -89,18 +116,16 @@ end
 
 for i, limit in ipairs(limits) do
   limit.key, limit.amount = KEYS[i], ask.amounts[i]
-  local stored = redis.call('HMGET', limit.key, 'rate', 'line', 'estimate', unpack(FIELDS))
+  local stored = redis.call('HMGET', limit.key, 'rate', 'line', unpack(FIELDS))
   if stored[1] and stored[1] ~= limit.rate then return {'conflict', i, stored[1]} end
   local fresh = {born = now, first = 1}
-  for j, field in ipairs(FIELDS) do limit[field] = tonumber(stored[j + 3]) or fresh[field] or 0 end
+  for j, field in ipairs(FIELDS) do limit[field] = tonumber(stored[j + 2]) or fresh[field] or 0 end
   limit.line = cjson.decode(stored[2] or '[]')
   cooldown = math.max(cooldown, limit.cooldown)
 
   if limit.rate == 'auto' then
     automatic = limit
-    limit.estimate = stored[3] and cjson.decode(stored[3]) or estimator.new(ask.known_rate)
-    for _, outcome in ipairs(ask.outcomes) do estimator.ended(limit.estimate, outcome) end
-    limit.gap = estimator.gap(limit.estimate, limit.ceiling)
+    follow_finder(limit)
   end
 
   -- Version 0.1.0 knows no line, and reserves however far ahead. While it does, so must we, or starve.
@@ -192,8 +217,8 @@ while #reserved < ask.starts do
     is_turn, due = is_turn and may, math.max(due, due_here)
   end
   if not is_turn then break end
-  local reservation = {text(start), ''}
-  if automatic then reservation[2] = estimator.started(automatic.estimate, start - automatic.latest) end
+  local reservation = {text(start)}
+  if automatic then table.insert(automatic.reports, {text(start), 'started'}) end
   for _, limit in ipairs(limits) do
     limit.latest = start
     if priority >= limit.top_priority or now >= limit.top_until then
@@ -212,6 +237,7 @@ local is_waiting = ask.starts > 0 and #reserved == 0
 
 -- Saving
 
+local news = automatic and news_for_finder(automatic) or ''
 for _, limit in ipairs(limits) do
   update_line(limit, is_waiting, is_waiting and due or limit.latest)
   limit.cooldown, limit.latest_seen = cooldown, limit.latest
@@ -221,11 +247,9 @@ for _, limit in ipairs(limits) do
     table.insert(fields, text(limit[field]))
   end
   redis.call('HSET', limit.key, unpack(fields))
-  if limit.estimate then redis.call('HSET', limit.key, 'estimate', cjson.encode(limit.estimate)) end
   local life = math.max(now, cooldown, limit.next, limit.latest + limit.per) - now
-  life = life + (limit.estimate and KEEP_ESTIMATE or KEEP)
+  life = life + (limit.pace and KEEP_PACE or KEEP)
   redis.call('EXPIRE', limit.key, string.format('%.0f', math.min(math.ceil(life), 1e10)))
 end
 
-local found_rate = automatic and automatic.estimate.rate or 0
-return {text(now), text(cooldown), text(math.min(due, now + ASK_WITHIN)), text(found_rate), unpack(reserved)}
+return {text(now), text(cooldown), text(math.min(due, now + ASK_WITHIN)), news, unpack(reserved)}

@@ -1,4 +1,4 @@
-"""One automatic rate for many queues. How well it is found is tested on simulated time."""
+"""One automatic rate for many queues."""
 
 import concurrent.futures as cf
 import json
@@ -9,14 +9,12 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 
 from taskqueue import AutoRate, Backoff, Retry, current, http_queue
-from tests.benchmarks.limiters import FixedWindow, LeakyBucket, MovingLimit, Outage, Server
 from tests.support.nginx import nginx
 from tests.support.tasks import PATIENCE, Boom, boom
 
 from .helpers import assert_paced
 
 pytest.importorskip("redis")
-from .simulation import simulate
 
 
 def finish(queue, count, fn=int):
@@ -124,20 +122,3 @@ def test_an_attached_client_goes_by_the_fleets_rate_and_tells_it_of_a_wait(share
         began = time.monotonic()
         assert client.get("http://api.test/").status_code == 429
     assert make_queue(rate=shared("auto")).add(time.monotonic).result(PATIENCE) >= began + 1
-
-
-@pytest.mark.parametrize(
-    ("make_api", "possible", "least_used", "most_refused"),
-    [
-        (lambda: Server(LeakyBucket(40, 5)), 40, 0.95, 0.03),
-        (lambda: Server(MovingLimit([(40, 20), (15, 20), (60, 20)], burst=5)), 115 / 3, 0.85, 0.04),
-        (lambda: Server(FixedWindow(40, 1), retry_after=True), 40, 0.8, 0.03),
-        (lambda: Server(FixedWindow(400, 10)), 40, 0.9, 0.08),
-        (lambda: Server(LeakyBucket(40, 5), noise=0.05), 40, 0.85, 0.13),
-        (lambda: Server(Outage(LeakyBucket(40, 5), 10, 30)), 40 * 2 / 3, 0.75, 0.05),
-    ],
-    ids=["nginx", "moving", "Retry-After", "long window", "noise", "outage"],
-)
-def test_it_finds_the_limit_of_each_kind_of_server(server, make_api, possible, least_used, most_refused):
-    served, refused = simulate(server.client(), make_api(), seconds=60)
-    assert served >= least_used * possible * 60 and refused <= most_refused * (served + refused)

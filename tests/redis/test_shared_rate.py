@@ -23,7 +23,7 @@ from taskqueue.redis import SharedRate, SharedRateError
 @pytest.fixture
 def long_grace(monkeypatch):
     """A start that is some milliseconds late is lost or counted again. A busy machine must not cause that."""
-    monkeypatch.setattr("taskqueue.redis._rate_limiter._LEAST_GRACE", PATIENCE)
+    monkeypatch.setattr("taskqueue._shared.rate_limiter._LEAST_GRACE", PATIENCE)
 
 
 def worker(url, rate, tasks):
@@ -199,7 +199,7 @@ def test_a_start_that_a_blocked_loop_makes_late_is_counted_again(shared, make_qu
 @pytest.mark.parametrize("evenly", [True, False])
 @pytest.mark.usefixtures("long_grace")
 def test_processes_go_by_priority_and_then_in_turn(server, shared, make_queue, evenly, monkeypatch):
-    monkeypatch.setattr("taskqueue.redis._rate_limiter._LEAD", PATIENCE)  # A late process keeps its turn.
+    monkeypatch.setattr("taskqueue._shared.rate_limiter._LEAD", PATIENCE)  # A late process keeps its turn.
     rate, started, go = shared(Rate(100, 3600, evenly_spaced=evenly)), [], cf.Future()
     first = make_queue(rate=rate)
     first.options(cost=100).add(lambda: (go.result(), current().set_cost(0)))

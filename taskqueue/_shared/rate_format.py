@@ -1,11 +1,13 @@
-"""What `rate.lua` is told about a limit, and what it answers."""
+"""What a store is told about a limit, and what it answers."""
 
+import json
 import math
 from typing import Any, NamedTuple
 
 from .._limits.automatic import AutoRate
 from .._limits.fixed import Rate
-from ._server import SharedRateError, text
+from .fleet_finder import Pace
+from .store import SharedRateError, text
 
 _UNLIMITED = 2**53
 
@@ -19,7 +21,7 @@ class Reservation(NamedTuple):
     is_call: bool
     amounts: tuple[float, ...]  # What it is charged, for each limit.
     entries: tuple[int, ...]  # Where that stands in each limit's log.
-    sample: str  # What an automatic rate wants back with the outcome.
+    start: str  # The server's time for it, by which an automatic rate's reports know it.
 
 
 class Answer(NamedTuple):
@@ -28,8 +30,9 @@ class Answer(NamedTuple):
     now: float
     cooldown_ends: float
     ask_again_at: float  # If nothing was reserved.
-    found_rate: float  # Of the automatic limit, or 0.
-    starts: list[tuple[float, str, tuple[int, ...]]]  # For each reservation: its time, sample and entries.
+    pace: Pace | None  # Of the automatic limit.
+    reports: list[list[Any]] | None  # Everyone's, if it is for us to find that.
+    starts: list[tuple[str, tuple[int, ...]]]  # For each reservation: its time and entries.
 
 
 def key_of(name: str, rate: Rate | AutoRate) -> str:
@@ -59,6 +62,16 @@ def parse_answer(answer: Any, rates: dict[str, Rate | AutoRate]) -> Answer:
             f"the shared limit {name!r} is in use at {text(answer[2])!r}, but this queue gives it "
             f"{describe(rates[name])['rate']!r}: use one rate everywhere, or another name"
         )
-    now, cooldown_ends, ask_again_at, found_rate = map(float, answer[:4])
-    starts = [(float(start), text(sample), tuple(entries)) for start, sample, *entries in answer[4:]]
-    return Answer(now, cooldown_ends, ask_again_at, found_rate, starts)
+    now, cooldown_ends, ask_again_at = map(float, answer[:3])
+    reports: Any
+    pace, reports = json.loads(answer[3]) if answer[3] else (None, False)
+    starts = [(text(start), tuple(entries)) for start, *entries in answer[4:]]
+    # Lua writes an empty list as an object.
+    return Answer(
+        now,
+        cooldown_ends,
+        ask_again_at,
+        pace and Pace(*pace),
+        None if reports is False else list(reports),
+        starts,
+    )

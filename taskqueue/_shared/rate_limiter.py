@@ -2,19 +2,21 @@
 
 import math
 from collections import deque
+from collections.abc import Callable
 from threading import Thread
 from typing import Any, NamedTuple
 
 from .._limits.automatic import AutoRate
+from .._limits.finder_rate import FIRST_RATE, HIGHEST_RATE
 from .._limits.fixed import Rate
 from .._limits.interface import CATCH_UP, Cost, Demand, Limiter, Owner, Permit, Status
 from .._time.clock import NEVER
-from .._values.outcome import Kind, Outcome
-from ._link import Link
-from ._rate_format import Reservation, describe, key_of, parse_answer
-from ._server import Server, SharedRateError, lua
+from .._values.outcome import Outcome
+from .fleet_finder import REFUNDED, FleetFinder, Pace, report_of
+from .link import Caller, Link
+from .rate_format import Answer, Reservation, describe, parse_answer
+from .store import SharedRateError
 
-_SCRIPT = lua("estimator.lua", "rate.lua")
 # A start is reserved at most this far ahead, plus a few round trips. More would keep an urgent job waiting,
 # and less would lose starts to a late thread.
 _LEAD = 0.02
@@ -26,8 +28,8 @@ _MOST_UNENTERED = 8
 _MOST_AT_ONCE = 500  # Starts to ask for, as the server does nothing else meanwhile.
 _REPORT_WITHIN = 0.25  # A success can wait this long for a call that is made anyway.
 _LONGEST_KEY_WAIT = 60.0  # Beyond it, each process hears the wait for itself, and can give up.
-_FIRST_RATE = 10.0  # As in estimator.lua.
-_SMALLEST_STEP = 0.01  # Of an automatic rate, since each change calls a user's hook.
+_HEAR_REPORTS_EVERY = 0.05
+_QUIET_AFTER = 10.0  # Seconds for which an idle key keeps its link.
 
 
 class _Need(NamedTuple):
@@ -43,21 +45,27 @@ class _Need(NamedTuple):
 class SharedRateLimiter(Limiter):
     """Answers "later" and asks the server, which reserves a start or says when to ask again."""
 
-    def __init__(self, server: Server, rates: dict[str, Rate | AutoRate], owner: Owner) -> None:
+    def __init__(
+        self, rates: dict[str, Rate | AutoRate], owner: Owner, link: Callable[[Caller], Link]
+    ) -> None:
         self._rates = rates
         self._limits = [describe(rate) for rate in rates.values()]
         self._auto = next((rate for rate in rates.values() if isinstance(rate, AutoRate)), None)
+        self.rate: float
         self.period = 1.0
         self.remote_cooldown = -NEVER
         if self._auto:
-            self.rate = self._found_rate = min(_FIRST_RATE, self._auto.max or NEVER)
+            self.rate = min(FIRST_RATE, self._auto.max or NEVER)
             self.on = self._auto.on
             self.hears_refusals = True
         else:
             self.rate = self._limits[0]["count"]
             self.period = self._limits[0]["per"]
         self._owner = owner
-        self._link = Link(server, _SCRIPT, [key_of(*named) for named in rates.items()], owner, self)
+        self._link = link(self)
+        self._pace = Pace(self.rate, 1 / self.rate, 0.0)
+        self._finder: FleetFinder | None = None  # While it is this process that finds an automatic rate.
+        self._used_at = -NEVER
         self._reserved: deque[Reservation] = deque()
         self._grace = _LEAST_GRACE
         # Of the most urgent job to ask since the last answer or start. One that still waits asks again.
@@ -66,18 +74,22 @@ class SharedRateLimiter(Limiter):
         self._is_in_line = False
         # What the server has yet to hear of.
         self._corrections: list[dict[str, float]] = []
-        self._outcomes: list[dict[str, object]] = []
+        self._reports: list[list[Any]] = []
         self._refunds = 0  # Starts that were given up for a nested call, which need not line up again.
         self._cooldown_ends = -NEVER
         self._last_request: dict[str, Any] = {}
         # What we last saw, by which the script can tell that the server has lost its data.
-        self._known = {"known_at": 0.0, "known_start": 0.0, "known_cooldown": 0.0, "known_rate": 0.0}
+        self._known = {"known_at": 0.0, "known_start": 0.0, "known_cooldown": 0.0}
         self.is_finished = False
 
     def status(self) -> Status:
-        is_unreachable = self._link.is_unreachable
+        is_unreachable = self._link.hub.is_unreachable
         return Status(
-            self.rate, self.period, cooldown_until=self.remote_cooldown, is_unreachable=is_unreachable
+            self.rate,
+            self.period,
+            quiet_at=self._used_at + _QUIET_AFTER,
+            cooldown_until=self.remote_cooldown,
+            is_unreachable=is_unreachable,
         )
 
     def ready_at(self, demand: Demand, now: float) -> float:
@@ -100,6 +112,7 @@ class SharedRateLimiter(Limiter):
         permit.mark = reservation
         self._charge(permit, amounts)
         self._need = None
+        self._used_at = now
         if self._is_in_line and not self._reserved:
             self._link.call_in(_LEAD / 2)  # To leave the line, unless another job asks before then.
         return permit
@@ -126,19 +139,19 @@ class SharedRateLimiter(Limiter):
         charged = zip(self._rates.values(), permit.mark.amounts, strict=True)
         self._charge(permit, tuple(old if rate.unit else 0 for rate, old in charged))
         self._refunds += 1
+        self._report([permit.mark.start, REFUNDED])
 
     def finish(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
-        if not self._auto or outcome is None:
-            return
-        is_refused = self in outcome.refused_by
-        # Any other failure is no reason to go faster: the server may be sick.
-        if is_refused or outcome.kind is Kind.SUCCEEDED:
-            report = {"refused": is_refused, "duration": now - permit.at, "wait": outcome.wait or 0}
-            self._outcomes.append({"sample": permit.mark.sample, **report})
-            self._link.call_in(0 if is_refused else _REPORT_WITHIN)
+        is_refused = outcome is not None and self in outcome.refused_by
+        self._report(report_of(permit.mark.start, outcome, now - permit.at, is_refused), is_urgent=is_refused)
         # The queue cools only the key or host, but this rate is for them all.
-        if is_refused and outcome.wait:
+        if is_refused and outcome is not None and outcome.wait:
             self.cool(now + min(outcome.wait, _LONGEST_KEY_WAIT), now)
+
+    def _report(self, report: list[Any], *, is_urgent: bool = False) -> None:
+        if self._auto:
+            self._reports.append(report)
+            self._link.call_in(0 if is_urgent else _REPORT_WITHIN)
 
     def cool(self, until: float, now: float) -> None:
         self._cooldown_ends = max(self._cooldown_ends, until)
@@ -149,7 +162,7 @@ class SharedRateLimiter(Limiter):
         self._need = None
         while self._reserved:
             self._give_back()
-        if self._is_in_line or self._outcomes:
+        if self._is_in_line or self._reports:
             self._link.call_in(0)
 
     def close(self) -> list[Thread]:
@@ -166,7 +179,7 @@ class SharedRateLimiter(Limiter):
         starts = max(self._shortfall(need), min(self._refunds, waiting, _MOST_AT_ONCE)) if need else 0
         self._priority_sent = need.priority if need and starts else None
         self._is_in_line = need is not None and (starts > 0 or waiting > len(self._reserved))
-        margin = 2 * self._link.round_trip
+        margin = 2 * self._link.hub.round_trip
         self._last_request = {
             "limits": self._limits,
             "amounts": need.amounts if need else (0,) * len(self._limits),
@@ -180,7 +193,10 @@ class SharedRateLimiter(Limiter):
             "grace": self._grace + margin,
             "cooldown": max(0, self._cooldown_ends - now),
             "corrections": list(self._corrections),
-            "outcomes": list(self._outcomes),
+            "reports": list(self._reports),
+            "pace": self._pace,
+            "is_finder": self._finder is not None,
+            "is_closed": self.is_finished,
             **self._known,
         }
         return self._last_request
@@ -191,21 +207,23 @@ class SharedRateLimiter(Limiter):
         except SharedRateError as conflict:
             return self._owner.limiter_failed(conflict)
         asked = self._last_request
-        del self._corrections[: len(asked["corrections"])], self._outcomes[: len(asked["outcomes"])]
+        del self._corrections[: len(asked["corrections"])]
+        del self._reports[: len(asked["reports"])]
         self._refunds -= asked["refunds"]
         self._known.update(known_at=answer.now, known_cooldown=answer.cooldown_ends)
         self._grace = max(0.97 * self._grace, _LEAST_GRACE)
         self._need = None
-        if answer.found_rate:
-            self._follow(answer.found_rate)
+        if answer.pace is not None:
+            self._follow(answer, answer.pace)
 
         # The server read its clock between `sent` and `now`, so each time is taken at its safer end.
-        for start, sample, entries in answer.starts:
+        for name, entries in answer.starts:
+            start = float(name)
             ends = start + asked["grace"]
             opens = now + start - answer.now
             expires = sent + ends - answer.now
             self._reserved.append(
-                Reservation(opens, expires, ends, asked["is_call"], asked["amounts"], entries, sample)
+                Reservation(opens, expires, ends, asked["is_call"], asked["amounts"], entries, name)
             )
             self._known["known_start"] = start
         if answer.cooldown_ends > answer.now:
@@ -219,22 +237,34 @@ class SharedRateLimiter(Limiter):
             self._priority_sent = None
             self._is_in_line = asked["has_more"]
         elif asked["starts"]:
-            self._link.call_in(answer.ask_again_at - answer.now - self._link.round_trip)
+            self._link.call_in(answer.ask_again_at - answer.now - self._link.hub.round_trip)
         if self._reserved:
             # One that is far off is checked for a cooldown when it comes near. Any goes back if it expires.
             first = self._reserved[0]
             is_far = first.opens - now > 4 * asked["lead"]
             self._link.call_in((first.opens - 2 * asked["lead"] if is_far else first.expires + _LEAD) - now)
 
-    def _follow(self, found_rate: float) -> None:
-        assert self._auto is not None and self.rate is not None
-        self._found_rate = self._known["known_rate"] = found_rate
+    def _follow(self, answer: Answer, stored: Pace) -> None:
+        assert self._auto is not None
+        most = self._auto.max or HIGHEST_RATE
+        if answer.reports is None:
+            self._finder = None
+            self._pace = stored
+        else:
+            is_outdated = not math.isclose(stored.rate, self._pace.rate)  # Another has been finding it.
+            if self._finder is None or is_outdated:
+                self._finder = FleetFinder(most, stored)
+            for report in answer.reports:
+                self._finder.hear(*report)
+            self._pace = self._finder.pace()
+            if answer.reports:
+                self._link.call_in(
+                    _HEAR_REPORTS_EVERY if self._pace.gap <= stored.gap and not self.is_finished else 0
+                )
         old = self.rate
-        if found_rate != old and (
-            found_rate == self._auto.max or abs(found_rate - old) >= _SMALLEST_STEP * old
-        ):
-            self.rate = found_rate
-            self._owner.rate_changed(old, found_rate, 1.0, self._auto.on_change)
+        self.rate = min(self._pace.rate, most)
+        if not math.isclose(self.rate, old):
+            self._owner.rate_changed(old, self.rate, 1.0, self._auto.on_change)
 
     def _amounts(self, cost: Cost) -> tuple[float, ...]:
         return tuple(1 if rate is self._auto else cost.get(rate.unit, 0) for rate in self._rates.values())
@@ -242,7 +272,7 @@ class SharedRateLimiter(Limiter):
     def _span(self, amounts: tuple[float, ...]) -> float:
         """The seconds of the tightest limit that such a start takes."""
         return max(
-            amount / self._found_rate if isinstance(rate, AutoRate) else amount * rate.per / rate.count
+            amount / self._pace.rate if isinstance(rate, AutoRate) else amount * rate.per / rate.count
             for rate, amount in zip(self._rates.values(), amounts, strict=True)
         )
 
@@ -250,7 +280,7 @@ class SharedRateLimiter(Limiter):
         """How many starts to ask for. One in hand is enough, unless starts come faster than answers."""
         stock = 1
         if all(amount == 1 for amount in need.amounts):  # Or the next job's cost is anybody's guess.
-            useful = math.floor(4 * self._link.round_trip / self._span(need.amounts))
+            useful = math.floor(4 * self._link.hub.round_trip / self._span(need.amounts))
             stock = max(1, min(self._owner.startable(), useful, _MOST_AT_ONCE))
         return stock - len(self._reserved) if len(self._reserved) <= stock // 2 else 0
 
@@ -263,6 +293,7 @@ class SharedRateLimiter(Limiter):
     def _give_back(self) -> None:
         """Or a start that was never used would count against the fleet for a whole window."""
         reservation = self._reserved.popleft()
+        self._report([reservation.start, REFUNDED])
         for limit in range(len(self._limits)):
             self._post_correction(reservation, limit, 0, debt=0)
 

@@ -1,58 +1,21 @@
-"""One cap for many processes. The server's side is `concurrency.lua`."""
+"""The queue's side of a shared cap. A slot is a lease, which is renewed for as long as its work runs."""
 
-from copy import copy
+from collections.abc import Callable
 from threading import Thread
 from typing import Any
 
-from redis import Redis
-
-from .._limits.interface import Demand, Limit, Limiter, Owner, Permit, Status
-from .._support import checks
+from .._limits.interface import Demand, Limiter, Owner, Permit, Status
 from .._time.clock import NEVER
-from ._link import Link
-from ._server import Server, lua
+from .link import Caller, Link
 
-_SCRIPT = lua("concurrency.lua")
 _TERM = 9.0  # Seconds for which the server keeps the leases of a process that it does not hear from.
 _RENEW_EVERY = 1.0
 _ASK_EVERY = 0.5  # While waiting. A release is announced at once, but the end of a term is not.
 _KEEP_UNUSED_FOR = 0.02  # Long enough for a shared rate to answer, so that a new lease can be used.
+_QUIET_AFTER = 10.0  # Seconds for which an idle key keeps its link.
 
 
-class SharedConcurrency(Limit):
-    """At most `count` calls at once, over every queue that uses `name` on that server.
-
-    A slot is a lease, which is renewed for as long as its callable runs. Those of a process that
-    dies are free within 10 seconds. While the server is unreachable nothing starts and nothing is lost.
-
-    Args:
-        count: The cap. While queues disagree about it, the smallest holds.
-        redis: A URL, or a `redis.Redis` to use as it is.
-        name: What is being limited, such as an account. A `SharedRate` may have the same name.
-    """
-
-    is_cap = True
-    is_remote = True
-
-    def __init__(self, count: int, *, redis: str | Redis, name: str) -> None:
-        self._count = checks.count("count", count)
-        self._name = checks.text("name", name)
-        self._server = Server(redis)
-        self._counted = "tasks"
-
-    def for_requests(self) -> Limit:
-        twin = copy(self)
-        twin._counted = "requests"
-        return twin
-
-    def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter:
-        return _Leases(self._count, self._server, f"taskqueue:{self._counted}:v1:{self._name}", owner)
-
-    def __repr__(self) -> str:
-        return f"SharedConcurrency({self._count}, redis={self._server.address!r}, name={self._name!r})"
-
-
-class _Leases(Limiter):
+class Leases(Limiter):
     """Each call tells the server all that we run and want, so a lost or repeated call does no harm.
 
     A lease is never passed from one local job to the next, and one that is unused is given up with each
@@ -61,11 +24,11 @@ class _Leases(Limiter):
 
     reason = "concurrency"
 
-    def __init__(self, count: int, server: Server, key: str, owner: Owner) -> None:
+    def __init__(self, count: int, owner: Owner, link: Callable[[Caller], Link]) -> None:
         self.slots = count
         self._owner = owner
-        self._channel = f"{key}:"
-        self._link = Link(server, _SCRIPT, [key], owner, self, self._channel)
+        self._link = link(self)
+        self._used_at = -NEVER
         self._running = 0
         self._unused = 0  # Granted by the last answer, and not yet acquired.
         self._unused_until = -NEVER
@@ -79,7 +42,7 @@ class _Leases(Limiter):
         self._is_closed = False
 
     def status(self) -> Status:
-        return Status(is_unreachable=self._link.is_unreachable)
+        return Status(quiet_at=self._used_at + _QUIET_AFTER, is_unreachable=self._link.hub.is_unreachable)
 
     def ready_at(self, demand: Demand, now: float) -> float:
         if demand.is_borrowing:
@@ -105,6 +68,7 @@ class _Leases(Limiter):
 
     def release(self, permit: Permit, now: float) -> None:
         self._running -= 1
+        self._used_at = now
         self._link.call_in(0)
 
     def recount(self, held: list[Permit]) -> None:
@@ -139,12 +103,12 @@ class _Leases(Limiter):
             "call": self._calls,
             "count": self.slots,
             "term": _TERM,
-            "channel": self._channel,
+            "bell": self._link.hub.bell,
             "running": self._running,
             "wanted": wanted,
             "priority": repr(float(self._priority or 0)),
             "has_started": self._has_started,
-            "was_cut_off": self._link.failures > 0,
+            "was_cut_off": self._link.hub.failures > 0,
             "known_at": self._server_time,
         }
         self._priority_sent = self._priority if wanted else None

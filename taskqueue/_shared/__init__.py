@@ -1,0 +1,1 @@
+"""Limits that processes share, whichever store keeps their counts."""
