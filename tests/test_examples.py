@@ -1,5 +1,8 @@
 """The programs in docs/examples, with smaller batches."""
 
+import csv
+import os
+
 import adaptive_rate
 import crawler
 import downloads
@@ -7,6 +10,8 @@ import killed_and_resumed
 import pytest
 import token_limits
 import unknown_limit
+
+from tests.streams.labelling import reviews_and_api, start_example
 
 
 def test_unknown_limit(capsys):
@@ -37,6 +42,25 @@ def test_the_llm_batch_is_killed_and_resumed(capfd):
     assert sorted(labelled) == [n for n in range(1, 121) if n != killed_and_resumed.BAD_ROW] and twice < 60
     output = capfd.readouterr()
     assert "Row 7 failed: BadRequestError" in output.out and "Traceback" not in output.err
+
+
+def test_the_frame_is_killed_resumed_and_not_paid_for_again(tmp_path, capfd):
+    for package in ("openai", "pandas", "tqdm"):
+        pytest.importorskip(package)
+    with reviews_and_api(tmp_path, rows=int(os.environ.get("LABELLED_ROWS", 200))) as api:
+        with start_example(tmp_path, api) as job:
+            is_halfway = api.is_halfway.wait(100)
+            job.kill()
+        assert is_halfway
+        api.is_open.set()
+        paid = []
+        for _ in range(2):  # The second run reads the columns that the first wrote.
+            assert start_example(tmp_path, api).wait() == 0
+            with open(tmp_path / "reviews.csv") as file:
+                assert [row["mood"] for row in csv.DictReader(file)] == api.moods()
+            paid.append(len(api.billed))
+    assert paid[0] == paid[1] < api.rows + 70
+    assert "Traceback" not in capfd.readouterr().err
 
 
 def test_crawler():

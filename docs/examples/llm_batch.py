@@ -4,8 +4,8 @@
     python llm_batch.py reviews.csv labels.jsonl
 
 It finds the API's limits by itself and waits out an outage. If it is stopped or killed, run it again: the
-answers that it has paid for are in labels.jsonl.db, and only the other rows are sent. Delete that file
-when you change the model or the prompt.
+answers that it has paid for are in labels.jsonl.db, and only the other rows are sent. If the model
+or the prompt has changed since, it stops and says so.
 """
 
 import csv

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 from tests.streams.killed_job import kill_and_resume
@@ -36,33 +37,63 @@ else:
 took = time.perf_counter() - began
 assert done == count
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-print(took, peak, queue.stats().started)
+print(took, time.process_time(), peak, queue.stats().started)
 """
+_TABLE_JOB = """
+import sys, time
+import numpy, pandas
+from taskqueue import TaskQueue
+
+kind, columns, path = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+table = numpy.ones((125_000_000 // columns, columns))
+if kind == "DataFrame":
+    table = pandas.DataFrame(table, copy=False)
+
+began, cpu_began = time.perf_counter(), time.process_time()
+with TaskQueue(1) as queue, queue.stream(lambda n: len(table) + n, [1], journal=path) as results:
+    next(results)
+    print(time.perf_counter() - began, time.process_time() - cpu_began)
+"""
+_TARGET = 10_000
 
 
 def run(style, count, path):
-    """Returns the seconds taken, the peak memory in MB, and the number of calls."""
+    """Returns the seconds taken, those of CPU time, the peak memory in MB, and the number of calls."""
     done = run_python("-c", _JOB, style, str(count), path, timeout=None)
     assert done.returncode == 0, done.stderr
-    took, peak, calls = done.stdout.split()
-    return float(took), int(peak) / 1e6, int(calls)
+    took, cpu, peak, calls = done.stdout.split()
+    return float(took), float(cpu), int(peak) / 1e6, int(calls)
 
 
 def throughput_and_resuming(style, sizes=(100_000, 1_000_000)):
     for count in sizes:
         with tempfile.TemporaryDirectory() as folder:
             path = os.path.join(folder, "job.db")
-            took, peak, _ = run(style, count, path)
-            verdict = "met" if count / took >= 5000 else "MISSED"
+            took, cpu, peak, _ = run(style, count, path)
+            verdict = "met" if count / took >= _TARGET else "MISSED"
             print(
-                f"{style}, {count:,} items: {count / took:,.0f} stored a second (target 5,000: {verdict}), "
+                f"{style}, {count:,} items: {count / took:,.0f} stored a second "
+                f"(target {_TARGET:,}: {verdict}), {count / cpu:,.0f} a CPU second, "
                 f"peak {peak:.0f} MB, file {os.path.getsize(path) / 1e6:.0f} MB"
             )
-            took, peak, calls = run(style, count, path)
+            took, _, peak, calls = run(style, count, path)
             print(
                 f"  resumed: {took / count * 1e6:.1f} µs an item, peak {peak:.0f} MB, {calls} calls",
                 flush=True,
             )
+
+
+def start_with_a_large_table():
+    for kind, columns in (("ndarray", 100), ("DataFrame", 10), ("DataFrame", 100), ("DataFrame", 1000)):
+        with tempfile.TemporaryDirectory() as folder:
+            done = run_python("-c", _TABLE_JOB, kind, str(columns), os.path.join(folder, "job.db"))
+        assert done.returncode == 0, done.stderr
+        took, cpu = map(float, done.stdout.split())
+        print(
+            f"a function that names a 1 GB {kind} of {columns} columns: first result after {took:.2f} s "
+            f"(target 1 s: {'met' if took < 1 else 'MISSED'}), {cpu:.2f} s of CPU time",
+            flush=True,
+        )
 
 
 def killed(style, kills=100):
@@ -77,6 +108,10 @@ def killed(style, kills=100):
 
 
 def main():
+    if find_spec("pandas"):
+        start_with_a_large_table()
+    else:
+        print("The start with a 1 GB table is not measured: pip install pandas")
     for style in ("stream", "stream_async"):
         throughput_and_resuming(style)
     for style in ("threads", "asyncio"):

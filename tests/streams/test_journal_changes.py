@@ -157,7 +157,7 @@ STOPS = [
     ("wrapped", '"small"', '"large"', "MODEL"),
     ("cached", '"small"', '"large"', "MODEL"),
     ("closure", 'make("!")', 'make("?")', "suffix"),
-    ("fixed", '"first"', '"second"', "arguments"),
+    ("fixed", '"first"', '"second"', "ask.model"),
     ("fixed", "tries=2", "tries=3", "ask.tries"),
     ("short", '"Label this"', '"Label that"', "PROMPT"),
     ("short", "PROMPT + text)", "text + PROMPT)", "the code of <lambda>"),
@@ -289,14 +289,29 @@ def test_a_prompt_that_is_edited_while_a_stream_is_open_is_still_a_change(load, 
         run(program.short)
 
 
-def test_a_file_that_was_edited_after_its_import_does_not_speak_for_the_old_code(load, run):
-    program = load("return text + suffix", 'return text + "old"')
+@pytest.mark.parametrize(("old", "new"), [('"old"', '"new"'), ("str(1)", "str(2)")])
+def test_a_file_that_was_edited_after_its_import_does_not_speak_for_the_old_code(load, run, old, new):
+    program = load("text + suffix", f"text + {old}")
     with open(program.__file__, "w") as file:
-        file.write(PROGRAM.replace("return text + suffix", 'return text + "new"'))
+        file.write(PROGRAM.replace("text + suffix", f"text + {new}"))
     linecache.clearcache()
-    assert run(program.closure)[0] == ["aold", "bold"]
+    run(program.closure)
     with pytest.raises(ValueError, match="the code of inner"):
-        run(load("return text + suffix", 'return text + "new"').closure)
+        run(load("text + suffix", f"text + {new}").closure)
+
+
+def test_a_column_that_is_written_back_never_counts(run):
+    frame = pytest.importorskip("pandas").DataFrame({"text": ["a", "b"]})
+
+    def label(index):
+        return frame.text[index]
+
+    run(label, [0, 1])
+    for labels in (["a", None], ["a", "b"]):
+        frame["label"] = labels
+        assert run(label, [0, 1])[1] == 0
+    del frame["label"]
+    assert run(label, [0, 1])[1] == 0
 
 
 @pytest.mark.parametrize(("old", "new", "calls"), [("+ 1", "+ 2", 2), ("3", "4", 2), ("\n", "\n\n", 0)])

@@ -107,6 +107,9 @@ class Journal:
         parts = self._recipe.parts
         altered = frozenset(self._recipe.altered)
         chosen = next((it for it in makers if not it.changes(parts, altered)), None)
+        if chosen is not None and not chosen.is_only_named:
+            # Its own parts stay, or a column that was written back would count from now on.
+            return chosen._replace(altered=chosen.altered | altered)
         if chosen is None and makers and self._if_changed == "stop":
             raise stop_error(self.path, makers[0], parts, makers[0].changes(parts, altered))
         if chosen is None and makers and self._if_changed == "keep":

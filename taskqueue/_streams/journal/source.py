@@ -1,20 +1,27 @@
 """What a function's code says, comments and layout aside, and which names it reaches for."""
 
+import __future__
+
 import ast
 import dis
 import inspect
 import linecache
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from types import CodeType
 from typing import Any
 
 Chain = tuple[str, ...]  # A name, and the attributes that follow it.
+SUPER = "super()"  # It stands for a name.
+COLLECTS = "()"  # It ends a chain whose last attribute was a method such as `append`.
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 # These differ between versions of Python, or say nothing about what the code does.
-_IGNORED_FIELDS = {"annotation", "ctx", "decorator_list", "kind", "returns", "type_comment"}
+_IGNORED_FIELDS = {"annotation", "ctx", "kind", "returns", "type_comment"}
+_MANGLED = re.compile(r"_[^_]\w*?(__\w+)")
 _COLLECTING = {"add", "append", "appendleft", "discard", "extend", "insert", "pop", "popleft", "remove"}
 
 
@@ -35,69 +42,85 @@ class Reading:
 
 def read(function: Any) -> Reading:
     code = function.__code__
-    text = "".join(linecache.getlines(code.co_filename, function.__globals__))
-    nodes = [node for node in _functions_in(text).get(code.co_firstlineno, ()) if _is_source_of(node, code)]
-    if not nodes:
-        return Reading(repr(_compiled(code)), set(_compiled_chains(code)))
-    reading = Reading(repr([_shape(node) for node in nodes]))
-    for node in nodes:
-        for statement in _body_of(node):
-            _note_chains(statement, reading)
+    return _read(code, "".join(linecache.getlines(code.co_filename, function.__globals__)))
+
+
+@lru_cache(maxsize=1024)
+def globals_of(code: CodeType) -> frozenset[str]:
+    steps = (step for inner in _codes_in(code) for step in dis.get_instructions(inner))
+    return frozenset(step.argval for step in steps if step.opname.endswith(("_GLOBAL", "LOAD_NAME")))
+
+
+@lru_cache(maxsize=1024)
+def _read(code: CodeType, text: str) -> Reading:
+    with suppress(SyntaxError, ValueError, RecursionError):
+        if node := _source_of(code, text):
+            return _read_source(node, code)
+    return Reading(repr(_compiled(code)), set(_compiled_chains(code)))
+
+
+def _read_source(node: Any, code: CodeType) -> Reading:
+    """Its decorators are left out. Those that are the user's are read as the wrappers that they make."""
+    reading = Reading(repr(_shape([type(node).__name__, node.args, node.body])))
+    for statement in node.body if isinstance(node.body, list) else [node.body]:
+        _note_chains(statement, reading)
+    # Any other name that it assigns to is a local one.
+    outer = {name for it in ast.walk(node) if isinstance(it, ast.Global | ast.Nonlocal) for name in it.names}
+    reading.altered = {chain for chain in reading.altered if len(chain) > 1 or chain[0] in outer}
+    # Inside a class, Python stores `self.__prompt` under a longer name.
+    names = (name for inner in _codes_in(code) for name in inner.co_names)
+    stored = {match[1]: match[0] for name in names if (match := _MANGLED.fullmatch(name))}
+    reading.chains = {tuple(stored.get(name, name) for name in chain) for chain in reading.chains}
+    reading.altered = {tuple(stored.get(name, name) for name in chain) for chain in reading.altered}
     return reading
 
 
+def _source_of(code: CodeType, text: str) -> ast.AST | None:
+    """None unless it compiles to this code, as a file may have been edited since it was imported."""
+    flags = code.co_flags & __future__.annotations.compiler_flag | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    nodes = [it for it in _functions_in(text).get(code.co_firstlineno, ()) if _may_be(it, code)]
+    if len(nodes) != 1:
+        return None
+    for is_cell in (False, True):
+        namesakes = (it for it in _compile(text, flags, is_cell) if it.co_firstlineno == code.co_firstlineno)
+        if _compiled(code) in map(_compiled, namesakes):
+            return nodes[0]
+    return None
+
+
+def _may_be(node: Any, code: CodeType) -> bool:
+    """A line may have several lambdas."""
+    if not isinstance(node, ast.Lambda):
+        return bool(node.name == code.co_name)
+    names = {getattr(it, "id", None) or getattr(it, "attr", None) for it in ast.walk(node)}
+    used = (name for name in (*code.co_names, *code.co_freevars) if not name.startswith("_"))
+    return code.co_name == "<lambda>" and names.issuperset(used)
+
+
 @lru_cache(maxsize=32)
-def _functions_in(text: str) -> dict[int, list[Any]]:
+def _functions_in(text: str) -> dict[int, list[ast.AST]]:
     """By their first line, which is that of any decorator."""
-    by_line: dict[int, list[Any]] = {}
-    try:
-        tree = ast.parse(text)
-    except (SyntaxError, ValueError):
-        return by_line
-    for node in ast.walk(tree):
+    by_line: dict[int, list[ast.AST]] = {}
+    for node in ast.walk(ast.parse(text)):
         if isinstance(node, _FUNCTIONS):
             line = min(it.lineno for it in (node, *getattr(node, "decorator_list", ())))
             by_line.setdefault(line, []).append(node)
     return by_line
 
 
-def _body_of(node: Any) -> list[ast.AST]:
-    return node.body if isinstance(node.body, list) else [node.body]
+@lru_cache(maxsize=32)
+def _compile(text: str, flags: int, is_cell: bool) -> list[CodeType]:
+    """A notebook compiles each statement alone, which gives slightly different code."""
+    tree = ast.parse(text)
+    modules = [ast.Module([statement], []) for statement in tree.body] if is_cell else [tree]
+    return [code for it in modules for code in _codes_in(compile(it, "", "exec", flags, dont_inherit=True))]
 
 
-def _is_source_of(node: Any, code: CodeType) -> bool:
-    """A line may have several lambdas, and a file may have been edited since it was imported."""
-    if getattr(node, "name", "<lambda>") != code.co_name:
-        return False
-    inside = [it for statement in _body_of(node) for it in _compiled_nodes(statement)]
-    if isinstance(node, ast.Lambda):
-        names = {getattr(it, "id", None) or getattr(it, "attr", None) for it in inside}
-        if not names.issuperset(name for name in (*code.co_names, *code.co_freevars) if name[0] != "_"):
-            return False
-    compiled = "".join(_texts_in(code))
-    written = (it.value for it in inside if isinstance(it, ast.Constant) and isinstance(it.value, str))
-    return all(text in compiled for text in written if "%" not in text)  # Some formats are split up.
-
-
-def _compiled_nodes(node: ast.AST) -> Iterator[ast.AST]:
-    """Leaves out the text that the compiler may."""
-    if isinstance(node, ast.Assert) or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
-        return
-    if isinstance(node, ast.If) and isinstance(node.test, ast.Constant):
-        return
-    yield node
-    for name, value in ast.iter_fields(node):
-        for child in value if isinstance(value, list) else [value]:
-            if isinstance(child, ast.AST) and name not in ("annotation", "returns"):
-                yield from _compiled_nodes(child)
-
-
-def _texts_in(constant: object) -> Iterator[str]:
-    if isinstance(constant, str):
-        yield constant
-    elif isinstance(constant, CodeType | tuple | frozenset):
-        for member in constant.co_consts if isinstance(constant, CodeType) else constant:
-            yield from _texts_in(member)
+def _codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes_in(constant)
 
 
 def _shape(node: Any) -> Any:
@@ -107,6 +130,9 @@ def _shape(node: Any) -> Any:
         return ascii(node.value)
     if isinstance(node, ast.JoinedStr):
         return ["f", *(_shape(part) for part in node.values if getattr(part, "value", None) != "")]
+    if isinstance(node, ast.ClassDef):  # Its fields' types may be part of a prompt.
+        hints = [it.annotation for it in node.body if isinstance(it, ast.AnnAssign)]
+        return _shape([node.name, node.decorator_list, node.bases, node.keywords, node.body, hints])
     if isinstance(node, list):
         return [_shape(member) for member in node]
     if not isinstance(node, ast.AST):
@@ -119,6 +145,8 @@ def _chain_of(node: ast.AST) -> Chain | None:
     if isinstance(node, ast.Attribute):
         start = _chain_of(node.value)
         return start and (*start, node.attr)
+    if isinstance(node, ast.Call) and _chain_of(node.func) == ("super",):
+        return (SUPER,)
     return (node.id,) if isinstance(node, ast.Name) else None
 
 
@@ -134,7 +162,7 @@ def _note_chains(node: ast.AST, reading: Reading) -> None:
             (*table, f"[{node.slice.value!r}]") if isinstance(node.slice, ast.Constant) else table
         )
     if isinstance(node, ast.Call) and (called := _chain_of(node.func)) and called[-1] in _COLLECTING:
-        reading.altered.add((*called[:-1], "()"))
+        reading.altered.add((*called[:-1], COLLECTS))
     for child in ast.iter_child_nodes(node):
         _note_chains(child, reading)
 
@@ -145,7 +173,7 @@ def _note_chains(node: ast.AST, reading: Reading) -> None:
 def _compiled(constant: object) -> object:
     if isinstance(constant, CodeType):
         return constant.co_code, constant.co_names, [_compiled(member) for member in constant.co_consts]
-    return sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant
+    return sorted(map(repr, constant)) if isinstance(constant, frozenset) else repr(constant)
 
 
 def _compiled_chains(code: CodeType) -> Iterator[Chain]:

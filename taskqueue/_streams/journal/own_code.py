@@ -1,0 +1,37 @@
+"""Telling the user's own code, which a recipe reads, from a library's, which it does not."""
+
+import os
+import sys
+import sysconfig
+from types import FunctionType, ModuleType
+from typing import Any
+
+_STANDARD_LIBRARY = os.path.realpath(sysconfig.get_path("stdlib")) + os.sep
+
+
+class OwnCode:
+    """`package` is that of the stream's function, and is the user's even if it is installed."""
+
+    def __init__(self, package: str | None) -> None:
+        self._package = package
+        self._verdicts = {"__main__": True}
+
+    def has(self, thing: Any) -> bool:
+        """It takes a function, a class or a module."""
+        if isinstance(thing, FunctionType):
+            name = str(thing.__globals__.get("__name__"))  # A wrapper's `__module__` is borrowed.
+        else:
+            name = thing.__name__ if isinstance(thing, ModuleType) else str(thing.__module__)
+        if name not in self._verdicts:
+            self._verdicts[name] = self._has_module(name)
+        return self._verdicts[name]
+
+    def _has_module(self, name: str) -> bool:
+        package = name.partition(".")[0]
+        about = getattr(sys.modules.get(name), "__dict__", {})
+        place = about.get("__file__") or next(iter(about.get("__path__", ())), None)
+        if place is None:
+            return package not in sys.stdlib_module_names and package not in sys.modules
+        if "site-packages" in place or "dist-packages" in place:
+            return package == self._package
+        return package != "taskqueue" and not os.path.realpath(place).startswith(_STANDARD_LIBRARY)
