@@ -136,4 +136,5 @@ def test_only_one_module_uses_private_parts_of_python(modules):
                     users.add(name)
         if {"_thread", "dis", "opcode", "concurrent.futures._base"} & set(imports_of(name, modules)):
             users.add(name)
-    assert users == {"taskqueue._support.compat"}
+    # The journal reads compiled code where a function has no source.
+    assert users == {"taskqueue._support.compat", "taskqueue._streams.journal.source"}

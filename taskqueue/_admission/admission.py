@@ -138,7 +138,15 @@ class Admission:
             if (line is lane.borrowers or lane.running < slots) and (ticket := line.head()):
                 heads.append((-ticket.terms.priority, len(heads), lane, line))
         heads.sort()
-        return any(self._advance(now, lane, line) for _, _, lane, line in heads)
+        has_backlog = False
+        for _, _, lane, line in heads:
+            if has_backlog and line is tasks.line:
+                continue
+            if self._advance(now, lane, line):
+                return True
+            # A request that goes refunds its task's start. If a new task took that, the backlog would stay.
+            has_backlog |= line is requests.line and line.size() > 1 and not self.refunds.trials
+        return False
 
     def _advance(self, now: float, lane: Lane, line: Line[Ticket]) -> bool:
         """Start, park or refuse the head of a line. Returns false if it has to stay there."""

@@ -108,7 +108,9 @@ class Sender(Caller):
         if self.grant is grant:
             self.grant = None
         requests.release(now, self.ticket, grant)
-        return self._keep_hooks_away if grant.is_retried and grant.site.loop is None else None
+        if grant.is_retried:
+            return self._keep_hooks_away if grant.site.loop is None else None
+        return NOTHING_TO_START if self._engine.scheduler.has_nobody_waiting() else None
 
     def _leave(self, now: float) -> None:
         grant = self.ticket.grant

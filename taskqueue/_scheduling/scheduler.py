@@ -89,6 +89,15 @@ class Scheduler:
         if self.idle_waiters and not admission.tasks.running and not self.waiting:
             self._note_idle(now)
 
+    def has_nobody_waiting(self) -> bool:
+        """For a slot, for room or for the end. Then a slot that is given back calls for no dispatch."""
+        admission = self.admission
+        is_wanted = (
+            admission.requests.waiting or admission.tasks.waiting or self.jobs.blocked or self.idle_waiters
+        )
+        has_news = admission.board.changed or admission.board.error
+        return self.lifecycle.state is OPEN and not (is_wanted or has_news)
+
     def expire(self, now: float) -> None:
         """The alarm has rung. Only this ends timeouts and deadlines, so no caller runs their callbacks."""
         for action in self.expiries.due(now):

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import asdict, fields, replace
 from itertools import islice
+from typing import Any
 
 from .._admission.gates import Counters, KeyGate, LimitedGate, ServerGate
 from .._admission.health import GIVEN_UP
@@ -101,6 +102,23 @@ def _details(scheduler: Scheduler, stats: Stats) -> object:
 
 
 def key_stats(now: float, scheduler: Scheduler, key: Hashable) -> Stats:
+    """A host's include those of its models, which an SDK's requests have in their keys."""
+    own = _stats_of_one_key(now, scheduler, key)
+    keys = scheduler.admission.requests.keys
+    pairs = (it for it in (*keys.gates, *keys.memories) if type(it) is tuple and len(it) == 2)
+    models = [_stats_of_one_key(now, scheduler, pair) for pair in pairs if pair[0] == key]
+    if not models:
+        return own
+    parts = [own, *models] if own.requests.started else models
+    counts: dict[str, Any] = {
+        name: sum(getattr(part, name) for part in parts)
+        for name in ("waiting", "running", *asdict(Counters()))
+    }
+    requests = RequestStats(**{name: counts[name] for name in asdict(RequestStats())})
+    return replace(max(parts, key=lambda part: part.waiting), requests=requests, **counts)
+
+
+def _stats_of_one_key(now: float, scheduler: Scheduler, key: Hashable) -> Stats:
     """If tasks and attached requests both use the key, it shows the requests, which meet the server."""
     tasks, requests = scheduler.admission.lanes
     state = scheduler.lifecycle.state

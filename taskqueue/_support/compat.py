@@ -10,7 +10,7 @@ import contextvars
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from functools import cache, partial
@@ -52,6 +52,11 @@ def contexts_awaiting(future: Any) -> list[contextvars.Context]:
 
 
 # Locks
+
+
+def variables_of_caller(depth: int) -> Mapping[str, Any]:
+    """Those of the function that is so many calls above the one that asks."""
+    return sys._getframe(depth + 1).f_locals
 
 
 def ownership_test(lock: Any) -> Callable[[], bool]:

@@ -123,6 +123,18 @@ def test_one_models_wait_holds_no_other(request_for):
     assert max(results[1::2]) < 10
 
 
+def test_the_stats_of_a_host_sum_the_models_of_an_sdk():
+    async def job(queue, client):
+        def send(model):
+            return client.post("/v1/messages", json={"model": model}, headers={"x-stainless-lang": "python"})
+
+        await outcomes(queue, send, ["big", "small", "small"])
+        return queue.stats(key="api.example"), queue.stats(key=("api.example", "small"))
+
+    (of_host, of_model), _ = run_attached(job)
+    assert (of_host.succeeded, of_host.requests.started, of_model.succeeded) == (3, 3, 2)
+
+
 def spent_for_a_day(**more):
     return {"X-RateLimit-Limit": "30", "X-RateLimit-Remaining": "0", "X-RateLimit-Reset": "86400", **more}
 

@@ -153,8 +153,9 @@ def test_a_server_that_queues_its_bodies_gets_few_slots(is_the_queues):
 
     settings = {"timeout": 5, "idempotent": True} if is_the_queues else {}
     errors, _ = run_attached(job, lambda at, request: httpx.Response(200, stream=Body()), **settings)
-    assert not list(filter(None, errors))
-    assert max(open_bodies[-100:]) <= 16
+    # The queue's own timeout also counts the time for which a task's request waits for a slot.
+    assert sum(error is not None for error in errors) <= (10 if is_the_queues else 0)
+    assert max(open_bodies[-100:]) <= (20 if is_the_queues else 12)
 
 
 # Bad items

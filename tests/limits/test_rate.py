@@ -194,6 +194,40 @@ def test_rate_strings(typed, count, per):
     assert TaskQueue(rate=typed).rate == Rate(count, per)
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_any_text_gives_a_sensible_rate_or_a_clear_error(seed):
+    words = [
+        "0",
+        "1",
+        "25",
+        "1e999",
+        "nan",
+        ".",
+        ",",
+        "-",
+        "k",
+        "M",
+        "/",
+        " per ",
+        " ",
+        "s",
+        "min",
+        "rpm",
+        "tokens",
+    ]
+    words += ["9" * 400, "\N{FULLWIDTH DIGIT FIVE}", "\N{SUPERSCRIPT TWO}", "\0", "\ud800"]
+    draw = random.Random(seed)
+    rates = []
+    for _ in range(2000):
+        text = draw.choice(words[:3]) + "".join(draw.choices(words, k=draw.randint(1, 4)))
+        try:
+            rates.append(TaskQueue(rate=text).rate)
+        except ValueError as error:
+            assert "rate" in str(error) or "must be" in str(error)
+    assert len(rates) > 10
+    assert all(0 < rate.count / rate.per < float("inf") for rate in rates)
+
+
 def test_auto_is_short_for_auto_rate():
     assert TaskQueue(rate=" Auto").rate == AutoRate()
 

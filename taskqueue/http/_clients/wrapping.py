@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+from ..._support.compat import variables_of_caller
+
 _lock = threading.RLock()
 _wrapped: set[tuple[type, str]] = set()
 
@@ -25,7 +27,7 @@ def is_streamed_by_caller() -> bool:
 
     `send` itself cannot be wrapped to learn this, as it is what mocks and tracers replace.
     """
-    return bool(sys._getframe(2).f_locals.get("stream", True))
+    return bool(variables_of_caller(2).get("stream", True))
 
 
 def require_fields(owner: type, *names: str) -> None:
