@@ -157,7 +157,7 @@ class Admission:
         is_full = site.running >= site.slots and not ticket.terms.is_borrowing
         # A site that is slow to begin its work gets no more, or that would come out as a burst.
         if is_full or site.unentered >= CATCH_UP:
-            self.parking.park(ticket, line, site)
+            self.parking.park_at_site(ticket, line)
             return True
         gate = ticket.gate
         if isinstance(gate, ServerGate) and not routing.route(now, lane.keys, ticket, gate):
@@ -356,7 +356,7 @@ class Admission:
             self.holds.note_served(now, grant, outcome, gate)
             if ticket.is_request:
                 routing.note_served(now, ticket, gate, outcome)
-                self.task_slots.note_served(now, gate)
+                self.task_slots.note_served(gate)
         if grant.open_reply is not None:
             self._tell_of_headers(now, grant, outcome)
         elif grant.unfinished:

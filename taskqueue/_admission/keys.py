@@ -7,10 +7,9 @@ from .._limits.interface import Found, Limit
 from .._limits.keys import KeyLimits
 from .gates import Counters, KeyGate, Noticeboard, ServerGate
 from .health import Health
-from .parties import Endpoints, Hosts, Party
+from .parties import MOST_REMEMBERED, Endpoints, Hosts, Party
 from .ticket import Ticket
 
-_MOST_REMEMBERED = 10_000
 _MOST_GROUP_GATES = 1000
 _NO_LIMITS = KeyLimits()
 
@@ -138,7 +137,7 @@ class Keys:
         name = _name_in_memory(key)
         # Another object may come to have the same hash, so it must not inherit the counts.
         self.memories[name] = memory if name is key else memory._replace(counters=Counters())
-        most = _MOST_REMEMBERED if self._watches_servers else _MOST_REMEMBERED // 10
+        most = MOST_REMEMBERED if self._watches_servers else MOST_REMEMBERED // 10
         if len(self.memories) > most:
             del self.memories[next(iter(self.memories))]
         self._removals += 1

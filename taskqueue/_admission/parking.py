@@ -27,16 +27,22 @@ class Parking:
 
     # Parking
 
-    def park(self, ticket: Ticket, line: Line[Ticket], gate: Gate) -> None:
+    def _park(self, ticket: Ticket, line: Line[Ticket], gate: Gate) -> None:
         if line not in gate.parked:
             gate.parked[line] = Line()
         gate.parked[line].push(ticket)
         line.remove(ticket)
 
+    def park_at_site(self, ticket: Ticket, line: Line[Ticket]) -> None:
+        self._park(ticket, line, ticket.site)
+        for gate in ticket.gate.path if ticket.gate else ():  # It may have been the one that these sent back.
+            if gate.parked:
+                self._changed[gate] = None
+
     def park_at_key(
         self, now: float, ticket: Ticket, line: Line[Ticket], gate: KeyGate, ready_at: float
     ) -> None:
-        self.park(ticket, line, gate)
+        self._park(ticket, line, gate)
         self.count_held_back(ticket, 1)
         self._review_by(gate, ready_at)
         if ticket.is_request and isinstance(ticket.gate, ServerGate):

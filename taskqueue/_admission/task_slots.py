@@ -28,7 +28,7 @@ class TaskSlots:
         self._reporter = reporter
         self._served: deque[ServerGate] = deque(maxlen=_SERVED_GATES)
 
-    def note_served(self, now: float, gate: ServerGate) -> None:
+    def note_served(self, gate: ServerGate) -> None:
         if gate.stuck_tasks:
             gate.look_again()
         if gate not in self._served:

@@ -9,6 +9,7 @@ calls `dispatch`. No user code runs here: it is left in `after_unlock`.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from .._admission.admission import Admission
@@ -23,8 +24,21 @@ from .job import Attempt, Runner
 from .jobs import Jobs
 from .lifecycle import ENDED, OPEN, Lifecycle
 from .owner import Owner
+from .replies import CALLBACKS_ELSEWHERE
 from .requests import Requests
 from .states import RAISED
+
+
+def _update_from_afar(
+    run: Callable[[Callable[[float], Any]], object], action: Callable[[float], None]
+) -> None:
+    """A limiter's own thread runs no hook. One that waited would keep every answer and renewal waiting."""
+
+    def command(now: float) -> object:
+        action(now)
+        return CALLBACKS_ELSEWHERE
+
+    run(command)
 
 
 class Scheduler:
@@ -35,11 +49,11 @@ class Scheduler:
         max_size: int | None,
         patience: Patience | None,
         classify_timeout: Callable[[Attempt, TaskTimeout], None],
-        update: Callable[[Callable[[float], None]], None],
+        update: Callable[[Callable[[float], Any]], object],
     ) -> None:
         """`patience` turns on the rules for a server in trouble. The two callables run without the lock."""
         self.reporter = reporter
-        self.admission = admission = Admission(reporter, patience, update)
+        self.admission = admission = Admission(reporter, patience, partial(_update_from_afar, update))
         self.lifecycle = lifecycle = Lifecycle(reporter.name, admission)
         self.expiries: Timers[Callable[[float], None]] = Timers()  # These lead to user code.
         self.requests = Requests(admission, lifecycle, self.expiries)

@@ -7,6 +7,7 @@ import _thread
 import asyncio
 import concurrent.futures.thread  # noqa: F401 (its exit hook must be older than ours, so as to run after it)
 import contextvars
+import importlib._bootstrap
 import sys
 import threading
 import time
@@ -57,6 +58,11 @@ def contexts_awaiting(future: Any) -> list[contextvars.Context]:
 def variables_of_caller(depth: int) -> Mapping[str, Any]:
     """Those of the function that is so many calls above the one that asks."""
     return sys._getframe(depth + 1).f_locals
+
+
+def wait_for_import(name: str) -> None:
+    """If another thread has begun to import the module. It is in `sys.modules` for only part of that time."""
+    importlib._bootstrap._lock_unlock_module(name)  # type: ignore[attr-defined]
 
 
 def ownership_test(lock: Any) -> Callable[[], bool]:

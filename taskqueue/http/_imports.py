@@ -7,6 +7,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from .._support.compat import wait_for_import
+
 Hook = Callable[[ModuleType], None]
 
 
@@ -63,6 +65,6 @@ def when_imported(name: str, hook: Hook) -> None:
     _watcher.hooks[name] = hook
     if _watcher not in sys.meta_path:
         sys.meta_path.insert(0, _watcher)
+    wait_for_import(name)
     if name in sys.modules:
-        __import__(name)  # Another thread may be halfway through it.
         hook(sys.modules[name])

@@ -1,8 +1,8 @@
 """Which queue, if any, wants a request: that of its client, or else the latest to have attached its host."""
 
 import re
-import threading
 from collections.abc import Hashable
+from contextlib import suppress
 from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -61,22 +61,21 @@ def _can_exist(host: re.Match[str]) -> bool:
 
 _Hosts = tuple[tuple[Pattern, HostCarrier], ...]
 
-_lock = threading.Lock()
-_hosts: _Hosts = ()  # The latest first.
+# The latest first. It has no lock, as a finaliser that sends a request may come in at any point.
+_hosts: list[tuple[Pattern, HostCarrier]] = []
 
 
 def add_host(pattern: Pattern, carrier: HostCarrier) -> None:
-    global _hosts
-    with _lock:
-        _hosts = ((pattern, carrier), *_hosts)
+    _hosts.insert(0, (pattern, carrier))
     _drop_those_gone()
 
 
 def _drop_those_gone() -> None:
-    global _hosts
-    with _lock:
-        _hosts = tuple(entry for entry in _hosts if not entry[1].is_gone())
-        _carriers_for.cache_clear()
+    for entry in _hosts.copy():
+        if entry[1].is_gone():
+            with suppress(ValueError):
+                _hosts.remove(entry)
+    _carriers_for.cache_clear()
 
 
 @lru_cache(maxsize=1024)
@@ -93,7 +92,7 @@ def carrier_for(host: str | None, client: Any = None) -> Carrier | None:
     own: Carrier | None = getattr(client, CLIENTS_FIELD, None)
     if own is not None or host is None:
         return own
-    for carrier in _carriers_for(host, _hosts):
+    for carrier in _carriers_for(host, tuple(_hosts)):
         if not carrier.has_ended():
             return carrier
         if carrier.is_gone():

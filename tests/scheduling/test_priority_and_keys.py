@@ -3,12 +3,14 @@
 import asyncio
 import gc
 import random
+import threading
 import weakref
 
 import pytest
 
 from taskqueue import AdaptiveRate, Backoff, KeyLimits, Rate, Retry, TaskQueue, current
-from tests.support.tasks import Boom, busiest_window
+from taskqueue._api.settings import MOST_THREADS
+from tests.support.tasks import PATIENCE, Boom, busiest_window
 
 TOKENS = Rate(100, 1, unit="tokens")
 TOKEN_BURSTS = Rate(100, 1, unit="tokens", evenly_spaced=False)
@@ -366,3 +368,20 @@ def test_a_keys_rate_is_decided_on_time_though_its_next_start_is_later(timeline,
     t.advance(0.9).add_many(2, key="a")
     t.advance(0.5)
     assert changes == [1]
+
+
+def test_a_task_that_waits_for_a_thread_does_not_keep_its_keys_coroutines_waiting(make_queue):
+    first_may_end = threading.Event()
+    threads_may_end = threading.Event()
+    queue = make_queue(per_key=KeyLimits(1))
+    view = queue.options(key="mixed")
+    view.submit(asyncio.to_thread, first_may_end.wait)
+    view.submit(int)
+    last = view.submit(asyncio.sleep, 0, "done")
+    for key in range(MOST_THREADS):
+        queue.options(key=key).submit(threads_may_end.wait)
+    first_may_end.set()
+    try:
+        assert last.result(PATIENCE) == "done"
+    finally:
+        threads_may_end.set()
