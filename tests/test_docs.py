@@ -1,5 +1,6 @@
 import dataclasses
 import inspect
+import json
 import re
 from contextlib import ExitStack
 
@@ -13,22 +14,38 @@ from tests.support.scripts import ROOT, run_python
 
 README, SKILL = ROOT / "README.md", ROOT / "taskqueue" / "skills" / "configure-taskqueue"
 MANUAL = sorted(ROOT.glob("docs/*.md"))
-PAGES = [ROOT / "CHANGELOG.md", *MANUAL, SKILL / "SKILL.md"]
+INTERNALS = sorted(ROOT.glob("docs/internals/*.md"))
+PAGES = [ROOT / "CHANGELOG.md", *MANUAL, *INTERNALS, SKILL / "SKILL.md"]
+
+
+class Labeller(MockLlm):
+    """Echoes the prompt as the `mood` of the README's `Label`."""
+
+    def answer(self, path, body):
+        call = json.loads(body)
+        message = call["messages"][-1]
+        message["content"] = json.dumps({"mood": message["content"]})
+        return super().answer(path, json.dumps(call))
 
 
 @pytest.fixture
 def run_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # Pages write journals.
+    monkeypatch.setenv("HOME", str(tmp_path))  # And the file of local limits.
 
-    def run(page, llm=None):
-        code = code_of(page)
-        for module in re.findall(r"^(?:import|from) (\w+)", code, re.MULTILINE):
-            pytest.importorskip(module)
+    def run(page, llm=None, edit=str):
+        code = edit(code_of(page)).replace('attach("api.openai.com")', 'attach("http://localhost:8000")')
+        own_modules = re.findall(r"^```python\n# (\w+)\.py\n(.*?)^```$", page.read_text(), re.S | re.M)
+        for modules in re.findall(r"^(?:import|from) (\w+(?:, \w+)*)", code, re.MULTILINE):
+            for module in set(modules.split(", ")) - {name for name, _ in own_modules}:
+                pytest.importorskip(module)
         with ExitStack() as servers:
             if "redis://" in code:
                 code = code.replace("redis://localhost:6379", servers.enter_context(RedisServer()).url)
             if page.name != "guide.md":  # It shows a task that fails. Elsewhere, that must fail the test.
                 code = code.replace("task.exception() or task.result()", "task.result()")
+            for name, source in own_modules:
+                (tmp_path / f"{name}.py").write_text(servers.enter_context(with_live_api(source)))
             (script := tmp_path / "page.py").write_text(servers.enter_context(with_live_api(code, llm)))
             done = run_python(script)
         assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
@@ -43,9 +60,21 @@ def test_the_code_of_a_page_runs_from_top_to_bottom(page, run_page):
 
 
 def test_the_readme_runs_and_pays_for_each_answer_once(run_page):
-    llm = MockLlm()
+    llm = Labeller()
     first, second = (sorted(run_page(README, llm).splitlines()) for _ in range(2))
     assert first == second and sum("positive or negative?" in line for line in first) == 3
+    assert llm.counts["calls"] == 3
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [("Is this", "Was this", "PROMPT"), ("gpt-4.1-mini", "gpt-4.1", "MODEL"), ("mood:", "tone:", "Label")],
+)
+def test_the_readme_stops_at_a_change_and_names_it(run_page, old, new, named):
+    llm = Labeller()
+    run_page(README, llm)
+    with pytest.raises(AssertionError, match=f"ValueError: the journal .* changed: .*{named}"):
+        run_page(README, llm, lambda code: code.replace(old, new))
     assert llm.counts["calls"] == 3
 
 
@@ -65,7 +94,12 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_leads_to_every_page():
-    assert [page.name for page in MANUAL if f"(docs/{page.name})" not in README.read_text()] == []
+    links = [f"({page.relative_to(ROOT).as_posix()})" for page in MANUAL + INTERNALS]
+    assert [link for link in links if link not in README.read_text()] == []
+
+
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text().split()) for page in [README, *MANUAL]) <= 16_000
 
 
 def test_the_reference_has_every_public_name():
@@ -75,10 +109,9 @@ def test_the_reference_has_every_public_name():
     arguments = {name for call in calls for name in inspect.signature(call).parameters} - {"self", "items"}
     names = *taskqueue.__all__, *members, *arguments
     assert [name for name in names if not re.search(rf"[`.]{name}\b", reference)] == []
-    stats = (ROOT / "docs" / "stats.md").read_text()
-    assert [
-        field.name for field in dataclasses.fields(taskqueue.Stats) if f"`{field.name}`" not in stats
-    ] == []
+    stats = reference.partition("## Stats")[2].partition("\n## ")[0]
+    fields = [field.name for field in dataclasses.fields(taskqueue.Stats)]
+    assert [name for name in fields if f"`{name}`" not in stats] == []
 
 
 def test_the_skill_has_its_front_matter():
