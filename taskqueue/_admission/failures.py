@@ -8,7 +8,7 @@ from .._values.outcome import Kind, Outcome
 from . import routing
 from .admission import Admission
 from .gates import Counters, KeyGate, ServerGate
-from .health import GIVEN_UP, HEALTHY, HELD, TROUBLE, History, gap_after
+from .health import GIVEN_UP, HEALTHY, HELD, LONGEST_GAP, TROUBLE, History, gap_after
 from .probes import history_of
 from .ticket import Grant, Ticket
 
@@ -81,7 +81,7 @@ def _wait_out_trouble(
     if history.spent + history.faults > times:
         return None
     if not health.is_one_item() or history not in health.witnesses:
-        return backoff
+        return min(backoff, LONGEST_GAP) if ticket.is_request else backoff  # Its task keeps a slot meanwhile.
     time_left = health.failing_since + patience.alone - now
     if time_left > 0:  # Its last try comes at the end of that time.
         return time_left if history.backoffs + 1 >= times else min(backoff, time_left)
