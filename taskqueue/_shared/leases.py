@@ -108,7 +108,7 @@ class Leases(Limiter):
             "wanted": wanted,
             "priority": repr(float(self._priority or 0)),
             "has_started": self._has_started,
-            "was_cut_off": self._link.hub.failures > 0,
+            "was_cut_off": self._link.was_cut_off,
             "known_at": self._server_time,
         }
         self._priority_sent = self._priority if wanted else None

@@ -47,6 +47,7 @@ class Link:
         self.caller = caller
         self.id = id
         self.timer: Timer | None = None  # Of its next call, by `time.monotonic`.
+        self.was_cut_off = False  # The hub has failed to reach the store since this link's last answer.
 
     def call_in(self, seconds: float) -> None:
         """Run the script after this long at the latest."""
@@ -182,6 +183,7 @@ class Hub:
         self._update(partial(self._deliver, link, answer, sent))
 
     def _deliver(self, link: Link, answer: Any, sent: float, now: float) -> None:
+        link.was_cut_off = False
         link.caller.receive(answer, sent, now)
         link.owner.look_again()
         self._drop_if_finished(link)
@@ -190,6 +192,7 @@ class Hub:
         def try_again(now: float) -> None:
             link.call_in(0)
             for each in list(self._links.values()):
+                each.was_cut_off = True
                 self._drop_if_finished(each)
 
         self.failures += 1

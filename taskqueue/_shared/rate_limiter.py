@@ -29,6 +29,8 @@ _MOST_AT_ONCE = 500  # Starts to ask for, as the server does nothing else meanwh
 _REPORT_WITHIN = 0.25  # A success can wait this long for a call that is made anyway.
 _LONGEST_KEY_WAIT = 60.0  # Beyond it, each process hears the wait for itself, and can give up.
 _HEAR_REPORTS_EVERY = 0.05
+# A finder with no work of its own stays while others report, as a new one would not know of their refusals.
+_STAY_FINDER_FOR = 3.0
 _QUIET_AFTER = 10.0  # Seconds for which an idle key keeps its link.
 
 
@@ -65,6 +67,7 @@ class SharedRateLimiter(Limiter):
         self._link = link(self)
         self._pace = Pace(self.rate, 1 / self.rate, 0.0)
         self._finder: FleetFinder | None = None  # While it is this process that finds an automatic rate.
+        self._last_report_at = -NEVER
         self._used_at = -NEVER
         self._reserved: deque[Reservation] = deque()
         self._grace = _LEAST_GRACE
@@ -214,7 +217,7 @@ class SharedRateLimiter(Limiter):
         self._grace = max(0.97 * self._grace, _LEAST_GRACE)
         self._need = None
         if answer.pace is not None:
-            self._follow(answer, answer.pace)
+            self._follow(answer, answer.pace, now)
 
         # The server read its clock between `sent` and `now`, so each time is taken at its safer end.
         for name, entries in answer.starts:
@@ -244,7 +247,7 @@ class SharedRateLimiter(Limiter):
             is_far = first.opens - now > 4 * asked["lead"]
             self._link.call_in((first.opens - 2 * asked["lead"] if is_far else first.expires + _LEAD) - now)
 
-    def _follow(self, answer: Answer, stored: Pace) -> None:
+    def _follow(self, answer: Answer, stored: Pace, now: float) -> None:
         assert self._auto is not None
         most = self._auto.max or HIGHEST_RATE
         if answer.reports is None:
@@ -258,9 +261,11 @@ class SharedRateLimiter(Limiter):
                 self._finder.hear(*report)
             self._pace = self._finder.pace()
             if answer.reports:
-                self._link.call_in(
-                    _HEAR_REPORTS_EVERY if self._pace.gap <= stored.gap and not self.is_finished else 0
-                )
+                self._last_report_at = now
+                is_urgent = self._pace.gap > stored.gap or self.is_finished
+                self._link.call_in(0 if is_urgent else _HEAR_REPORTS_EVERY)
+            elif now < self._last_report_at + _STAY_FINDER_FOR:
+                self._link.call_in(_REPORT_WITHIN)
         old = self.rate
         self.rate = min(self._pace.rate, most)
         if not math.isclose(self.rate, old):

@@ -19,7 +19,9 @@ def lease(tables: Tables, keys: list[str], ask: dict[str, Any]) -> list[Any]:
     asker = {name: ask[name] for name in _TOLD}
     asker |= {"priority": float(ask["priority"]), "granted": 0, "heard": now, "expires": now + ask["term"]}
     # Nobody could reach the file, as when its disk was full. That is no sign that they have died.
-    was_away = ask["was_cut_off"] and now - state.get("updated", now) > _HEARD_WITHIN
+    # One that has called before may have shut them out itself, by being frozen with the file's lock.
+    may_have_been_shut = ask["was_cut_off"] or ask["known_at"] > 0
+    was_away = may_have_been_shut and now - state.get("updated", now) > _HEARD_WITHIN
     processes = []
     for process in state.get("processes", ()):
         if was_away:

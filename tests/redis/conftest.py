@@ -4,6 +4,8 @@ import threading
 
 import pytest
 
+from tests.shared.conftest import cap, shared  # noqa: F401
+from tests.shared.stores import OnRedis
 from tests.support.redis_server import RedisServer
 
 
@@ -25,22 +27,15 @@ def _never_the_default_port(monkeypatch):
 
 @pytest.fixture
 def server():
+    pytest.importorskip("redis")
     with RedisServer() as server:
         yield server
 
 
 @pytest.fixture
-def shared(server):
-    from taskqueue.redis import SharedRate
-
-    return lambda rate, name="api": SharedRate(rate, redis=server.url, name=name)
-
-
-@pytest.fixture
-def cap(server):
-    from taskqueue.redis import SharedConcurrency
-
-    return lambda count, name="api": SharedConcurrency(count, redis=server.url, name=name)
+def store(server):
+    """The tests that are imported from tests/shared run again on this."""
+    return OnRedis(server)
 
 
 @pytest.fixture

@@ -8,14 +8,15 @@ import traceback
 
 import pytest
 
+from taskqueue import KeyLimits
+from tests.shared.helpers import Gauge
+from tests.support.programs import free_port
 from tests.support.redis_server import RedisServer, wait_until, watched_by_sentinel
 from tests.support.scripts import ROOT, run_script
 from tests.support.tasks import PATIENCE
 
-from .helpers import Gauge
-
 redis = pytest.importorskip("redis")
-from taskqueue.redis import SharedConcurrency, SharedRate, SharedRateError  # noqa: E402
+from taskqueue.redis import SharedConcurrency, SharedRate, SharedRateError, _server  # noqa: E402
 
 SECRET = "hunter2"
 
@@ -154,3 +155,43 @@ def test_a_malformed_url_is_refused_at_once(url):
     with pytest.raises(ValueError, match="redis must be a URL") as raised:
         SharedRate("5/s", redis=url, name="api")
     assert SECRET not in str(raised.value) and raised.value.__context__ is None
+
+
+def test_a_url_may_have_spaces_around_it(server, make_queue):
+    assert make_queue(**limits_on(f" {server.url}\n")).add(int).result(PATIENCE) == 0
+
+
+def test_a_cluster_is_waited_for_while_it_is_down_and_its_slots_are_explained(make_queue, logged):
+    def rates(*names):
+        return [SharedRate("100/s", redis=server.url, name=name) for name in names]
+
+    with RedisServer("--cluster-enabled", "yes", "--cluster-port", str(free_port())) as server:
+        task = make_queue(rate=rates("{api}-calls", "{api}-tokens")).add(int)
+        wait_until(lambda: any(f":{server.port}/0 is unreachable" in message for message in logged()))
+        assert not task.done()  # No slot is served yet, so the server says CLUSTERDOWN.
+        server.client().execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+        assert task.result(PATIENCE) == 0
+        with pytest.raises(SharedRateError, match="different cluster slots"):
+            make_queue(rate=rates("calls", "tokens")).add(int).result(PATIENCE)
+
+
+def test_every_key_says_that_it_was_cut_off(server, cap, make_queue, outage, monkeypatch):
+    """Or after a long outage, it would take the slots of processes that have yet to call again."""
+
+    def run(connection, script, keys, ask):
+        answer = original(connection, script, keys, ask)
+        first_calls.setdefault(keys[0], ask["was_cut_off"])
+        return answer
+
+    first_calls = {}
+    original = _server._Connection.run
+    monkeypatch.setattr(_server._Connection, "run", run)
+    server.kill()
+    queue = make_queue(per_key=KeyLimits(cap(1)))
+    queue.pause()
+    tasks = [queue.options(key=key).add(int) for key in "abc"]
+    queue.resume()
+    assert outage.wait(PATIENCE)
+    server.start()
+    assert [task.result(PATIENCE) for task in tasks] == [0] * 3
+    assert list(first_calls.values()) == [True] * 3

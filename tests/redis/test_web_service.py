@@ -13,13 +13,12 @@ from contextlib import contextmanager, suppress
 import pytest
 from servers import serve
 
+from tests.shared.helpers import Gauge
 from tests.support.pages import code_of
 from tests.support.programs import free_port
 from tests.support.redis_server import wait_until
 from tests.support.scripts import ROOT
 from tests.support.tasks import PATIENCE
-
-from .helpers import Gauge
 
 pytest.importorskip("redis")
 pytest.importorskip("fastapi")

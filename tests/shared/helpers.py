@@ -1,4 +1,4 @@
-import json
+import concurrent.futures as cf
 import subprocess
 import sys
 import textwrap
@@ -8,8 +8,9 @@ from contextlib import contextmanager
 
 from tests.support.redis_server import wait_until
 from tests.support.scripts import ROOT
+from tests.support.tasks import ThreadHold
 
-_PRELUDE = "import sys, time\nfrom taskqueue import *\nfrom taskqueue.redis import *\n"
+_PRELUDE = "import sys, time, taskqueue.local\nfrom taskqueue import *\n"
 
 
 @contextmanager
@@ -31,14 +32,23 @@ def assert_paced(starts, since, count, per, *, at_once=1):
         assert at - since >= number // at_once * at_once * per / count - 0.001
 
 
-def wait_for_line(server, length, *, of):
-    """Until the server knows that so many queues wait for the "rate" or the "cap" named "api"."""
+def wait_for_line(store, length, *, of):
+    """Until the store knows that so many queues wait for the "rate" or the "cap" named "api"."""
     key, field, wants = {
         "rate": ("taskqueue:v1:api", "line", "span"),
         "cap": ("taskqueue:tasks:v1:api", "processes", "wanted"),
     }[of]
-    client = server.client()
-    wait_until(lambda: sum(it[wants] > 0 for it in json.loads(client.hget(key, field) or "[]")) == length)
+    wait_until(lambda: sum(it[wants] > 0 for it in store.read(key, field) or ()) == length)
+
+
+def holding(queue, **options):
+    hold = ThreadHold()
+    hold.task = queue.options(**options).add(hold)
+    return hold.wait()
+
+
+def stays_waiting(task, seconds=0.2):
+    return not cf.wait([task], seconds).done
 
 
 class Gauge:
