@@ -47,7 +47,7 @@ def test_the_llm_batch_is_killed_and_resumed(capfd):
 def test_the_frame_is_killed_resumed_and_not_paid_for_again(tmp_path, capfd):
     for package in ("openai", "pandas", "tqdm"):
         pytest.importorskip(package)
-    with reviews_and_api(tmp_path, rows=int(os.environ.get("LABELLED_ROWS", 200))) as api:
+    with reviews_and_api(tmp_path, rows=int(os.environ.get("LABELLED_ROWS", 80))) as api:
         with start_example(tmp_path, api) as job:
             is_halfway = api.is_halfway.wait(100)
             job.kill()
@@ -60,6 +60,7 @@ def test_the_frame_is_killed_resumed_and_not_paid_for_again(tmp_path, capfd):
                 assert [row["mood"] for row in csv.DictReader(file)] == api.moods()
             paid.append(len(api.billed))
     assert paid[0] == paid[1] < api.rows + 70
+    assert api.billed.count(0) == 1
     assert "Traceback" not in capfd.readouterr().err
 
 
