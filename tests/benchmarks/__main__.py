@@ -8,7 +8,7 @@ import sys
 from tests.support.scripts import ROOT
 
 NAMES = ["speed", "pacing", "scheduling", "unknown_limits", "in_flight", "simulation", "fleet"]
-NAMES += ["attach", "sdks", "outage", "troubles", "journal"]
+NAMES += ["sharing", "attach", "sdks", "outage", "troubles", "journal"]
 
 if __name__ == "__main__":
     sys.path.append(str(ROOT / "docs" / "examples"))

@@ -13,8 +13,7 @@ from statistics import median
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
 
-from taskqueue import TaskQueue, http_queue
-from taskqueue.redis import SharedConcurrency, SharedRate
+from taskqueue import TaskQueue, http_queue, local, redis
 from tests.support.nginx import nginx
 from tests.support.programs import find
 from tests.support.redis_server import RedisServer
@@ -24,15 +23,21 @@ RATE, SECONDS = 200, 8
 
 
 @contextmanager
-def fleet(size):
-    """Yields a server, a pool whose processes are all up, and a moment at which they can begin together."""
+def processes(size):
+    """Yields a pool whose processes are all up, and a moment at which they can begin together."""
     spawn = get_context("spawn")
     all_up = spawn.Barrier(size + 1)
-    with RedisServer() as server, ProcessPoolExecutor(size, spawn, wait_for, [all_up]) as pool:
+    with ProcessPoolExecutor(size, spawn, wait_for, [all_up]) as pool:
         for _ in range(size):
             pool.submit(int)
         all_up.wait()
-        yield server, pool, time.monotonic() + 1
+        yield pool, time.monotonic() + 1
+
+
+@contextmanager
+def fleet(size):
+    with RedisServer() as server, processes(size) as (pool, begin):
+        yield server, pool, begin
 
 
 def wait_for(barrier):
@@ -44,10 +49,17 @@ def sleep_until(moment):
     time.sleep(max(0, moment - time.monotonic()))
 
 
-def make_queue(url, rate=None, cap=None):
+def shared(kind, limit, where):
+    """`where` is a server's URL or a file's path."""
+    if where.startswith("redis://"):
+        return getattr(redis, kind)(limit, redis=where, name="api")
+    return getattr(local, kind)(limit, path=where, name="api")
+
+
+def make_queue(where, rate=None, cap=None):
     return TaskQueue(
-        SharedConcurrency(cap, redis=url, name="api") if cap else 32,
-        rate=rate and SharedRate(rate, redis=url, name="api"),
+        shared("SharedConcurrency", cap, where) if cap else 32,
+        rate=rate and shared("SharedRate", rate, where),
     )
 
 
@@ -147,7 +159,7 @@ def killed_holder():
         print(f"a killed process's slot is free after {queue.add(time.monotonic).result() - killed:.1f} s")
 
 
-def told_nothing(redis_url, url, begin, end):
+def told_nothing(where, url, begin, end):
     """Returns when each request was sent, and whether it was refused."""
     sent = []
 
@@ -162,7 +174,7 @@ def told_nothing(redis_url, url, begin, end):
             raise HTTPError(url, response.status, response.reason, response.headers, None)
 
     sleep_until(begin)
-    with http_queue(rate=SharedRate("auto", redis=redis_url, name="api")) as queue:
+    with http_queue(rate=shared("SharedRate", "auto", where)) as queue:
         for _, task in queue.stream(get, takewhile(lambda _: time.monotonic() < end, count()), buffersize=64):
             task.result()
     return [request for request in sent if request[0] < end]
