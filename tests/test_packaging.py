@@ -12,6 +12,7 @@ import pytest
 from tests.support.pages import code_of, with_live_api
 from tests.support.programs import require
 from tests.support.scripts import ROOT
+from tests.test_docs import Labeller
 
 pytest.importorskip("mypy")
 pytest.importorskip("setuptools")
@@ -45,12 +46,15 @@ def site(request, tmp_path_factory):
 
 def test_it_runs_the_readme(site):
     pytest.importorskip("openai")
+    pytest.importorskip("pandas")
     # -S leaves out the editable install; the dependencies are still on the path.
     path = os.pathsep.join([str(site), str(Path(find_spec("typing_extensions").origin).parent)])
-    with with_live_api(code_of(ROOT / "README.md") + "\nimport taskqueue; print(taskqueue.__file__)") as code:
+    llm = Labeller()
+    program = code_of(ROOT / "README.md") + "\nimport taskqueue; print(taskqueue.__file__)"
+    with with_live_api(program, llm) as code:
         said = run(sys.executable, "-S", "-c", code, cwd=site.parent, env={**os.environ, "PYTHONPATH": path})
     assert said.split()[-1] == str(site / "taskqueue" / "__init__.py")
-    assert said.count("positive or negative?") == 3  # The mock echoes each prompt.
+    assert llm.counts["served"] > 0
 
 
 def test_it_holds_every_file_of_the_package_and_nothing_else(site):

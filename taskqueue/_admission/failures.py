@@ -18,6 +18,7 @@ def judge(admission: Admission, now: float, grant: Grant, outcome: Outcome, may_
     ticket = grant.ticket
     outcome.duration = now - grant.entered_at
     history = grant.history = history_of(ticket) or History(now)
+    history.is_on_last_try &= not grant.is_probe  # A new hold has begun since.
     was_at_fault = history.faults > 0 or history.is_on_last_try
 
     gate = ticket.gate

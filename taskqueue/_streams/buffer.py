@@ -145,9 +145,10 @@ class Buffer(Generic[Item, T]):
             ahead.clear()
 
     def _room_in_queue(self) -> int:
-        early = max(0, self._settled - self._taken) if self._is_ordered and not self.is_next_done() else 0
+        is_held_up = self._is_ordered and not self.is_next_done()
+        early = max(0, self._settled - self._taken) if is_held_up else 0
         # Stored results that wait for their turn must not keep out the few items that are left to run.
-        reused = min(self._reused, MOST_UNYIELDED) if self._is_ordered and not self.is_next_done() else 0
+        reused = min(self._reused, MOST_UNYIELDED) if is_held_up else 0
         room = self._read_ahead.room(len(self._tasks), max(0, early - reused), reused)
         if self.engine.settings.max_size is None:
             return room
@@ -225,11 +226,11 @@ class Buffer(Generic[Item, T]):
 
     def _give_journal_away(self) -> None:
         assert self.journal is not None
-        self.close(is_deliberate=True)
-        self.error = RuntimeError(
+        error = RuntimeError(
             f"this stream was closed, as a newer one took over its journal {self.journal.path!r}: "
             "read that one, or give each stream its own journal"
         )
+        self.close(is_deliberate=True, then_raise=error)
 
     # Yielding
 
@@ -318,17 +319,23 @@ class Buffer(Generic[Item, T]):
         if error is not None:
             raise error
 
-    def close(self, cause: BaseException | None = None, *, is_deliberate: bool = False) -> None:
+    def close(
+        self,
+        cause: BaseException | None = None,
+        *,
+        is_deliberate: bool = False,
+        then_raise: Exception | None = None,
+    ) -> None:
         if self.is_closed:
             return
         engine = self.engine
         group = self._group
         tasks = list(self._tasks)
+        cause = cause or self.error
+        self.error = then_raise  # First, or a consumer on another thread could take this for the end.
         self.is_reading = False
         self.is_closed = True
         group.stop_reason = _CLOSED
-        cause = cause or self.error
-        self.error = None
         is_early = isinstance(cause, GaveUp) or not self._tally.is_complete()
         account = self._tally.describe(tasks) if is_early else None
         if not engine.lock.is_inherited and (jobs := [job for task in tasks if (job := task._job)]):

@@ -207,6 +207,8 @@ def _is_stream(thing: object, origin: Origin) -> bool:
         return False
     if hasattr(type(thing), "execute"):  # So is a database's cursor, which tasks write their results to.
         return False
+    if type(thing).__module__ == "tempfile" and not is_file(thing):  # Its endless supply of names.
+        return False
     if is_file(thing) or isinstance(thing, (Iterator, AsyncIterator)):
         return True
     code = attribute(type(thing), "read", "__code__")
