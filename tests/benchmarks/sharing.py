@@ -272,9 +272,11 @@ def harmed_processes():
 # A limit for each customer
 
 
-def serve_customers(where, customers, begin):
+def serve_customers(where, customers, cap, begin):
     """Returns each customer's start, and the threads and open connections that sharing took at the end."""
-    limits = KeyLimits(shared("SharedConcurrency", 1, where), rate=shared("SharedRate", "5/s", where))
+    limits = KeyLimits(
+        cap and shared("SharedConcurrency", cap, where), rate=shared("SharedRate", "5/s", where)
+    )
     before = len(os.listdir("/proc/self/fd"))
     sleep_until(begin)
     with TaskQueue(8, per_key=limits) as queue:
@@ -285,13 +287,13 @@ def serve_customers(where, customers, begin):
         return starts, threads, len(os.listdir("/proc/self/fd")) - before
 
 
-def many_customers():
-    for store, customers in product(STORES, (1, 1000)):
+def many_customers(caps=(None, 1)):
+    for cap, store, customers in product(caps, STORES, (1, 1000)):
         with fresh(store) as where, processes(8) as (pool, begin):
-            results = pool.map(serve_customers, [where] * 8, [customers] * 8, [begin] * 8)
+            results = pool.map(serve_customers, [where] * 8, [customers] * 8, [cap] * 8, [begin] * 8)
             starts, threads, files = zip(*results, strict=True)
         report(
-            f"{store}, 8 processes, {customers} customer(s) at 5/s and one at a time: "
+            f"{store}, 8 processes, {customers} customer(s) at 5/s with a cap of {cap}: "
             f"{max(map(max, starts)) - begin:.1f} s for {8 * customers} calls, at most "
             f"{max(map(busiest_second, zip(*starts, strict=True)))} in a second for one; "
             f"{max(threads)} threads and {max(files)} file descriptors in a process"
