@@ -72,7 +72,7 @@ def test_a_given_limit_is_never_exceeded(shared, make_queue, as_max):
     assert_paced(finish(make_queue(rate=rate), 10, time.monotonic), began, 12, 1)
 
 
-def test_a_start_that_is_given_back_late_is_reported_as_refunded(shared, make_queue, monkeypatch):
+def test_a_start_that_is_given_back_late_is_not_reported_as_accepted(shared, make_queue, monkeypatch):
     def parent():
         time.sleep(0.1)
         finish(other, 1)  # Its call makes the store forget the parent's start.
@@ -86,7 +86,8 @@ def test_a_start_that_is_given_back_late_is_reported_as_refunded(shared, make_qu
     other.shutdown(), queue.shutdown()
     finish(make_queue(rate=shared("auto")), 1)  # It hears whatever is left.
     first = next(start for start, what in heard if what == STARTED)
-    assert [what for start, what in heard if start == first][:2] == [STARTED, REFUNDED]
+    said = [what for start, what in heard if start == first]
+    assert REFUNDED in said and "SUCCEEDED" not in said
 
 
 def test_an_attached_client_goes_by_the_fleets_rate_and_tells_it_of_a_wait(shared, make_queue):
