@@ -14,6 +14,7 @@ SLOW_SUITES = (
     "tests/redis/",
     "tests/http/test_nginx.py",
     "tests/http/test_sdks.py",
+    "tests/http/test_sick_servers.py",
     "tests/http/test_third_party.py",
     "tests/test_docs.py",
     "tests/test_examples.py",

@@ -144,8 +144,10 @@ class Admission:
                 continue
             if self._advance(now, lane, line):
                 return True
-            # A request that goes refunds its task's start. If a new task took that, the backlog would stay.
-            has_backlog |= line is requests.line and line.size() > 1 and not self.refunds.trials
+            # A call that goes refunds its task's start. If a new task took that, the backlog would stay.
+            has_backlog |= (
+                line in (requests.line, tasks.borrowers) and line.size() > 1 and not self.refunds.trials
+            )
         return False
 
     def _advance(self, now: float, lane: Lane, line: Line[Ticket]) -> bool:

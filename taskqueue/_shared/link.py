@@ -21,6 +21,7 @@ from .store import TIMEOUT, Connection, Script, Store, Unreachable
 
 _RETRY_EVERY = 0.25
 _LONGEST_SLEEP = 3600.0
+_AHEAD_OF_POLLS = 3.0  # Seconds. When many keys wait, their polls must not delay a slot that is given back.
 
 
 class Caller(Protocol):
@@ -51,7 +52,7 @@ class Link:
 
     def call_in(self, seconds: float) -> None:
         """Run the script after this long at the latest."""
-        due = time.monotonic() + seconds
+        due = time.monotonic() + seconds if seconds > 0 else time.monotonic() - _AHEAD_OF_POLLS
         # Ctrl-C may have cut an earlier call short, so one for now goes through every step.
         if self.timer is None or due < self.timer[0] or seconds <= 0:
             self.hub.plan(self, due)

@@ -24,7 +24,7 @@ _LISTEN_EVERY = 0.005
 _MAY_PASS = ("is full", "I/O error", "locking protocol")
 
 # A child must not inherit an open connection: SQLite would take the parent's locks for its own.
-_in_use = threading.Lock()
+_in_use = threading.RLock()
 _connections: set["_Connection"] = set()
 
 

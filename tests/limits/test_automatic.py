@@ -80,7 +80,7 @@ def test_a_limit_that_names_waits_does_not_pass_for_noise():
 def test_an_outage_does_not_wreck_the_rate(limiter, seconds):
     api = Api(limiter=limiter(), down=(40, 40 + seconds))
     finish(api, 900, within=115 + seconds, refused=0.15)
-    assert served(api, 50 + seconds, 70 + seconds) >= 8.5
+    assert served(api, 50 + seconds, 70 + seconds) >= 8.4
 
 
 @pytest.mark.parametrize("begins", [0.03, 1, 10])

@@ -252,6 +252,7 @@ def test_an_add_cut_short_by_ctrl_c_leaves_the_queue_whole(settings):
 
 def test_a_forked_child_runs_its_own_work_and_none_of_the_parents():
     assert output_of("""
+        import logging; logging.disable(logging.WARNING)  # The child says that the rate is not shared.
         queue, gate, parent = TaskQueue(2, rate="1000/s"), threading.Event(), os.getpid()
         view = queue.options(priority=1)
         queue.add(asyncio.sleep, 0).result()
@@ -274,6 +275,7 @@ def test_a_forked_child_runs_its_own_work_and_none_of_the_parents():
 
 def test_a_server_may_fork_workers_from_a_busy_queue_made_at_import():
     assert output_of("""
+        import logging; logging.disable(logging.WARNING)  # Each child says that the rate is not shared.
         queue, stop = TaskQueue(4, rate="100000/s"), threading.Event()
         def churn():
             while not stop.is_set():
