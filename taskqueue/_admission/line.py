@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from heapq import heapify, heappop, heappush
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
-Rank: TypeAlias = tuple[float, int, int, int]  # Lower goes first.
+Rank: TypeAlias = tuple[float, int, int, int, int]  # Lower goes first.
 
 
 class Ranked(Protocol):
     terms: Any  # Has the `priority` and the `seniority`.
     number: int
     line: Any
+    grant: Any  # Of its latest start, with a `serial`.
 
 
 T = TypeVar("T", bound=Ranked)
@@ -22,12 +23,13 @@ T = TypeVar("T", bound=Ranked)
 
 def rank_of(item: Ranked) -> Rank:
     terms = item.terms
-    return -terms.priority, terms.seniority or item.number, item.number, id(item)
+    last_start = item.grant.serial if item.grant else 0  # Retries may share a number.
+    return -terms.priority, terms.seniority or item.number, item.number, last_start, id(item)
 
 
 def is_ahead(item: Ranked, other: Ranked) -> bool:
     """Two may share a number. Then neither is ahead, or each could wait for the other."""
-    return rank_of(item)[:-1] < rank_of(other)[:-1]
+    return rank_of(item)[:3] < rank_of(other)[:3]
 
 
 class Line(Generic[T]):

@@ -2,13 +2,16 @@
 
 import os
 import signal
+from importlib.util import find_spec
 
 import pytest
 
 from tests.streams.labelling import EXAMPLE, reviews_and_api, start_example
 
-for package in ("ipykernel", "openai", "pandas"):
+for package in ("openai", "pandas"):
     pytest.importorskip(package)
+if find_spec("ipykernel") is None:  # Importing it would make every progress bar take this for a notebook.
+    pytest.skip("needs ipykernel", allow_module_level=True)
 manager = pytest.importorskip("jupyter_client.manager")
 pytestmark = pytest.mark.slow
 
