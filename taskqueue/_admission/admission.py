@@ -359,6 +359,9 @@ class Admission:
             if ticket.is_request:
                 routing.note_served(now, ticket, gate, outcome)
                 self.task_slots.note_served(gate)
+            elif grant.history is not None:  # Its last failure may hold a response.
+                self.reporter.let_go_of(grant.history.last)
+                grant.history.last = None
         if grant.open_reply is not None:
             self._tell_of_headers(now, grant, outcome)
         elif grant.unfinished:
