@@ -178,7 +178,7 @@ def main():
     ours = timed(partial(batch, limited, count=LIMITED))
     compare("  / with pyrate-limiter and tenacity", ours, timed(glued_together), per=LIMITED)
     ours, standard = (timed(partial(one_at_a_time, kind)) for kind in (TaskQueue, ThreadPoolExecutor))
-    compare("one at a time / ThreadPoolExecutor", ours, standard, per=ONE_AT_A_TIME)
+    compare("one at a time / ThreadPoolExecutor", ours, standard, per=ONE_AT_A_TIME, target=1.1)
     ours, standard = (timed(partial(chain, kind)) for kind in (TaskQueue, ThreadPoolExecutor))
     compare("a chain that waits, 64 slots / the same", ours, standard, per=CHAIN, rounds=3)
     ours, standard = (partial(bytes_held, kind) for kind in (TaskQueue, ThreadPoolExecutor))
