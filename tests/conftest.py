@@ -1,5 +1,6 @@
 import gc
 import logging
+import sys
 
 import pytest
 
@@ -46,6 +47,12 @@ def no_automatic_collections(collection_between_modules):
     That is python/cpython#153809. Tests that run many loops at once would meet it now and then.
     """
     gc.disable()
+
+
+@pytest.fixture(autouse=True)
+def not_a_notebook():
+    """Starting a kernel imports this package, and every later progress bar would take that for a notebook."""
+    sys.modules.pop("ipykernel", None)
 
 
 @pytest.fixture(scope="module")
