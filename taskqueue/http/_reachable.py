@@ -2,7 +2,7 @@
 
 The search starts from the arguments, the closure and the globals that the function names. It goes into
 containers, into the functions that are named, and into those attributes of an object whose names the code
-mentions. It runs no property and reads no bytecode.
+mentions. It leaves a library's globals alone, runs no property and reads no bytecode.
 """
 
 import inspect
@@ -16,6 +16,7 @@ from enum import IntEnum
 from functools import cached_property, lru_cache, partial
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 
+from .._support.own_code import OwnCode
 from ._foreign import CLIENTS, attribute, lineage, package_of
 
 BODY_KEYWORDS = frozenset({"Body", "body", "content", "data", "fields", "file", "files"})
@@ -60,6 +61,8 @@ class Search:
         self.names_a_body = self.uses_aiohttp = False
         self._names: set[str] = set()
         self._functions = 0
+        module = attribute(fn.func if isinstance(fn, partial) else fn, "__module__")
+        self._own_code = _own_code_of(package_of(module))
         self._line: deque[tuple[object, Origin, int]] = deque()
         self._seen: dict[int, object] = {}  # Holds the objects, so that no id is used twice.
         self._room = _MAX_OBJECTS
@@ -142,7 +145,9 @@ class Search:
         names, keywords = _names_in(fn.__code__)
         self._names |= names
         self.names_a_body |= not BODY_KEYWORDS.isdisjoint(keywords)
-        reached = [*map(fn.__globals__.get, names), *(fn.__defaults__ or ()), fn.__kwdefaults__]
+        reached = [*(fn.__defaults__ or ()), fn.__kwdefaults__]
+        if self._own_code.has(fn):
+            reached += map(fn.__globals__.get, names)
         for cell in fn.__closure__ or ():
             with suppress(ValueError):  # The cell is empty.
                 reached.append(cell.cell_contents)
@@ -170,6 +175,9 @@ class Search:
 
 def is_file(thing: object) -> bool:
     return isinstance(thing, io.IOBase) or type(thing).__name__ in _FILE_WRAPPERS
+
+
+_own_code_of = lru_cache(maxsize=64)(OwnCode)
 
 
 @lru_cache(maxsize=512)
@@ -206,8 +214,6 @@ def _is_stream(thing: object, origin: Origin) -> bool:
     if isinstance(thing, _COUNTERS) or callable(thing):  # A mock is an iterator too.
         return False
     if hasattr(type(thing), "execute"):  # So is a database's cursor, which tasks write their results to.
-        return False
-    if type(thing).__module__ == "tempfile" and not is_file(thing):  # Its endless supply of names.
         return False
     if is_file(thing) or isinstance(thing, (Iterator, AsyncIterator)):
         return True

@@ -16,7 +16,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import IO, Any
 from unittest.mock import MagicMock
 
@@ -485,3 +485,13 @@ def test_the_streams_own_input(queue: TaskQueue, session: Any, endpoint: Endpoin
 
         for _, task in itertools.islice(queue.stream(send, rows, buffersize=1), 1):
             assert task.result().status_code == 200
+
+
+def test_an_iterator_that_a_library_keeps_for_itself(queue, session, endpoint, tmp_path, monkeypatch):
+    library = ModuleType("numbering")
+    library.__file__ = str(tmp_path / "site-packages" / "numbering.py")
+    exec("IDS = (str(n) for n in range(9))\ndef next_id(): return next(IDS)", vars(library))
+    monkeypatch.setitem(sys.modules, "numbering", library)
+    next_id = library.next_id
+    task = queue.add(lambda: session.post(endpoint.url, data=PAYLOAD, headers={"X-Id": next_id()}))
+    assert_retried(task, endpoint)

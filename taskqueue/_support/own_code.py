@@ -1,4 +1,4 @@
-"""Telling the user's own code, which a recipe reads, from a library's, which it does not."""
+"""Telling the user's own code from a library's. A walk that went into libraries would reach everything."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ _STANDARD_LIBRARY = os.path.realpath(sysconfig.get_path("stdlib")) + os.sep
 
 
 class OwnCode:
-    """`package` is that of the stream's function, and is the user's even if it is installed."""
+    """`package` is that of the task's function, and is the user's even if it is installed."""
 
     def __init__(self, package: str | None) -> None:
         self._package = package
