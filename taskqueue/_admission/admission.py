@@ -21,15 +21,16 @@ from .._values.errors import GaveUp
 from .._values.outcome import Outcome
 from . import routing
 from .gates import Gate, KeyGate, Noticeboard, ServerGate, Site
-from .health import HEALTHY, HELD
-from .holds import Holds, is_barred, is_part_of_probe, note_function
+from .health import HEALTHY, HELD, LONGEST_GAP
+from .holds import Holds, note_function
 from .keys import Keys
 from .lane import Lane
 from .line import Line, is_ahead
 from .loans import Loans
 from .parking import Parking
+from .parties import PartyGate
 from .patience import Patience
-from .probes import choose_probe
+from .probes import in_order_of_choice
 from .refunds import Refunds, give_back
 from .reporter import Reporter
 from .task_slots import TaskSlots
@@ -162,7 +163,7 @@ class Admission:
             self.parking.park_at_site(ticket, line)
             return True
         gate = ticket.gate
-        if isinstance(gate, ServerGate) and not routing.route(now, lane.keys, ticket, gate):
+        if isinstance(gate, PartyGate) and not routing.route(now, lane.keys, ticket, gate):
             return self._wait_at_key(now, ticket, line, gate, NEVER)
         try:
             return self._pass_gates(now, lane, line, ticket)
@@ -182,9 +183,8 @@ class Admission:
                 ready_at = self.holds.ready_at(now, ticket, gate)
                 if ready_at > now:
                     return self._wait_at_key(now, ticket, line, gate, ready_at)
-                probe = self._probe_for(now, ticket, line, gate)
-                if probe is not None:
-                    return self._pass_lane(now, lane, probe, self._as_probe(probe))
+                if not ticket.terms.is_borrowing:
+                    return self._send_probe(now, lane, line, ticket, gate)
                 demand = self._as_probe(ticket)
             ready_at = self._ask_key(now, ticket, demand, gate)
             if ready_at > now:
@@ -210,23 +210,33 @@ class Admission:
         self._grant(now, ticket, demand, lane)
         return True
 
-    def _probe_for(self, now: float, head: Ticket, line: Line[Ticket], held: ServerGate) -> Ticket | None:
-        """The best ticket to probe with, among those that all their other gates let through."""
-
-        def can_start(ticket: Ticket) -> bool:
-            assert ticket.gate is not None
+    def _send_probe(self, now: float, lane: Lane, line: Line[Ticket], head: Ticket, held: ServerGate) -> bool:
+        """Start the best probe that all its other gates let through. If there is none, `head` waits."""
+        ask_again_at = now + LONGEST_GAP
+        for ticket in in_order_of_choice(head, line, held):
             demand = self._as_probe(ticket)
             try:
-                return not any(
-                    is_barred(now, gate) or self._ask_key(now, ticket, demand, gate) > now
-                    for gate in ticket.gate.path
-                )
+                ready_at = self._ask_all_keys(now, ticket, demand)
             except GaveUp:
-                return False
+                if ticket is head:
+                    raise
+                continue
+            if ready_at <= now:
+                return self._pass_lane(now, lane, ticket, demand)
+            ask_again_at = min(ask_again_at, ready_at)
+        return self._wait_at_key(now, head, line, held, ask_again_at)
 
-        if head.terms.is_borrowing or is_part_of_probe(head, held):
-            return None
-        return choose_probe(head, line, held, can_start)
+    def _ask_all_keys(self, now: float, ticket: Ticket, demand: Terms) -> float:
+        assert self.holds is not None and ticket.gate is not None
+        for gate in ticket.gate.path:
+            ready_at = now
+            if isinstance(gate, ServerGate) and gate.is_held():
+                ready_at = self.holds.ready_at(now, ticket, gate)
+            if ready_at <= now:
+                ready_at = self._ask_key(now, ticket, demand, gate)
+            if ready_at > now:
+                return ready_at
+        return now
 
     def _as_probe(self, ticket: Ticket) -> Terms:
         return replace(self.refunds.demand_of(ticket), is_probe=True)
@@ -355,8 +365,9 @@ class Admission:
             lane.latest_success = grant.serial
             gate.served_at = now
             gate.server.served_serial = grant.serial
+            gate.server.host = outcome.host
             self.holds.note_served(now, grant, outcome, gate)
-            if ticket.is_request:
+            if isinstance(gate, PartyGate):
                 routing.note_served(now, ticket, gate, outcome)
                 self.task_slots.note_served(gate)
             elif grant.history is not None:  # Its last failure may hold a response.

@@ -8,8 +8,10 @@ from .._values.outcome import Kind, Outcome
 from . import routing
 from .admission import Admission
 from .gates import Counters, KeyGate, ServerGate
-from .health import GIVEN_UP, HEALTHY, HELD, LONGEST_GAP, TROUBLE, History, gap_after
+from .health import GIVEN_UP, HEALTHY, HELD, LONGEST_GAP, TROUBLE, FailedCall, History, gap_after
+from .parties import PartyGate
 from .probes import history_of
+from .strays import KeylessGate
 from .ticket import Grant, Ticket
 
 
@@ -18,7 +20,6 @@ def judge(admission: Admission, now: float, grant: Grant, outcome: Outcome, may_
     ticket = grant.ticket
     outcome.duration = now - grant.entered_at
     history = grant.history = history_of(ticket) or History(now)
-    history.is_on_last_try &= not grant.is_probe  # A new hold has begun since.
     was_at_fault = history.faults > 0 or history.is_on_last_try
 
     gate = ticket.gate
@@ -73,17 +74,17 @@ def _wait_out_trouble(
     if health.state is not HEALTHY:
         return 0.0  # The hold does the waiting.
     times = ticket.terms.retry.times
-    if history.last.kind is Kind.REFUSED:
+    if _is_blameless(history.last, gate):
         is_hopeless = history.failures > times and now - history.first_at > patience.hold
         if is_hopeless:
             return None
-        # A refusal is not the item's doing, so one that is unlucky must not wait ever longer for it.
+        # It is not the item's doing, so one that is unlucky must not wait ever longer for it.
         return 0.0 if history.last.wait else min(backoff, gap_after(now - history.first_at))
     if history.spent + history.faults > times:
         return None
-    if not health.is_one_item() or history not in health.witnesses:
+    if not health.streak.is_one_item() or history not in health.streak.witnesses:
         return min(backoff, LONGEST_GAP) if ticket.is_request else backoff  # Its task keeps a slot meanwhile.
-    time_left = health.failing_since + patience.alone - now
+    time_left = health.streak.since + patience.alone - now
     if time_left > 0:  # Its last try comes at the end of that time.
         return time_left if history.backoffs + 1 >= times else min(backoff, time_left)
     if not admission.tasks.waiting:  # Otherwise the next item shows whether it was the server.
@@ -96,7 +97,6 @@ def _tell_health(
 ) -> ServerGate:
     """Returns the gate whose business the failure is."""
     assert admission.holds is not None and grant.history is not None
-    ticket = grant.ticket
     kind = outcome.kind
     if kind is Kind.CLIENT_BUSY or (kind is Kind.FAILED and outcome.status is None):
         return gate
@@ -104,22 +104,39 @@ def _tell_health(
         admission.holds.note_served(now, grant, outcome, gate)
         return gate
 
-    keys = admission.lanes[ticket.is_request].keys
-    if gate.hosts is not None:
-        gate = routing.gate_of_host(keys, ticket, gate, outcome, is_first=grant.history.last is None)
-    elif ticket.is_request:
-        routing.note_reply(now, ticket, gate, outcome)
-        if outcome.wait or kind is Kind.EXHAUSTED or (kind is Kind.REFUSED and outcome.status != 503):
-            gate = routing.gate_refused(keys, grant, gate, outcome, ticket not in admission.loans.shared)
-            routing.note_refused(now, gate, admission.serials)
-            if gate is not gate.server:
-                _end_hold(gate.server)  # It is up.
-        else:
-            if kind is not Kind.REFUSED:
-                _end_hold(gate)  # It no longer refuses.
-            gate = gate.server
+    if isinstance(gate, KeylessGate):
+        is_first = grant.history.last is None
+        gate = routing.gate_of_host(admission.tasks.keys, grant.ticket, gate, outcome, is_first)
+    elif isinstance(gate, PartyGate):
+        gate = _gate_of_request(admission, now, grant, outcome, gate)
     _note_failure(admission, now, grant, outcome, gate)
     return gate
+
+
+def _gate_of_request(
+    admission: Admission, now: float, grant: Grant, outcome: Outcome, party: PartyGate
+) -> ServerGate:
+    """A limit is the party's business, and any other trouble is the host's."""
+    host = party.outer
+    kind = outcome.kind
+    routing.note_reply(now, grant.ticket, party, outcome)
+    is_limit = outcome.wait or kind is Kind.EXHAUSTED or (kind is Kind.REFUSED and outcome.status != 503)
+    if not is_limit:
+        if kind is not Kind.REFUSED:
+            _end_hold(party)  # It no longer refuses.
+        return host
+    may_move = grant.ticket not in admission.loans.shared
+    gate = routing.gate_refused(admission.requests.keys, grant, party, outcome, may_move)
+    routing.note_refused(now, host, gate, admission.serials)
+    if gate is not host:
+        _end_hold(host)  # It is up.
+    return gate
+
+
+def _is_blameless(outcome: Outcome, gate: ServerGate) -> bool:
+    """Whether no item could have caused it. A key may stand for many hosts, of which one is dead."""
+    has_served = outcome.host is not None and outcome.host == gate.host
+    return outcome.kind is Kind.REFUSED or (outcome.never_left and has_served)
 
 
 def _end_hold(gate: ServerGate) -> None:
@@ -134,12 +151,9 @@ def _note_failure(admission: Admission, now: float, grant: Grant, outcome: Outco
     ticket = grant.ticket
     assert holds is not None and grant.history is not None
     was = health.state
-    is_probe = (
-        grant.is_probe
-        and was is not HEALTHY
-        and (health.probe is grant or health.probe in ticket.terms.lenders)
-    )
-    admission.reporter.let_go_of(health.last_failure)
+    probe = health.hold.probe
+    is_probe = grant.is_probe and was is not HEALTHY and (probe is grant or probe in ticket.terms.lenders)
+    admission.reporter.let_go_of(health.streak.last)
     gate.has_idle_review = False
     if outcome.kind is Kind.EXHAUSTED:
         reason = "its credit or quota is used up; add credit, or wait until the quota is renewed"
@@ -148,12 +162,18 @@ def _note_failure(admission: Admission, now: float, grant: Grant, outcome: Outco
         reason = f"it asks for a wait of {outcome.wait:.0f} s; to wait that long, raise max_cooldown="
         health.give_up(now, reason, admission.serials, outcome)
     else:
-        item = _item_of(grant)
         grant.history.was_overtaken |= gate.served_serial > grant.serial
-        health.note_failure(now, outcome, grant.history, item, grant.serial, admission.serials, is_probe)
-        code = identity_of(ticket.fn)
-        is_repeatable = outcome.retry_in is not None and not ticket.is_request
-        health.repeatable[code] = health.repeatable.get(code, True) and is_repeatable
+        call = FailedCall(
+            outcome,
+            grant.serial,
+            grant.history,
+            item=_item_of(grant),
+            function=identity_of(ticket.fn),
+            is_repeatable=outcome.retry_in is not None and not ticket.is_request,
+            is_probe=is_probe,
+            is_blameless=_is_blameless(outcome, gate),
+        )
+        health.note_failure(now, call, admission.serials)
 
     if health.state is not HEALTHY:
         gate.look_again()
@@ -162,7 +182,7 @@ def _note_failure(admission: Admission, now: float, grant: Grant, outcome: Outco
     if health.state is GIVEN_UP:
         admission.reporter.gave_up(gate, health.error())
     elif health.state is HELD:
-        admission.reporter.holding(gate, outcome, now - health.held_since, is_new=was is HEALTHY)
+        admission.reporter.holding(gate, outcome, now - health.hold.since, is_new=was is HEALTHY)
         if is_probe or was is HEALTHY:
             holds.look_further(ticket, gate)
 
@@ -191,7 +211,7 @@ def _tell_limiters(admission: Admission, now: float, grant: Grant, outcome: Outc
 
 
 def _is_keys_own(gate: KeyGate | None, outcome: Outcome) -> bool:
-    if not isinstance(gate, ServerGate) or gate.hosts is not None or outcome.kind is Kind.CLIENT_BUSY:
+    if not isinstance(gate, ServerGate) or isinstance(gate, KeylessGate) or outcome.kind is Kind.CLIENT_BUSY:
         return False
     if outcome.kind is not Kind.REFUSED or gate.health.state is not HEALTHY or gate.key is None:
         return True
@@ -206,7 +226,7 @@ def cool(
         admission.requests.cool(now + seconds, now)
     cooled = gate or admission.tasks
     added = cooled.cool(now + seconds, now)
-    if gate is not None and gate.outer is not None and len(gate.outer.parties) == 1:
+    if gate is not None and gate.outer is not None and len(gate.outer.inner) == 1:
         for limiter in gate.outer.limiters:  # A shared one tells the other processes.
             limiter.cool(now + seconds, now)
     if not added:

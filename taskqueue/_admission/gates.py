@@ -18,7 +18,6 @@ from .._time.timers import Timer
 from .._values.stats import Reason
 from .health import HEALTHY, STALE_AFTER, Health
 from .line import Line
-from .parties import Credentials, Endpoints, Hosts
 
 
 @dataclass(slots=True)
@@ -77,14 +76,14 @@ class Noticeboard:
 
     Attributes:
         report: Tells the log and the user's hooks that a limit has changed.
-        update: What `Owner.update` does.
+        update: What `OwningGate.update` does.
         changed: The gates to look at again.
         ask_again: Those of them whose parked tickets must all go back, as some may now belong elsewhere.
         newly_shut: Those that have begun a hold or a cooldown, which some tickets have no time for.
         totals: The queue's counts of cooldowns and of changes of rate.
         error: What a limiter could not go on from.
         is_heard: False once the queue has ended for good, and its counters have stopped.
-        hubs: What `Owner.hubs` gives.
+        hubs: What `OwningGate.hubs` gives.
     """
 
     report: LimitReporter
@@ -99,7 +98,7 @@ class Noticeboard:
 
 
 class LimitedGate(Gate):
-    """A gate with limiters and a cooldown. It is their `Owner`."""
+    """A gate with limiters and a cooldown. It is their `OwningGate`."""
 
     key: Hashable = None
     host: str | None = None  # Of its latest success. The log names this, as a key may be a secret.
@@ -226,10 +225,8 @@ class LimitedGate(Gate):
 class KeyGate(LimitedGate):
     """In front of the tickets of one key."""
 
-    outer: "ServerGate | None" = (
-        None  # The gate that its tickets pass first, if it is one of a key's parties.
-    )
-    name: Hashable = None  # Among those.
+    outer: "ServerGate | None" = None  # The gate that its tickets pass first, if a key has several.
+    name: Hashable = None  # Among the inner gates of that.
     has_idle_review = False  # It will be looked at in time to be forgotten, and has had no failure since.
     stuck_tasks = 0  # As last counted in its lane's total.
 
@@ -261,49 +258,46 @@ class KeyGate(LimitedGate):
 
 
 class ServerGate(KeyGate):
-    """A key's gate in a queue that watches its servers, or the gate of one of that key's parties."""
+    """The gate of a key whose server's health is watched.
+
+    Requests pass a `HostGate` and a `PartyGate` (`parties.py`). Tasks with no key pass a `KeylessGate`, and
+    perhaps a `StrayGate` (`strays.py`). Tasks with a key pass one of this class itself.
+    """
 
     served_at = -NEVER
     served_serial = 0  # That of the latest call to succeed.
-    found: Found | None = None  # By a party that has been forgotten.
-    latest_party: "ServerGate | None" = None  # The last to be served.
-    endpoints: Endpoints | None = None  # Of a party.
-    hosts: Hosts | None = None  # Of the tasks with no key.
 
     def __init__(
-        self,
-        board: Noticeboard,
-        counters: Counters,
-        key: Hashable,
-        limits: KeyLimits,
-        health: Health,
-        outer: "ServerGate | None" = None,
-        name: Hashable = None,
+        self, board: Noticeboard, counters: Counters, key: Hashable, limits: KeyLimits, health: Health
     ) -> None:
         super().__init__(board, counters, key, limits)
         self.health = health
-        self.server = self  # The gate that knows whether its server is up.
-        self.parties: dict[Hashable, ServerGate] = {}
-        self.credentials = Credentials()
-        if outer is not None:
-            self.outer = outer
-            self.name = name
-            self.path = (outer, self)
+        self.inner: dict[Hashable, ServerGate] = {}
+
+    @property
+    def server(self) -> "ServerGate":
+        """The gate that knows whether its server is up."""
+        return self
+
+    def add_inner(self, name: Hashable, gate: "ServerGate") -> None:
+        gate.outer = self
+        gate.name = name
+        gate.path = (self, gate)
+        self.inner[name] = gate
+
+    def drop_inner(self, gate: "ServerGate") -> None:
+        del self.inner[gate.name]
+        self.look_again()
 
     def related(self) -> list[KeyGate]:
-        return [*self.path, *self.parties.values()]
+        return [*self.path, *self.inner.values()]
 
     def is_held(self) -> bool:
         return self.health.state is not HEALTHY
 
     def is_stuck(self, now: float) -> bool:
         """Whether it lets nothing through for now, whatever its outer gate does."""
-        stop = self.endpoints.stop if self.endpoints else None
-        return self.is_held() or self.cooldown_until > now or (stop is not None and stop.until > now)
-
-    def is_stray(self) -> bool:
-        """Whether it is that of one host among the many that the tasks with no key call."""
-        return self.outer is not None and self.outer.hosts is not None
+        return self.is_held() or self.cooldown_until > now
 
     def quiet_at(self) -> float:
         return max(super().quiet_at(), self.health.quiet_at(), self.served_at + STALE_AFTER)
@@ -320,11 +314,6 @@ class ServerGate(KeyGate):
     def ask_all_again(self) -> None:
         self._board.ask_again.add(self)
         self.look_again()
-
-    def dismantle(self) -> None:
-        super().dismantle()
-        self.credentials = Credentials()
-        del self.server
 
 
 def in_asking_order(limiters: dict[Limiter, Limit]) -> list[Limiter]:

@@ -3,27 +3,30 @@
 1. Three failures in a row *hold* a server, until a success. One *probe* goes at a time. After each false
    alarm, it takes twice as many.
 2. A failure is the item's own, and spends a retry, if a call that started later then succeeds, unless that
-   ends a hold in which probes have failed too. A refusal never is. An item that is at fault twice is *bad*,
-   and its further failures say nothing about the server.
-3. An item can cause a 500, a 502, a 504 or a timeout. So those hold nobody while it alone gets them.
+   ends a hold in which probes have failed too. An item that is at fault twice is *bad*, and its further
+   failures say nothing about the server.
+3. An item can cause a 500, a 502, a 504 or a timeout, so those hold nobody while it alone gets them. It
+   cannot cause a refusal, nor keep a host that serves others from taking its connection.
 4. When waiting cannot help, or `patience.py` says that it is no longer worth it, the server is *given up*.
    What waits fails unsent, and a probe now and then may still end that.
 
     HEALTHY <-> HELD -> GIVEN_UP -> HEALTHY
+
+Other files read a `Health` and its two records, and change them only through its methods.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from typing import NamedTuple
 
 from .._time.clock import NEVER
 from .._values.errors import GaveUp
 from .._values.outcome import Kind, Outcome
 
 FAILURES_TO_HOLD = 3  # Two happen by chance too often.
-MOST_FAILURES_TO_HOLD = 200
 FAULTS_OF_A_BAD_ITEM = 2  # Any item may be the last to fail as an outage ends.
-REACH_STEPS = 6  # So many probes reach as far ahead as any do. See `probes.py`.
 MANY_IN_A_ROW = 50  # For failures that are likely to be about one item, as a 401, a 402 or a bad item's is.
+REACHES = (3, 15, 63, 255, 1023, 0)  # How many places ahead in the line each probe in turn comes from.
 # The gap between probes is this share of the time held so far, so little is lost at the hold's end.
 GAP_SHARE = 0.4
 SHORTEST_GAP = 0.25
@@ -70,8 +73,52 @@ class History:
         return self.faults >= FAULTS_OF_A_BAD_ITEM
 
 
-def item_may_cause(outcome: Outcome) -> bool:
-    return outcome.kind in (Kind.TIMED_OUT, Kind.SERVER_ERROR) or outcome.status == 502
+class FailedCall(NamedTuple):
+    """One whose outcome is of a kind in `TROUBLE`."""
+
+    outcome: Outcome
+    serial: int  # Calls are told apart by rising numbers.
+    history: History
+    item: History  # That of the task around a nested call, or else its own.
+    function: int
+    is_repeatable: bool
+    is_probe: bool
+    is_blameless: bool  # No item could have caused it.
+
+
+@dataclass(slots=True)
+class Streak:
+    """A server's failures since its latest success."""
+
+    last: Outcome | None = None
+    since: float = NEVER  # When patience began to run.
+    first_serial: int = 0
+    latest_serial: int = 0
+    count: int = 0
+    of_bad_items: int = 0
+    rejections: int = 0
+    last_rejection: BaseException | None = None
+    witnesses: set[History] = field(default_factory=set)  # The items that have failed.
+    repeatable: dict[int, bool] = field(default_factory=dict)  # By function: whether all were safe to repeat.
+
+    def may_be_the_items(self) -> bool:
+        last = self.last
+        return last is not None and (last.kind in (Kind.TIMED_OUT, Kind.SERVER_ERROR) or last.status == 502)
+
+    def is_one_item(self) -> bool:
+        return len(self.witnesses) == 1 and self.may_be_the_items()
+
+
+@dataclass(slots=True)
+class Hold:
+    """The time for which a server is held or given up."""
+
+    since: float = NEVER
+    serial: int = 0  # Of the latest call to start before that.
+    failed_probes: int = 0
+    probe: object = None  # Its grant, while one is out.
+    probe_at: float = -NEVER  # When the next may go.
+    gave_up_because: str = ""
 
 
 def gap_after(seconds: float) -> float:
@@ -79,218 +126,203 @@ def gap_after(seconds: float) -> float:
 
 
 class Health:
-    """That of one server, as one key or party sees it. Calls are told apart by rising serial numbers."""
+    """That of one server, as one key or party sees it."""
 
     def __init__(self, has_answered: bool = False) -> None:
         self.state = HEALTHY
+        self.streak = Streak()
+        self.hold = Hold()
         self.has_answered = has_answered  # It has served a call, or refused one.
         self.is_calm = False  # A success would change nothing.
-        self.last_failure: Outcome | None = None  # Since the latest success.
-        self.failing_since = NEVER  # When patience began to run.
-        self.named_until = -NEVER  # The end of the waits that the server has named.
-        self.witnesses: set[History] = set()  # The items that have failed since the latest success.
-        self.unjudged: dict[History, int] = {}  # With the serial number of the call that failed.
-        self.rejections = 0
-        self.last_rejection: BaseException | None = None
-        self.repeatable: dict[int, bool] = {}  # By function: whether all those failures were safe to repeat.
-        self.untried_probes = 0
-        self.reach_step = 0  # How far ahead they come from. It stays where one last succeeded.
-        self.probe: object = None  # Its grant, while one is out.
-        self.probes = 0  # Those that have failed in this hold.
-        self.probe_at = -NEVER  # When the next may go.
-        self.held_since = NEVER
-        self.held_at_serial = 0
-        self.first_failed_serial = 0  # Of the first call to fail since a success,
-        self.failed_serial = 0  # and of the latest.
-        self.gave_up_because = ""
-        self._failures = 0
-        self._bad_failures = 0
+        self.may_be_a_run = True  # Of bad items. No untried item has failed as a probe, and none was blamed.
+        self._unjudged: dict[History, int] = {}  # With the serial number of the call that failed.
+        self._named_until = -NEVER  # The end of the waits that the server has named.
+        self._reach_step = 0  # It stays where a probe last succeeded.
         self._failures_to_hold = FAILURES_TO_HOLD
         self._active_at = -NEVER
 
     # The evidence
 
-    def note_success(self, serial: int, is_probe: bool) -> None:
-        self.has_answered = True
-        was_outage = self.probes > 0 and serial > self.held_at_serial
-        for history, failed_serial in list(self.unjudged.items()):
-            if failed_serial < serial:
-                history.was_overtaken |= self.probes < REACH_STEPS
-                history.faults += not was_outage
-                del self.unjudged[history]
-        # Calls that were under way when the credit ran out do not show that it is back.
-        if self.state is GIVEN_UP and serial <= self.held_at_serial:
-            return
-        if is_probe and self.state is HELD and not self.probes and self.may_be_the_items():
-            self._failures_to_hold = min(2 * self._failures_to_hold, MOST_FAILURES_TO_HOLD)
-        self.recover()
-        self.untried_probes = 0
-        self.is_calm = not self.unjudged
+    def note_answered(self, has_answered: bool = True) -> None:
+        self.has_answered = has_answered
 
-    def note_failure(
-        self,
-        now: float,
-        outcome: Outcome,
-        history: History,
-        item: History,
-        serial: int,
-        latest_serial: int,
-        is_probe: bool,
-    ) -> None:
-        """For a kind in `TROUBLE`. `item` is that of the task around a nested call, or else its own."""
-        if is_probe and self.last_failure is not None and self.last_failure.kind not in TROUBLE:
+    def note_success(self, serial: int, is_probe: bool, *, ends_rejections: bool = True) -> None:
+        self.has_answered = True
+        self._judge_failures_before(serial)
+        # Calls that were under way when the credit ran out do not show that it is back.
+        if self.state is GIVEN_UP and serial <= self.hold.serial:
+            return
+        was_false_alarm = is_probe and self.state is HELD and not self.hold.failed_probes
+        if was_false_alarm and self.streak.may_be_the_items():
+            self._failures_to_hold = min(2 * self._failures_to_hold, MANY_IN_A_ROW)
+        rejections = 0 if ends_rejections else self.streak.rejections
+        self.recover()
+        self.streak.rejections = rejections
+        self.may_be_a_run = True
+        self.is_calm = not (self._unjudged or rejections)
+
+    def _judge_failures_before(self, serial: int) -> None:
+        was_outage = self.hold.failed_probes > 0 and serial > self.hold.serial
+        for history, failed_serial in list(self._unjudged.items()):
+            if failed_serial < serial:
+                history.was_overtaken |= not self.has_reached_everywhere()
+                history.faults += not was_outage
+                del self._unjudged[history]
+
+    def note_failure(self, now: float, call: FailedCall, latest_serial: int) -> None:
+        is_probe = call.is_probe
+        if is_probe and self.streak.last is not None and self.streak.last.kind not in TROUBLE:
             self.recover()  # It was given up for its credit or credentials, and says no more of that.
             is_probe = False
-        self.is_calm = False
-        self._active_at = now
-        self.failed_serial = serial
-        if not self._failures:
-            self.first_failed_serial = serial
-        history.failures += 1
-        if outcome.kind is Kind.REFUSED:
-            self.has_answered = True
-        elif history.is_on_last_try:
+        self._note_call(now, call)
+        if not call.is_blameless and self._is_items_own(call.history):
             return
-        elif history.is_bad and self.state is HEALTHY:
-            history.faults += 1
-            self._bad_failures += 1
-            if self._bad_failures < MANY_IN_A_ROW:  # Beyond that, a hold ends them all sooner.
-                return
         if is_probe:
-            self.probes += 1
-            self.untried_probes += history.last is None
-            self.reach_step += 1
+            self.hold.failed_probes += 1
+            self.may_be_a_run &= call.history.last is not None
+            self._reach_step += 1
             self._failures_to_hold = FAILURES_TO_HOLD
-        if outcome.kind is not Kind.REFUSED:
-            self.unjudged.setdefault(history, serial)
-        self._failures += 1
-        self.witnesses.add(item)
-        has_waited_in_vain = self._note_wait(now, outcome)
-        self.last_failure = outcome
-        if self.state is HEALTHY and not self.is_one_item() and (has_waited_in_vain or self._is_streak(now)):
+        if not call.is_blameless:
+            self._unjudged.setdefault(call.history, call.serial)
+        streak = self.streak
+        streak.count += 1
+        streak.witnesses.add(call.item)
+        streak.last = call.outcome
+        has_waited_in_vain = self._note_wait(now, call.outcome)
+        if self.state is HEALTHY and not streak.is_one_item() and (has_waited_in_vain or self._is_long(now)):
             self.state = HELD
-            self.held_since = now
-            self.held_at_serial = latest_serial
-        if self.state is not HEALTHY:
-            self.probe = None if is_probe or self.state is GIVEN_UP else self.probe
-            self._plan_probe(now)
+            self.hold = Hold(now, latest_serial)
+        if is_probe or self.state is GIVEN_UP:
+            self.hold.probe = None
+        if self.state is not HEALTHY and self.hold.probe is None:
+            self._plan_probe(now, call.outcome.duration)
+
+    def _note_call(self, now: float, call: FailedCall) -> None:
+        streak = self.streak
+        self.is_calm = False
+        self.has_answered |= call.outcome.kind is Kind.REFUSED
+        self._active_at = now
+        call.history.failures += 1
+        streak.first_serial = streak.first_serial if streak.count else call.serial
+        streak.latest_serial = call.serial
+        streak.repeatable[call.function] = streak.repeatable.get(call.function, True) and call.is_repeatable
+
+    def _is_items_own(self, history: History) -> bool:
+        """Whether that is known without waiting for a later call. If so, it is counted against the item."""
+        if history.is_on_last_try or not (history.is_bad and self.state is HEALTHY):
+            return history.is_on_last_try
+        history.faults += 1
+        self.streak.of_bad_items += 1
+        return self.streak.of_bad_items < MANY_IN_A_ROW  # Beyond that, a hold ends them all sooner.
 
     def _note_wait(self, now: float, outcome: Outcome) -> bool:
         """Patience runs from the end of the first named wait. Returns whether this call came after that."""
-        has_named_a_wait = self.named_until >= self.failing_since
-        has_waited_in_vain = has_named_a_wait and now - outcome.duration >= self.failing_since
-        if not has_named_a_wait:
-            self.failing_since = min(self.failing_since, now)
+        streak = self.streak
+        had_named_a_wait = self._named_until >= streak.since
         if outcome.wait:
-            self.named_until = max(self.named_until, now + outcome.wait)
-            if not has_named_a_wait:
-                self.failing_since = self.named_until
-        return has_waited_in_vain
+            self._named_until = max(self._named_until, now + outcome.wait)
+        if had_named_a_wait:
+            return now - outcome.duration >= streak.since
+        streak.since = self._named_until if outcome.wait else min(streak.since, now)
+        return False
 
-    def _is_streak(self, now: float) -> bool:
-        is_long = now - self.failing_since >= LONGEST_GAP
-        return self._failures >= (FAILURES_TO_HOLD if is_long else self._failures_to_hold)
+    def _is_long(self, now: float) -> bool:
+        has_lasted = now - self.streak.since >= LONGEST_GAP
+        return self.streak.count >= (FAILURES_TO_HOLD if has_lasted else self._failures_to_hold)
 
     def note_rejection(self, now: float, outcome: Outcome, latest_serial: int) -> None:
         """The server has turned down the credentials, or asks for payment."""
-        if outcome.error is not None and outcome.error is self.last_rejection:
+        streak = self.streak
+        if outcome.error is not None and outcome.error is streak.last_rejection:
             return  # A nested call has raised it already.
-        self.last_rejection = outcome.error
+        streak.last_rejection = outcome.error
+        streak.rejections += 1
         self.is_calm = False
-        self._active_at = now
         self.has_answered = True
-        self.rejections += 1
-        if self.rejections < MANY_IN_A_ROW and self.state is not GIVEN_UP:
+        self._active_at = now
+        if streak.rejections < MANY_IN_A_ROW and self.state is not GIVEN_UP:
             return
+        tasks = f"{streak.rejections} tasks in a row"
         if outcome.status == 402:
-            reason = f"it has asked for payment for {self.rejections} tasks in a row; add credit"
+            reason = f"it has asked for payment for {tasks}; add credit"
         else:
-            reason = f"it has turned down the credentials of {self.rejections} tasks in a row"
-            reason += "; check the key or token"
+            reason = f"it has turned down the credentials of {tasks}; check the key or token"
         self.give_up(now, reason, latest_serial, replace(outcome))
 
-    def may_be_the_items(self) -> bool:
-        return self.last_failure is not None and item_may_cause(self.last_failure)
-
-    def has_failed_for(self, seconds: float, now: float) -> bool:
-        return now >= self.failing_since + seconds
-
-    def is_one_item(self) -> bool:
-        return len(self.witnesses) == 1 and self.may_be_the_items()
+    def note_pause(self, began: float, now: float) -> None:
+        self.streak.since += max(0.0, now - max(began, self.streak.since))
 
     # Probes
 
     def begin_probe(self, now: float, grant: object) -> None:
-        self.probe = grant
-        self.probe_at = now + STALE_AFTER  # It may be waiting for work that stands behind it.
+        self.hold.probe = grant
+        self.hold.probe_at = now + STALE_AFTER  # It may be waiting for work that stands behind it.
         self._active_at = now
 
     def end_probe(self, now: float, *, waits_a_gap: bool = False) -> None:
         """It has told nothing about the server."""
-        self.probe = None
-        self.probe_at = max(now, self.named_until)
+        self.hold.probe = None
+        self.hold.probe_at = max(now, self._named_until)
         if waits_a_gap:
             self._plan_probe(now)
 
-    def _plan_probe(self, now: float) -> None:
-        if self.probe is not None:
-            return
-        gap = min(gap_after(now - self.held_since), LONGEST_GAP)
+    def _plan_probe(self, now: float, took: float = 0.0) -> None:
+        """The time that the last call `took` to fail is part of the gap."""
         if self.state is GIVEN_UP:
-            self.probe_at = max(now + LONGEST_GAP, self.named_until)
+            self.hold.probe_at = max(now + LONGEST_GAP, self._named_until)
+        elif self._named_until > now:
+            self.hold.probe_at = self._named_until
         else:
-            self.probe_at = self.named_until if self.named_until > now else now + gap
+            gap = min(gap_after(now - self.hold.since), LONGEST_GAP)
+            self.hold.probe_at = now + max(0.0, gap - took)
 
-    def is_unexplained(self, now: float) -> bool:
-        """Whether it is held, with no word from the server on how long for."""
-        return self.state is not HEALTHY and now >= self.named_until
+    def reach(self) -> int:
+        return REACHES[self._reach_step % len(REACHES)]
+
+    def has_reached_everywhere(self) -> bool:
+        return self.hold.failed_probes >= len(REACHES)
 
     # Changes of state
 
     def give_up(self, now: float, reason: str, latest_serial: int, cause: Outcome | None = None) -> None:
         if cause is not None:
-            self.last_failure = cause
-            self.named_until = max(self.named_until, now + (cause.wait or 0))
-        if self.state is not GIVEN_UP:
-            self.gave_up_because = reason
+            self.streak.last = cause
+            self._named_until = max(self._named_until, now + (cause.wait or 0))
+        hold = self.hold
+        hold.gave_up_because = hold.gave_up_because or reason
+        hold.since = min(hold.since, now)
+        hold.serial = latest_serial
+        hold.probe = None
         self.state = GIVEN_UP
         self.is_calm = False
-        self.held_since = min(self.held_since, now)
-        self.held_at_serial = latest_serial
-        self.probe = None
         self._active_at = now
         self._plan_probe(now)
 
+    def blame_items(self) -> None:
+        """If the next ones fail as well, it is the server after all."""
+        self.recover()
+        self.may_be_a_run = False
+
     def recover(self) -> None:
         self.state = HEALTHY
-        self.last_failure = None
-        self.failing_since = NEVER
-        self.held_since = NEVER
-        self.probe = None
-        self.probes = 0
-        self.rejections = 0
-        self.last_rejection = None
-        self.witnesses.clear()
-        self.repeatable.clear()
-        self._failures = 0
-        self._bad_failures = 0
+        self.streak = Streak()
+        self.hold = Hold()
 
-    def error(self, reason: str | None = None) -> GaveUp:
-        failure = self.last_failure
-        assert failure is not None
-        raised = failure.error if failure.failure is None else failure.failure.error
-        message = f"gave up on {failure.host or 'the server'}, as {reason or self.gave_up_because}"
-        error = GaveUp(message, failure.value)
-        error.__cause__ = raised
-        return error
+    # Questions
 
-    # Time in which nothing was tried
-
-    def note_pause(self, began: float, now: float) -> None:
-        self.failing_since += max(0.0, now - max(began, self.failing_since))
+    def is_unexplained(self, now: float) -> bool:
+        """Whether it is held, with no word from the server on how long for."""
+        return self.state is not HEALTHY and now >= self._named_until
 
     def quiet_at(self) -> float:
         """When its failures are stale, unless work waits meanwhile."""
-        return max(self._active_at, self.named_until) + (
-            GIVEN_UP_FOR if self.state is GIVEN_UP else STALE_AFTER
-        )
+        stale_after = GIVEN_UP_FOR if self.state is GIVEN_UP else STALE_AFTER
+        return max(self._active_at, self._named_until) + stale_after
+
+    def error(self, reason: str | None = None) -> GaveUp:
+        failure = self.streak.last
+        assert failure is not None
+        message = f"gave up on {failure.host or 'the server'}, as {reason or self.hold.gave_up_because}"
+        error = GaveUp(message, failure.value)
+        error.__cause__ = failure.error if failure.failure is None else failure.failure.error
+        return error

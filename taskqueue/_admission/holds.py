@@ -4,12 +4,13 @@ from .._support.log import identity_of
 from .._time.clock import NEVER
 from .._values.outcome import Kind, Outcome
 from . import probes
-from .gates import KeyGate, ServerGate
-from .health import GIVEN_UP, HEALTHY, HELD, REACH_STEPS
+from .gates import ServerGate
+from .health import GIVEN_UP, HEALTHY, HELD
 from .lane import Lane
 from .parking import Parking
-from .patience import Ending, Patience, Work
+from .patience import Patience, Work
 from .reporter import Reporter
+from .strays import KeylessGate
 from .ticket import Grant, Ticket
 
 REJECTIONS = (401, 402)
@@ -30,64 +31,38 @@ class Holds:
     def check_patience(self, now: float, head: Ticket, gate: ServerGate, latest_serial: int) -> bool:
         """Returns whether that has ended the hold, or the wait of some of its tickets."""
         lane = self._lanes[head.is_request]
-        health = gate.health
         work = Work(now, gate, lane, self._lanes[0], head.terms.group, self.is_closing)
         ending = work.ending(self.patience)
         if ending is None:
             return False
-        if ending is not Ending.ALL_FAIL:
-            self._fail_those_tried(now, work, ending)
-        if ending is Ending.ITEMS_FAIL:
-            health.recover()
-            health.untried_probes = 1  # If the next ones fail as well, it is the server after all.
-        else:
-            what = "turned everything away" if health.has_answered else "never answered, having been tried"
-            advice = (
-                "try again when it is back, or raise patience="
-                if health.has_answered
-                else "check its address"
-            )
-            health.give_up(now, f"it has {what} for {now - health.held_since:.0f} s; {advice}", latest_serial)
-            self._reporter.gave_up(gate, health.error())
+        work.end(ending, latest_serial)
+        if gate.health.state is GIVEN_UP:
+            self._reporter.gave_up(gate, gate.health.error())
         gate.look_again()
         return True
-
-    def _fail_those_tried(self, now: float, work: Work, ending: Ending) -> None:
-        health = work.gate.health
-        for witness in health.witnesses:  # Some of them may be in flight.
-            witness.is_on_last_try = True
-        for ticket in list(work.items()):
-            history = probes.history_of(ticket)
-            if history is None or history.last is None:
-                continue
-            was_probe = ticket.grant is not None and ticket.grant.serial > health.held_at_serial
-            if ending is Ending.ITEMS_FAIL and not (was_probe or history.is_bad):
-                history.is_on_last_try = True  # Its failure is old, and may have been the server's.
-            elif ticket.is_request is work.lane.is_for_requests and ticket.grant is not None:
-                work.lane.owner.end_with(now, ticket, history.last)
-            elif history.has_given_way:  # Only the task itself can turn that failure into its own error.
-                history.is_on_last_try = True
 
     def ready_at(self, now: float, ticket: Ticket, gate: ServerGate) -> float:
         """When the next probe may go. Raises `GaveUp` unless one is due, or is out and may yet succeed."""
         health = gate.health
-        if now >= health.probe_at or is_part_of_probe(ticket, gate):
+        if now >= health.hold.probe_at or is_part_of_probe(ticket, gate):
             return now
-        if health.state is GIVEN_UP and health.probe is None:
+        if health.state is GIVEN_UP and health.hold.probe is None:
             raise health.error()
         gate.reason = "outage" if health.is_unexplained(now) else "cooldown"
-        ends = (health.failing_since + it for it in (self.patience.short, self.patience.hold))
-        return min(health.probe_at, next((end for end in ends if end > now), NEVER))
+        ends = (health.streak.since + it for it in (self.patience.short, self.patience.hold))
+        return min(health.hold.probe_at, next((end for end in ends if end > now), NEVER))
 
     def note_start(self, now: float, grant: Grant, gate: ServerGate) -> None:
         if not is_part_of_probe(grant.ticket, gate):
             gate.health.begin_probe(now, grant)
         grant.is_probe = True
+        if (history := probes.history_of(grant.ticket)) is not None:
+            history.is_on_last_try = False  # That was decided in an earlier hold.
 
     def note_end(self, now: float, grant: Grant) -> None:
         """The probe is over, perhaps with no word from its server."""
         for gate in grant.ticket.gate.path if grant.ticket.gate else ():
-            if isinstance(gate, ServerGate) and gate.health.probe is grant:
+            if isinstance(gate, ServerGate) and gate.health.hold.probe is grant:
                 gate.health.end_probe(now)
                 gate.look_again()
 
@@ -95,7 +70,7 @@ class Holds:
         """A probe may wait for work that it adds, so it must not bar that."""
         while adder is not None:
             gate = adder.ticket.gate
-            if isinstance(gate, ServerGate) and gate.health.probe is adder:
+            if isinstance(gate, ServerGate) and gate.health.hold.probe is adder:
                 gate.health.end_probe(now, waits_a_gap=gate.health.state is HELD)
                 gate.look_again()
             adder = adder.ticket.terms.parent
@@ -105,13 +80,13 @@ class Holds:
     def look_further(self, ticket: Ticket, gate: ServerGate) -> None:
         """A hold has begun, or a probe has failed. See that the next probe can come from further ahead."""
         health = gate.health
-        may_have_other_hosts = not health.has_answered and health.probes < REACH_STEPS
-        if not (health.may_be_the_items() or (may_have_other_hosts and ticket.is_request)):
+        may_have_other_hosts = not health.has_answered and not health.has_reached_everywhere()
+        if not (health.streak.may_be_the_items() or (may_have_other_hosts and ticket.is_request)):
             return
-        reach = probes.reach_of(health)
+        reach = health.reach()
         group = ticket.terms.group
         if group is not None and group.wake is not None:
-            group.look_ahead = min(probes.REACH_FACTOR * (reach + 1), probes.FURTHEST)
+            group.look_ahead = min(4 * (reach + 1), probes.FURTHEST)  # Enough for the probe after it too.
             self._reporter.after_unlock.append(group.wake)
         tasks = self._lanes[0]
         parent = ticket.terms.parent
@@ -127,13 +102,14 @@ class Holds:
         """The server has done its job, if only by answering with a 404."""
         ticket = grant.ticket
         is_nested = ticket.terms.parent is not None and not ticket.is_request
-        is_a_call = outcome.status is not None or not is_nested or grant.function in gate.health.repeatable
-        if gate.hosts is not None:
+        has_failed_before = grant.function in gate.health.streak.repeatable
+        is_a_call = outcome.status is not None or not is_nested or has_failed_before
+        if isinstance(gate, KeylessGate):
             gate.hosts.note_served(outcome.host)
             if is_a_call and not self._speaks_for_all(now, grant, outcome, gate):
                 return
         if not is_a_call:  # It may be a helper, or a block whose task has yet to look at the reply.
-            gate.health.has_answered = True
+            gate.health.note_answered()
         elif outcome.status in REJECTIONS:
             self._note_rejection(now, grant, outcome, gate)
         elif not gate.health.is_calm:
@@ -141,23 +117,24 @@ class Holds:
         if gate.server is not gate and not gate.server.health.is_calm:
             self._note_success(now, grant, outcome, gate.server)
 
-    def _speaks_for_all(self, now: float, grant: Grant, outcome: Outcome, main: ServerGate) -> bool:
-        assert main.hosts is not None
+    def _speaks_for_all(self, now: float, grant: Grant, outcome: Outcome, main: KeylessGate) -> bool:
         main.hosts.note_reply(outcome.host)
-        if main.parties and outcome.host in main.parties:
-            self._note_success(now, grant, outcome, main.parties[outcome.host])
+        if outcome.host in main.inner:
+            self._note_success(now, grant, outcome, main.inner[outcome.host])
         if outcome.host is None or main.hosts.speaks_for_all(outcome.host):
             return True
         outcome.quotas = ()
-        failure = main.health.last_failure
+        failure = main.health.streak.last
         return failure is not None and not main.hosts.stops_all(failure.host)
 
-    def _note_success(self, now: float, grant: Grant, outcome: Outcome, gate: ServerGate) -> None:
+    def _note_success(
+        self, now: float, grant: Grant, outcome: Outcome, gate: ServerGate, ends_rejections: bool = True
+    ) -> None:
         health = gate.health
         was_held = health.state is not HEALTHY
-        held_for = now - health.held_since
-        self._reporter.let_go_of(health.last_failure, health.last_rejection, *health.witnesses)
-        health.note_success(grant.serial, grant.is_probe)
+        held_for = now - health.hold.since
+        self._reporter.let_go_of(health.streak)
+        health.note_success(grant.serial, grant.is_probe, ends_rejections=ends_rejections)
         if was_held and health.state is HEALTHY:
             self._reporter.recovered(gate, outcome.host, held_for)
             gate.look_again()
@@ -176,25 +153,18 @@ class Holds:
                 return  # Its request has counted that.
             gate = grant.rejected_at
         if outcome.status == 402 or outcome.kind is Kind.UNAUTHORIZED:
-            self._reporter.let_go_of(gate.health.last_rejection)
+            self._reporter.let_go_of(gate.health.streak.last_rejection)
             gate.health.note_rejection(now, outcome, grant.serial)
             gate.has_idle_review = False
             gate.look_again()
             if gate.health.state is GIVEN_UP:
                 self._reporter.gave_up(gate, gate.health.error())
         elif gate.health.state is not GIVEN_UP or not grant.ticket.is_request:
-            rejections = gate.health.rejections if grant.ticket.is_request else 0
-            self._note_success(now, grant, outcome, gate)
-            gate.health.rejections = rejections
-            gate.health.is_calm &= not rejections
-
-
-def is_barred(now: float, gate: KeyGate) -> bool:
-    return isinstance(gate, ServerGate) and gate.is_held() and now < gate.health.probe_at
+            self._note_success(now, grant, outcome, gate, ends_rejections=not grant.ticket.is_request)
 
 
 def is_part_of_probe(ticket: Ticket, gate: ServerGate) -> bool:
-    return ticket.terms.is_borrowing and gate.health.probe in ticket.terms.lenders
+    return ticket.terms.is_borrowing and gate.health.hold.probe in ticket.terms.lenders
 
 
 def note_function(grant: Grant) -> None:

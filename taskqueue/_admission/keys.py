@@ -5,9 +5,12 @@ from typing import NamedTuple
 
 from .._limits.interface import Found, Limit
 from .._limits.keys import KeyLimits
+from .._support.recent import MOST_REMEMBERED, remember
+from .endpoints import Endpoints
 from .gates import Counters, KeyGate, Noticeboard, ServerGate
 from .health import Health
-from .parties import MOST_REMEMBERED, Endpoints, Hosts, Party
+from .parties import HostGate, Party, PartyGate
+from .strays import Hosts, KeylessGate, StrayGate
 from .ticket import Ticket
 
 _MOST_GROUP_GATES = 1000
@@ -36,7 +39,7 @@ class Keys:
         for gate in list(self.gates.values()):
             yield gate
             if isinstance(gate, ServerGate):
-                yield from list(gate.parties.values())
+                yield from list(gate.inner.values())
 
     def gate_of(self, key: Hashable, limits: KeyLimits) -> KeyGate:
         if key not in self.gates:
@@ -49,35 +52,33 @@ class Keys:
             gate = KeyGate(self._board, memory.counters, key, limits)
             gate.configure(limits.rate, limits.concurrency)
             return gate
-        gate = ServerGate(self._board, memory.counters, key, limits, Health(memory.has_answered))
-        gate.found = memory.found
-        if self._has_parties:
+        kind = HostGate if self._has_parties else KeylessGate if key is None else ServerGate
+        gate = kind(self._board, memory.counters, key, limits, Health(memory.has_answered))
+        if isinstance(gate, HostGate):
             gate.configure(*_limits_of(limits, is_for_party=False))
         else:
             gate.configure(limits.rate, limits.concurrency)
-            gate.hosts = Hosts() if key is None else None
+        if isinstance(gate, KeylessGate):
+            gate.hosts = Hosts()
         gate.recall(memory.found)
         return gate
 
-    def party_of(self, host: ServerGate, party: Party) -> ServerGate:
+    def party_of(self, host: HostGate, party: Party) -> PartyGate:
         """A new one begins from what its host's others have found."""
-        if party not in host.parties:
-            gate = self._behind(host, party, Health())
-            gate.server = host
+        gate = host.inner.get(party)
+        if not isinstance(gate, PartyGate):
+            gate = PartyGate(self._board, host.counters, host.key, _NO_LIMITS, Health())
             gate.endpoints = Endpoints() if party.endpoint is None else None
             gate.configure(*_limits_of(host.key_limits, is_for_party=True))
-            gate.recall(host.latest_party.learnt() if host.latest_party else host.found)
-        return host.parties[party]
-
-    def stray_of(self, main: ServerGate, host: str | None) -> ServerGate:
-        """For those of the tasks with no key that call this host."""
-        assert main.hosts is not None
-        return main.parties.get(host) or self._behind(main, host, Health(main.hosts.has_answered(host)))
-
-    def _behind(self, outer: ServerGate, name: Hashable, health: Health) -> ServerGate:
-        gate = ServerGate(self._board, outer.counters, outer.key, _NO_LIMITS, health, outer, name)
-        outer.parties[name] = gate
+            gate.recall(host.found_by_parties())
+            host.add_inner(party, gate)
         return gate
+
+    def stray_of(self, main: KeylessGate, host: str | None) -> ServerGate:
+        if host not in main.inner:
+            health = Health(main.hosts.has_answered(host))
+            main.add_inner(host, StrayGate(self._board, main.counters, main.key, _NO_LIMITS, health))
+        return main.inner[host]
 
     # Tickets
 
@@ -86,11 +87,9 @@ class Keys:
         assert terms.key_limits is not None
         gate = self.gates.get(terms.key) or self.gate_of(terms.key, terms.key_limits)
         if terms.party is not None:
-            assert isinstance(gate, ServerGate)
+            assert isinstance(gate, HostGate)
             gate.tickets += 1
-            gate = gate.parties.get(terms.party) or self.party_of(
-                gate, gate.credentials.party_of(terms.party)
-            )
+            gate = gate.inner.get(terms.party) or self.party_of(gate, gate.party_for(terms.party))
         _put_behind(ticket, gate)
 
     def move(self, ticket: Ticket, gate: ServerGate) -> None:
@@ -119,27 +118,20 @@ class Keys:
     def forget(self, gate: KeyGate) -> None:
         memory = Memory(gate.counters)
         if isinstance(gate, ServerGate):
-            memory = Memory(gate.counters, gate.health.has_answered, gate.learnt() or gate.found)
-        outer = gate.outer
-        is_current = (outer.parties.get(gate.name) if outer else self.gates.get(gate.key)) is gate
-        gate.dismantle()
-        if is_current and outer is not None:
-            del outer.parties[gate.name]
-            if outer.latest_party is gate:
-                outer.latest_party = None
-                outer.found = memory.found
-            outer.look_again()
-        elif is_current:
+            memory = Memory(gate.counters, gate.health.has_answered, gate.learnt())
+            if gate.outer is not None and gate.outer.inner.get(gate.name) is gate:
+                gate.outer.drop_inner(gate)
+        if self.gates.get(gate.key) is gate:
             del self.gates[gate.key]
             self._remember(gate.key, memory)
+        gate.dismantle()
 
     def _remember(self, key: Hashable, memory: Memory) -> None:
         name = _name_in_memory(key)
         # Another object may come to have the same hash, so it must not inherit the counts.
-        self.memories[name] = memory if name is key else memory._replace(counters=Counters())
+        memory = memory if name is key else memory._replace(counters=Counters())
         most = MOST_REMEMBERED if self._watches_servers else MOST_REMEMBERED // 10
-        if len(self.memories) > most:
-            del self.memories[next(iter(self.memories))]
+        remember(self.memories, name, memory, most)
         self._removals += 1
         if self._removals > max(most, 4 * len(self.gates)) or not self.gates:
             self.gates = dict(self.gates)  # A dict never shrinks by itself.

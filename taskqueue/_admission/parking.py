@@ -10,6 +10,7 @@ from .health import GIVEN_UP
 from .lane import Lane
 from .line import Line
 from .reporter import Reporter
+from .strays import KeylessGate
 from .task_slots import TaskSlots
 from .ticket import Ticket
 
@@ -141,8 +142,8 @@ class Parking:
         quiet_at = gate.quiet_at()
         if quiet_at > now:
             return quiet_at
-        if isinstance(gate, ServerGate) and (gate.hosts is not None or gate.parties):
-            # It stays for its parties, or as the tasks with no key will be back. Its failures are stale.
+        if isinstance(gate, ServerGate) and (gate.inner or isinstance(gate, KeylessGate)):
+            # It stays for its inner gates, or as the tasks with no key will be back. Its failures are stale.
             if gate.health.state is not GIVEN_UP:
                 gate.health.recover()
             return NEVER

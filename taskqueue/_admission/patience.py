@@ -15,9 +15,10 @@ from enum import Enum, auto
 
 from .._values.outcome import Kind
 from .gates import KeyGate, ServerGate
-from .health import REACH_STEPS, Health
+from .health import Health
 from .lane import Lane
 from .probes import history_of
+from .strays import StrayGate
 from .ticket import Group, Ticket
 
 PATIENCE = 15 * 60.0
@@ -63,13 +64,14 @@ class Work:
     def ending(self, patience: Patience) -> Ending | None:
         """`None` says to go on waiting."""
         health = self.gate.health
-        is_short_over = health.has_failed_for(patience.short, self.now)
-        is_alone_over = health.has_failed_for(patience.alone, self.now)
-        is_all_over = health.has_failed_for(patience.hold, self.now)
+        streak = health.streak
+        is_short_over = self.now >= streak.since + patience.short
+        is_alone_over = self.now >= streak.since + patience.alone
+        is_all_over = self.now >= streak.since + patience.hold
         if not (is_short_over or is_alone_over):
             return None
         has_untried = any(history_of(ticket) is None for ticket in self.items())
-        if health.may_be_the_items() and not has_untried:
+        if streak.may_be_the_items() and not has_untried:
             blameless = [it for it in map(history_of, self.items()) if it is not None and not it.faults]
             if is_alone_over and not blameless:
                 return Ending.ITEMS_FAIL
@@ -77,15 +79,45 @@ class Work:
             are_few = in_doubt <= max(FEW_ITEMS, SMALL_PART * self._size())
             if are_few and (is_all_over or (is_short_over and self._is_end_awaited())):
                 return Ending.ITEMS_FAIL
-        may_be_a_run = health.may_be_the_items() and has_untried
-        is_still_looking = may_be_a_run and health.probes < REACH_STEPS
+        may_be_a_run = streak.may_be_the_items() and has_untried
+        is_still_looking = may_be_a_run and not health.has_reached_everywhere()
         if is_short_over and not health.has_answered and not is_still_looking:
             return Ending.SERVER_FAILS
         if is_short_over and not _is_told_to_wait(health) and self._is_small_part_left(health):
             return Ending.SERVER_FAILS
         if not is_all_over:
             return None
-        return Ending.ITEMS_FAIL if may_be_a_run and not health.untried_probes else Ending.ALL_FAIL
+        return Ending.ITEMS_FAIL if may_be_a_run and health.may_be_a_run else Ending.ALL_FAIL
+
+    def end(self, ending: Ending, latest_serial: int) -> None:
+        health = self.gate.health
+        if ending is not Ending.ALL_FAIL:
+            self._fail_those_tried(ending)
+        if ending is Ending.ITEMS_FAIL:
+            health.blame_items()
+            return
+        seconds = f"for {self.now - health.hold.since:.0f} s"
+        if health.has_answered:
+            reason = f"it has turned everything away {seconds}; try again when it is back, or raise patience="
+        else:
+            reason = f"it has never answered, having been tried {seconds}; check its address"
+        health.give_up(self.now, reason, latest_serial)
+
+    def _fail_those_tried(self, ending: Ending) -> None:
+        health = self.gate.health
+        for witness in health.streak.witnesses:  # Some of them may be in flight.
+            witness.is_on_last_try = True
+        for ticket in list(self.items()):
+            history = history_of(ticket)
+            if history is None or history.last is None:
+                continue
+            was_probe = ticket.grant is not None and ticket.grant.serial > health.hold.serial
+            if ending is Ending.ITEMS_FAIL and not (was_probe or history.is_bad):
+                history.is_on_last_try = True  # Its failure is old, and may have been the server's.
+            elif ticket.is_request is self.lane.is_for_requests and ticket.grant is not None:
+                self.lane.owner.end_with(self.now, ticket, history.last)
+            elif history.has_given_way:  # Only the task itself can turn that failure into its own error.
+                history.is_on_last_try = True
 
     def items(self) -> Iterator[Ticket]:
         """Those that wait for this gate, and not their party's. Any task may yet have a request for it."""
@@ -105,10 +137,11 @@ class Work:
 
     def _is_small_part_left(self, health: Health) -> bool:
         gate = self.gate
+        is_stray = isinstance(gate, StrayGate)
         small_part = SMALL_PART * self._size()
         # A stray's successes may have shown no host, so it may just as well have never answered.
-        served = 0 if gate.is_stray() else gate.counters.succeeded
-        if not (self._is_end_awaited() or gate.is_stray()) or served + gate.tickets >= small_part:
+        served = 0 if is_stray else gate.counters.succeeded
+        if not (self._is_end_awaited() or is_stray) or served + gate.tickets >= small_part:
             return False
         if self.lane is not self.tasks and self.tasks.line.head() is not None:
             return False
@@ -116,19 +149,18 @@ class Work:
             return False
         # If every host has failed at once, it is the network, and much may depend on waiting for it.
         left = self.tasks.waiting + self.tasks.running
-        has_failed_beside_others = (
-            health.first_failed_serial < self.lane.latest_success < health.failed_serial
-        )
+        streak = health.streak
+        has_failed_beside_others = streak.first_serial < self.lane.latest_success < streak.latest_serial
         return left < small_part or has_failed_beside_others
 
 
 def _has_work_going(gate: KeyGate) -> bool:
     assert isinstance(gate, ServerGate)
-    strays = (it for it in gate.parties.values() if it.is_stray())
+    strays = (it for it in gate.inner.values() if isinstance(it, StrayGate))
     return not gate.is_held() and gate.tickets > sum(stray.tickets for stray in strays)
 
 
 def _is_told_to_wait(health: Health) -> bool:
-    failure = health.last_failure
+    failure = health.streak.last
     assert failure is not None
     return bool(failure.wait) or (failure.kind is Kind.REFUSED and failure.status != 503)

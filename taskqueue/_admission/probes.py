@@ -2,22 +2,19 @@
 
 Bad items often lie together, so each probe comes from further ahead in the line than the last. An attached
 request exists only once its task has started, so there a task is started ahead of its turn, as a *scout*.
-If the slots that the user gave are all taken, a task that waits for the server *gives way* to it.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
 from .._support.log import identity_of
 from .gates import ServerGate
-from .health import FAILURES_TO_HOLD, REACH_STEPS, STALE_AFTER, Health, History
+from .health import REACHES, Health, History
 from .lane import Lane
 from .line import Line, rank_of
-from .ticket import Grant, Ticket
+from .ticket import Ticket
 
-# Probes come from 3, 15, 63, 255 and 1023 places ahead, then from the front, and so round again.
-REACH_FACTOR = 4
-FURTHEST = REACH_FACTOR ** (REACH_STEPS - 1)
+FURTHEST = max(REACHES) + 1
 
 
 def history_of(ticket: Ticket) -> History | None:
@@ -29,33 +26,25 @@ def history_of(ticket: Ticket) -> History | None:
     return inherited if inherited is not None and inherited.has_given_way else None
 
 
-def reach_of(health: Health) -> int:
-    return int(REACH_FACTOR ** ((health.reach_step + 1) % REACH_STEPS)) - 1
-
-
-def choose_probe(
-    head: Ticket, line: Line[Ticket], gate: ServerGate, can_start: Callable[[Ticket], bool]
-) -> Ticket | None:
-    """The ticket to send in place of `head`. One that a failure would lose is the last choice."""
+def in_order_of_choice(head: Ticket, line: Line[Ticket], gate: ServerGate) -> Iterator[Ticket]:
+    """The tickets that could probe in place of `head`. One that a failure would lose is the last choice."""
     health = gate.health
     lines = [line, *head.site.parked.values(), *gate.parked.values()]
-    for party in gate.parties.values():
-        lines += party.parked.values()
+    for inner in gate.inner.values():
+        lines += inner.parked.values()
     tickets = [it for it in _nearest(lines) if _is_for(it, gate) and it.site is head.site]
+    is_odd_turn = health.hold.failed_probes % 2
     # A fault may have been a mistake, so the least tried have every other turn.
-    tried = sorted(filter(history_of, tickets), key=_failures_of if health.probes % 2 else _doubts_about)
-    fresh = [ticket for ticket in tickets if history_of(ticket) is None]
-    safe = [ticket for ticket in fresh if _is_known_to_repeat(ticket, health)]
-    if not health.may_be_the_items():
+    tried = sorted(filter(history_of, tickets), key=_failures_of if is_odd_turn else _doubts_about)
+    safe = [it for it in tickets if history_of(it) is None and _is_known_to_repeat(it, health)]
+    if not health.streak.may_be_the_items():
         # Some servers refuse each item's first tries, so the most tried have every other turn.
-        preferred = (
-            chain(safe, tried) if health.probes % 2 else chain(sorted(tried, key=_doubts_about_refusal), safe)
-        )
+        preferred = safe + tried if is_odd_turn else sorted(tried, key=_doubts_about_refusal) + safe
     elif head.is_request and head.terms.parent is not None:
-        preferred = chain(sorted(safe, key=lambda it: -it.number), tried)  # A scout's is the newest.
+        preferred = sorted(safe, key=lambda it: -it.number) + tried  # A scout's is the newest.
     else:
-        preferred = chain(reversed(safe[: reach_of(health) + 1]), tried)
-    return next(filter(can_start, chain(preferred, [head])), None)
+        preferred = safe[health.reach() :: -1] + tried
+    return chain(preferred, [head])
 
 
 def _nearest(lines: Iterable[Line[Ticket]]) -> list[Ticket]:
@@ -83,7 +72,7 @@ def _is_for(ticket: Ticket, gate: ServerGate) -> bool:
 
 
 def _is_known_to_repeat(ticket: Ticket, health: Health) -> bool:
-    return ticket.terms.is_repeatable or health.repeatable.get(identity_of(ticket.fn), False)
+    return ticket.terms.is_repeatable or health.streak.repeatable.get(identity_of(ticket.fn), False)
 
 
 def pick_scout(tasks: Lane, like: Ticket, reach: int) -> Ticket | None:
@@ -98,22 +87,3 @@ def pick_scout(tasks: Lane, like: Ticket, reach: int) -> Ticket | None:
 
 def _each(lines: Iterable[Line[Ticket]]) -> Iterator[Ticket]:
     return chain.from_iterable(islice(line, 2 * FURTHEST) for line in lines)
-
-
-def should_give_way(now: float, grant: Grant, worked_for: float, tasks: Lane, most_slots: float) -> bool:
-    """Whether the task of a request that has just failed should be stopped, and be run again later."""
-    history = grant.history
-    gate = grant.ticket.gate
-    parent = grant.ticket.terms.parent
-    assert history is not None and isinstance(gate, ServerGate) and parent is not None
-    has_kept_failing = gate.server.is_held() or history.backoffs >= FAILURES_TO_HOLD
-    if not (history.is_bad or (has_kept_failing and gate.server.health.may_be_the_items())):
-        return False
-    # What the task has done so far would be lost, so it first waits for about as long as that took.
-    if now - history.first_at < min(worked_for, STALE_AFTER):
-        return False
-    key = parent.ticket.gate
-    if key is not None and key.parked and key.running >= key.slots:
-        return True
-    is_full = tasks.running >= most_slots or parent.site.running >= parent.site.slots
-    return is_full and tasks.waiting > tasks.backing_off

@@ -7,7 +7,7 @@ from .gates import Gate, ServerGate
 from .ticket import Ticket
 
 
-def recount(admission: Admission) -> list[Ticket]:
+def recount(admission: Admission, now: float) -> list[Ticket]:
     """Returns the tickets that wait. One that is in two places stays with its grant, or else in its line."""
     for grant in admission.granted:
         grant.ticket.line = None
@@ -20,6 +20,7 @@ def recount(admission: Admission) -> list[Ticket]:
     _recount_tickets(admission, waiting)
     _recount_slots(admission, holding)
     _recount_permits(admission)
+    _recount_probes(admission, now)
     admission.look_at_all()
     return waiting
 
@@ -84,6 +85,13 @@ def _recount_permits(admission: Admission) -> None:
     for gate in (*admission.lanes, *admission.key_gates()):
         for limiter in gate.limiters:
             limiter.recount([permit for permit in held if permit.limiter is limiter])
+
+
+def _recount_probes(admission: Admission, now: float) -> None:
     for gate in admission.key_gates():
-        if isinstance(gate, ServerGate) and gate.health.probe not in admission.granted:
-            gate.health.probe = None
+        if (
+            isinstance(gate, ServerGate)
+            and (probe := gate.health.hold.probe)
+            and probe not in admission.granted
+        ):
+            gate.health.end_probe(now)

@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 from .._safety.interrupts import call_each
 from .._support.log import logger, name_of
+from .._support.recent import remember
 from .._values.errors import TaskFailed
 from .._values.events import Event, EventKind
 from .._values.failure import Failure
@@ -28,7 +29,6 @@ _NOTABLE_CHANGE = 1.25  # A limit is logged again once it has moved by this fact
 _BURST = 10
 _SECONDS_PER_LINE = 30.0
 _REMINDER = 600.0
-_MOST_KEYS = 10_000
 _PERIODS = {1.0: "s", 60.0: "min", 3600.0: "h", 86400.0: "day"}
 
 
@@ -113,7 +113,7 @@ class Reporter:
             self._deliver_later(self.listeners, Event("limit_changed", key=key, limit=limit, value=new))
         logged = self._logged_limits.get((key, limit))
         if logged is None or not logged / _NOTABLE_CHANGE < new < logged * _NOTABLE_CHANGE:
-            _remember(self._logged_limits, (key, limit), new)
+            remember(self._logged_limits, (key, limit), new)
             whose = "" if key is None else f" for {_plain(host) if host else 'one key'}"
             old = logged or old
             values = (describe_rate(it, period) if limit == "rate" else f"{it:g}" for it in (old, new))
@@ -143,7 +143,7 @@ class Reporter:
         if is_new and self.listeners:
             self._deliver_later(self.listeners, Event("held", key=gate.key, failure=outcome.failure))
         if seconds >= _LONG_HOLD and _name_of_gate(gate) not in self._troubles:
-            _remember(self._troubles, _name_of_gate(gate), "held")
+            remember(self._troubles, _name_of_gate(gate), "held")
             has_answered = isinstance(gate, ServerGate) and gate.health.has_answered
             what = "has turned everything away for" if has_answered else "has never answered, in"
             what = f"the server {what} {seconds:.0f} s ({describe(outcome)})"
@@ -159,7 +159,7 @@ class Reporter:
     def gave_up(self, gate: KeyGate, error: BaseException) -> None:
         if self._troubles.get(_name_of_gate(gate)) == "gave up":
             return
-        _remember(self._troubles, _name_of_gate(gate), "gave up")
+        remember(self._troubles, _name_of_gate(gate), "gave up")
         if self.listeners:
             failure = Failure(error, error.value if isinstance(error, TaskFailed) else None)
             self._deliver_later(self.listeners, Event("gave_up", key=gate.key, failure=failure))
@@ -278,9 +278,3 @@ def _whom(key: Hashable) -> str:
 
 def _number(ticket: Ticket) -> int | None:
     return ticket.grant.number if ticket.grant else None
-
-
-def _remember(table: dict[Any, Any], key: Hashable, value: object) -> None:
-    if len(table) >= _MOST_KEYS:
-        table.clear()
-    table[key] = value

@@ -1,55 +1,56 @@
 """Moves a ticket to the gate that it belongs behind, as replies show whose limit is whose.
 
-`parties.py` has the rules, and the records that they keep.
+`parties.py`, `endpoints.py` and `strays.py` have the rules, and the records that they keep.
 """
 
+from .._support.recent import remember
 from .._values.outcome import Kind, Outcome
+from .endpoints import ANY_OTHER_ENDPOINT, LONG_STOP, stop_in
 from .gates import ServerGate
-from .health import HEALTHY
 from .keys import Keys
-from .parties import ANY_OTHER_ENDPOINT, LONG_STOP, Party, remember, stop_in
+from .parties import HostGate, PartyGate
+from .strays import KeylessGate
 from .ticket import Grant, Ticket
 
 # Endpoints
 
 
-def route(now: float, keys: Keys, ticket: Ticket, gate: ServerGate) -> bool:
+def route(now: float, keys: Keys, ticket: Ticket, gate: PartyGate) -> bool:
     """Move a request to its endpoint's gate, if it has one. Returns false if it must await a trial."""
     endpoints = gate.endpoints
     if endpoints is None or endpoints.stop is None:
         return True
-    host = gate.server
+    host = gate.outer
     name = endpoints.name_for(now, ticket.terms.endpoint)
     if name is None:
         return True
     if endpoints.needs_trial(name):
-        if host.credentials.are_endpoints_one:
+        if host.are_endpoints_one:
             return True
         if endpoints.trial is not None:
             return False
         endpoints.trial = ticket
         ticket.terms.trial_for = gate
-    assert isinstance(gate.name, Party)
     keys.move(ticket, keys.party_of(host, gate.name._replace(endpoint=name)))
     return True
 
 
-def note_served(now: float, ticket: Ticket, gate: ServerGate, outcome: Outcome) -> None:
-    host = gate.server
+def note_served(now: float, ticket: Ticket, gate: PartyGate, outcome: Outcome) -> None:
+    host = gate.outer
     host.latest_party = gate
-    host.credentials.refused = None
+    host.refused = None
     endpoints = gate.endpoints
     if outcome.quotas or endpoints is None or ticket.terms.endpoint not in endpoints.served:
         note_reply(now, ticket, gate, outcome)
 
 
-def note_reply(now: float, ticket: Ticket, gate: ServerGate, outcome: Outcome) -> None:
+def note_reply(now: float, ticket: Ticket, gate: PartyGate, outcome: Outcome) -> None:
     """Take in what a request's reply says of its endpoint."""
     endpoint = ticket.terms.endpoint
     is_refused = outcome.kind in (Kind.REFUSED, Kind.EXHAUSTED)
     if ticket.terms.trial_for is not None:
         end_trial(ticket, is_served=outcome.kind is Kind.SUCCEEDED)
-        gate.server.credentials.are_endpoints_one |= is_refused
+        gate.outer.are_endpoints_one |= is_refused
     endpoints = gate.endpoints
     if endpoints is None:
         return
@@ -69,8 +70,7 @@ def note_reply(now: float, ticket: Ticket, gate: ServerGate, outcome: Outcome) -
 def end_trial(ticket: Ticket, *, is_served: bool) -> None:
     stopped = ticket.terms.trial_for
     ticket.terms.trial_for = None
-    assert stopped is not None and stopped.endpoints is not None and ticket.gate is not None
-    assert isinstance(ticket.gate.name, Party)
+    assert stopped is not None and stopped.endpoints is not None and isinstance(ticket.gate, PartyGate)
     stopped.endpoints.trial = None
     if is_served:
         stopped.endpoints.apart.add(ticket.gate.name.endpoint or ANY_OTHER_ENDPOINT)
@@ -80,53 +80,49 @@ def end_trial(ticket: Ticket, *, is_served: bool) -> None:
 # Credentials
 
 
-def gate_refused(keys: Keys, grant: Grant, gate: ServerGate, outcome: Outcome, may_move: bool) -> ServerGate:
+def gate_refused(keys: Keys, grant: Grant, gate: PartyGate, outcome: Outcome, may_move: bool) -> ServerGate:
     """Whose limit a refused request has met: its party's, or its host's."""
-    host = gate.server
+    host = gate.outer
     claimed = grant.ticket.terms.party
     assert claimed is not None
     is_final = outcome.kind is Kind.EXHAUSTED or (outcome.wait or 0) > LONG_STOP
-    is_among_strangers = isinstance(gate.name, Party) and gate.name.credential != claimed.credential
+    is_among_strangers = gate.name.credential != claimed.credential
     if is_final and is_among_strangers and may_move:
         gate = keys.party_of(host, claimed)
         keys.move(grant.ticket, gate)
     if outcome.kind is Kind.EXHAUSTED or gate.endpoints is None:
         return gate
 
-    other, refused_at_serial = host.credentials.refused or (gate, 0)
-    assert isinstance(other, ServerGate)
-    if other is gate or not isinstance(other.name, Party) or other.name.model != claimed.model:
+    other, refused_at_serial = host.refused or (gate, 0)
+    if other is gate or not isinstance(other, PartyGate) or other.name.model != claimed.model:
         return gate
-    is_other_held = other.health.state is not HEALTHY or other.cooldown_until > grant.entered_at
+    is_other_held = other.is_held() or other.cooldown_until > grant.entered_at
     is_first_call = not gate.health.has_answered and grant.serial > refused_at_serial
     return host if is_other_held and is_first_call else gate
 
 
-def note_refused(now: float, gate: ServerGate, latest_serial: int) -> None:
+def note_refused(now: float, host: HostGate, gate: ServerGate, latest_serial: int) -> None:
     """The first party to be refused stays on record for as long as it is stuck."""
-    credentials = gate.server.credentials
-    first = credentials.refused[0] if credentials.refused else None
-    if not (isinstance(first, ServerGate) and first.is_stuck(now)):
-        credentials.refused = gate, latest_serial
+    if host.refused is None or not host.refused[0].is_stuck(now):
+        host.refused = gate, latest_serial
 
 
 # Hosts
 
 
 def gate_of_host(
-    keys: Keys, ticket: Ticket, main: ServerGate, outcome: Outcome, is_first: bool
+    keys: Keys, ticket: Ticket, main: KeylessGate, outcome: Outcome, is_first: bool
 ) -> ServerGate:
     """For a task with no key that has failed."""
     hosts = main.hosts
-    assert hosts is not None
     if is_first:  # Or a dead host's retries would soon be most of the replies.
         hosts.note_reply(outcome.host)
     is_refused = outcome.kind is Kind.REFUSED
     if is_refused:
-        remember(hosts.served, outcome.host, hosts.served.get(outcome.host, 0))
+        hosts.note_served(outcome.host, 0)
     is_about_limits = is_refused and (outcome.status != 503 or not main.is_held())
     if hosts.speaks_for_all(outcome.host) if is_about_limits else hosts.stops_all(outcome.host):
-        main.health.has_answered = hosts.has_answered(outcome.host)
+        main.health.note_answered(hosts.has_answered(outcome.host))
         return main
     stray = keys.stray_of(main, outcome.host)
     keys.move(ticket, stray)

@@ -12,6 +12,7 @@ from collections import deque
 
 from .gates import ServerGate
 from .lane import Lane
+from .parties import PartyGate
 from .reporter import Reporter
 
 MOST_STUCK_TASKS = 10_000
@@ -71,6 +72,6 @@ def _is_stuck(now: float, gate: ServerGate) -> bool:
 
 
 def _has_another_endpoint(now: float, gate: ServerGate) -> bool:
-    if gate.endpoints is None or gate.outer is None or gate.outer.credentials.are_endpoints_one:
+    if not isinstance(gate, PartyGate) or gate.outer.are_endpoints_one or gate.outer.is_held():
         return False
-    return not gate.outer.is_held() and gate.endpoints.has_another(now)
+    return gate.has_another_endpoint(now)

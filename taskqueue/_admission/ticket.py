@@ -14,7 +14,7 @@ from .._values.retry import Retry
 from .gates import KeyGate, ServerGate, Site
 from .health import History
 from .line import Line
-from .parties import Party
+from .parties import Party, PartyGate
 
 NO_RETRY = Retry(0)
 
@@ -118,7 +118,7 @@ class Terms:
     is_repeatable: bool = False
 
     is_borrowing: bool = False
-    trial_for: ServerGate | None = None  # It tests whether that gate's stop holds for its endpoint too.
+    trial_for: PartyGate | None = None  # It tests whether that gate's stop holds for its endpoint too.
     charge: Charge | None = None  # If it has taken over its parent's cost.
     to_refund: Sequence[Permit] = ()  # Its parent's permits of the limits that it has yet to reach.
 

@@ -27,7 +27,7 @@ class Waits(WaitListener, Protocol):
     def note_await_of_idle(self) -> None: ...
 
 
-class Owner(Protocol):
+class OwningQueue(Protocol):
     """The queue, as a task sees it. Its lock guards the task, which has none of its own."""
 
     name: str
@@ -47,7 +47,7 @@ class Task(LeanFuture[T]):
     _value: Any  # The result, the `Raised`, or the reason for cancelling.
     _attempts: int
 
-    def __init__(self, owner: Owner, job: Job | None = None) -> None:
+    def __init__(self, owner: OwningQueue, job: Job | None = None) -> None:
         self._owner = owner
         self._job = job
         self._status: int = UNSETTLED
@@ -232,7 +232,7 @@ class Task(LeanFuture[T]):
 class Latch(Task[Any]):
     """A future with no job behind it: the queue becoming idle, room for a blocked job, or a signal."""
 
-    def __init__(self, owner: Owner, goal: Goal) -> None:
+    def __init__(self, owner: OwningQueue, goal: Goal) -> None:
         super().__init__(owner)
         self._awaited = goal
 
@@ -280,7 +280,7 @@ class HiddenTask(Task[T]):
 
     __slots__ = ("_future", "_loop")
 
-    def __init__(self, owner: Owner, job: Job) -> None:
+    def __init__(self, owner: OwningQueue, job: Job) -> None:
         Task.__init__(self, owner, job)
         self._loop: asyncio.AbstractEventLoop = job.loop
         self._future: asyncio.Future[T] | None = None

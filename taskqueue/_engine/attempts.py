@@ -7,7 +7,7 @@ from typing import Any
 
 from .._admission import refunds
 from .._api.settings import Settings
-from .._api.task import Latch, Owner
+from .._api.task import Latch, OwningQueue
 from .._limits.interface import Cost
 from .._runners.loops import Loops, OnLoop
 from .._scheduling import controls, short_cut
@@ -20,7 +20,7 @@ from .lock import QueueLock
 
 
 class Attempts:
-    def __init__(self, owner: Owner, settings: Settings, lock: QueueLock, scheduler: Scheduler) -> None:
+    def __init__(self, owner: OwningQueue, settings: Settings, lock: QueueLock, scheduler: Scheduler) -> None:
         self.name = settings.name
         self.read: Callable[..., Any] = lock.read
         self.loops = Loops(self)

@@ -10,7 +10,7 @@ from .._support.checks import Duration
 from .._time.clock import NEVER
 from .._values.failure import On, check_on
 from .._values.outcome import Outcome
-from .interface import Demand, Limit, Limiter, Owner, Permit, Status
+from .interface import Demand, Limit, Limiter, OwningGate, Permit, Status
 from .pacer import Pacer
 from .strategies import Decision, Observation, Strategy, aimd, linear
 
@@ -93,7 +93,7 @@ class AdaptiveRate(Limit):
     def starts_per_second(self) -> float:
         return self.max / self.per
 
-    def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter:
+    def limiter(self, owner: OwningGate, together: tuple[Limit, ...]) -> Limiter:
         return (_SettledPacer if self.timing == "settled" else _IntervalPacer)(self, owner)
 
 
@@ -102,7 +102,7 @@ class _AdaptivePacer(Pacer):
 
     hears_refusals = True
 
-    def __init__(self, limit: AdaptiveRate, owner: Owner) -> None:
+    def __init__(self, limit: AdaptiveRate, owner: OwningGate) -> None:
         super().__init__(limit.max, limit.per, 0, None)
         self.on = limit.on
         self._limit = limit
@@ -199,7 +199,7 @@ class _IntervalPacer(_AdaptivePacer):
 class _SettledPacer(_AdaptivePacer):
     """Collects the attempts that begin in one interval, and decides when the last has ended."""
 
-    def __init__(self, limit: AdaptiveRate, owner: Owner) -> None:
+    def __init__(self, limit: AdaptiveRate, owner: OwningGate) -> None:
         super().__init__(limit, owner)
         self._unsettled: set[Permit] | None = None  # `None` between two collections.
 

@@ -11,7 +11,7 @@ from .._values.failure import On, check_on
 from .finder import Finder, Start
 from .finder_rate import HIGHEST_RATE
 from .finder_slots import FIRST_SLOTS
-from .interface import Demand, Limit, Limiter, Owner, Permit, Status
+from .interface import Demand, Limit, Limiter, OwningGate, Permit, Status
 from .window import Window
 
 
@@ -44,7 +44,7 @@ class AutoRate(Limit):
     def is_for_each_party(self) -> bool:
         return self.max is None
 
-    def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter:
+    def limiter(self, owner: OwningGate, together: tuple[Limit, ...]) -> Limiter:
         """It also does the work of an `AutoConcurrency` beside it, as a refusal may be either's."""
         slots = _most_slots_among(together)
         if self.max is None:
@@ -58,7 +58,7 @@ class RateBelowGiven(AutoRate):
 
     given: float = HIGHEST_RATE
 
-    def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter:
+    def limiter(self, owner: OwningGate, together: tuple[Limit, ...]) -> Limiter:
         return Finder(owner, HIGHEST_RATE, _most_slots_among(together), given_rate=self.given)
 
 
@@ -90,7 +90,7 @@ class AutoConcurrency(Limit):
     def spare_slots(self) -> int:
         return min(FIRST_SLOTS, most_slots(self))
 
-    def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter | None:
+    def limiter(self, owner: OwningGate, together: tuple[Limit, ...]) -> Limiter | None:
         if any(isinstance(limit, AutoRate) for limit in together):
             return None
         finder = Finder(owner, None, most_slots(self))
@@ -123,7 +123,7 @@ class _BoundedFinder(Finder):
 
     def __init__(
         self,
-        owner: Owner,
+        owner: OwningGate,
         most_rate: float,
         most_slots: int | None,
         on: On | None,

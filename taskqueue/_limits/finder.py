@@ -3,13 +3,14 @@
 - A refusal that follows the number in flight lowers a ceiling on the slots. Any other goes to the rate.
   Until a test has confirmed that ceiling, both are lowered.
 - A timeout that comes with load, or a full pool in the client, lowers a second ceiling.
-- Timeouts, a gateway's errors and slow 503s are not about load while a call that went alone gets them too.
+- What `finder_trouble.py` takes for trouble goes to none of them.
 - The durations of successes tell whether more slots would help.
 
 The slots in force are the fewest that these allow. Starts are counted, and their costs are ignored.
 """
 
 from collections.abc import Callable
+from copy import copy
 from threading import Thread
 
 from .._time.clock import NEVER
@@ -18,13 +19,13 @@ from .._values.outcome import Kind, Outcome, Quota
 from .adaptive import REMEMBER_FOR
 from .finder_rate import FIRST_RATE, LONGEST_SHUT_GAP, RateEstimator
 from .finder_slots import CapDetector, Ceiling, QueueEstimator, Round
-from .interface import CATCH_UP, Demand, Found, Limiter, Owner, Permit, Status
+from .finder_trouble import OVERLOAD, USUAL_ROUND_TRIP, Sign, Trouble, may_be_sickness, sign_of
+from .interface import CATCH_UP, Demand, Found, Limiter, OwningGate, Permit, Status
 
 # A start counts as accepted once its refusal is overdue, since its success may take far longer.
 OVERDUE = 1.5  # Times what a refusal takes.
 FIRST_OVERDUE = 1.0  # Seconds, until a refusal has been timed.
 SLOWEST_REFUSAL = 2.0  # Seconds. A slower one is counted as this.
-USUAL_ROUND_TRIP = 0.5  # Seconds. What a call takes beyond this is the server's work, which a refusal skips.
 LONGEST_PROBE_GAP = 10.0  # Between calls to a server in trouble. Much more than that was idle time.
 SPARE_RATE = 3  # The rate stops growing at this many times what the calls in flight can use.
 MOST_REFUNDS = 512  # Enough to refill all the slots at once.
@@ -36,9 +37,6 @@ QUEUE_SEEN = 1.25  # Times the quickest calls.
 # Shares of the level that failed. A server goes on working at what timed out, and needs more relief.
 SLOTS_AFTER_TIMEOUT = 0.6
 SLOTS_AFTER_FULL_POOL = 0.85
-SICK_FOR = 60.0  # Seconds after a sign of trouble that is not about load.
-
-_OVERLOAD = (Kind.TIMED_OUT, Kind.UNREACHABLE)
 
 
 class Start(Permit):
@@ -51,11 +49,14 @@ class Start(Permit):
         "is_answered",
         "is_counted",
         "is_paced",
+        "is_vague",
         "is_void",
         "level",
         "round",
         "wait",
     )
+
+    is_vague: bool  # Its refusal may as well have been trouble.
 
     def __init__(self, limiter: Limiter, now: float, gap: float, busy_at: float, level: int) -> None:
         self.limiter = limiter
@@ -83,7 +84,7 @@ class Finder(Limiter):
 
     def __init__(
         self,
-        owner: Owner,
+        owner: OwningGate,
         most_rate: float | None,
         most_slots: int | None,
         on: On | None = None,
@@ -99,6 +100,7 @@ class Finder(Limiter):
         self._queue = QueueEstimator(most_slots) if most_slots else None
         self._detector = CapDetector()
         self._cap = Ceiling()
+        self._cap_before = Ceiling()  # As it was before the latest run of refusals.
         self._overload = Ceiling()
         self.rate = self._pace.rate if self._pace else None
         self.slots = self._queue.slots if self._queue else NEVER
@@ -112,11 +114,8 @@ class Finder(Limiter):
         self._timeouts = 0.0
         self._succeeded_at = -NEVER
         self._is_rate_cleared = False  # Something else has proved to explain what lowered the rate.
-        self._has_been_refused = False  # In so many words, rather than by a timeout or a gateway's error.
         self._is_last_void = False
-        self._sick_until = -NEVER
-        self._late_refusals_began = -NEVER
-        self._late_refusal_at = -NEVER
+        self._trouble = Trouble()
 
     @property
     def gap(self) -> float:
@@ -212,39 +211,31 @@ class Finder(Limiter):
         # A 404 is the server doing its job. Other failures are no reason to go faster: it may be sick.
         start.is_paced &= kind is Kind.FAILED and outcome.status is not None
         has_queued = queue is not None and self._has_queued(start, outcome, queue)
-        may_be_sickness = self._may_be_sickness(outcome)
-        if may_be_sickness and start.is_alone and not has_queued and self.on is None:
-            self._sick_until = now + SICK_FOR
-            self._is_rate_cleared |= not self._has_been_refused
-        if may_be_sickness and now < self._sick_until:
+        trouble = self._trouble
+        sign = sign_of(outcome) if self.on is None else Sign.PLAIN
+        is_outranked = trouble.has_plainer_sign(sign, start.busy_at)
+        is_refusal = self in outcome.refused_by
+        is_lone = start.is_alone and not has_queued and sign is not Sign.PLAIN
+        if is_lone and may_be_sickness(outcome, self._success_takes):
+            trouble.note_lone_failure(sign, now)
+            self._is_rate_cleared |= not is_outranked
+        if trouble.is_sick(sign, now):
             start.is_void = True
         elif queue is not None and (kind is Kind.CLIENT_BUSY or has_queued):
             # A server that is overloaded serves others meanwhile.
             if kind is Kind.CLIENT_BUSY or self._succeeded_at > start.at:
                 self._record_overload(start, kind, queue, now)
-        elif any(map(self._is_explained_by, outcome.quotas)) or self._may_be_a_blip(start, outcome, now):
+        elif any(map(self._is_explained_by, outcome.quotas)) or (
+            is_refusal and start.is_counted and trouble.may_be_a_blip(start.at, now)
+        ):
             start.is_void = True
-        elif self in outcome.refused_by:
-            self._has_been_refused |= not may_be_sickness
-            self._record_refusal(start, outcome, now)
-        elif kind in _OVERLOAD and self.on is None:
+        elif is_refusal or sign is Sign.OVERLOAD:
             # A connection that fails, or a call that times out all alone, is no sign of going too fast.
-            start.is_void = outcome.status is None and (kind is Kind.UNREACHABLE or start.level == 1)
+            has_no_reply = not is_refusal and outcome.status is None
+            start.is_void = is_outranked or (has_no_reply and (kind is Kind.UNREACHABLE or start.level == 1))
+            start.is_vague = sign is not Sign.PLAIN
+            trouble.note_refusal(sign, start.busy_at)
             self._record_refusal(start, outcome, now)
-
-    def _may_be_sickness(self, outcome: Outcome) -> bool:
-        """A bare 503 is how some servers limit calls, but those do not first spend time on the work."""
-        is_slow = outcome.duration > max(USUAL_ROUND_TRIP, self._success_takes / 2)
-        return outcome.kind in _OVERLOAD or (outcome.status == 503 and not outcome.wait and is_slow)
-
-    def _may_be_a_blip(self, start: Start, outcome: Outcome, now: float) -> bool:
-        """A limit refuses promptly. Late refusals count only from calls that began after the first came."""
-        if not (start.is_counted and self in outcome.refused_by):
-            return False
-        if now - self._late_refusal_at > SICK_FOR:
-            self._late_refusals_began = now
-        self._late_refusal_at = now
-        return start.at < self._late_refusals_began
 
     def _is_explained_by(self, quota: Quota) -> bool:
         """It is used up, or too low for a large call. It is no help unless it says when there is more."""
@@ -254,7 +245,7 @@ class Finder(Limiter):
     def _has_queued(self, start: Start, outcome: Outcome, queue: QueueEstimator) -> bool:
         """A gateway's error that comes back as quickly as a success is a refusal by another name."""
         usual = min(self._success_takes, QUEUE_SEEN * queue.quickest) or USUAL_ROUND_TRIP
-        return outcome.kind in _OVERLOAD and start.level > 1 and outcome.duration > usual
+        return outcome.kind in OVERLOAD and start.level > 1 and outcome.duration > usual
 
     def _record_overload(self, start: Start, kind: Kind, queue: QueueEstimator, now: float) -> None:
         is_news = self._overload.is_news(start.at)
@@ -320,20 +311,30 @@ class Finder(Limiter):
             self._owner.rate_changed(old or 0, pace.rate, 1.0, self._on_change)
 
     def _count_refusal(self, start: Start, wait: float, now: float) -> None:
-        cap = self._cap
-        was_confirmed = self._cap.is_confirmed
-        if self._queue is not None and self._detector.explains(start.level):
-            calls_lost = 1 + start.level * wait / max(self._success_takes, wait, CATCH_UP)
-            cap.failed(start.level, start.level - 1, start.at, now, calls_lost)
-            cap.passed(cap.slots)
-            self._update_slots()
-            if cap.is_confirmed:
-                self._is_rate_cleared |= not was_confirmed
-                return
+        if self._queue is not None and self._is_explained_by_cap(start, wait, now):
+            return
         self._is_rate_cleared = False
         if self._pace is not None and not start.is_void:
             self._is_pacing = True
-            self._pace.refused(start.busy_at, wait)
+            self._pace.refused(start.busy_at, wait, start.is_vague)
+
+    def _is_explained_by_cap(self, start: Start, wait: float, now: float) -> bool:
+        """Moves the ceiling, and returns whether that is sure to be what the call met."""
+        cap = self._cap
+        was_confirmed = cap.is_confirmed
+        if self._detector.since_refusal:
+            self._cap_before = copy(cap)
+        if not self._detector.explains(start.level):
+            if start.level == 1:  # It refuses with nothing in flight, so this run was not about a cap.
+                self._cap = copy(self._cap_before)
+                self._update_slots()
+            return False
+        calls_lost = 1 + start.level * wait / max(self._success_takes, wait, CATCH_UP)
+        cap.failed(start.level, start.level - 1, start.at, now, calls_lost)
+        cap.passed(cap.slots)
+        self._update_slots()
+        self._is_rate_cleared |= cap.is_confirmed and not was_confirmed
+        return cap.is_confirmed
 
     def _update_slots(self) -> None:
         assert self._queue is not None

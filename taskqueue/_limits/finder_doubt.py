@@ -38,6 +38,8 @@ class Doubt:
 
     def floor(self, spell: Spell) -> float:
         """Returns the rate to go back to, or 0 if the spell is to be believed."""
+        if not spell.average:  # Nothing could fall below that.
+            return 0.0
         if spell.at < self._floor_until and spell.average > CLEAR_CHANGE * self._lowest:
             return self._rate_before
         has_fallen = CLEAR_CHANGE * spell.average < self._lowest

@@ -9,7 +9,8 @@ The rate goes round a cycle, much as in TCP's CUBIC:
    and again. The more the refusals cost, and the less the new limit surprised, the slower that goes.
 
 The first ramp-up is the same probe, on top of a limit of 0. A server that stays shut for long has a long
-window, and then only the average counts. But it may have been down, so that has to happen twice.
+window, and then only the average counts. But it may have been down, so that has to happen twice. If its
+refusals are *vague*, as a bare 503 is, it most likely was down, so that takes three times with one count.
 """
 
 import math
@@ -49,7 +50,9 @@ FEWEST_STARTS = 10
 RECENT_SECONDS = 1.0
 RECENT_CALLS = 16
 LONG_SHUT = 2.5  # Seconds. No limit that counts by the second is shut for so long, even with rounding.
+LONG_SHUT_IF_VAGUE = 1.2  # Those name no wait, so nothing is rounded.
 ALIKE = 1.5  # Counts within this factor of each other are the same window's.
+ALIKE_IF_VAGUE = 1.1
 DOUBLINGS_PER_WINDOW = 3  # So the probe takes a window to reach the limit.
 USUAL_WINDOW = 60.0  # A first long shut counts for no more than this, and a far longer wait for nothing.
 # While the server is shut, a start waits this share of the time so far, up to so many seconds.
@@ -64,6 +67,7 @@ class Shut:
     began: float
     latest: float  # The start that was last refused.
     wait: float = 0.0  # What the server last asked for.
+    is_vague: bool = True
 
 
 class RateEstimator:
@@ -87,6 +91,7 @@ class RateEstimator:
         # The time, and the calls so far, at the last measurement and at the end of the last long shut.
         self._measured = self._long_shut_ended = (0.0, 0)
         self._last_window = (0, 0.0)  # The calls accepted before that shut, and its length.
+        self._was_alike = False  # Those were like the ones before them.
 
     def accepted(self, at: float, is_paced: bool, round_trip: float) -> None:
         """`is_paced` says that only the rate held the call back. `round_trip` is what a refusal takes."""
@@ -117,7 +122,7 @@ class RateEstimator:
                 self.rate = rate
         self.gap = 1 / self.rate
 
-    def refused(self, at: float, wait: float = 0.0) -> None:
+    def refused(self, at: float, wait: float = 0.0, is_vague: bool = False) -> None:
         """`wait` is the cooldown that the server asked for. The caller obeys it."""
         shut = self.shut
         if shut is None:
@@ -127,6 +132,7 @@ class RateEstimator:
         self._refusals += 1
         shut.latest = max(shut.latest, at)
         shut.wait = wait or shut.wait
+        shut.is_vague &= is_vague
         self.gap = max(1 / self.rate, min(SHUT_GAP_SHARE * (at - shut.began), LONGEST_SHUT_GAP))
 
     def retract(self) -> None:
@@ -170,7 +176,8 @@ class RateEstimator:
         probe = self._probe
         if self.limit:
             self._probe = FIRST_PROBE * self.limit
-        if shut.latest + shut.wait - shut.began > LONG_SHUT + 1 / self.rate:
+        longest_short = LONG_SHUT_IF_VAGUE if shut.is_vague else LONG_SHUT + 1 / self.rate
+        if shut.latest + shut.wait - shut.began > longest_short:
             self._measure_window(shut, at, probe)
         else:
             self._measure(shut, at)
@@ -201,14 +208,17 @@ class RateEstimator:
         calls = self._calls - calls_before
         length = at - shut.began
         calls_then, length_then = self._last_window
-        is_window = calls_then / ALIKE <= calls <= calls_then * ALIKE and length <= 2 * length_then
+        alike = ALIKE_IF_VAGUE if shut.is_vague else ALIKE
+        is_alike = calls_then / alike <= calls <= calls_then * alike and length <= 2 * length_then
+        is_window = is_alike and (self._was_alike or not shut.is_vague)
+        self._was_alike = is_alike
         is_refuted = calls < self._window_calls / ALIKE
         refused_share = self._refused_share()
         self._long_shut_ended = at, self._calls
         self._last_window = calls, length
         self._measured = at, self._calls
         self._refusals = 0
-        if self.limit and not (is_window or is_refuted):
+        if (self.limit or shut.is_vague) and not (is_window or is_refuted):
             if not self._window_calls:
                 self._probe = probe
             return
@@ -251,7 +261,9 @@ class RateEstimator:
         lost = max(0.0, at - shut.began - 1 / self.rate)
         thrifty = DOUBLING_PER_SECOND_LOST * lost + CALLS_PER_DOUBLING / limit
         moved_by = min(abs(math.log(limit / before)), 1) if before else 1
-        self._doubling = min(thrifty, SLOWEST_DOUBLING) / (1 + moved_by / SURPRISE)
+        doubling = min(thrifty, SLOWEST_DOUBLING) / (1 + moved_by / SURPRISE)
+        is_same_window = self._window_calls and moved_by < SURPRISE  # It can be tested no sooner than before.
+        self._doubling = max(doubling, self._doubling) if is_same_window else doubling
         self._last_lost = min(lost, RECENT_SECONDS)
         self._noise.limit_measured(limit, min(average, limit), was_probing=self.rate > before)
         self.limit = limit

@@ -4,6 +4,8 @@ A call's *level* is the number that were in flight once it had started, itself i
 """
 
 import math
+from collections import deque
+from itertools import islice
 
 from .._time.clock import NEVER
 
@@ -17,7 +19,7 @@ class CapDetector:
     one before it above those since. Under a rate, it is time that lets a call in, at any level.
     """
 
-    __slots__ = ("_levels", "_refused_level", "_since_refusal")
+    __slots__ = ("_levels", "_refused_level", "since_refusal")
 
     RECENT_TURNS = 4  # Of all the slots. Over less, any rise in the level would look like a new height.
     FEWEST_CALLS = 32
@@ -25,27 +27,25 @@ class CapDetector:
     EXCEPTIONS = 0.2  # Calls in transit count for us and not for the server, which blurs the line.
 
     def __init__(self) -> None:
-        self._levels: list[int] = []
-        self._refused_level = self._since_refusal = 0
+        self._levels: deque[int] = deque(maxlen=self.MOST_CALLS)
+        self._refused_level = self.since_refusal = 0
 
     def accepted(self, level: int) -> None:
         self._levels.append(level)
-        self._since_refusal += 1
-        if len(self._levels) > 2 * self.MOST_CALLS:
-            del self._levels[: self.MOST_CALLS]
+        self.since_refusal += 1
 
     def explains(self, level: int) -> bool:
         previous = self._refused_level
-        since = self._since_refusal
+        since = self.since_refusal
         if not since and level < previous:
             return False  # Fewer in flight did not help.
         self._refused_level = level
-        self._since_refusal = 0
+        self.since_refusal = 0
         recent = max(self.FEWEST_CALLS, self.RECENT_TURNS * level)
         return self._is_above(previous, since) and self._is_above(level, recent)
 
     def _is_above(self, level: int, calls: int) -> bool:
-        accepted = self._levels[-min(calls, self.MOST_CALLS) :] if calls else []
+        accepted = list(islice(reversed(self._levels), calls))
         return level > 1 and sum(each >= level for each in accepted) <= self.EXCEPTIONS * len(accepted)
 
 

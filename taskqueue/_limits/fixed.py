@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from .._support import checks
 from .._support.checks import Duration
 from .._time.clock import NEVER
-from .interface import Limit, Limiter, Owner
+from .interface import Limit, Limiter, OwningGate
 from .pacer import Pacer
 
 
@@ -42,7 +42,7 @@ class Rate(Limit):
     def starts_per_second(self) -> float:
         return self.count / self.per if self.unit is None else NEVER
 
-    def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter:
+    def limiter(self, owner: OwningGate, together: tuple[Limit, ...]) -> Limiter:
         gap = self.per / self.count if self.evenly_spaced else 0
         return Pacer(self.count, self.per, gap, self.unit)
 
@@ -50,7 +50,7 @@ class Rate(Limit):
 class StartsOnly(Rate):
     """Charges every start 1, whatever its cost, as an automatic rate does."""
 
-    def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter:
+    def limiter(self, owner: OwningGate, together: tuple[Limit, ...]) -> Limiter:
         pacer = Pacer(self.count, self.per, self.per / self.count, unit="")  # No cost can name that unit.
         pacer.unnamed_cost = 1
         return pacer

@@ -98,7 +98,7 @@ class Status(NamedTuple):
     found: Found | None = None
 
 
-class Owner(Protocol):
+class OwningGate(Protocol):
     """The queue or the key, as its limiter sees it."""
 
     key: Hashable
@@ -176,7 +176,7 @@ class Limit(ABC):
         return self
 
     @abstractmethod
-    def limiter(self, owner: Owner, together: tuple["Limit", ...]) -> "Limiter | None":
+    def limiter(self, owner: OwningGate, together: tuple["Limit", ...]) -> "Limiter | None":
         """Start a count. `together` holds all rates of the queue or key, then its cap if that is a `Limit`.
 
         `None` means that the limiter of another of them keeps this count too.

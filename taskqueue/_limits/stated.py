@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from .._time.clock import NEVER
 from .._values.errors import GaveUp
 from .._values.outcome import Kind, Outcome, Quota
-from .interface import Demand, Limit, Limiter, Owner, Permit, Status
+from .interface import Demand, Limit, Limiter, OwningGate, Permit, Status
 
 OVERTAKING = 0.05  # Seconds within which calls may swap places on their way to the server.
 ROUNDING = 1.0  # Most servers give a reset in whole seconds.
@@ -39,7 +39,7 @@ class StatedQuotas(Limit):
     def is_for_each_party(self) -> bool:
         return True
 
-    def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter:
+    def limiter(self, owner: OwningGate, together: tuple[Limit, ...]) -> Limiter:
         return StatedLimiter(owner, self.longest_wait)
 
 
@@ -187,7 +187,7 @@ class Allowance:
 class StatedLimiter(Limiter):
     """Keeps one key to all the quotas that its replies state."""
 
-    def __init__(self, owner: Owner, longest_wait: float) -> None:
+    def __init__(self, owner: OwningGate, longest_wait: float) -> None:
         self._longest_wait = longest_wait
         self._allowances: dict[tuple[str | None, str], Allowance] = {}  # By host and name.
         self._in_force: list[Allowance] = []

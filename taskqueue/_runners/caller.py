@@ -7,7 +7,7 @@ from .._scheduling.job import Attempt, Runner
 from .loops import OnLoop
 
 
-class Caller(Protocol):
+class WaitingCaller(Protocol):
     thread: int
 
     def _grant(self, attempt: Attempt) -> bool:
@@ -19,10 +19,10 @@ class Caller(Protocol):
 class CallingThreads(Runner):
     def __init__(self) -> None:
         super().__init__()
-        self.callers: dict[Attempt, Caller] = {}  # Each removes itself when it gives its slot back.
+        self.callers: dict[Attempt, WaitingCaller] = {}  # Each removes itself when it gives its slot back.
 
     def start(self, attempt: Attempt) -> bool:
-        caller: Caller = attempt.ticket.task  # type: ignore[assignment]
+        caller: WaitingCaller = attempt.ticket.task  # type: ignore[assignment]
         self.callers[attempt] = caller
         return caller._grant(attempt)
 

@@ -20,7 +20,7 @@ from .._values.outcome import PLAIN_SUCCESS, Outcome
 from . import states
 from .job import Attempt, Job, Runner
 from .lifecycle import OPEN, Lifecycle
-from .owner import Owner
+from .owner import TicketOwner
 from .replies import NOTHING_TO_START, REFUSED, Reply
 from .stall import StallWatch
 from .states import (
@@ -37,7 +37,7 @@ from .states import (
 )
 
 
-class Jobs(Owner[Job]):
+class Jobs(TicketOwner[Job]):
     grant_type: type[Grant] = Attempt
 
     def __init__(
@@ -271,25 +271,9 @@ class Jobs(Owner[Job]):
             self.cancel(now, outermost, group.stop_reason)
             self.cancel(now, ticket, group.stop_reason)
 
-    def give_way(self, now: float, attempt: Attempt, request: Grant, outcome: Outcome) -> None:
-        """Free the slot of a task whose request keeps failing, if that task is safe to run again."""
-        job = attempt.ticket
-        terms = job.terms
-        is_whole_task = not terms.is_call and terms.parent is None
-        is_safe = not attempt.has_side_effects and attempt.guard is not None and not attempt.guard.has_inputs
-        if job.state is not RUNNING or not (is_whole_task and is_safe and terms.has_default_retry):
-            return
-        assert request.history is not None
-        request.history.has_given_way = True
-        attempt.history = request.history
-        attempt.is_retried = True
-        attempt.retry_in = request.retry_in
-        for counters in failures.counters_of(self.admission, job):
-            counters.failed += 1
-            counters.retried += 1
-        self.reporter.retrying(attempt, outcome, now)
+    def stop_to_retry(self, job: Job, reason: str) -> None:
         job.state = states.RETRY[job.state]
-        self._stop(job, "it gave way to another task, and will be run again", True)
+        self._stop(job, reason, True)
 
     def _interrupt(self, ticket: Job) -> None:
         assert ticket.grant is not None

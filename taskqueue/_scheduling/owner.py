@@ -17,7 +17,7 @@ from .states import CANCELLED, RAISED, RETURNED
 T = TypeVar("T", bound=Ticket)
 
 
-class Owner(ABC, Generic[T]):
+class TicketOwner(ABC, Generic[T]):
     """Owns the tickets of one lane."""
 
     def __init__(

@@ -23,7 +23,7 @@ def repair_after_interrupt(
     jobs = scheduler.jobs
     scheduler.lifecycle.tell_admission(now)
     admission.sites.update(sites)
-    waiting = recount(admission)
+    waiting = recount(admission, now)
     for ticket in waiting:
         if isinstance(ticket, Job):
             ticket.state = WAITING

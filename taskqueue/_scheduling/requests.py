@@ -6,20 +6,21 @@ add -> (admission) -> begin -> enter -> record -> release, and round again if `r
 from functools import partial
 from typing import Protocol
 
-from .._admission import failures, probes
+from .._admission import failures
 from .._admission.gates import ServerGate, Site
 from .._admission.health import FAILURES_TO_HOLD, LONGEST_GAP, Health
 from .._admission.ticket import Grant, Promise, Terms, Ticket
 from .._values.errors import TaskTimeout
 from .._values.outcome import Kind, Outcome
-from .job import Attempt, Job
+from .giving_way import give_way_if_due
+from .job import Job
 from .jobs import Jobs
 from .lifecycle import OPEN
-from .owner import Owner, unsent
+from .owner import TicketOwner, unsent
 from .states import RAISED, RETURNED
 
 
-class Sender(Promise, Protocol):
+class WaitingSender(Promise, Protocol):
     """The caller that waits to send a request."""
 
     thread: int
@@ -39,7 +40,7 @@ class Request(Ticket):
     __slots__ = ("longest_hold", "made_at", "thread")
 
     is_request = True
-    task: Sender | None
+    task: WaitingSender | None
     made_at: float
     thread: int  # That of its sender.
 
@@ -54,11 +55,11 @@ class Request(Ticket):
         self.deadline_timer = None
 
 
-class Requests(Owner[Request]):
+class Requests(TicketOwner[Request]):
     grant_type = Grant
     tasks: Jobs
 
-    def add(self, now: float, request: Request, sender: Sender, site: Site) -> None:
+    def add(self, now: float, request: Request, sender: WaitingSender, site: Site) -> None:
         request.task = sender
         request.site = site
         request.made_at = now
@@ -104,11 +105,8 @@ class Requests(Owner[Request]):
             self.settle(now, request, RETURNED, None)
         elif not failures.judge(self.admission, now, grant, outcome, self.lifecycle.allows_retries):
             self.fail(now, request, outcome.error, outcome, interrupt=False)
-        elif isinstance(parent := request.terms.parent, Attempt):
-            tasks = self.admission.tasks
-            slots = self.admission.task_slots.for_scouts()
-            if probes.should_give_way(now, grant, request.made_at - parent.entered_at, tasks, slots):
-                self.tasks.give_way(now, parent, grant, outcome)
+        else:
+            give_way_if_due(self.tasks, now, grant, request.made_at, outcome)
         return grant.is_retried
 
     def record_headers(self, now: float, request: Request, success: Outcome) -> None:
@@ -202,12 +200,12 @@ class Requests(Owner[Request]):
         health = _held(ticket)
         if ticket.longest_hold is not None and health is not None:
             self.expiries.set(
-                now + ticket.longest_hold, partial(self._lose_patience, ticket, health.held_since)
+                now + ticket.longest_hold, partial(self._lose_patience, ticket, health.hold.since)
             )
 
     def _lose_patience(self, request: Request, held_since: float | None, now: float) -> None:
         health = _held(request)
-        if request.task is None or health is None or health.held_since != held_since:
+        if request.task is None or health is None or health.hold.since != held_since:
             return
         is_waiting = request.grant is None or request.grant.is_over
         if is_waiting and health.is_unexplained(now):

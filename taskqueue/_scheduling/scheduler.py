@@ -23,7 +23,7 @@ from .._values.errors import TaskTimeout
 from .job import Attempt, Runner
 from .jobs import Jobs
 from .lifecycle import ENDED, OPEN, Lifecycle
-from .owner import Owner
+from .owner import TicketOwner
 from .replies import CALLBACKS_ELSEWHERE
 from .requests import Requests
 from .states import RAISED
@@ -165,7 +165,7 @@ class Scheduler:
 
     # For tickets of either kind
 
-    def owner_of(self, ticket: Ticket) -> Owner[Any]:
+    def owner_of(self, ticket: Ticket) -> TicketOwner[Any]:
         return self.requests if ticket.is_request else self.jobs
 
     def cancel(self, now: float, ticket: Ticket, reason: object) -> None:

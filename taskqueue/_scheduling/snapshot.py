@@ -8,6 +8,7 @@ from typing import Any
 from .._admission.gates import Counters, KeyGate, LimitedGate, ServerGate
 from .._admission.health import GIVEN_UP
 from .._admission.lane import Lane
+from .._admission.parties import PartyGate
 from .._admission.reporter import describe_rate
 from .._admission.ticket import Group, Terms
 from .._time.clock import NEVER
@@ -168,10 +169,10 @@ def given_up(now: float, group: Group, has_untried: bool) -> GaveUp | None:
 
 
 def _refusal_of(now: float, innermost: KeyGate, has_untried: bool) -> GaveUp | None:
-    if isinstance(innermost, ServerGate) and innermost.endpoints and innermost.endpoints.has_another(now):
+    if isinstance(innermost, PartyGate) and innermost.has_another_endpoint(now):
         return None
     for gate in innermost.path:
-        if isinstance(gate, ServerGate) and gate.health.state is GIVEN_UP and gate.health.probe is None:
+        if isinstance(gate, ServerGate) and gate.health.state is GIVEN_UP and gate.health.hold.probe is None:
             # If it never answered, and every item has its own error to show that, nothing is left to tell.
             return gate.health.error() if has_untried or gate.health.has_answered else None
     try:

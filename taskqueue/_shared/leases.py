@@ -4,7 +4,7 @@ from collections.abc import Callable
 from threading import Thread
 from typing import Any
 
-from .._limits.interface import Demand, Limiter, Owner, Permit, Status
+from .._limits.interface import Demand, Limiter, OwningGate, Permit, Status
 from .._time.clock import NEVER
 from .link import Caller, Link
 
@@ -24,7 +24,7 @@ class Leases(Limiter):
 
     reason = "concurrency"
 
-    def __init__(self, count: int, owner: Owner, link: Callable[[Caller], Link]) -> None:
+    def __init__(self, count: int, owner: OwningGate, link: Callable[[Caller], Link]) -> None:
         self.slots = count
         self._owner = owner
         self._link = link(self)

@@ -9,7 +9,7 @@ from typing_extensions import Self
 
 from .._limits.automatic import AutoRate
 from .._limits.fixed import Rate
-from .._limits.interface import Limit, Limiter, Owner
+from .._limits.interface import Limit, Limiter, OwningGate
 from .._limits.parse import parse_limit
 from .._streams.journal import plain
 from .._streams.journal.classes import Classes
@@ -39,10 +39,10 @@ class _Shared(Limit):
     def check_key(self, key: Hashable) -> None:
         _digest_of(key)
 
-    def _name_for(self, owner: Owner) -> str:
+    def _name_for(self, owner: OwningGate) -> str:
         return f"{self._name}:{_digest_of(owner.key)}" if self._is_for_each_key else self._name
 
-    def _link(self, script: Script, keys: list[str], channel: str, owner: Owner, caller: Caller) -> Link:
+    def _link(self, script: Script, keys: list[str], channel: str, owner: OwningGate, caller: Caller) -> Link:
         if not self._is_for_each_key:
             hub = Hub(self._store, script, owner, channel)
             return Link(hub, keys, owner, caller, hub.id)
@@ -83,7 +83,7 @@ class SharedRateBase(_Shared):
         if sum(isinstance(other._rate, AutoRate) for other in shared) > 1:
             raise ValueError(f"rate must have at most one shared limit that is automatic, not {shared}")
 
-    def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter | None:
+    def limiter(self, owner: OwningGate, together: tuple[Limit, ...]) -> Limiter | None:
         shared = [limit for limit in together if isinstance(limit, SharedRateBase)]
         if shared[0] is not self:
             return None
@@ -105,7 +105,7 @@ class SharedConcurrencyBase(_Shared):
         twin._counted = "requests"
         return twin
 
-    def limiter(self, owner: Owner, together: tuple[Limit, ...]) -> Limiter:
+    def limiter(self, owner: OwningGate, together: tuple[Limit, ...]) -> Limiter:
         key = f"taskqueue:{self._counted}:v1:{self._name_for(owner)}"
         channel = f"taskqueue:{self._counted}:v1:{self._name}:"
         return Leases(self._count, owner, partial(self._link, "concurrency", [key], channel, owner))

@@ -11,7 +11,7 @@ from threading import Event, Lock, Thread
 from typing import Any, Protocol
 from uuid import uuid4
 
-from .._limits.interface import Owner
+from .._limits.interface import OwningGate
 from .._support.compat import start_thread
 from .._support.log import logger
 from .._support.wakeup import Wakeup
@@ -41,7 +41,7 @@ class Caller(Protocol):
 class Link:
     """Has one script run whenever its limiter asks for that, and again until it gets an answer."""
 
-    def __init__(self, hub: "Hub", keys: list[str], owner: Owner, caller: Caller, id: str) -> None:
+    def __init__(self, hub: "Hub", keys: list[str], owner: OwningGate, caller: Caller, id: str) -> None:
         self.hub = hub
         self.keys = keys
         self.owner = owner
@@ -67,7 +67,7 @@ class Hub:
     Given a `channel`, it also makes a link's call when another process rings for that.
     """
 
-    def __init__(self, store: Store, script: Script, owner: Owner, channel: str = "") -> None:
+    def __init__(self, store: Store, script: Script, owner: OwningGate, channel: str = "") -> None:
         self.id = uuid4().hex
         self.bell = channel and channel + self.id
         self.round_trip = 0.0

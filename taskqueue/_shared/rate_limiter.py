@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from .._limits.automatic import AutoRate
 from .._limits.finder_rate import FIRST_RATE, HIGHEST_RATE
 from .._limits.fixed import Rate
-from .._limits.interface import CATCH_UP, Cost, Demand, Limiter, Owner, Permit, Status
+from .._limits.interface import CATCH_UP, Cost, Demand, Limiter, OwningGate, Permit, Status
 from .._time.clock import NEVER
 from .._values.outcome import Outcome
 from .fleet_finder import REFUNDED, FleetFinder, Pace, report_of
@@ -48,7 +48,7 @@ class SharedRateLimiter(Limiter):
     """Answers "later" and asks the server, which reserves a start or says when to ask again."""
 
     def __init__(
-        self, rates: dict[str, Rate | AutoRate], owner: Owner, link: Callable[[Caller], Link]
+        self, rates: dict[str, Rate | AutoRate], owner: OwningGate, link: Callable[[Caller], Link]
     ) -> None:
         self._rates = rates
         self._limits = [describe(rate) for rate in rates.values()]

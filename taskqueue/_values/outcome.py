@@ -61,6 +61,7 @@ class Outcome:
         method: The request's method.
         status: The reply's status, or `None` if there was no reply.
         is_repeatable: Another try may succeed, and is safe.
+        never_left: The request got no connection.
         is_final: No retry may follow, whatever the user's own rule says.
         is_global: The refusal is known to hold for all the server's endpoints.
         retry_in: Seconds before another try, or `None` if there must be none.
@@ -78,6 +79,7 @@ class Outcome:
     method: str | None = None
     status: int | None = None
     is_repeatable: bool = False
+    never_left: bool = False
     is_final: bool = False
     is_global: bool = False
     retry_in: float | None = None

@@ -127,6 +127,7 @@ def fill_in(
     if meaning is None and outcome.error is not None:
         if reply is None or reply.status < 300:  # An error may name the 200 whose body broke off.
             meaning = meaning_of(outcome.error)
+            outcome.never_left = reply is None and not meaning.may_be_done
         else:
             meaning = _UNAUTHORIZED if reply.status == 401 else FINAL
     if own_rule is not None:

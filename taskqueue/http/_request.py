@@ -220,7 +220,7 @@ class _Request:
     def _record_failure(self, outcome: Outcome, result: Any) -> bool:
         """Returns whether the request is sent again. `result` is what the caller gets if not."""
         has_no_reply = outcome.error is not None and outcome.status is None
-        never_left = has_no_reply and not meaning_of(result).may_be_done
+        never_left = outcome.never_left
         self._paid_sends -= has_no_reply and not never_left
         is_left_to_sdk = self._call is not None and _sdk.retries_itself(outcome, never_left)
         is_spent = is_left_to_sdk or self._paid_sends <= 0 or was_given_up(result)

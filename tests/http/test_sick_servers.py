@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+from collections import Counter
 
 import pytest
 
@@ -45,7 +46,7 @@ def failed(errors):
 
 @pytest.mark.parametrize(
     ("up", "down", "failure", "most_seconds"),
-    [(20, 20, 503, 400), (2, 2, 503, 900), (5, 8, httpx.ConnectError, 900)],
+    [(20, 20, 503, 400), (2, 2, 503, 700), (5, 8, httpx.ConnectError, 900)],
 )
 def test_a_server_that_flaps_loses_nothing_and_is_used_while_it_is_up(up, down, failure, most_seconds):
     def answer(at, request):
@@ -70,6 +71,50 @@ def test_late_refusals_leave_the_rate_as_it_was(seed):
         return seconds
 
     assert took(trouble=6) < took(trouble=0) + 60
+
+
+def test_an_item_that_meets_many_short_outages_is_not_blamed_for_them():
+    tries = Counter()
+
+    def answer(at, request):
+        tries[number_of(request)] += 1
+        return httpx.ConnectError if number_of(request) == 40 and tries[40] <= 12 else 200
+
+    (errors, _), _ = run_attached(fetch_all(items(600)), answer, latency=1, concurrency=2)
+    assert not failed(errors)
+
+
+def test_two_outages_that_look_alike_are_not_taken_for_a_window():
+    served = []
+    down_until = 0.0
+
+    def answer(at, request):
+        nonlocal down_until
+        if at < down_until:
+            return 503
+        served.append(at)
+        down_until = at + 200 if len(served) in (5, 10) else 0
+        return 200
+
+    (errors, took), _ = run_attached(fetch_all(items(500)), answer)
+    assert not failed(errors)
+    assert took < 460
+
+
+def test_a_slow_limit_that_shows_only_in_bare_503s_is_still_found():
+    free_at = 0.0
+
+    def answer(at, request):
+        nonlocal free_at
+        if at < free_at:
+            return 503
+        free_at = at + 4
+        return 200
+
+    (errors, took), sent = run_attached(fetch_all(items(200)), answer)
+    assert not failed(errors)
+    assert took < 1.5 * 4 * 200
+    assert len(sent) < 1.5 * 200
 
 
 def test_an_outage_after_an_idle_time_loses_nothing():
