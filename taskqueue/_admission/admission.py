@@ -75,9 +75,10 @@ class Admission:
         lane.line.push(ticket)
         lane.waiting += 1
         if terms.parent is not None or terms.lenders or self.reporter.listeners:
-            self._after_lining_up(now, ticket)
+            self.note_waiting(now, ticket)
 
-    def _after_lining_up(self, now: float, ticket: Ticket) -> None:
+    def note_waiting(self, now: float, ticket: Ticket) -> None:
+        """A nested call takes over its parent's start, and may borrow its slot."""
         terms = ticket.terms
         parent = terms.parent
         ticket.queued_at = now
@@ -124,7 +125,7 @@ class Admission:
                 self._line_up_again(now, ticket)
                 self.lanes[ticket.is_request].backing_off -= 1
                 self.parking.count_held_back(ticket, -1)
-                self._after_lining_up(now, ticket)
+                self.note_waiting(now, ticket)
 
     def _advance_best_line(self, now: float) -> bool:
         """Among equals, requests and nested calls go first, as they belong to work that has begun."""
@@ -463,7 +464,7 @@ class Admission:
             lane.backing_off += 1
             self.parking.count_held_back(ticket, 1)
         else:
-            self._after_lining_up(now, ticket)
+            self.note_waiting(now, ticket)
 
     def withdraw(self, now: float, ticket: Ticket, line: Line[Ticket] | None) -> None:
         """Take out a ticket that waited in this line, or else backed off. Clear its `line` first."""

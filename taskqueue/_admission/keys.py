@@ -90,7 +90,10 @@ class Keys:
             assert isinstance(gate, HostGate)
             gate.tickets += 1
             gate = gate.inner.get(terms.party) or self.party_of(gate, gate.party_for(terms.party))
-        _put_behind(ticket, gate)
+        ticket.gate = gate
+        gate.tickets += 1
+        if terms.group is not None or terms.parent is not None:
+            note_user(ticket, gate)
 
     def move(self, ticket: Ticket, gate: ServerGate) -> None:
         """To another gate of the same key. It must not be parked, nor share the slot that it leaves."""
@@ -98,17 +101,25 @@ class Keys:
         assert old is not None
         is_running = ticket.grant is not None and not ticket.grant.is_over
         if old is not gate.outer:
-            _take_from(ticket, old)
+            forget_user(ticket, old)
+            old.tickets -= 1
             old.running -= is_running
             old.look_again()
-        _put_behind(ticket, gate)
+        ticket.gate = gate
+        note_user(ticket, gate)
+        gate.tickets += 1
         gate.running += is_running
 
     def leave(self, ticket: Ticket, gate: KeyGate) -> None:
         ticket.gate = None
-        _take_from(ticket, gate)
-        if gate.outer is not None:
-            gate.outer.tickets -= 1
+        if gate.callers:
+            forget_user(ticket, gate)
+        for each in gate.path:
+            each.tickets -= 1
+        self.note_left(gate)
+
+    def note_left(self, gate: KeyGate) -> None:
+        """That may let a parked ticket through, or leave a gate idle."""
         for each in gate.path:
             if each.parked or each.stuck_tasks or not (each.tickets or each.has_idle_review):
                 self._board.changed[each] = None
@@ -150,10 +161,9 @@ def _limits_of(limits: KeyLimits, *, is_for_party: bool) -> tuple[tuple[Limit, .
     return rates, cap if is_cap_for_party is is_for_party else None
 
 
-def _put_behind(ticket: Ticket, gate: KeyGate) -> None:
+def note_user(ticket: Ticket, gate: KeyGate) -> None:
+    """The task around the ticket, and its stream, now depend on this gate."""
     terms = ticket.terms
-    ticket.gate = gate
-    gate.tickets += 1
     if terms.parent is not None and ticket.is_request:
         gate.callers[terms.parent] = gate.callers.get(terms.parent, 0) + 1
     if terms.group is not None:
@@ -162,8 +172,7 @@ def _put_behind(ticket: Ticket, gate: KeyGate) -> None:
             used[gate.key, gate.name] = gate
 
 
-def _take_from(ticket: Ticket, gate: KeyGate) -> None:
-    gate.tickets -= 1
+def forget_user(ticket: Ticket, gate: KeyGate) -> None:
     parent = ticket.terms.parent
-    if gate.callers and (requests := gate.callers.pop(parent, 0)) > 1:
+    if (requests := gate.callers.pop(parent, 0)) > 1:
         gate.callers[parent] = requests - 1

@@ -60,6 +60,8 @@ class Line(Generic[T]):
 
     def head(self) -> T | None:
         ordinary = self._ordinary
+        if ordinary and not self._ranked and (first := ordinary[0]).line is self:
+            return first
         while ordinary and ordinary[0].line is not self:
             self._gaps.discard(ordinary.popleft())
         ranked = self._ranked

@@ -80,6 +80,18 @@ class PartyGate(ServerGate):
     def server(self) -> HostGate:
         return self.outer
 
+    def is_plain(self, now: float) -> bool:
+        """Whether nothing is wrong with it or its host, and a success would be no news."""
+        host = self.outer
+        return (
+            self.health.is_calm
+            and host.health.is_calm
+            and self.cooldown_until <= now
+            and host.cooldown_until <= now
+            and self.endpoints is not None
+            and self.endpoints.stop is None
+        )
+
     def is_stuck(self, now: float) -> bool:
         stop = self.endpoints.stop if self.endpoints else None
         return super().is_stuck(now) or (stop is not None and stop.until > now)

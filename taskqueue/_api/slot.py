@@ -11,6 +11,7 @@ from .._runners.caller import CallingCoroutines, CallingThreads
 from .._scheduling import short_cut
 from .._scheduling.job import EMPTY_CONTEXT, NO_KEYWORDS, Attempt, Job
 from .._scheduling.replies import NOTHING_TO_START
+from .._support.wakeup import Wakeup
 from .._values.errors import TaskTimeout
 from .._values.outcome import PLAIN_SUCCESS, Outcome
 from .current import Running, enclosing, get_running, set_running
@@ -102,12 +103,13 @@ class Slot(Caller):
     def _add(self, now: float, loop: asyncio.AbstractEventLoop | None, _: None) -> object:
         engine = self._engine
         job = self.ticket
-        self._runner = engine.calling_threads if loop is None else engine.loops.site(CallingCoroutines, loop)
+        runner = engine.calling_threads if loop is None else engine.loops.site(CallingCoroutines, loop)
+        self._runner = runner
         if job.terms.parent is not None:
-            return engine.scheduler.jobs.add(now, job, self, job.terms.parent, True, None, self._runner)
-        reply = short_cut.add(engine.scheduler, now, job, self, self._runner)
-        if reply is NOTHING_TO_START:
-            self._make_waker(loop)
+            return engine.scheduler.jobs.add(now, job, self, job.terms.parent, True, None, runner)
+        reply = short_cut.add(engine.scheduler, now, job, self, runner)
+        if reply is NOTHING_TO_START and self.grant is None:
+            self._waker = Wakeup() if loop is None else loop.create_future()
         return reply
 
     def _enter(self, now: float, grant: Attempt, _: None) -> object:

@@ -32,6 +32,7 @@ class Attempts:
         self._reads_successes = classifier.rules is not None or classifier.is_failure is not None
         self._lock = lock
         self._scheduler = scheduler
+        self._reporter = scheduler.reporter
 
     # Running
 
@@ -64,24 +65,38 @@ class Attempts:
         """The callable is over. Returns the worker's next attempt, if there is one at once."""
         job = attempt.ticket
         terms = job.terms
-        outcome = PLAIN_SUCCESS
-        has_arguments = True
+        following: Attempt | None
+        if (
+            error is not None
+            or terms.has_extras
+            or self._reads_successes
+            or self._reporter.listeners
+            or job.state is not RUNNING
+            or (terms.group is not None and terms.group.store)
+        ):
+            following = self._report_in_full(attempt, value, error, worker)
+        else:
+            job.drop_arguments()  # A slow finaliser must not delay the next callable after its start.
+            following = self._lock.run_pair(self.succeed, attempt, value, worker)
+        return following
+
+    def _report_in_full(
+        self, attempt: Attempt, value: object, error: BaseException | None, worker: int | None
+    ) -> Attempt | None:
+        job = attempt.ticket
+        terms = job.terms
+        outcome = PLAIN_SUCCESS  # It is not looked at, as the task has its outcome already.
         if job.state is RUNNING:
-            if error is not None or self._reads_successes or terms.is_fired:
-                outcome = self._classifier.classify(
-                    attempt, value, error, self._scheduler.lifecycle.allows_retries
-                )
+            may_retry = self._scheduler.lifecycle.allows_retries
+            outcome = self._classifier.classify(attempt, value, error, may_retry)
             if outcome.error is not None:
                 self._discard_if_retried(attempt, outcome)
             elif terms.group is not None and terms.group.store and self._store(attempt, outcome, value):
                 return None
-            elif terms.timeout is None and not self._scheduler.reporter.listeners:
-                job.drop_arguments()  # A slow finaliser must not delay the next callable after its start.
-                has_arguments = False
-        finish = self.succeed if outcome is PLAIN_SUCCESS else self._finish_as_classified
-        result = value if outcome is PLAIN_SUCCESS else outcome
-        following: Attempt | None = self._lock.run_pair(finish, attempt, result, worker)
-        if has_arguments and job.state is DONE:
+            elif terms.timeout is None and not self._reporter.listeners:
+                job.drop_arguments()
+        following: Attempt | None = self._lock.run_pair(self._finish_as_classified, attempt, outcome, worker)
+        if job.state is DONE:
             job.drop_arguments()
         return following
 

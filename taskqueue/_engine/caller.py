@@ -17,7 +17,7 @@ from .._safety.blocking import INTERRUPTED
 from .._scheduling.job import Attempt
 from .._scheduling.states import RAISED, UNSETTLED
 from .._support.compat import running_loop
-from .._support.wakeup import Wakeup
+from .._support.wakeup import Wakeup, set_unless_done
 from .._values.errors import DeadlockError, QueueClosed, TaskTimeout
 from .._values.stats import State
 from .engine import Engine
@@ -178,7 +178,7 @@ class Caller:
             waker.ring()
         elif running_loop() is not self.ticket.site.loop:
             with suppress(RuntimeError):  # The loop has closed, which its site will notice.
-                waker.get_loop().call_soon_threadsafe(_set_unless_cancelled, waker, context=Context())
+                waker.get_loop().call_soon_threadsafe(set_unless_done, waker, context=Context())
         elif not waker.done():
             waker.set_result(None)
         self._waker = None
@@ -191,8 +191,3 @@ class Caller:
             return  # Its task is being cancelled already, and a second cancel would cut the clean-up short.
         if self.grant is grant and self._asyncio_task is not None:
             self._has_cancelled_itself = self._asyncio_task.cancel()
-
-
-def _set_unless_cancelled(future: "asyncio.Future[None]") -> None:
-    if not future.done():
-        future.set_result(None)

@@ -10,6 +10,7 @@ from .._admission.ticket import Grant, Terms
 from .._api.current import enclosing, get_running
 from .._limits.interface import ONE_START
 from .._runners.loops import OnLoop
+from .._scheduling import request_short_cut
 from .._scheduling.job import Attempt
 from .._scheduling.replies import NOTHING_TO_START
 from .._scheduling.requests import Request
@@ -95,22 +96,27 @@ class Sender(Caller):
     def _add(self, now: float, loop: asyncio.AbstractEventLoop | None, _: None) -> object:
         engine = self._engine
         site = engine.sending_threads if loop is None else engine.loops.site_of_requests(loop)
-        engine.scheduler.requests.add(now, self.ticket, self, site)
+        scheduler = engine.scheduler
+        if request_short_cut.start(scheduler, now, self.ticket, self, site):
+            # A task that waits may now have a slot, or the start that was refunded.
+            return None if scheduler.admission.tasks.waiting or scheduler.has_news() else NOTHING_TO_START
+        scheduler.requests.add(now, self.ticket, self, site)
         return self._keep_hooks_away if loop is None else None
 
     def _enter(self, now: float, grant: Grant, _: None) -> object:
         return None if self._engine.scheduler.requests.enter(now, grant) else NOTHING_TO_START
 
     def _release(self, now: float, grant: Grant, success: Outcome | None) -> object:
-        requests = self._engine.scheduler.requests
+        scheduler = self._engine.scheduler
+        if success is not None and request_short_cut.finish(scheduler, now, grant, success):
+            self.grant = None
+            return None if scheduler.has_news() else NOTHING_TO_START
         if success is not None:
-            requests.record(now, self.ticket, success)
+            scheduler.requests.record(now, self.ticket, success)
         if self.grant is grant:
             self.grant = None
-        requests.release(now, self.ticket, grant)
-        if grant.is_retried:
-            return self._keep_hooks_away if grant.site.loop is None else None
-        return NOTHING_TO_START if self._engine.scheduler.has_nobody_waiting() else None
+        scheduler.requests.release(now, self.ticket, grant)
+        return self._keep_hooks_away if grant.is_retried and grant.site.loop is None else None
 
     def _leave(self, now: float) -> None:
         grant = self.ticket.grant

@@ -125,7 +125,7 @@ class Finder(Limiter):
     def ready_at(self, demand: Demand, now: float) -> float:
         if self._refunds and not demand.is_call:
             return now
-        gap = self._pace.gap if self._pace and self._is_pacing else 0.0
+        gap = self.gap
         cap = self._cap
         if cap.step and self._in_flight >= cap.known and self.slots == cap.slots:
             # A test of the cap goes no faster than its slots could keep up, or a rate might fail it.

@@ -4,6 +4,7 @@ add -> (admission) -> begin -> enter -> record -> release, and round again if `r
 """
 
 from functools import partial
+from threading import get_ident
 from typing import Protocol
 
 from .._admission import failures
@@ -23,7 +24,7 @@ from .states import RAISED, RETURNED
 class WaitingSender(Promise, Protocol):
     """The caller that waits to send a request."""
 
-    thread: int
+    grant: Grant | None
 
     def _grant(self, grant: Grant) -> bool:
         """Hand it the grant. Returns true if it was not asleep, and so goes ahead at once."""
@@ -42,12 +43,12 @@ class Request(Ticket):
     is_request = True
     task: WaitingSender | None
     made_at: float
-    thread: int  # That of its sender.
 
     def __init__(self, terms: Terms, longest_hold: float | None) -> None:
         self.fn = request
         self.terms = terms
         self.longest_hold = longest_hold  # How long it sits out an unexplained hold, if less than its gate.
+        self.thread = get_ident()  # That of its sender.
         self.task = None
         self.line = None
         self.grant = None
@@ -63,7 +64,6 @@ class Requests(TicketOwner[Request]):
         request.task = sender
         request.site = site
         request.made_at = now
-        request.thread = sender.thread
         terms = request.terms
         if self.lifecycle.state is not OPEN and self._turn_away(now, request):
             return
@@ -86,10 +86,13 @@ class Requests(TicketOwner[Request]):
 
     def begin(self, now: float, grant: Grant) -> None:
         sender = grant.ticket.task
-        if grant.ticket.terms.group is not None and (task := grant.ticket.outermost().grant) is not None:
-            task.has_sent = True
+        self.note_sent(grant.ticket)
         if sender._grant(grant):  # type: ignore[union-attr]
             self.admission.enter(now, grant)
+
+    def note_sent(self, request: Ticket) -> None:
+        if request.terms.group is not None and (task := request.outermost().grant) is not None:
+            task.has_sent = True
 
     def enter(self, now: float, grant: Grant) -> bool:
         """The sender has woken. Returns whether that may let another start."""

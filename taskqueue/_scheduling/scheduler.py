@@ -75,7 +75,8 @@ class Scheduler:
         self.progress_look_at = -NEVER
         # Until this time, nothing is going on that the short cuts would miss.
         self.plain_until = -NEVER
-        self.takes_any_job = False  # It is running, and has no `max_size`.
+        self.takes_any_request = False  # It is running,
+        self.takes_any_job = False  # and has no `max_size`.
 
     def dispatch(self, now: float) -> None:
         """Start all that can start."""
@@ -98,19 +99,14 @@ class Scheduler:
         if self.expiries.earliest < wake_at:
             wake_at = self.expiries.earliest
         self.wake_at = wake_at
-        if admission.holds is None:
-            self._plan_short_cuts(now)
+        self._plan_short_cuts(now)
         if self.idle_waiters and not admission.tasks.running and not self.waiting:
             self._note_idle(now)
 
-    def has_nobody_waiting(self) -> bool:
-        """For a slot, for room or for the end. Then a slot that is given back calls for no dispatch."""
-        admission = self.admission
-        is_wanted = (
-            admission.requests.waiting or admission.tasks.waiting or self.jobs.blocked or self.idle_waiters
-        )
-        has_news = admission.board.changed or admission.board.error
-        return self.lifecycle.state is OPEN and not (is_wanted or has_news)
+    def has_news(self) -> bool:
+        """Whether a short cut has left anything for `dispatch` to do, besides starting what waits."""
+        board = self.admission.board
+        return bool(board.changed or board.error or self.idle_waiters or not self.takes_any_request)
 
     def expire(self, now: float) -> None:
         """The alarm has rung. Only this ends timeouts and deadlines, so no caller runs their callbacks."""
@@ -120,12 +116,14 @@ class Scheduler:
     def _plan_short_cuts(self, now: float) -> None:
         admission = self.admission
         jobs = self.jobs
-        is_busy = jobs.blocked or jobs.stalls.last_added or admission.loans.shared or self.reporter.listeners
-        if is_busy or not admission.is_open or now < admission.tasks.cooldown_until:
+        is_shut = not admission.is_open or now < admission.tasks.cooldown_until
+        is_waited_for = jobs.blocked or admission.requests.waiting or jobs.stalls.last_added
+        if is_shut or is_waited_for or admission.loans.shared or self.reporter.listeners:
             self.plain_until = -NEVER
         else:
             self.plain_until = self.wake_at if self.wake_at < self.next_look else self.next_look
-        self.takes_any_job = self.lifecycle.state is OPEN and jobs.max_size is None
+        self.takes_any_request = self.lifecycle.state is OPEN
+        self.takes_any_job = self.takes_any_request and jobs.max_size is None
 
     def _bound_waits(self, now: float) -> None:
         newly_shut = self.admission.board.newly_shut

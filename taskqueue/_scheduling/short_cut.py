@@ -25,8 +25,12 @@ def add(
     jobs = scheduler.jobs
     terms = job.terms
     runner = runner or jobs.threads
-    is_stopped = terms.group is not None and terms.group.stop_reason is not None
-    if terms.has_extras or is_stopped or now >= scheduler.plain_until or not scheduler.takes_any_job:
+    if (
+        terms.has_extras
+        or now >= scheduler.plain_until
+        or not scheduler.takes_any_job
+        or (terms.group is not None and terms.group.stop_reason is not None)
+    ):
         return jobs.add(now, job, task, None, True, None, runner)
     admission = scheduler.admission
     lane = jobs.lane
@@ -85,7 +89,8 @@ def finish(scheduler: Scheduler, now: float, attempt: Attempt, value: object) ->
             or lane.running != lane.slots
         ):
             return _finish_in_full(scheduler, now, attempt, value)
-        started = Attempt(following, admission.serials + 1, now)
+        serial = admission.serials + 1
+        started = Attempt(following, serial, now)
         if (lane.asked or attempt.permits) and not _pass_limits(scheduler, now, attempt, started):
             return _finish_in_full(scheduler, now, attempt, value)
     elif attempt.permits or scheduler.idle_waiters or not scheduler.takes_any_job:
@@ -108,7 +113,7 @@ def finish(scheduler: Scheduler, now: float, attempt: Attempt, value: object) ->
         return NOTHING_TO_START
     job = started.ticket
     admission.granted[started] = None
-    admission.serials += 1
+    admission.serials = serial
     job.line = None
     job.grant = started
     job.state = _STARTING if started.awaits_entry else _BEGUN

@@ -12,6 +12,7 @@ from typing_extensions import Self
 
 from .._api.task import Task
 from .._support.compat import running_loop
+from .._support.wakeup import set_unless_done
 from .buffer import Buffer
 from .journal.journal import Journal
 from .settings import StreamSettings
@@ -111,7 +112,7 @@ class _Reader(Generic[Item, T]):
     def wake(self) -> None:
         if (resumed := self._resumed) is not None:
             self._resumed = None
-            _set_unless_done(resumed)
+            set_unless_done(resumed)
 
     def stop(self) -> None:
         if task := self._task:
@@ -225,14 +226,9 @@ class _AsyncWakeup:
         if (waiter := self._waiter) is None:
             return
         if running_loop() is waiter.get_loop():
-            _set_unless_done(waiter)
+            set_unless_done(waiter)
             if self._then is not None:
                 self._then()
         else:
             with suppress(RuntimeError):  # The loop has closed.
-                waiter.get_loop().call_soon_threadsafe(_set_unless_done, waiter)
-
-
-def _set_unless_done(future: "asyncio.Future[None]") -> None:
-    if not future.done():
-        future.set_result(None)
+                waiter.get_loop().call_soon_threadsafe(set_unless_done, waiter)

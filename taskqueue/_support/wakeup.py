@@ -1,3 +1,4 @@
+import asyncio
 import threading
 
 
@@ -21,3 +22,8 @@ class Wakeup:
     def wait(self, seconds: float = -1) -> bool:
         """Returns whether it was rung. -1 is no limit."""
         return self._lock.acquire(True, seconds)
+
+
+def set_unless_done(future: "asyncio.Future[None]") -> None:
+    if not future.done():
+        future.set_result(None)

@@ -19,8 +19,6 @@ _TOOLS_THAT_THE_CALLER_RUNS = ("function", "custom")
 
 def is_safe_post(exchange: Exchange, model: str | None) -> bool:
     """It has a key by which the server knows a repeat, or it only asks a model for an answer."""
-    if exchange.request.method != "POST":
-        return False
     if "idempotency-key" in map(str.lower, exchange.request.headers):
         return True
     if model is None or not _INFERENCE.search(exchange.path):

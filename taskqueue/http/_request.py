@@ -6,7 +6,7 @@ wait for a slot -> send -> read the reply -> record it -> hand the response over
 import asyncio
 from collections.abc import Callable, Coroutine, Hashable, Sequence
 from contextvars import ContextVar
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Protocol
 
 from .._admission.parties import NOBODY
@@ -79,7 +79,7 @@ class _Request:
         request = exchange.request
         self._exchange = exchange
         self._rules = attachment.queue._rules
-        self._host = host_of(request.url)
+        self._host = exchange.host or host_of(request.url)
         self._holding = _HOLDING.get()
         self._call = _sdk.call_of(request) if exchange.is_for_sdk else None
         self._paid_sends = NEVER  # How many more times it may go unanswered.
@@ -106,7 +106,7 @@ class _Request:
         if self._call is not None:
             self._sender.note_paid_for(self._call.max_retries)
             self._idempotent = True
-        elif self._idempotent is None and _repeats.is_safe_post(exchange, model):
+        elif request.method == "POST" and self._idempotent is None and _repeats.is_safe_post(exchange, model):
             self._sender.note_paid_for(_repeats.PAID_SENDS - 1)
             self._paid_sends = _repeats.paid_sends(exchange)
             self._idempotent = True
@@ -146,7 +146,7 @@ class _Request:
                     if not self._record_failure(outcome, error):
                         raise
                 else:
-                    outcome = await self._read_response(response)
+                    outcome = self._plain_success(response) or await self._read_response(response)
                     if outcome.kind is _SUCCEEDED or not self._record_failure(outcome, response):
                         break
                     if exchange.is_open(response):  # Its connection must not wait with it.
@@ -194,19 +194,23 @@ class _Request:
         finally:
             CARRIED.set(before)  # `reset` raises if the garbage collector is closing this coroutine.
 
-    async def _read_response(self, response: Any) -> Outcome:
-        exchange = self._exchange
-        rules = self._rules
+    def _plain_success(self, response: Any) -> Outcome | None:
+        """The short way for most responses."""
         status = getattr(response, "status_code", None) or response.status
-        method = exchange.request.method
-        is_plain_get = method == "GET" and rules.own_rule is None
-        if status >= 400 or (
-            status == 200 and not is_plain_get and _may_refuse_with_200(exchange, rules, response)
-        ):
-            response = await exchange.peek(response)
-        elif rules.own_rule is None and says_no_more(response):
-            return Outcome(_SUCCEEDED, host=self._host, method=method, status=status)
+        is_plain = status < 400 and self._rules.own_rule is None and not self._may_refuse(response, status)
+        return _success_at(self._host, status) if is_plain and says_no_more(response) else None
+
+    async def _read_response(self, response: Any) -> Outcome:
+        status = getattr(response, "status_code", None) or response.status
+        if status >= 400 or self._may_refuse(response, status):
+            response = await self._exchange.peek(response)
         return self._read(response, None)
+
+    def _may_refuse(self, response: Any, status: int) -> bool:
+        is_plain_get = self._exchange.request.method == "GET" and self._rules.own_rule is None
+        return (
+            status == 200 and not is_plain_get and _may_refuse_with_200(self._exchange, self._rules, response)
+        )
 
     def _read(self, response: Any, error: Exception | None) -> Outcome:
         outcome = Outcome(_SUCCEEDED if error is None else Kind.FAILED, response, error)
@@ -238,6 +242,12 @@ class _Request:
         note_given_up(result)
         if self._call is not None:
             _sdk.forbid_second_try(self._call, result)
+
+
+@lru_cache(maxsize=256)
+def _success_at(host: str | None, status: int) -> Outcome:
+    """It is never changed."""
+    return Outcome(_SUCCEEDED, host=host, status=status)
 
 
 def _model_of(exchange: Exchange) -> str | None:

@@ -82,12 +82,14 @@ def _ordinary_success(value: Any) -> Outcome | None:
 
 def says_no_more(response: Any) -> bool:
     """A quick look at a good response: it states no quota, and holds no refusal in its body."""
-    if raw := getattr(response.headers, "raw", None):  # httpx decodes slowly.
-        has_quota = _RAW_TELLTALE in b"".join(dict(raw)).lower()
-    else:
-        has_quota = TELLTALE in "".join(response.headers).lower()
+    if hasattr(response.headers, "_list"):  # httpx decodes slowly.
+        for _, name, _ in response.headers._list:
+            if _RAW_TELLTALE in name:
+                return False
+    elif TELLTALE in "".join(response.headers).lower():
+        return False
     body = getattr(response, "_content", None) or b""
-    return not has_quota and (len(body) > MOST_BODY or GRAPHQL_TELLTALE not in body)
+    return len(body) > MOST_BODY or GRAPHQL_TELLTALE not in body
 
 
 class _OwnRule:

@@ -21,6 +21,7 @@ class Exchange(ABC):
     Attributes:
         library: Its name.
         request: The client's own object, with a `method`, a `url` and `headers`.
+        host: That of its URL, if the adapter has worked that out already.
         path: That of its URL.
         credential: The values of its headers that may hold one, or a name for what makes them.
         is_blocking: Its caller is a thread, and no asyncio task.
@@ -31,6 +32,7 @@ class Exchange(ABC):
 
     library: str
     request: Any
+    host: str | None = None
     path: str
     credential: bytes
     is_blocking = False

@@ -15,7 +15,7 @@ from typing import Any
 from .._party import CREDENTIAL_HEADERS
 from .._reply import MOST_BODY
 from .._sdk import CALL, LANGUAGE_HEADER
-from .._wanted import carrier_for, is_carried, may_be_wanted
+from .._wanted import CLIENTS_FIELD, carrier_for, is_carried, may_be_wanted
 from .exchange import Carrier, Exchange, Release, position_of, seek_back
 from .signing import credential_of, resolved
 from .wrapping import is_streamed_by_caller, require_fields, wrap_method
@@ -32,21 +32,22 @@ def wrap(httpx: ModuleType) -> None:
 
 def _through_a_queue(httpx: ModuleType, stand_in: "type[_Client]", send: Any) -> Any:
     def wrapper(client: Any, request: Any, auth: Any, follow_redirects: bool, history: Any) -> Any:
-        if may_be_wanted(client) and (
-            follow_redirects or type(auth) is not httpx.Auth or _carrier(client, request)
-        ):
+        may_change_host = follow_redirects or type(auth) is not httpx.Auth
+        if hasattr(client, CLIENTS_FIELD) or (may_be_wanted() and (may_change_host or _carrier(request))):
             client = stand_in(httpx, client, request, auth, is_streamed_by_caller())
         return send(client, request, auth, follow_redirects, history)
 
     return wrapper
 
 
-def _carrier(client: Any, request: Any) -> Any:
-    return carrier_for(request.url.netloc.decode(), client)
+def _carrier(request: Any) -> Any:
+    return carrier_for(request.url.netloc.decode())
 
 
 class _Client:
     """Stands for a client during one call."""
+
+    host: str  # Of the request that it is sending.
 
     def __init__(self, httpx: ModuleType, client: Any, request: Any, auth: Any, is_streamed: bool) -> None:
         self.httpx = httpx
@@ -56,6 +57,9 @@ class _Client:
         self.auth: Any = None if type(auth) in (httpx.Auth, httpx.BasicAuth) else auth
         self.unsigned: Any = self.auth and _copy_of(request)
         self.signed: Any = None
+        # Every call reads these two, and `__getattr__` is slow.
+        self.max_redirects = client.max_redirects
+        self._event_hooks = client._event_hooks
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.client, name)
@@ -74,7 +78,7 @@ class _Client:
 
     def _send_single_request(self, request: Any) -> Any:
         client = self.client
-        host = request.url.netloc.decode()
+        host = self.host = request.url.netloc.decode()
         carrier = carrier_for(host, client)
         if carrier is None or is_carried(host, self.httpx.__name__):
             return client._send_single_request(request)
@@ -134,13 +138,13 @@ class _Exchange(Exchange):
         self._call = call
         self._send = send
         self.request = request
+        self.host = call.host
         self.path = request.url.path
         self.credential = b""
-        for name, value in request.headers.raw:  # httpx decodes slowly.
-            lowered = name.lower()
-            if lowered in _RAW_CREDENTIAL_HEADERS:
+        for _, name, value in request.headers._list:  # The public ways decode, slowly.
+            if name in _RAW_CREDENTIAL_HEADERS:
                 self.credential += value
-            elif lowered == _RAW_SDK_HEADER:
+            elif name == _RAW_SDK_HEADER:
                 self.is_for_sdk = True
         self._provider = self._provider_of(request) if self.is_for_sdk else None
         if request is call.signed:
