@@ -71,6 +71,8 @@ class Keys:
             gate.endpoints = Endpoints() if party.endpoint is None else None
             gate.configure(*_limits_of(host.key_limits, is_for_party=True))
             gate.recall(host.found_by_parties())
+            if party.credential is not None and (strangers := host.inner.get(Party(None, party.model))):
+                gate.cooldown_until = strangers.cooldown_until  # Its first call may have been told to wait.
             host.add_inner(party, gate)
         return gate
 

@@ -4,7 +4,7 @@ A request passes two gates. Its host's has the limits that the user gave, and kn
 up. Its *party's* has all that is found or stated: a rate, quotas, waits and credit.
 
 Each credential and model is a party. A credential that has been seen only once may be a signature, which
-never recurs, so it shares the party of those that have none.
+never recurs, so it shares the party of those that have none until it is seen again.
 """
 
 from collections.abc import Hashable

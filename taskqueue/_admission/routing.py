@@ -16,7 +16,12 @@ from .ticket import Grant, Ticket
 
 
 def route(now: float, keys: Keys, ticket: Ticket, gate: PartyGate) -> bool:
-    """Move a request to its endpoint's gate, if it has one. Returns false if it must await a trial."""
+    """Move a request to its own party's gate, or its endpoint's. Returns false if it must await a trial."""
+    claimed = ticket.terms.party
+    assert claimed is not None
+    if gate.name.credential != claimed.credential and claimed in gate.outer.inner:
+        gate = keys.party_of(gate.outer, claimed)
+        keys.move(ticket, gate)
     endpoints = gate.endpoints
     if endpoints is None or endpoints.stop is None:
         return True
@@ -87,7 +92,7 @@ def gate_refused(keys: Keys, grant: Grant, gate: PartyGate, outcome: Outcome, ma
     assert claimed is not None
     is_final = outcome.kind is Kind.EXHAUSTED or (outcome.wait or 0) > LONG_STOP
     is_among_strangers = gate.name.credential != claimed.credential
-    if is_final and is_among_strangers and may_move:
+    if is_among_strangers and may_move and (is_final or claimed in host.inner):
         gate = keys.party_of(host, claimed)
         keys.move(grant.ticket, gate)
     if outcome.kind is Kind.EXHAUSTED or gate.endpoints is None:

@@ -57,6 +57,7 @@ class Engine:
         self.sending_threads = Site()  # Of requests.
         self.waits = BlockingWaits(lock, scheduler, pool, self.loops)
         self.last_threads: list[threading.Thread] | None = None  # Known once the queue is wound up.
+        self.after_winding_up: set[Callable[[], None]] = set()
         self._add = MethodType(short_cut.add, scheduler)
         lock.follow_commands_with(self._after_command, self.workers.claim, self._repair, pool.ready)
         controls.configure(0.0, scheduler, settings.limits)
@@ -138,6 +139,7 @@ class Engine:
             self.loops.close()
             gates = (*scheduler.admission.lanes, *scheduler.admission.key_gates())
             self.last_threads = self.workers.close() + [thread for gate in gates for thread in gate.close()]
+            self.lock.after_unlock += self.after_winding_up
 
     def _repair(self, now: float) -> None:
         sites = [self.workers.pool, *self.loops.sites]

@@ -6,13 +6,12 @@ from typing import Any
 
 from .._limits.interface import Demand, Limiter, OwningGate, Permit, Status
 from .._time.clock import NEVER
-from .link import Caller, Link
+from .link import QUIET_AFTER, Link, LinkedLimiter
 
 _TERM = 9.0  # Seconds for which the server keeps the leases of a process that it does not hear from.
 _RENEW_EVERY = 1.0
 _ASK_EVERY = 0.5  # While waiting. A release is announced at once, but the end of a term is not.
 _KEEP_UNUSED_FOR = 0.02  # Long enough for a shared rate to answer, so that a new lease can be used.
-_QUIET_AFTER = 10.0  # Seconds for which an idle key keeps its link.
 
 
 class Leases(Limiter):
@@ -24,7 +23,7 @@ class Leases(Limiter):
 
     reason = "concurrency"
 
-    def __init__(self, count: int, owner: OwningGate, link: Callable[[Caller], Link]) -> None:
+    def __init__(self, count: int, owner: OwningGate, link: Callable[[LinkedLimiter], Link]) -> None:
         self.slots = count
         self._owner = owner
         self._link = link(self)
@@ -42,7 +41,7 @@ class Leases(Limiter):
         self._is_closed = False
 
     def status(self) -> Status:
-        return Status(quiet_at=self._used_at + _QUIET_AFTER, is_unreachable=self._link.hub.is_unreachable)
+        return Status(quiet_at=self._used_at + QUIET_AFTER, is_unreachable=self._link.hub.is_unreachable)
 
     def ready_at(self, demand: Demand, now: float) -> float:
         if demand.is_borrowing:

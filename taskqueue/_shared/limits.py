@@ -15,7 +15,7 @@ from .._streams.journal import plain
 from .._streams.journal.classes import Classes
 from .._support import checks
 from .leases import Leases
-from .link import Caller, Hub, Link
+from .link import Hub, Link, LinkedLimiter
 from .rate_format import key_of
 from .rate_limiter import SharedRateLimiter
 from .store import Script, Store
@@ -42,7 +42,9 @@ class _Shared(Limit):
     def _name_for(self, owner: OwningGate) -> str:
         return f"{self._name}:{_digest_of(owner.key)}" if self._is_for_each_key else self._name
 
-    def _link(self, script: Script, keys: list[str], channel: str, owner: OwningGate, caller: Caller) -> Link:
+    def _link(
+        self, script: Script, keys: list[str], channel: str, owner: OwningGate, caller: LinkedLimiter
+    ) -> Link:
         if not self._is_for_each_key:
             hub = Hub(self._store, script, owner, channel)
             return Link(hub, keys, owner, caller, hub.id)

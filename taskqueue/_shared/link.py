@@ -19,12 +19,13 @@ from .._time.clock import NEVER
 from .._time.timers import Timer, Timers
 from .store import TIMEOUT, Connection, Script, Store, Unreachable
 
+QUIET_AFTER = 10.0  # Seconds for which an idle key keeps its link.
 _RETRY_EVERY = 0.25
 _LONGEST_SLEEP = 3600.0
 _AHEAD_OF_POLLS = 3.0  # Seconds. When many keys wait, their polls must not delay a slot that is given back.
 
 
-class Caller(Protocol):
+class LinkedLimiter(Protocol):
     """A limiter, as its link sees it. The link calls it under the queue's lock."""
 
     @property
@@ -41,7 +42,9 @@ class Caller(Protocol):
 class Link:
     """Has one script run whenever its limiter asks for that, and again until it gets an answer."""
 
-    def __init__(self, hub: "Hub", keys: list[str], owner: OwningGate, caller: Caller, id: str) -> None:
+    def __init__(
+        self, hub: "Hub", keys: list[str], owner: OwningGate, caller: LinkedLimiter, id: str
+    ) -> None:
         self.hub = hub
         self.keys = keys
         self.owner = owner

@@ -13,7 +13,7 @@ from .._limits.interface import CATCH_UP, Cost, Demand, Limiter, OwningGate, Per
 from .._time.clock import NEVER
 from .._values.outcome import Outcome
 from .fleet_finder import REFUNDED, FleetFinder, Pace, report_of
-from .link import Caller, Link
+from .link import QUIET_AFTER, Link, LinkedLimiter
 from .rate_format import Answer, Reservation, describe, parse_answer
 from .store import SharedRateError
 
@@ -31,7 +31,6 @@ _LONGEST_KEY_WAIT = 60.0  # Beyond it, each process hears the wait for itself, a
 _HEAR_REPORTS_EVERY = 0.05
 # A finder with no work of its own stays while others report, as a new one would not know of their refusals.
 _STAY_FINDER_FOR = 3.0
-_QUIET_AFTER = 10.0  # Seconds for which an idle key keeps its link.
 
 
 class _Need(NamedTuple):
@@ -48,7 +47,7 @@ class SharedRateLimiter(Limiter):
     """Answers "later" and asks the server, which reserves a start or says when to ask again."""
 
     def __init__(
-        self, rates: dict[str, Rate | AutoRate], owner: OwningGate, link: Callable[[Caller], Link]
+        self, rates: dict[str, Rate | AutoRate], owner: OwningGate, link: Callable[[LinkedLimiter], Link]
     ) -> None:
         self._rates = rates
         self._limits = [describe(rate) for rate in rates.values()]
@@ -90,7 +89,7 @@ class SharedRateLimiter(Limiter):
         return Status(
             self.rate,
             self.period,
-            quiet_at=self._used_at + _QUIET_AFTER,
+            quiet_at=self._used_at + QUIET_AFTER,
             cooldown_until=self.remote_cooldown,
             is_unreachable=is_unreachable,
         )

@@ -9,7 +9,7 @@ from typing import Any
 
 from ._imports import when_imported
 from ._request import Attachment, Queue
-from ._wanted import CLIENTS_FIELD, Pattern, add_host
+from ._wanted import CLIENTS_FIELD, Pattern, add_host, drop_those_gone
 
 # The module that a library's classes are in, and the file of `_clients` that wraps them.
 _LIBRARIES = {
@@ -41,6 +41,7 @@ def attach(queue: Queue, target: object, key: Callable[[Any], Hashable] | None) 
     if isinstance(target, str):
         pattern = Pattern(target)
         _wrap(*_LIBRARIES)
+        queue._engine.after_winding_up.add(drop_those_gone)
         add_host(pattern, Attachment(queue, key))
         return
     for client in (target, getattr(target, "_client", None)):  # An SDK's client holds the real one.

@@ -109,7 +109,7 @@ class Search:
             self._add_call(thing, (), {}, Origin.ELSEWHERE, depth)
         elif _is_stream(thing, origin):
             self.streams.append((thing, origin))
-        else:
+        elif package_of(type(thing).__module__) != "taskqueue":
             # A client's own request or form keeps more of a body's state than we could put back.
             if package_of(type(thing).__module__) in CLIENTS:
                 origin = Origin.ELSEWHERE

@@ -67,10 +67,10 @@ _hosts: list[tuple[Pattern, HostCarrier]] = []
 
 def add_host(pattern: Pattern, carrier: HostCarrier) -> None:
     _hosts.insert(0, (pattern, carrier))
-    _drop_those_gone()
+    drop_those_gone()
 
 
-def _drop_those_gone() -> None:
+def drop_those_gone() -> None:
     for entry in _hosts.copy():
         if entry[1].is_gone():
             with suppress(ValueError):
@@ -95,8 +95,6 @@ def carrier_for(host: str | None, client: Any = None) -> Carrier | None:
     for carrier in _carriers_for(host, tuple(_hosts)):
         if not carrier.has_ended():
             return carrier
-        if carrier.is_gone():
-            _drop_those_gone()
     return None
 
 

@@ -7,6 +7,7 @@ import io
 import os
 import subprocess
 import sys
+import weakref
 from contextlib import ExitStack
 
 import pytest
@@ -510,3 +511,12 @@ def test_an_unknown_version_fails_the_attach_of_a_host(queue, monkeypatch):
     monkeypatch.setattr(pytest.importorskip("urllib3").HTTPConnectionPool, "_make_request", lambda pool: None)
     with pytest.raises(RuntimeError, match=r"version of urllib3.*2\.0 or later"):
         queue.attach("api.example")
+
+
+def test_a_queue_that_has_ended_is_not_kept_for_its_host():
+    with http_queue() as queue:
+        queue.attach("ended.example")
+    kept = weakref.ref(queue)
+    del queue
+    gc.collect()
+    assert kept() is None

@@ -204,3 +204,21 @@ def test_a_quota_with_no_reset_brings_no_more_refusals_than_none(limit, window):
         return len(sent) - 600
 
     assert refusals(is_stated=True) <= refusals(is_stated=False)
+
+
+@pytest.mark.parametrize("second_begins_at", [0.01, 0.5])
+def test_a_wait_for_a_new_credential_holds_its_other_requests(second_begins_at):
+    def answer(at, request):
+        is_refused = request.headers["Authorization"] == "new" and request.url.path == "/1" and at < 5
+        return httpx.Response(429, headers={"Retry-After": "20"}) if is_refused else 200
+
+    async def job(queue, client):
+        async def get(path, after):
+            await asyncio.sleep(after)
+            await client.get(path, headers={"Authorization": "new"})
+
+        await client.get("/0", headers={"Authorization": "old"})
+        await asyncio.gather(get("/1", 0), get("/2", second_begins_at), get("/3", 2))
+
+    _, sent = run_attached(job, answer, latency=0.2)
+    assert not [at for at, _ in sent if 0.6 < at < 20]

@@ -1,7 +1,7 @@
 """Hypothesis drives an `http_queue` against a server whose mood changes, and checks it after every step.
 
 It covers what `tests/scheduling/test_state_machine.py` leaves out: nested calls, costs, a moving cap, holds,
-giving up and an attached client.
+giving up, an attached client or host, credentials and signing.
 """
 
 import asyncio
@@ -22,6 +22,7 @@ httpx = pytest.importorskip("httpx")
 LATENCY, NAMED_WAIT, DEFAULT_RETRIES, TOKENS = 0.25, 3, 8, 100
 MOODS = ["well", "well", "refuses", "names a wait", "faulty", "down", "out of credit"]
 WAYS = ["task", "block in a task", "wrapped in a task", "two wrapped at once"]
+CUSTOMERS = ["first", "second"]
 
 
 class HttpMachine(RuleBasedStateMachine):
@@ -30,16 +31,17 @@ class HttpMachine(RuleBasedStateMachine):
         is_cap_found=st.booleans(),
         rate=st.sampled_from(["auto", Rate(4, 1), Rate(4 * TOKENS, 1, unit="tokens")]),
         patience=st.sampled_from([20, None]),
-        is_attached=st.booleans(),
+        attached=st.sampled_from([None, "client", "host"]),
+        credentials=st.sampled_from([None, "two tokens", "signed"]),
         last_way=st.sampled_from(WAYS),
     )
-    def make(self, most, is_cap_found, rate, patience, is_attached, last_way):
+    def make(self, most, is_cap_found, rate, patience, attached, credentials, last_way):
         random.seed(1)  # For the jitter of backoffs.
         self.clock, self.loop = VirtualClock(patience=0), asyncio.new_event_loop()
         self.events, self.futures, self.cancelled = Counter(), [], set()
         self.most, self.rate, self.mood = most, rate, "well"
         self.sent, self.served, self.faults = [], set(), []
-        self.in_flight, self.quiet_until, self.has_gone_broke = 0, 0, False
+        self.in_flight, self.quiet_until, self.has_gone_broke = 0, Counter(), False
         self.first_trouble_at = float("inf")
         self.patience, self.last_way = patience, last_way
         self.queue = http_queue(
@@ -50,14 +52,23 @@ class HttpMachine(RuleBasedStateMachine):
             clock=self.clock,
         )
         self.view = self.queue.options(cost={"tokens": TOKENS})
-        self.client = httpx.AsyncClient(transport=httpx.MockTransport(self.answer))
-        if is_attached:
-            self.queue.attach(self.client)
+        self.has_tokens = credentials == "two tokens" and attached is not None
+        auth = self.sign if credentials == "signed" else None
+        self.client = httpx.AsyncClient(transport=httpx.MockTransport(self.answer), auth=auth)
+        if attached is not None:
+            self.queue.attach(self.client if attached == "client" else "api.example")
+
+    def sign(self, request):
+        request.headers["Signed-At"] = repr(self.clock.now())
+        return request
 
     async def answer(self, request):
         now, mood, item = self.clock.now(), self.mood, int(request.url.path[1:])
         self.sent.append((now, item))
-        if now < self.quiet_until and now > self.quiet_until - NAMED_WAIT:
+        customer = request.headers.get("Authorization")
+        if float(request.headers.get("Signed-At", now)) != now:
+            self.faults.append("a signature was made before a wait")
+        if self.quiet_until[customer] - NAMED_WAIT < now < self.quiet_until[customer]:
             self.faults.append("it called before the time that the server had named")
         self.in_flight += 1
         if self.in_flight > self.most:
@@ -73,7 +84,7 @@ class HttpMachine(RuleBasedStateMachine):
         if mood == "down":
             raise httpx.ConnectError("refused") from ConnectionRefusedError()
         if mood == "names a wait":
-            self.quiet_until = self.clock.now() + NAMED_WAIT
+            self.quiet_until[customer] = self.clock.now() + NAMED_WAIT
             return httpx.Response(429, headers={"Retry-After": str(NAMED_WAIT)})
         if mood == "out of credit":
             self.has_gone_broke = True
@@ -89,7 +100,9 @@ class HttpMachine(RuleBasedStateMachine):
         self.loop.run_until_complete(main())
 
     async def get(self, item):
-        return (await self.client.get(f"http://api.example/{item}")).raise_for_status().json()
+        headers = {"Authorization": CUSTOMERS[item % 2]} if self.has_tokens else {}
+        response = await self.client.get(f"http://api.example/{item}", headers=headers)
+        return response.raise_for_status().json()
 
     async def get_in_a_block(self, item):
         async with self.queue.slot():

@@ -11,11 +11,15 @@ import contextlib
 import faulthandler
 import gc
 import importlib
+import itertools
 import logging
 import random
 import re
+import shutil
 import sys
+import tempfile
 import threading
+import uuid
 import warnings
 
 import httpx
@@ -35,11 +39,14 @@ from taskqueue import (
     current,
     http_queue,
 )
+from tests.shared.stores import InFile, OnRedis
 from tests.support.programs import IS_FREE_THREADED
+from tests.support.redis_server import RedisServer
 from tests.support.tasks import attempts_in
 
 STEPS = 600  # For each of six actors, in each round.
 HANG = 120
+ROUNDS_PER_STORE = 40  # A round with shared limits takes several times as long as another.
 
 
 class Flaky(ConnectionRefusedError):
@@ -57,10 +64,10 @@ class InBlock:
 class Round:
     """One queue, from its making to its shutdown."""
 
-    def __init__(self, seed, loops):
+    def __init__(self, seed, loops, store):
         self.seed, self.loops, draw = seed, loops, random.Random(seed)
         self.cap = draw.choice([1, 3, 8])
-        self.is_plain = draw.random() < 0.4
+        self.is_plain = draw.random() < 0.4 and store is None
         rates = [
             None,
             "200000/s",
@@ -73,25 +80,43 @@ class Round:
             "retry": Retry(2, backoff=draw.choice([None, Backoff.fixed(0.0005)])),
             "per_key": draw.choice([None, KeyLimits(2, rate="100000/s")]),
         }
+        if store is not None:
+            where = {"name": f"round {seed}", **store.where}
+            features["rate"] = store.module.SharedRate("200000/s", **where)
+            features["per_key"] = KeyLimits(store.module.SharedConcurrency(2, **where))
         self.events = collections.Counter()
         features["on_event"] = draw.choice([None, lambda event: self.events.update([event.kind])])
         self.has_events = not self.is_plain and features["on_event"] is not None
         cap = self.cap if self.is_plain else draw.choice([self.cap, AutoConcurrency(self.cap)])
         self.client, self.answering, self.draw = None, set(), draw
-        self.is_http = not self.is_plain and draw.random() < 0.4
+        self.is_http = not self.is_plain and store is None and draw.random() < 0.5
         if self.is_http:  # Its holds and its giving up are brief enough to happen many times in a round.
             features["per_key"] = draw.choice([None, KeyLimits("auto", rate=None)])
             features["rate"] = draw.choice([None, "200000/s"])
             self.queue = http_queue(cap, patience=0.002, **features)
             if features["rate"] is None:  # Otherwise each host's own rate would begin at twenty a second.
-                self.client = self.queue.attach(httpx.Client(transport=httpx.MockTransport(self.answer)))
-                self.async_client = httpx.AsyncClient(transport=httpx.MockTransport(self.answer))
-                self.queue.attach(self.async_client)
+                self.attach(draw)
         else:
             self.queue = TaskQueue(cap, **({"retry": 1} if self.is_plain else features))
         self.may_abort = draw.random() < 0.1
         self.inside, self.faults, self.accepted, self.settled = set(), [], [], []
         self.lock = threading.RLock()  # Collecting a block's coroutine leaves it, on any thread.
+
+    def attach(self, draw):
+        self.nonces = itertools.count()
+        self.signatures = set()
+        settings = {"transport": httpx.MockTransport(self.answer), "auth": draw.choice([None, self.sign])}
+        self.client = httpx.Client(**settings)
+        self.async_client = httpx.AsyncClient(**settings)
+        for target in draw.choice([["*.example"], [self.client, self.async_client]]):
+            self.queue.attach(target)
+
+    def sign(self, request):
+        request.headers["Signature"] = str(next(self.nonces))
+        return request
+
+    def as_a_customer(self):
+        return {"Authorization": self.draw.choice(["first", "second"])}
 
     def enter(self, token):
         with self.lock:
@@ -153,18 +178,22 @@ class Round:
         self.answering.add(request)
         if len(self.answering) > self.cap:
             self.faults.append("the cap on requests was exceeded")
+        if signature := request.headers.get("Signature"):
+            if signature in self.signatures:
+                self.faults.append("a signature was sent twice")
+            self.signatures.add(signature)
         status = self.draw.choice([200] * 9 + [429, 502])
         self.answering.discard(request)
         return httpx.Response(status, content=request.url.path)
 
     def requests_on_thread(self, token, failures):
         with self.client.stream("GET", "http://a.example/first"):  # The second borrows its slot.
-            self.check(self.client.get("http://a.example/second"))
+            self.check(self.client.get("http://a.example/second", headers=self.as_a_customer()))
         return self.leave(token, failures)
 
     async def requests_on_loop(self, token, failures):
         for response in await asyncio.gather(
-            *(self.async_client.get(f"http://{it}.example/{it}") for it in "ab")
+            *(self.async_client.get(f"http://{it}.example/{it}", headers=self.as_a_customer()) for it in "ab")
         ):
             self.check(response)
         return self.leave(token, failures)
@@ -289,16 +318,26 @@ class Round:
         if queue.stats().state == "aborted":
             return
         queue.resume()
-        queue.options(key=object()).put(int).result()
+        queue.options(key=uuid.uuid4()).put(int).result()
         queue.on_idle().result()
         queue.concurrency, queue.rate, everyone = self.cap, None, threading.Barrier(self.cap)
         assert (
-            len(set(queue.options(key=lambda _: object(), retry=0).map(everyone.wait, [HANG] * self.cap)))
+            len(set(queue.options(key=lambda _: uuid.uuid4(), retry=0).map(everyone.wait, [HANG] * self.cap)))
             == self.cap
         )
 
 
-def storm(operations, loops=asyncio, first_seed=0):
+@contextlib.contextmanager
+def shared_stores():
+    """A file, and Redis if it is installed."""
+    with contextlib.ExitStack() as stack:
+        stores = [InFile(stack.enter_context(tempfile.TemporaryDirectory()))]
+        if shutil.which("redis-server"):
+            stores.append(OnRedis(stack.enter_context(RedisServer())))
+        yield stores
+
+
+def storm(operations, loops, first_seed, stores):
     """Returns the operations done, and (objects, threads) after the first tenth and at the end."""
     interval, done, seed, marks = sys.getswitchinterval(), 0, first_seed, []
     sys.setswitchinterval(1e-5)
@@ -310,7 +349,8 @@ def storm(operations, loops=asyncio, first_seed=0):
         for goal in (operations // 10, operations):
             while done < goal:
                 faulthandler.dump_traceback_later(HANG, exit=True)
-                done += Round(seed, loops).run()
+                turn = (seed - first_seed) % ROUNDS_PER_STORE
+                done += Round(seed, loops, stores[turn] if turn < len(stores) else None).run()
                 seed += 1
                 if IS_FREE_THREADED:
                     gc.collect()
@@ -353,7 +393,8 @@ def main():
     threading.excepthook = sys.unraisablehook = complaints.append
 
     try:
-        done, early, late = storm(options.operations, loops, options.seed)
+        with shared_stores() as stores:
+            done, early, late = storm(options.operations, loops, options.seed, stores)
     finally:
         for complaint in complaints[:3]:
             print(complaint, file=sys.stderr)

@@ -9,6 +9,6 @@ def test_a_short_storm(loop, monkeypatch):
     monkeypatch.delenv("COVERAGE_PROCESS_CONFIG", raising=False)
     pytest.importorskip(loop)
     done = run_python(
-        "-m", "tests.soak.storm", "30000", "--seed", "1", *["--uvloop"] * (loop == "uvloop"), timeout=110
+        "-m", "tests.soak.storm", "40000", "--seed", "1", *["--uvloop"] * (loop == "uvloop"), timeout=110
     )
     assert (done.returncode, done.stderr) == (0, ""), done.stderr

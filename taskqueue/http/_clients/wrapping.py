@@ -1,25 +1,24 @@
 """Stepping into a library's class, once, and loudly if it is not built as expected."""
 
 import sys
-import threading
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
 from ..._support.compat import variables_of_caller
 
-_lock = threading.RLock()
+# There is no lock, which a fork could copy while it is held. Threads that race wrap the same original.
+_originals: dict[tuple[type, str], Any] = {}
 _wrapped: set[tuple[type, str]] = set()
 
 
 def wrap_method(owner: type, name: str, wrapper_of: Callable[[Any], Any]) -> None:
     """Choose a method that mocks and tracers leave alone. When they stop, they put back what they found."""
-    with _lock:
-        if (owner, name) not in _wrapped:
-            require_fields(owner, name)
-            original = getattr(owner, name)
-            setattr(owner, name, wraps(original)(wrapper_of(original)))
-            _wrapped.add((owner, name))
+    if (owner, name) not in _wrapped:
+        require_fields(owner, name)
+        original = _originals.setdefault((owner, name), getattr(owner, name))
+        setattr(owner, name, wraps(original)(wrapper_of(original)))
+        _wrapped.add((owner, name))
 
 
 def is_streamed_by_caller() -> bool:

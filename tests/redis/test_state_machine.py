@@ -1,0 +1,3 @@
+"""The state machine of shared limits, on Redis."""
+
+from tests.shared.test_state_machine import *  # noqa: F403
