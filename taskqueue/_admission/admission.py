@@ -4,8 +4,8 @@
 
 `release` lines a failed ticket up again if it is to be retried. `withdraw` takes one out that still waits.
 
-Nothing starts but in `poll`, which the scheduler calls after every change. Every other method only notes
-which gates it may have opened.
+Nothing that waits starts but in `poll`, which the scheduler calls after every change. Every other method
+only notes which gates it may have opened.
 
 Ctrl-C can land at any call. So a ticket is put in its new place before it leaves the old one, and
 `recount.py` can then count everything afresh.
