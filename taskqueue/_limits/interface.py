@@ -3,7 +3,7 @@
 A `Limit` is a frozen setting. Its `Limiter` keeps the count for one queue or one key.
 
 To add a kind of limit, subclass both, and give an instance of the `Limit` as `rate=`, or with `is_cap` as
-`concurrency=`. Only the first two of these calls need to be written. For each start they come in this order:
+`concurrency=`. Each start brings these calls, in this order:
 
 1. `ready_at` answers "now" or "later".
 2. `take` charges the start, and gives a `Permit`.
@@ -11,6 +11,9 @@ To add a kind of limit, subclass both, and give an instance of the `Limit` as `r
 4. `adjust` and `refund` may correct the charge.
 5. `finish` tells the outcome.
 6. `release` says that the work has really ended.
+
+The first two must be written. One that counts starts also needs `refund`, and a `status` that says until when
+its count matters. Times are those of the queue's monotonic clock.
 
 All of it happens under the queue's lock, so a limiter never blocks. Nobody asks a limiter what kind it is.
 """

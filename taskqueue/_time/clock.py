@@ -1,4 +1,4 @@
-"""What a queue asks of time. The real clock is in `_timer.py`, the virtual one in `taskqueue.testing`."""
+"""What a queue asks of time. The real clock is in `real_clock.py`, the virtual one in `taskqueue.testing`."""
 
 import math
 import threading

@@ -69,10 +69,10 @@ class Attachment:
 
     def send(self, exchange: Exchange) -> Coroutine[Any, Any, Any]:
         """Gives the last response, or raises the client's last error or the queue's own."""
-        return _Request(self, exchange).send()
+        return _RetryLoop(self, exchange).send()
 
 
-class _Request:
+class _RetryLoop:
     __slots__ = ("_call", "_exchange", "_holding", "_host", "_idempotent", "_paid_sends", "_rules", "_sender")
 
     def __init__(self, attachment: Attachment, exchange: Exchange) -> None:
