@@ -4,8 +4,8 @@
 
 `release` lines a failed ticket up again if it is to be retried. `withdraw` takes one out that still waits.
 
-Nothing that waits starts but in `poll`, which the scheduler calls after every change. Every other method
-only notes which gates it may have opened.
+Apart from the scheduler's short cuts, nothing starts but in `poll`, which follows every change. Every other
+method only notes which gates it may have opened.
 
 Ctrl-C can land at any call. So a ticket is put in its new place before it leaves the old one, and
 `recount.py` can then count everything afresh.
@@ -122,7 +122,7 @@ class Admission:
     def _end_backoffs(self, now: float) -> None:
         for ticket in self.backoffs.due(now):
             if ticket.line is None and ticket.grant is not None and ticket.grant.is_over:
-                self._line_up_again(now, ticket)
+                self._line_up_again(ticket)
                 self.lanes[ticket.is_request].backing_off -= 1
                 self.parking.count_held_back(ticket, -1)
                 self.note_waiting(now, ticket)
@@ -174,7 +174,7 @@ class Admission:
 
     def _pass_gates(self, now: float, lane: Lane, line: Line[Ticket], ticket: Ticket) -> bool:
         demand = self.refunds.demand_of(ticket) if self.refunds.trials else ticket.terms
-        for gate in ticket.gate.path if ticket.gate else ():
+        for gate in ticket.path:
             if line in gate.parked and _is_behind(ticket, gate.parked[line]):
                 return self._wait_at_key(now, ticket, line, gate, NEVER)
             if isinstance(gate, ServerGate) and gate.health.state is not HEALTHY:
@@ -320,7 +320,7 @@ class Admission:
                     self.parking.count_held_back(ticket, -1)
             if isinstance(gate, ServerGate) and gate.health.state is not HEALTHY and self.holds:
                 self.holds.note_start(now, grant, gate)
-        if ticket.terms.parent is not None and not ticket.is_request:
+        if ticket.is_nested:
             note_function(grant)
 
     def enter(self, now: float, grant: Grant) -> bool:
@@ -411,7 +411,7 @@ class Admission:
         if is_retried and grant.retry_in:
             grant.timer = self.backoffs.set(min(now, self.paused_at) + grant.retry_in, ticket)
         elif is_retried:
-            self._line_up_again(now, ticket)
+            self._line_up_again(ticket)
         del self.granted[grant]
         grant.is_over = True
         grant.site.running -= 1
@@ -433,7 +433,7 @@ class Admission:
         else:
             self._leave(ticket)
 
-    def _line_up_again(self, now: float, ticket: Ticket) -> None:
+    def _line_up_again(self, ticket: Ticket) -> None:
         """It goes to the back, unless others that it belongs with wait for it, or its server failed."""
         lane = self.lanes[ticket.is_request]
         grant = ticket.grant

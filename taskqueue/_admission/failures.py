@@ -120,8 +120,7 @@ def _gate_of_request(
     host = party.outer
     kind = outcome.kind
     routing.note_reply(now, grant.ticket, party, outcome)
-    is_limit = outcome.wait or kind is Kind.EXHAUSTED or (kind is Kind.REFUSED and outcome.status != 503)
-    if not is_limit:
+    if not (outcome.is_plain_refusal or kind is Kind.EXHAUSTED):
         if kind is not Kind.REFUSED:
             _end_hold(party)  # It no longer refuses.
         return host
@@ -177,8 +176,8 @@ def _note_failure(admission: Admission, now: float, grant: Grant, outcome: Outco
 
     if health.state is not HEALTHY:
         gate.look_again()
-    if health.state is not HEALTHY and was is HEALTHY:
-        admission.board.newly_shut[gate] = None
+        if was is HEALTHY:
+            admission.board.newly_shut[gate] = None
     if health.state is GIVEN_UP:
         admission.reporter.gave_up(gate, health.error())
     elif health.state is HELD:

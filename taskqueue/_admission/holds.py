@@ -61,7 +61,7 @@ class Holds:
 
     def note_end(self, now: float, grant: Grant) -> None:
         """The probe is over, perhaps with no word from its server."""
-        for gate in grant.ticket.gate.path if grant.ticket.gate else ():
+        for gate in grant.ticket.path:
             if isinstance(gate, ServerGate) and gate.health.hold.probe is grant:
                 gate.health.end_probe(now)
                 gate.look_again()
@@ -100,10 +100,8 @@ class Holds:
 
     def note_served(self, now: float, grant: Grant, outcome: Outcome, gate: ServerGate) -> None:
         """The server has done its job, if only by answering with a 404."""
-        ticket = grant.ticket
-        is_nested = ticket.terms.parent is not None and not ticket.is_request
         has_failed_before = grant.function in gate.health.streak.repeatable
-        is_a_call = outcome.status is not None or not is_nested or has_failed_before
+        is_a_call = outcome.status is not None or not grant.ticket.is_nested or has_failed_before
         if isinstance(gate, KeylessGate):
             gate.hosts.note_served(outcome.host)
             if is_a_call and not self._speaks_for_all(now, grant, outcome, gate):

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from .._limits.interface import Found, Limit
-from .._limits.keys import KeyLimits
+from .._limits.keys import NO_LIMITS, KeyLimits
 from .._support.recent import MOST_REMEMBERED, remember
 from .endpoints import Endpoints
 from .gates import Counters, KeyGate, Noticeboard, ServerGate
@@ -14,7 +14,6 @@ from .strays import Hosts, KeylessGate, StrayGate
 from .ticket import Ticket
 
 _MOST_GROUP_GATES = 1000
-_NO_LIMITS = KeyLimits()
 
 
 class Memory(NamedTuple):
@@ -48,18 +47,24 @@ class Keys:
         return self.gates[key]
 
     def _make(self, key: Hashable, limits: KeyLimits, memory: Memory) -> KeyGate:
+        board = self._board
         if not self._watches_servers:
-            gate = KeyGate(self._board, memory.counters, key, limits)
-            gate.configure(limits.rate, limits.concurrency)
-            return gate
-        kind = HostGate if self._has_parties else KeylessGate if key is None else ServerGate
-        gate = kind(self._board, memory.counters, key, limits, Health(memory.has_answered))
-        if isinstance(gate, HostGate):
+            plain = KeyGate(board, memory.counters, key, limits)
+            plain.configure(limits.rate, limits.concurrency)
+            return plain
+        health = Health(memory.has_answered)
+        gate: ServerGate
+        if self._has_parties:
+            gate = HostGate(board, memory.counters, key, limits, health)
+        elif key is None:
+            gate = KeylessGate(board, memory.counters, key, limits, health)
+            gate.hosts = Hosts()
+        else:
+            gate = ServerGate(board, memory.counters, key, limits, health)
+        if self._has_parties:
             gate.configure(*_limits_of(limits, is_for_party=False))
         else:
             gate.configure(limits.rate, limits.concurrency)
-        if isinstance(gate, KeylessGate):
-            gate.hosts = Hosts()
         gate.recall(memory.found)
         return gate
 
@@ -67,7 +72,7 @@ class Keys:
         """A new one begins from what its host's others have found."""
         gate = host.inner.get(party)
         if not isinstance(gate, PartyGate):
-            gate = PartyGate(self._board, host.counters, host.key, _NO_LIMITS, Health())
+            gate = PartyGate(self._board, host.counters, host.key, NO_LIMITS, Health())
             gate.endpoints = Endpoints() if party.endpoint is None else None
             gate.configure(*_limits_of(host.key_limits, is_for_party=True))
             gate.recall(host.found_by_parties())
@@ -79,7 +84,7 @@ class Keys:
     def stray_of(self, main: KeylessGate, host: str | None) -> ServerGate:
         if host not in main.inner:
             health = Health(main.hosts.has_answered(host))
-            main.add_inner(host, StrayGate(self._board, main.counters, main.key, _NO_LIMITS, health))
+            main.add_inner(host, StrayGate(self._board, main.counters, main.key, NO_LIMITS, health))
         return main.inner[host]
 
     # Tickets

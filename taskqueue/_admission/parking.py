@@ -36,7 +36,7 @@ class Parking:
 
     def park_at_site(self, ticket: Ticket, line: Line[Ticket]) -> None:
         self._park(ticket, line, ticket.site)
-        for gate in ticket.gate.path if ticket.gate else ():  # It may have been the one that these sent back.
+        for gate in ticket.path:  # It may have been the one that these sent back.
             if gate.parked:
                 self._changed[gate] = None
 
@@ -63,7 +63,7 @@ class Parking:
 
     def note_left(self, ticket: Ticket, line: Line[Ticket]) -> None:
         """The ticket has left this line, which may have been one of parked tickets."""
-        for gate in ticket.gate.path if ticket.gate else ():
+        for gate in ticket.path:
             if line in gate.parked.values():
                 self.count_held_back(ticket, -1)
 
@@ -71,7 +71,7 @@ class Parking:
         """That may let another through its gates."""
         if ticket.site.parked:
             self._changed[ticket.site] = None
-        for gate in ticket.gate.path if ticket.gate else ():
+        for gate in ticket.path:
             if gate.parked:
                 self._changed[gate] = None
 

@@ -13,9 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from .._values.outcome import Kind
 from .gates import KeyGate, ServerGate
-from .health import Health
 from .lane import Lane
 from .probes import history_of
 from .strays import StrayGate
@@ -83,7 +81,8 @@ class Work:
         is_still_looking = may_be_a_run and not health.has_reached_everywhere()
         if is_short_over and not health.has_answered and not is_still_looking:
             return Ending.SERVER_FAILS
-        if is_short_over and not _is_told_to_wait(health) and self._is_small_part_left(health):
+        is_told_to_wait = streak.last is not None and streak.last.is_plain_refusal
+        if is_short_over and not is_told_to_wait and self._is_small_part_left():
             return Ending.SERVER_FAILS
         if not is_all_over:
             return None
@@ -135,7 +134,7 @@ class Work:
         tasks = self.tasks
         return self.group.size if self.group else tasks.counters.succeeded + tasks.waiting + tasks.running
 
-    def _is_small_part_left(self, health: Health) -> bool:
+    def _is_small_part_left(self) -> bool:
         gate = self.gate
         is_stray = isinstance(gate, StrayGate)
         small_part = SMALL_PART * self._size()
@@ -149,7 +148,7 @@ class Work:
             return False
         # If every host has failed at once, it is the network, and much may depend on waiting for it.
         left = self.tasks.waiting + self.tasks.running
-        streak = health.streak
+        streak = gate.health.streak
         has_failed_beside_others = streak.first_serial < self.lane.latest_success < streak.latest_serial
         return left < small_part or has_failed_beside_others
 
@@ -158,9 +157,3 @@ def _has_work_going(gate: KeyGate) -> bool:
     assert isinstance(gate, ServerGate)
     strays = (it for it in gate.inner.values() if isinstance(it, StrayGate))
     return not gate.is_held() and gate.tickets > sum(stray.tickets for stray in strays)
-
-
-def _is_told_to_wait(health: Health) -> bool:
-    failure = health.streak.last
-    assert failure is not None
-    return bool(failure.wait) or (failure.kind is Kind.REFUSED and failure.status != 503)

@@ -40,7 +40,7 @@ def _recount_tickets(admission: Admission, waiting: list[Ticket]) -> None:
     for ticket in (*waiting, *(grant.ticket for grant in admission.granted)):
         ticket.site.tickets += 1
         parent = ticket.terms.parent
-        for key in ticket.gate.path if ticket.gate else ():
+        for key in ticket.path:
             key.tickets += 1
         if ticket.gate is not None and ticket.is_request and parent is not None:
             ticket.gate.callers[parent] = ticket.gate.callers.get(parent, 0) + 1
@@ -67,7 +67,7 @@ def _recount_slots(admission: Admission, holding: set[Ticket]) -> None:
                 slot.holders.append(ticket)
             slots.add((gate, slot))
     for ticket in holding:
-        keys = ticket.gate.path if ticket.gate else ()
+        keys = ticket.path
         for own in (admission.lanes[ticket.is_request], *keys):
             if own not in loans.shared.get(ticket, ()):
                 slots.add((own, ticket))

@@ -114,7 +114,8 @@ class Reporter:
         logged = self._logged_limits.get((key, limit))
         if logged is None or not logged / _NOTABLE_CHANGE < new < logged * _NOTABLE_CHANGE:
             remember(self._logged_limits, (key, limit), new)
-            whose = "" if key is None else f" for {_plain(host) if host else 'one key'}"
+            name = _plain(host) if host else "one key"
+            whose = "" if key is None else f" for {name}"
             old = logged or old
             values = (describe_rate(it, period) if limit == "rate" else f"{it:g}" for it in (old, new))
             self._log_some(limit, logging.INFO, f"the {limit}{whose} went from {' to '.join(values)}")
@@ -218,7 +219,7 @@ class Reporter:
             allowance.skipped += 1
             return
         more = f" ({allowance.skipped} more like this were not logged)" if allowance.skipped else ""
-        allowance.lines = allowance.lines - 1
+        allowance.lines -= 1
         allowance.skipped = 0
         self.after_unlock.append(partial(logger.log, level, "%r: %s%s", self.name, message, more))
 

@@ -133,7 +133,7 @@ class Terms:
         self.seniority = parent.ticket.terms.seniority or parent.ticket.number
 
     def copy(self) -> "Terms":
-        """Takes a fifth of the time of `dataclasses.replace`."""
+        """Of the fields up to `idempotent`. The rest begin afresh."""
         return Terms(
             self.priority,
             self.cost,
@@ -197,6 +197,16 @@ class Ticket:
         if parent is None or parent.task is None or parent.terms.is_call:
             return what
         return f"{what} of {name_of(parent.fn)}"
+
+    @property
+    def path(self) -> tuple[KeyGate, ...]:
+        """The gates of its key that it passes, outermost first."""
+        return self.gate.path if self.gate else ()
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether it is a `slot()` or a call through `wrap`, inside a task or block of this queue."""
+        return self.terms.parent is not None and not self.is_request
 
     def outermost(self) -> "Ticket":
         """The task or block that a nested call is part of, or else itself."""

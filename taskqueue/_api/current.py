@@ -50,7 +50,7 @@ class Signal:
 
     def wait(self, timeout: Duration | None = None) -> bool:
         """Sleep until the signal is set or `timeout` real seconds pass. Returns `is_set()`."""
-        return self._latch._wait(None if timeout is None else checks.seconds("timeout", timeout, zero=True))
+        return self._latch._wait(checks.optional_seconds("timeout", timeout, zero=True))
 
     @property
     def reason(self) -> Any:

@@ -1,4 +1,4 @@
-"""`TaskQueue`: its arguments, its controls and its end. The ways to add work are in `_submit.py`."""
+"""`TaskQueue`: its arguments, its controls and its end. The ways to add work are in `submit.py`."""
 
 import asyncio
 import sys
@@ -165,7 +165,7 @@ class TaskQueue(Submitter, Executor):
             raise objection
 
     def _set_cap(self, now: float, cap: int | Limit | None) -> None:
-        self._set_limits(now, self._engine.settings.limits.rates, cap)
+        self._set_limits(self._engine.settings.limits.rates, cap)
 
     def _set_rates(self, now: float, rates: tuple[Limit, ...]) -> ValueError | None:
         try:
@@ -174,14 +174,14 @@ class TaskQueue(Submitter, Executor):
             return ValueError(
                 f"rate must suit the tasks that are already in the queue, but for one, {misfit}"
             )
-        self._set_limits(now, rates, self._engine.settings.limits.cap)
+        self._set_limits(rates, self._engine.settings.limits.cap)
         return None
 
-    def _set_limits(self, now: float, rates: tuple[Limit, ...], cap: int | Limit | None) -> None:
+    def _set_limits(self, rates: tuple[Limit, ...], cap: int | Limit | None) -> None:
         engine = self._engine
         engine.settings.use_limits(rates, cap)
         if engine.last_threads is None:
-            controls.configure(now, engine.scheduler, engine.settings.limits)
+            controls.configure(engine.scheduler, engine.settings.limits)
 
     def cooldown_for(self, seconds: Duration, *, key: Hashable = None) -> None:
         """Start nothing, or nothing of this key, for `seconds`. Of overlapping calls the latest end wins."""
@@ -254,7 +254,7 @@ class TaskQueue(Submitter, Executor):
 
     def _begin_shutdown(self, cancel_futures: bool, timeout: Duration | None) -> Latch:
         """The latch gives `False` if the wait ends with callables still running."""
-        seconds = None if timeout is None else checks.seconds("timeout", timeout, zero=True)
+        seconds = checks.optional_seconds("timeout", timeout, zero=True)
         self._control(controls.shut_down, cancel_futures)
         idle = self._when_idle(hears_failure=False, is_bounded=seconds is not None)
         if seconds is not None:

@@ -11,19 +11,18 @@ from .._limits.automatic import AutoConcurrency, AutoRate, CapBesideSharedRate, 
 from .._limits.cost import check_fit, check_units
 from .._limits.fixed import StartsOnly
 from .._limits.interface import Cost, Limit
-from .._limits.keys import KeyLimits
+from .._limits.keys import NO_LIMITS, KeyLimits
 from .._limits.parse import parse_concurrency, parse_limits
 from .._limits.stated import StatedQuotas
 from .._scheduling.controls import QueueLimits
 from .._support import checks
 from .._time.clock import NEVER, Clock
 from .._values.events import Event
-from .._values.retry import Retry
+from .._values.retry import Backoff, Retry
 
 PerKey: TypeAlias = KeyLimits | Callable[..., KeyLimits]
 
 MOST_THREADS = 256  # Unless the user gives a number for `concurrency`.
-_NO_LIMITS = KeyLimits()
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class ServerDefaults:
     """What a queue does unasked when its tasks call servers, as those of `http_queue` do.
 
     Attributes:
-        retry: Fills in what a given `retry=` leaves out.
+        backoff: For a given `retry=` that has none.
         has_default_retry: The user gave the queue no `retry=`.
         short_patience: Where waiting could save little. It is `patience` if the user gave that.
         finds_rates: Whether keys that `per_key` does not cover may be paced. `rate=None` turns that off.
@@ -39,7 +38,7 @@ class ServerDefaults:
     """
 
     rules: Rules
-    retry: Retry
+    backoff: Backoff
     has_default_retry: bool
     patience: float
     short_patience: float
@@ -123,7 +122,7 @@ class Settings:
         if not isinstance(retry, Retry):
             checks.number("retry", retry, "a whole number or a taskqueue.Retry")
             retry = Retry(checks.count("retry", retry, least=0))
-        return replace(retry, backoff=retry.backoff or self.server.retry.backoff) if self.server else retry
+        return replace(retry, backoff=retry.backoff or self.server.backoff) if self.server else retry
 
     # Keys
 
@@ -138,7 +137,7 @@ class Settings:
             self._check_clock("per_key", limit)
             limit.check_key(key)
         if self.server is None:
-            return given or _NO_LIMITS
+            return given or NO_LIMITS
         if callable(self.per_key):
             return self._with_defaults(given, is_request, False)
         case = is_request, key is not None
@@ -169,10 +168,13 @@ class Settings:
 
     def check_cost(self, cost: Cost, key_limits: KeyLimits | None) -> None:
         self.check_units(cost, key_limits)
-        check_fit(cost, self.limits.rates + key_limits.rate if key_limits else self.limits.rates)
+        check_fit(cost, self._rates_with(key_limits))
+
+    def _rates_with(self, key_limits: KeyLimits | None) -> tuple[Limit, ...]:
+        return self.limits.rates + key_limits.rate if key_limits else self.limits.rates
 
     def check_units(self, cost: Cost, key_limits: KeyLimits | None) -> None:
-        rates = self.limits.rates + key_limits.rate if key_limits else self.limits.rates
+        rates = self._rates_with(key_limits)
         # A unit that no limit here counts may be another key's, or one that the server will state.
         are_found = rates and all(limit.is_automatic or limit.is_found_for_all for limit in rates)
         ignores_costs = (self.server or are_found) and not any(limit.unit for limit in rates)

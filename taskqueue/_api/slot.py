@@ -11,7 +11,6 @@ from .._runners.caller import CallingCoroutines, CallingThreads
 from .._scheduling import short_cut
 from .._scheduling.job import EMPTY_CONTEXT, NO_KEYWORDS, Attempt, Job
 from .._scheduling.replies import NOTHING_TO_START
-from .._support.wakeup import Wakeup
 from .._values.errors import TaskTimeout
 from .._values.outcome import PLAIN_SUCCESS, Outcome
 from .current import Running, enclosing, get_running, set_running
@@ -108,8 +107,8 @@ class Slot(Caller):
         if job.terms.parent is not None:
             return engine.scheduler.jobs.add(now, job, self, job.terms.parent, True, None, runner)
         reply = short_cut.add(engine.scheduler, now, job, self, runner)
-        if reply is NOTHING_TO_START and self.grant is None:
-            self._waker = Wakeup() if loop is None else loop.create_future()
+        if reply is NOTHING_TO_START:
+            self._make_waker(loop)
         return reply
 
     def _enter(self, now: float, grant: Attempt, _: None) -> object:

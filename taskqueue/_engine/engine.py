@@ -60,7 +60,7 @@ class Engine:
         self.after_winding_up: set[Callable[[], None]] = set()
         self._add = MethodType(short_cut.add, scheduler)
         lock.follow_commands_with(self._after_command, self.workers.claim, self._repair, pool.ready)
-        controls.configure(0.0, scheduler, settings.limits)
+        controls.configure(scheduler, settings.limits)
         controls.log_binding_limit(settings.clock.now(), scheduler)  # This only plans the first look.
 
     # Adding

@@ -124,7 +124,9 @@ class _AdaptivePacer(Pacer):
 
     def pause(self) -> None:
         self._errors = 0
-        self._ends_at = self._skip_until = self._wary_until = -NEVER
+        self._ends_at = -NEVER
+        self._skip_until = -NEVER
+        self._wary_until = -NEVER
         self.next_decision = NEVER
 
     def review(self, now: float, quiet_until: float, has_work: bool) -> float:

@@ -81,7 +81,10 @@ class RateEstimator:
         self.gap = 1 / self.rate  # Seconds until the next start, which is more while the server is shut.
         self.shut: Shut | None = None
         self.most = most
-        self.limit = self._dip = self._doubling = self._last_lost = 0.0
+        self.limit = 0.0
+        self._dip = 0.0
+        self._doubling = 0.0
+        self._last_lost = 0.0
         self._noise = Noise()
         self._doubt = Doubt()
         self._window_calls = 0  # What each window is believed to admit, if the limit is a window's.
@@ -117,7 +120,7 @@ class RateEstimator:
             growth = 2 ** min(1 / (self.rate * doubling), 0.5)
             self._probe *= growth
             self._dip /= growth * growth
-            rate = min(CRUISE * (self.limit - self._dip) + self._probe, self.most)
+            rate = self._target_rate()
             if rate >= self.rate * (1 + SMALLEST_STEP) or rate == self.most:
                 self.rate = rate
         self.gap = 1 / self.rate
@@ -152,8 +155,7 @@ class RateEstimator:
     def forget_shut(self) -> None:
         """Calls go on failing, but are no longer refused. So the time since then measures nothing."""
         if self.shut is not None:
-            self._measured = self.shut.latest, self._calls
-            self._refusals = 0
+            self._begin_measurement(self.shut.latest)
             self.shut = None
             self.gap = 1 / self.rate
 
@@ -164,6 +166,13 @@ class RateEstimator:
         self.limit = 0.0
         self._dip = 0.0
         self._last_lost = 0.0
+
+    def _target_rate(self) -> float:
+        return min(CRUISE * (self.limit - self._dip) + self._probe, self.most)
+
+    def _begin_measurement(self, at: float) -> None:
+        self._measured = at, self._calls
+        self._refusals = 0
 
     def _forget_all_but_recent(self) -> None:
         recent = self._recent
@@ -181,7 +190,7 @@ class RateEstimator:
             self._measure_window(shut, at, probe)
         else:
             self._measure(shut, at)
-        self.rate = min(CRUISE * (self.limit - self._dip) + self._probe, self.most)
+        self.rate = self._target_rate()
 
     def _measure(self, shut: Shut, at: float) -> None:
         seconds = at - self._measured[0]
@@ -216,8 +225,7 @@ class RateEstimator:
         refused_share = self._refused_share()
         self._long_shut_ended = at, self._calls
         self._last_window = calls, length
-        self._measured = at, self._calls
-        self._refusals = 0
+        self._begin_measurement(at)
         if (self.limit or shut.is_vague) and not (is_window or is_refuted):
             if not self._window_calls:
                 self._probe = probe
@@ -251,8 +259,7 @@ class RateEstimator:
         self._probe = max(self._probe, PROBE_AFTER_DOUBT * floor)
         self._dip = 0.0
         self._window_calls = 0
-        self._measured = at, self._calls
-        self._refusals = 0
+        self._begin_measurement(at)
         return True
 
     def _set_limit(self, limit: float, average: float, shut: Shut, at: float) -> None:
@@ -270,5 +277,4 @@ class RateEstimator:
         self._probe = FIRST_PROBE * limit
         safe = max(average, DEEPEST_DIP * limit if shut.wait else LOWEST_RATE)
         self._dip = max(0.0, limit - safe)
-        self._measured = (at, self._calls)
-        self._refusals = 0
+        self._begin_measurement(at)

@@ -40,3 +40,6 @@ class KeyLimits:
 
     def shared(self) -> list[Limit]:
         return [it for it in (self.concurrency, *self.rate) if isinstance(it, Limit) and it.is_remote]
+
+
+NO_LIMITS = KeyLimits()

@@ -76,7 +76,7 @@ class Pacer(Limiter):
         self._owed = amount
         if self._credit:
             covered = min(self._credit, amount)
-            self._credit = self._credit - covered
+            self._credit -= covered
             self._owed = amount - covered
         permit = Permit(self, amount, now, self._owed * self.gap)
         if demand.parent is not None and self.unit is None:

@@ -40,7 +40,7 @@ class StatedQuotas(Limit):
         return True
 
     def limiter(self, owner: OwningGate, together: tuple[Limit, ...]) -> Limiter:
-        return StatedLimiter(owner, self.longest_wait)
+        return StatedLimiter(self.longest_wait)
 
 
 @dataclass(slots=True)
@@ -187,7 +187,7 @@ class Allowance:
 class StatedLimiter(Limiter):
     """Keeps one key to all the quotas that its replies state."""
 
-    def __init__(self, owner: OwningGate, longest_wait: float) -> None:
+    def __init__(self, longest_wait: float) -> None:
         self._longest_wait = longest_wait
         self._allowances: dict[tuple[str | None, str], Allowance] = {}  # By host and name.
         self._in_force: list[Allowance] = []

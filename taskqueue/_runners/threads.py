@@ -51,8 +51,8 @@ class Pool(Runner):
         while len(self.ready) > len(self.workers) - len(self.busy) - self.sleeping:
             if self.sleeping:
                 self._work_arrived.notify()
-                self.sleeping = self.sleeping - 1
-                self._woken = self._woken + 1
+                self.sleeping -= 1
+                self._woken += 1
                 continue
             # Work may wait for a worker that is in a callback, unless it has a time limit to keep.
             most = max(self.slots, self.running) * (1 if self.ready[-1].ticket.terms.timeout is None else 2)

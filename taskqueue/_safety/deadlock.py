@@ -100,7 +100,7 @@ class _WaitGraph:
         admission = self._admission
         granted = admission.granted
         lane = admission.lanes[ticket.is_request]
-        keys = ticket.gate.path if ticket.gate else ()
+        keys = ticket.path
         gate = next((key for key in keys if key.running >= key.slots), None)
         is_key_full = gate is not None
         if gate is not None and admission.loans.key_lender(ticket, gate):

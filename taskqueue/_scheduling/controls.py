@@ -33,7 +33,7 @@ class QueueLimits:
     request_cap: int | Limit | None
 
 
-def configure(now: float, scheduler: Scheduler, limits: QueueLimits) -> None:
+def configure(scheduler: Scheduler, limits: QueueLimits) -> None:
     admission = scheduler.admission
     tasks, requests = admission.lanes
     tasks.configure(limits.rates, limits.cap)

@@ -39,7 +39,7 @@ def repair_after_interrupt(
             scheduler.owner_of(ticket).settle(now, ticket, CANCELLED, None)
     if scheduler.lifecycle.state is State.ABORTED:
         controls.abort(now, scheduler, "interrupted")
-    _start_again(now, scheduler, ended)
+    _start_again(scheduler, ended)
 
 
 def _repair_blocked(scheduler: Scheduler) -> None:
@@ -53,7 +53,7 @@ def _repair_blocked(scheduler: Scheduler) -> None:
             jobs.settle_latch(room)
 
 
-def _start_again(now: float, scheduler: Scheduler, ended: set[Attempt]) -> None:
+def _start_again(scheduler: Scheduler, ended: set[Attempt]) -> None:
     """The last start may not have reached its runner or its caller."""
     admission = scheduler.admission
     attempts = [attempt for attempt in scheduler.attempts() if attempt not in ended]

@@ -191,7 +191,7 @@ class Requests(TicketOwner[Request]):
         self.cancel(now, ticket, group.stop_reason)
 
     def _must_sit_out(self, now: float, request: Request) -> bool:
-        gates = (self.admission.requests, *(request.gate.path if request.gate else ()))
+        gates = (self.admission.requests, *request.path)
         is_long = any(gate.cooldown_until > now + LONGEST_GAP for gate in gates)
         has_kept_failing = request.grant is not None and request.grant.number >= FAILURES_TO_HOLD
         return is_long or has_kept_failing or _held(request) is not None
@@ -206,7 +206,7 @@ class Requests(TicketOwner[Request]):
                 now + ticket.longest_hold, partial(self._lose_patience, ticket, health.hold.since)
             )
 
-    def _lose_patience(self, request: Request, held_since: float | None, now: float) -> None:
+    def _lose_patience(self, request: Request, held_since: float, now: float) -> None:
         health = _held(request)
         if request.task is None or health is None or health.hold.since != held_since:
             return
@@ -227,7 +227,7 @@ def _has_timed_out(task: Grant | None) -> bool:
 
 def _held(request: Request) -> Health | None:
     """That of the first of its gates that is held."""
-    for gate in request.gate.path if request.gate else ():
+    for gate in request.path:
         if isinstance(gate, ServerGate) and gate.is_held():
             return gate.health
     return None

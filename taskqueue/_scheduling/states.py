@@ -1,6 +1,7 @@
 """The states of a job, and every move between them.
 
-1. Only `jobs.py` moves a job, and only by one of these tables. Any other move raises.
+1. `jobs.py` and `short_cut.py` move a job, and only by these tables. Any other move raises. After Ctrl-C,
+   `repair.py` sets the state afresh.
 2. A job's task is settled exactly once, by the move `SETTLE`.
 3. A job holds a slot from `START` until its callable has really ended. That may be long after its
    task was cancelled or timed out, because a thread cannot be stopped.

@@ -139,11 +139,11 @@ class _Reader(Generic[Item, T]):
     async def _read(self) -> bool:
         """Returns whether it came to the end of the items."""
         buffer = self._buffer
-        items = self._items
+        items: Any = self._items
         loop = asyncio.get_running_loop()
-        source: Any = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
-        journal = buffer.journal
         is_async = isinstance(items, AsyncIterable)
+        source: Any = aiter(items) if is_async else iter(items)
+        journal = buffer.journal
         reads = 0
         while buffer.is_reading:
             if reads >= _READS_PER_TURN:

@@ -256,7 +256,8 @@ class Buffer(Generic[Item, T]):
             self._taken += 1
             if args is not None:
                 del self._tasks[task]
-                self._reused -= self._reused > 0 and task.__class__ is Task
+                if self._reused and task.__class__ is Task:
+                    self._reused -= 1
                 if is_yielded:
                     self._tally.yielded += 1
                     if is_unrun:

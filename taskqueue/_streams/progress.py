@@ -107,12 +107,12 @@ class Progress:
         if counts["failed"]:
             notes.append(f"{counts['failed']} failed")
         if retried := _retries_in(stats) - self._retried_before:
-            notes.append(
-                f"{retried} retried ({engine.scheduler.reporter.last_retry_cause.partition(' from ')[0]})"
-            )
+            cause, _, _ = engine.scheduler.reporter.last_retry_cause.partition(" from ")
+            notes.append(f"{retried} retried ({cause})")
         if counts["reused"]:
             notes.append(f"{counts['reused']} reused")
-        return f"{f'{done}/{total}' if total else f'{done} done'} [{', '.join(filter(None, notes))}]"
+        count = f"{done}/{total}" if total else f"{done} done"
+        return f"{count} [{', '.join(filter(None, notes))}]"
 
     def _speed(self, now: float, finished: int) -> float:
         samples = self._samples

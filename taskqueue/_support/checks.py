@@ -39,8 +39,8 @@ def seconds(name: str, value: object, *, zero: bool = False) -> float:
     return amount(name, value, zero=zero, noun="timedelta or number of seconds")
 
 
-def optional_seconds(name: str, value: object) -> float | None:
-    return None if value is None else seconds(name, value)
+def optional_seconds(name: str, value: object, *, zero: bool = False) -> float | None:
+    return None if value is None else seconds(name, value, zero=zero)
 
 
 def count(name: str, value: object, *, least: int = 1) -> int:

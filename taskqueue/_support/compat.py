@@ -52,7 +52,7 @@ def contexts_awaiting(future: Any) -> list[contextvars.Context]:
     return contexts
 
 
-# Locks
+# Frames, imports and locks
 
 
 def variables_of_caller(depth: int) -> Mapping[str, Any]:

@@ -86,6 +86,11 @@ class Outcome:
     refused_by: Collection[object] = ()
     failure: Failure | None = None
 
+    @property
+    def is_plain_refusal(self) -> bool:
+        """A bare 503 is none, as it may just as well mean that the server is down."""
+        return bool(self.wait) or (self.kind is Kind.REFUSED and self.status != 503)
+
 
 # Stands for a success that no rule has looked at, so that no record need be made. It is never changed.
 PLAIN_SUCCESS = Outcome(Kind.SUCCEEDED)

@@ -42,7 +42,7 @@ class Backoff:
         vars(self).update(
             growth=growth,
             base=checks.seconds("base", base, zero=True),
-            max_delay=None if max_delay is None else checks.seconds("max_delay", max_delay, zero=True),
+            max_delay=checks.optional_seconds("max_delay", max_delay, zero=True),
             jitter=float(jitter),
             random=random,
         )

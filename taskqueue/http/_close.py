@@ -10,9 +10,9 @@ from ._reply import response_in, status_of
 _closing: set[asyncio.Task[None]] = set()  # A loop holds its tasks only weakly.
 
 
-def close_response(outcome: object) -> None:
+def close_response(result: object) -> None:
     """Close the response that was returned or raised, if there is one."""
-    response: Any = response_in(outcome)
+    response: Any = response_in(result)
     if status_of(response) is None or attribute(response, "is_closed") is True:
         return
     try:

@@ -21,6 +21,7 @@ from ._reachable import DATA_TYPES, PLAIN_TYPES, Search
 from ._route import route_of
 
 _MOST_REMEMBERED = 1000
+_LONGEST_LOOKED_INTO = 1000
 
 
 class BodyGuards:
@@ -135,7 +136,7 @@ def _may_hold_file(values: Any, depth: int) -> bool:
         if kind not in DATA_TYPES:
             if hasattr(kind, "__next__") or (hasattr(kind, "__enter__") and hasattr(value, "seek")):
                 return True
-        elif depth and len(value) <= _MOST_REMEMBERED:
+        elif depth and len(value) <= _LONGEST_LOOKED_INTO:
             inside = value.values() if kind is dict else value
             if not PLAIN_TYPES.issuperset(map(type, inside)) and _may_hold_file(inside, depth - 1):
                 return True

@@ -20,7 +20,7 @@ CREDENTIAL_HEADERS = (
     "x-shopify-access-token",
 )
 # Only a request for inference is asked for its model. In any other body, that field may be a car's.
-_INFERENCE_PATHS = ("/completions", "/embeddings", "/embed", "/rerank", "/v1/messages", "/chat", "/responses")
+INFERENCE_PATHS = ("/completions", "/embeddings", "/embed", "/rerank", "/v1/messages", "/chat", "/responses")
 _MODEL_IN_PATH = re.compile(
     r"/openai/deployments/([^/]+)/"  # Azure
     r"|/models/([^/:]+):\w+$"  # Gemini, Vertex
@@ -47,7 +47,7 @@ def endpoint_of(path: str) -> str:
 def model_of(path: str, body: bytes) -> str | None:
     if match := _MODEL_IN_PATH.search(path[:_LONGEST_PATH]):
         return match[match.lastindex or 0]
-    return model_in(body) if path.endswith(_INFERENCE_PATHS) else None
+    return model_in(body) if path.endswith(INFERENCE_PATHS) else None
 
 
 def model_in(body: bytes) -> str | None:

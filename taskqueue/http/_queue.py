@@ -17,7 +17,8 @@ from .._values.retry import Backoff, Retry
 from ._attach import attach
 from ._rules import HttpRules
 
-_RETRY = Retry(8, backoff=Backoff.exponential(0.25, max_delay=30, jitter=0.5))
+_BACKOFF = Backoff.exponential(0.25, max_delay=30, jitter=0.5)
+_RETRY = Retry(8, backoff=_BACKOFF)
 _MAX_COOLDOWN = 3600
 
 Client = TypeVar("Client")
@@ -110,7 +111,7 @@ def http_queue(
     rules = HttpRules(idempotent, throttled)
     server = ServerDefaults(
         rules=rules,
-        retry=_RETRY,
+        backoff=_BACKOFF,
         has_default_retry=retry is ...,
         patience=given or PATIENCE,
         short_patience=given or SHORT_PATIENCE,

@@ -5,13 +5,13 @@ import re
 from contextlib import suppress
 
 from ._clients.exchange import Exchange
+from ._party import INFERENCE_PATHS
 
 PAID_SENDS = 3
-_BOTOCORES_HEADER = "amz-sdk-invocation-id"
+BOTOCORES_HEADER = "amz-sdk-invocation-id"
 
 _INFERENCE = re.compile(
-    r"(/completions|/embeddings|/embed|/rerank|/v1/messages|/chat|/responses"
-    r"|:generateContent|:streamGenerateContent|:embedContent)$"
+    f"({'|'.join(INFERENCE_PATHS)}|:generateContent|:streamGenerateContent|:embedContent)$"
     r"|/model/.+/(invoke|converse)[\w-]*$"
 )
 _TOOLS_THAT_THE_CALLER_RUNS = ("function", "custom")
@@ -28,7 +28,7 @@ def is_safe_post(exchange: Exchange, model: str | None) -> bool:
 
 def paid_sends(exchange: Exchange) -> int:
     """How often the queue may send a safe POST that gets no answer. botocore resends that itself."""
-    return 1 if _BOTOCORES_HEADER in exchange.request.headers else PAID_SENDS
+    return 1 if BOTOCORES_HEADER in exchange.request.headers else PAID_SENDS
 
 
 def _changes_nothing(body: bytes) -> bool:

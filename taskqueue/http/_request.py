@@ -146,7 +146,10 @@ class _RetryLoop:
                     if not self._record_failure(outcome, error):
                         raise
                 else:
-                    outcome = self._plain_success(response) or await self._read_response(response)
+                    status = getattr(response, "status_code", None) or response.status
+                    outcome = self._plain_success(response, status) or await self._read_reply(
+                        response, status
+                    )
                     if outcome.kind is _SUCCEEDED or not self._record_failure(outcome, response):
                         break
                     if exchange.is_open(response):  # Its connection must not wait with it.
@@ -194,14 +197,12 @@ class _RetryLoop:
         finally:
             CARRIED.set(before)  # `reset` raises if the garbage collector is closing this coroutine.
 
-    def _plain_success(self, response: Any) -> Outcome | None:
+    def _plain_success(self, response: Any, status: int) -> Outcome | None:
         """The short way for most responses."""
-        status = getattr(response, "status_code", None) or response.status
         is_plain = status < 400 and self._rules.own_rule is None and not self._may_refuse(response, status)
         return _success_at(self._host, status) if is_plain and says_no_more(response) else None
 
-    async def _read_response(self, response: Any) -> Outcome:
-        status = getattr(response, "status_code", None) or response.status
+    async def _read_reply(self, response: Any, status: int) -> Outcome:
         if status >= 400 or self._may_refuse(response, status):
             response = await self._exchange.peek(response)
         return self._read(response, None)
@@ -226,7 +227,7 @@ class _RetryLoop:
         has_no_reply = outcome.error is not None and outcome.status is None
         never_left = outcome.never_left
         self._paid_sends -= has_no_reply and not never_left
-        is_left_to_sdk = self._call is not None and _sdk.retries_itself(outcome, never_left)
+        is_left_to_sdk = self._call is not None and _sdk.retries_itself(outcome)
         is_spent = is_left_to_sdk or self._paid_sends <= 0 or was_given_up(result)
         outcome.is_final = is_spent or not (never_left or self._exchange.rewind())
         if self._sender.record(outcome):

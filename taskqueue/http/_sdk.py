@@ -73,13 +73,13 @@ async def renew_aws_signature(call: Call, request: Any) -> None:
     request.headers.update(twin.headers)
 
 
-def retries_itself(outcome: Outcome, never_left: bool) -> bool:
+def retries_itself(outcome: Outcome) -> bool:
     if outcome.status is not None:
         return outcome.kind is Kind.FAILED and outcome.status >= 500  # Such as 507, which only SDKs retry.
     return (
         outcome.is_repeatable
         and outcome.method == "POST"
-        and not never_left
+        and not outcome.never_left
         and outcome.kind is not Kind.REFUSED
     )
 

@@ -45,7 +45,7 @@ class Bench:
         self.now, self.seen = 0.0, Recorder()
         reporter = Reporter("q", lambda: self.now, None)
         self.scheduler = Scheduler(self.seen, reporter, 1, None, lambda *_: None, None)
-        controls.configure(0, self.scheduler, controls.QueueLimits((Rate(99, 1),), 1, 1, (), None))
+        controls.configure(self.scheduler, controls.QueueLimits((Rate(99, 1),), 1, 1, (), None))
         self.job = self.new_job(Terms(retry=Retry(9), timeout=10, deadline=100))
 
     def new_job(self, options):

@@ -184,8 +184,9 @@ def _compiled_chains(code: CodeType) -> Iterator[Chain]:
         elif step.opname != "EXTENDED_ARG":
             if chain:
                 yield chain
-            is_name = step.opname.startswith(("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST"))
-            names = (step.argval if isinstance(step.argval, tuple) else (step.argval,)) if is_name else ()
+            names: tuple[str, ...] = ()
+            if step.opname.startswith(("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST")):
+                names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
             yield from ((name,) for name in names[:-1])
             chain = names[-1:]
     for constant in code.co_consts:

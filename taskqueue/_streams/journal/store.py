@@ -142,9 +142,8 @@ class Store:
             schema.migrate_from_1(db)
         self.maker = maker._replace(number=maker.number or schema.unused_number(db))
         schema.write_maker(db, self.maker)
-        self.size: int = self._query("SELECT count(*) FROM results WHERE maker = ?", (self.maker.number,))[0][
-            0
-        ]
+        [(size,)] = self._query("SELECT count(*) FROM results WHERE maker = ?", (self.maker.number,))
+        self.size: int = size
         db.execute("COMMIT")
         with suppress(OSError):
             os.remove(self._path + "-shm")  # Readers leave it behind, and the lock shows that none is left.

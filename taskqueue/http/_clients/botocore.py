@@ -5,6 +5,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+from .._repeats import BOTOCORES_HEADER
 from .signing import NOTE, Note, Signed
 from .wrapping import wrap_method
 
@@ -72,8 +73,8 @@ def _note_of(endpoint: Any, request: Any) -> Note:
 
 def _is_for(request: Any, headers: Any) -> bool:
     """Fetching credentials is a request too, and is made while this note stands."""
-    ours = request.headers.get("amz-sdk-invocation-id")
-    return ours is not None and _text(headers.get("amz-sdk-invocation-id")) == _text(ours)
+    ours = request.headers.get(BOTOCORES_HEADER)
+    return ours is not None and _text(headers.get(BOTOCORES_HEADER)) == _text(ours)
 
 
 def _sign(request: Any) -> Any:
