@@ -21,8 +21,8 @@ from .._values.errors import GaveUp
 from .._values.outcome import Outcome
 from . import routing
 from .gates import Gate, KeyGate, Noticeboard, ServerGate, Site
-from .health import HEALTHY, HELD, LONGEST_GAP
-from .holds import Holds, note_function
+from .health import HEALTHY, HELD
+from .holds import Holds, is_barred, note_function
 from .keys import Keys
 from .lane import Lane
 from .line import Line, is_ahead
@@ -174,6 +174,7 @@ class Admission:
 
     def _pass_gates(self, now: float, lane: Lane, line: Line[Ticket], ticket: Ticket) -> bool:
         demand = self.refunds.demand_of(ticket) if self.refunds.trials else ticket.terms
+        held = None
         for gate in ticket.path:
             if line in gate.parked and _is_behind(ticket, gate.parked[line]):
                 return self._wait_at_key(now, ticket, line, gate, NEVER)
@@ -184,12 +185,15 @@ class Admission:
                 ready_at = self.holds.ready_at(now, ticket, gate)
                 if ready_at > now:
                     return self._wait_at_key(now, ticket, line, gate, ready_at)
-                if not ticket.terms.is_borrowing:
-                    return self._send_probe(now, lane, line, ticket, gate)
+                held = held or gate
                 demand = self._as_probe(ticket)
             ready_at = self._ask_key(now, ticket, demand, gate)
             if ready_at > now:
                 return self._wait_at_key(now, ticket, line, gate, ready_at)
+        if held is not None and not ticket.terms.is_borrowing:
+            choices = in_order_of_choice(ticket, line, held)
+            ticket = next((it for it in choices if self._can_probe(now, it)), ticket)
+            demand = self._as_probe(ticket)
         return self._pass_lane(now, lane, ticket, demand)
 
     def _ask_key(self, now: float, ticket: Ticket, demand: Terms, gate: KeyGate) -> float:
@@ -211,33 +215,14 @@ class Admission:
         self._grant(now, ticket, demand, lane)
         return True
 
-    def _send_probe(self, now: float, lane: Lane, line: Line[Ticket], head: Ticket, held: ServerGate) -> bool:
-        """Start the best probe that all its other gates let through. If there is none, `head` waits."""
-        ask_again_at = now + LONGEST_GAP
-        for ticket in in_order_of_choice(head, line, held):
-            demand = self._as_probe(ticket)
-            try:
-                ready_at = self._ask_all_keys(now, ticket, demand)
-            except GaveUp:
-                if ticket is head:
-                    raise
-                continue
-            if ready_at <= now:
-                return self._pass_lane(now, lane, ticket, demand)
-            ask_again_at = min(ask_again_at, ready_at)
-        return self._wait_at_key(now, head, line, held, ask_again_at)
-
-    def _ask_all_keys(self, now: float, ticket: Ticket, demand: Terms) -> float:
-        assert self.holds is not None and ticket.gate is not None
-        for gate in ticket.gate.path:
-            ready_at = now
-            if isinstance(gate, ServerGate) and gate.is_held():
-                ready_at = self.holds.ready_at(now, ticket, gate)
-            if ready_at <= now:
-                ready_at = self._ask_key(now, ticket, demand, gate)
-            if ready_at > now:
-                return ready_at
-        return now
+    def _can_probe(self, now: float, ticket: Ticket) -> bool:
+        demand = self._as_probe(ticket)
+        try:
+            return not any(
+                is_barred(now, gate) or self._ask_key(now, ticket, demand, gate) > now for gate in ticket.path
+            )
+        except GaveUp:
+            return False
 
     def _as_probe(self, ticket: Ticket) -> Terms:
         return replace(self.refunds.demand_of(ticket), is_probe=True)

@@ -122,13 +122,13 @@ def _gate_of_request(
     routing.note_reply(now, grant.ticket, party, outcome)
     if not (outcome.is_plain_refusal or kind is Kind.EXHAUSTED):
         if kind is not Kind.REFUSED:
-            _end_hold(party)  # It no longer refuses.
+            _end_hold(admission, party)  # It no longer refuses.
         return host
     may_move = grant.ticket not in admission.loans.shared
     gate = routing.gate_refused(admission.requests.keys, grant, party, outcome, may_move)
     routing.note_refused(now, host, gate, admission.serials)
     if gate is not host:
-        _end_hold(host)  # It is up.
+        _end_hold(admission, host)  # It is up.
     return gate
 
 
@@ -138,8 +138,9 @@ def _is_blameless(outcome: Outcome, gate: ServerGate) -> bool:
     return outcome.kind is Kind.REFUSED or (outcome.never_left and has_served)
 
 
-def _end_hold(gate: ServerGate) -> None:
+def _end_hold(admission: Admission, gate: ServerGate) -> None:
     if gate.health.state is HELD:
+        admission.reporter.let_go_of(gate.health.streak)
         gate.health.recover()
         gate.look_again()
 

@@ -4,7 +4,7 @@ from .._support.log import identity_of
 from .._time.clock import NEVER
 from .._values.outcome import Kind, Outcome
 from . import probes
-from .gates import ServerGate
+from .gates import KeyGate, ServerGate
 from .health import GIVEN_UP, HEALTHY, HELD
 from .lane import Lane
 from .parking import Parking
@@ -35,6 +35,7 @@ class Holds:
         ending = work.ending(self.patience)
         if ending is None:
             return False
+        self._reporter.let_go_of(gate.health.streak)
         work.end(ending, latest_serial)
         if gate.health.state is GIVEN_UP:
             self._reporter.gave_up(gate, gate.health.error())
@@ -55,14 +56,15 @@ class Holds:
     def note_start(self, now: float, grant: Grant, gate: ServerGate) -> None:
         if not is_part_of_probe(grant.ticket, gate):
             gate.health.begin_probe(now, grant)
+            grant.probed += (gate,)
         grant.is_probe = True
         if (history := probes.history_of(grant.ticket)) is not None:
             history.is_on_last_try = False  # That was decided in an earlier hold.
 
     def note_end(self, now: float, grant: Grant) -> None:
         """The probe is over, perhaps with no word from its server."""
-        for gate in grant.ticket.path:
-            if isinstance(gate, ServerGate) and gate.health.hold.probe is grant:
+        for gate in grant.probed:
+            if gate.health.hold.probe is grant:
                 gate.health.end_probe(now)
                 gate.look_again()
 
@@ -159,6 +161,10 @@ class Holds:
                 self._reporter.gave_up(gate, gate.health.error())
         elif gate.health.state is not GIVEN_UP or not grant.ticket.is_request:
             self._note_success(now, grant, outcome, gate, ends_rejections=not grant.ticket.is_request)
+
+
+def is_barred(now: float, gate: KeyGate) -> bool:
+    return isinstance(gate, ServerGate) and gate.is_held() and now < gate.health.hold.probe_at
 
 
 def is_part_of_probe(ticket: Ticket, gate: ServerGate) -> bool:

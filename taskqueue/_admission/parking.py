@@ -24,7 +24,7 @@ class Parking:
         self._ask_again = board.ask_again
         self._lanes = lanes
         self._task_slots = task_slots
-        self._after_unlock = reporter.after_unlock
+        self._reporter = reporter
 
     # Parking
 
@@ -82,7 +82,7 @@ class Parking:
             return
         group.count_held_back(ticket.terms.key, change)
         if change > 0 and group.wake is not None:
-            self._after_unlock.append(group.wake)
+            self._reporter.after_unlock.append(group.wake)
 
     # Looking again
 
@@ -142,6 +142,8 @@ class Parking:
         quiet_at = gate.quiet_at()
         if quiet_at > now:
             return quiet_at
+        if isinstance(gate, ServerGate):
+            self._reporter.let_go_of(gate.health.streak)
         if isinstance(gate, ServerGate) and (gate.inner or isinstance(gate, KeylessGate)):
             # It stays for its inner gates, or as the tasks with no key will be back. Its failures are stale.
             if gate.health.state is not GIVEN_UP:

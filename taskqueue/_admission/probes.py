@@ -26,8 +26,8 @@ def history_of(ticket: Ticket) -> History | None:
     return inherited if inherited is not None and inherited.has_given_way else None
 
 
-def in_order_of_choice(head: Ticket, line: Line[Ticket], gate: ServerGate) -> Iterator[Ticket]:
-    """The tickets that could probe in place of `head`. One that a failure would lose is the last choice."""
+def in_order_of_choice(head: Ticket, line: Line[Ticket], gate: ServerGate) -> list[Ticket]:
+    """The tickets that could probe in place of `head`. None is one that a failure would lose."""
     health = gate.health
     lines = [line, *head.site.parked.values(), *gate.parked.values()]
     for inner in gate.inner.values():
@@ -39,12 +39,10 @@ def in_order_of_choice(head: Ticket, line: Line[Ticket], gate: ServerGate) -> It
     safe = [it for it in tickets if history_of(it) is None and _is_known_to_repeat(it, health)]
     if not health.streak.may_be_the_items():
         # Some servers refuse each item's first tries, so the most tried have every other turn.
-        preferred = safe + tried if is_odd_turn else sorted(tried, key=_doubts_about_refusal) + safe
-    elif head.is_request and head.terms.parent is not None:
-        preferred = sorted(safe, key=lambda it: -it.number) + tried  # A scout's is the newest.
-    else:
-        preferred = safe[health.reach() :: -1] + tried
-    return chain(preferred, [head])
+        return safe + tried if is_odd_turn else sorted(tried, key=_doubts_about_refusal) + safe
+    if head.is_request and head.terms.parent is not None:
+        return sorted(safe, key=lambda it: -it.number) + tried  # A scout's is the newest.
+    return safe[health.reach() :: -1] + tried
 
 
 def _nearest(lines: Iterable[Line[Ticket]]) -> list[Ticket]:

@@ -19,7 +19,8 @@ def route(now: float, keys: Keys, ticket: Ticket, gate: PartyGate) -> bool:
     """Move a request to its own party's gate, or its endpoint's. Returns false if it must await a trial."""
     claimed = ticket.terms.party
     assert claimed is not None
-    if gate.name.credential != claimed.credential and claimed in gate.outer.inner:
+    is_among_strangers = gate.name.credential != claimed.credential and gate.name.endpoint is None
+    if is_among_strangers and claimed in gate.outer.inner:
         gate = keys.party_of(gate.outer, claimed)
         keys.move(ticket, gate)
     endpoints = gate.endpoints

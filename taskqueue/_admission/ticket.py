@@ -228,6 +228,7 @@ class Grant:
     has_sent = False  # A request of its own has started. Only a stream's tasks keep track.
     is_refunded = False
     is_probe = False
+    probed: tuple[ServerGate, ...] = ()  # The gates that wait for its answer. It may leave them before that.
     is_suspect = False  # Its ticket waits for a retry, and is counted among its lane's suspects.
     rejected_at: ServerGate | None = None  # The party of a request of its own that got a 401 or a 402.
     is_retried = False  # It has failed, and its ticket lines up again after its release,

@@ -8,6 +8,7 @@ from .._admission import keys
 from .._admission.gates import Site
 from .._admission.parties import HostGate, PartyGate
 from .._admission.ticket import Grant
+from .._limits.interface import ONE_START
 from .._values.errors import GaveUp
 from .._values.outcome import Outcome
 from .requests import Request, WaitingSender
@@ -29,6 +30,7 @@ def start(scheduler: Scheduler, now: float, request: Request, sender: WaitingSen
         or host.asked
         or terms.lenders
         or terms.deadline is not None
+        or (terms.parent is not None and _has_a_cost(terms.parent))
         or (terms.group is not None and terms.group.stop_reason is not None)
         or not (scheduler.takes_any_request and gate.is_plain(now))  # type: ignore[attr-defined]
         or lane.running >= lane.slots
@@ -78,6 +80,11 @@ def start(scheduler: Scheduler, now: float, request: Request, sender: WaitingSen
     gate.running += 1
     gate.tickets += 1
     return True
+
+
+def _has_a_cost(task: Grant) -> bool:
+    """Its first request takes that over, which it must do before the limiters are asked."""
+    return (task.charge or task.ticket.terms).cost is not ONE_START
 
 
 def finish(scheduler: Scheduler, now: float, grant: Grant, success: Outcome) -> bool:

@@ -222,3 +222,80 @@ def test_a_wait_for_a_new_credential_holds_its_other_requests(second_begins_at):
 
     _, sent = run_attached(job, answer, latency=0.2)
     assert not [at for at, _ in sent if 0.6 < at < 20]
+
+
+def test_one_customers_wait_keeps_no_other_from_probing_a_held_host():
+    def answer(at, request):
+        if request.url.path == "/limited":
+            return httpx.Response(429, headers={"Retry-After": "600"})
+        return 500 if request.url.path == "/broken" else 200
+
+    async def job(queue, client):
+        for name in "aabb":
+            await client.get("/items", headers=as_customer(name))
+        waiting = [asyncio.create_task(client.get("/limited", headers=as_customer("a")))]
+        await asyncio.sleep(1)
+        for _ in range(3):
+            await client.post("/broken", headers=as_customer("b"))
+        waiting.append(asyncio.create_task(client.get("/limited", headers=as_customer("a"))))
+        await asyncio.sleep(1)
+        await client.post("/items", headers=as_customer("b"))
+        for task in waiting:
+            task.cancel()
+        return now()
+
+    assert run_attached(job, answer)[0] < 10
+
+
+def test_a_probe_that_moves_to_its_own_party_leaves_no_gate_waiting_for_it():
+    def answer(at, request):
+        return 429 if 1 < at < 10.1 else 200
+
+    async def job(queue, client):
+        await client.get("/items", headers=as_customer("first"))
+        await client.get("/items")
+        await asyncio.sleep(1)
+        await asyncio.wait([refused := asyncio.create_task(client.get("/items"))], timeout=4)
+        refused.cancel()
+        await asyncio.sleep(10 - now())
+        probe = asyncio.create_task(client.get("/items", headers=as_customer("new")))
+        await asyncio.sleep(0.15)
+        await asyncio.gather(probe, client.get("/items", headers=as_customer("new")))
+        await client.get("/items")
+        return now()
+
+    assert run_attached(job, answer, latency=0.2)[0] < 30
+
+
+def test_a_new_credential_that_tries_an_endpoint_leaves_room_for_the_next_trial():
+    is_stopped = False
+
+    async def answer(at, request):
+        await asyncio.sleep(float(request.url.params.get("seconds", 0.1)))
+        is_refused = is_stopped and request.url.path == "/a"
+        return httpx.Response(429, headers={"Retry-After": "100"}) if is_refused else 200
+
+    async def job(queue, client):
+        async def stop_a():
+            nonlocal is_stopped
+            is_stopped = True
+            await asyncio.wait([refused := asyncio.create_task(client.get("/a"))], timeout=2)
+            refused.cancel()
+            is_stopped = False
+
+        async def get(path, name, after):
+            await asyncio.sleep(after)
+            await client.get(path, headers=as_customer(name))
+
+        await get("/z", "old", 0)
+        await asyncio.gather(client.get("/a"), client.get("/b"))
+        await stop_a()
+        in_both_slots = [get("/z?seconds=5", "old", 0) for _ in range(2)]
+        await asyncio.gather(*in_both_slots, get("/b?seconds=1", "new", 1), get("/b", "new", 2))
+        await client.get("/a")
+        await client.get("/b")
+        await asyncio.sleep(20)
+        await stop_a()
+        return (await asyncio.wait_for(client.get("/b"), 5)).status_code
+
+    assert run_attached(job, answer, per_key=KeyLimits(2), patience=900)[0] == 200

@@ -71,6 +71,8 @@ def play_requests(seed):
     random.seed(seed)
     settings = draw.choice([{}, {}, {"concurrency": 3}, {"rate": None}, {"rate": "50/s"}])
     queue = http_queue(clock=clock, **settings)
+    tokens = {"limit": "1000", "remaining": "100", "reset": "2s"}
+    stated = draw.choice([{}, {}, {f"x-ratelimit-{name}-tokens": value for name, value in tokens.items()}])
     odd_replies = [
         httpx.Response(404),
         httpx.Response(401),
@@ -83,7 +85,7 @@ def play_requests(seed):
         stats = [queue.stats(), queue.stats(key=request.url.host)]
         seen.append((str(request.url), clock.now(), stats))
         await asyncio.sleep(draw.choice([0.01, 0.1, 1]))
-        return draw.choice(odd_replies) if draw.random() < 0.05 else httpx.Response(200)
+        return draw.choice(odd_replies) if draw.random() < 0.05 else httpx.Response(200, headers=stated)
 
     async def fetch(client, number):
         url = f"https://{draw.choice('aab')}.example/{draw.choice(['users', 'posts'])}/{number}"
@@ -94,7 +96,9 @@ def play_requests(seed):
         client = queue.attach(httpx.AsyncClient(transport=httpx.MockTransport(answer)))
         callers = []
         for number in range(60):
-            view = draw.choice([None, queue, queue, queue.options(deadline=5)])
+            view = draw.choice(
+                [None, queue, queue, queue.options(deadline=5), queue.options(cost={"tokens": 400})]
+            )
             call = fetch(client, number) if view is None else view.add_async(fetch, client, number)
             callers.append(asyncio.ensure_future(call))
             await asyncio.sleep(draw.choice([0, 0.1, 0.3, 0.3]))
