@@ -349,7 +349,7 @@ class Admission:
             gate.host = outcome.host
         if isinstance(gate, ServerGate) and self.holds is not None:
             lane.latest_success = grant.serial
-            gate.served_at = now
+            lane.served_at = gate.served_at = now
             gate.server.served_serial = grant.serial
             gate.server.host = outcome.host
             self.holds.note_served(now, grant, outcome, gate)

@@ -182,7 +182,7 @@ def _note_failure(admission: Admission, now: float, grant: Grant, outcome: Outco
     if health.state is GIVEN_UP:
         admission.reporter.gave_up(gate, health.error())
     elif health.state is HELD:
-        admission.reporter.holding(gate, outcome, now - health.hold.since, is_new=was is HEALTHY)
+        admission.reporter.holding(gate, outcome, now, is_new=was is HEALTHY)
         if is_probe or was is HEALTHY:
             holds.look_further(ticket, gate)
 
@@ -235,7 +235,7 @@ def cool(
         counters.cooldowns += 1
         counters.cooldown_total += added
     admission.board.newly_shut[cooled] = None
-    admission.reporter.cooling(cooled.key, seconds, added, cause)
+    admission.reporter.cooling(cooled, seconds, added, cause)
 
 
 def counters_of(admission: Admission, ticket: Ticket) -> list[Counters]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any, Protocol
 
+from .._time.clock import NEVER
 from .._time.timers import Timers
 from .._values.errors import GaveUp
 from .._values.outcome import Outcome
@@ -47,7 +48,8 @@ class Lane(LimitedGate):
         self.waiting = 0  # In those lines, parked at a gate, or backing off.
         self.backing_off = 0
         self.suspects = 0  # Of those in a line: the retries of items that have been at fault.
-        self.latest_success = 0  # A serial number.
+        self.latest_success = 0  # A serial number,
+        self.served_at = -NEVER  # and its time. They are kept only where servers are watched.
         self.front = 0  # The place in line of the latest ticket to start in its turn, behind a key's gate.
         self.last_shut_key: KeyGate | None = None
         self.serves = [self]  # The lanes whose tickets pass its limiters.

@@ -20,7 +20,8 @@ from .._values.errors import TaskFailed
 from .._values.events import Event, EventKind
 from .._values.failure import Failure
 from .._values.outcome import Outcome
-from .gates import KeyGate, ServerGate
+from .gates import KeyGate, LimitedGate, ServerGate
+from .parties import PartyGate
 from .ticket import Grant, Ticket
 
 _LONG_HOLD = 10.0  # A hold this long looks like a hang unless it is explained.
@@ -127,30 +128,37 @@ class Reporter:
             self._remind_at = now + _REMINDER
             self._log_some("limited", logging.INFO, f"{details}; {running} running, {waiting} waiting")
 
-    def cooling(self, key: Hashable, seconds: float, added: float, cause: Outcome | None) -> None:
+    def cooling(self, gate: LimitedGate, seconds: float, added: float, cause: Outcome | None) -> None:
         if self.listeners:
             self._deliver_later(
                 self.listeners,
-                Event("held", key=key, failure=cause.failure if cause else None, delay=seconds),
+                Event("held", key=gate.key, failure=cause.failure if cause else None, delay=seconds),
             )
         if cause is not None:
             is_long = added >= _LONG_HOLD
             if is_long:
                 self._told_causes.add("cooldown")
-            what = f"a failure holds {_whom(key)} for {seconds:.{0 if is_long else 1}f} s ({describe(cause)})"
+            what = (
+                f"a failure holds {_whom(gate)} for {seconds:.{0 if is_long else 1}f} s ({describe(cause)})"
+            )
             self._log_some(f"cooldown {is_long}", logging.WARNING if is_long else logging.INFO, what)
 
-    def holding(self, gate: KeyGate, outcome: Outcome, seconds: float, *, is_new: bool) -> None:
+    def holding(self, gate: ServerGate, outcome: Outcome, now: float, *, is_new: bool) -> None:
         if is_new and self.listeners:
             self._deliver_later(self.listeners, Event("held", key=gate.key, failure=outcome.failure))
-        if seconds >= _LONG_HOLD and _name_of_gate(gate) not in self._troubles:
-            remember(self._troubles, _name_of_gate(gate), "held")
-            has_answered = isinstance(gate, ServerGate) and gate.health.has_answered
-            what = "has turned everything away for" if has_answered else "has never answered, in"
-            what = f"the server {what} {seconds:.0f} s ({describe(outcome)})"
-            self._log_some(
-                "hold", logging.WARNING, f"{what}; holding {_whom(gate.key)}, and probing until it is back"
-            )
+        if now - gate.health.hold.since >= _LONG_HOLD:
+            self.warn_of_hold(gate, now)
+
+    def warn_of_hold(self, gate: ServerGate, now: float) -> None:
+        health = gate.health
+        if health.streak.last is None or _name_of_gate(gate) in self._troubles:
+            return
+        remember(self._troubles, _name_of_gate(gate), "held")
+        what = "has turned everything away for" if health.has_answered else "has never answered, in"
+        what = f"the server {what} {now - health.hold.since:.0f} s ({describe(health.streak.last)})"
+        self._log_some(
+            "hold", logging.WARNING, f"{what}; holding {_whom(gate)}, and probing until it is back"
+        )
 
     def recovered(self, gate: KeyGate, host: str | None, seconds: float) -> None:
         if self._troubles.pop(_name_of_gate(gate), None):
@@ -273,8 +281,10 @@ def _name_of_gate(gate: KeyGate) -> Hashable:
     return gate.key, gate.name
 
 
-def _whom(key: Hashable) -> str:
-    return "every task" if key is None else "the work for that key or host"
+def _whom(gate: LimitedGate) -> str:
+    if isinstance(gate, PartyGate) and gate.name.credential is not None:
+        return "the requests with that credential"
+    return "every task" if gate.key is None else "the work for that key or host"
 
 
 def _number(ticket: Ticket) -> int | None:

@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from .._time.clock import NEVER
+from .._admission.gates import ServerGate
+from .._admission.health import HELD
 from . import snapshot
 from .scheduler import Scheduler
 
@@ -12,26 +13,30 @@ NO_PROGRESS_FOR = 10.0
 def watch_progress(now: float, scheduler: Scheduler) -> None:
     """There is work. Look in a while whether any of it has succeeded, unless a look is planned."""
     if now > scheduler.progress_look_at:
-        scheduler.progress_look_at = now + NO_PROGRESS_FOR
-        scheduler.expiries.set(scheduler.progress_look_at, partial(_look, scheduler, _successes(scheduler)))
+        _look_at(scheduler, now + NO_PROGRESS_FOR)
 
 
-def _successes(scheduler: Scheduler) -> int:
-    return sum(lane.counters.succeeded for lane in scheduler.admission.lanes)
+def _look_at(scheduler: Scheduler, when: float) -> None:
+    scheduler.progress_look_at = when
+    scheduler.expiries.set(when, partial(_look, scheduler))
 
 
-def _look(scheduler: Scheduler, successes: int, now: float) -> None:
+def _look(scheduler: Scheduler, now: float) -> None:
     is_unsettled = scheduler.waiting or any(grant.ticket.task for grant in scheduler.admission.granted)
     scheduler.progress_look_at = now
     if not is_unsettled:
         return
-    if successes != _successes(scheduler):
-        scheduler.progress_look_at = -NEVER
-        watch_progress(now, scheduler)
+    due = max(lane.served_at for lane in scheduler.admission.lanes) + NO_PROGRESS_FOR
+    if due > now:
+        _look_at(scheduler, due)
         return
     stats = snapshot.queue_stats(now, scheduler)
+    if stats.limited_by == "outage":
+        for gate in scheduler.admission.key_gates():
+            if isinstance(gate, ServerGate) and gate.health.state is HELD:
+                scheduler.reporter.warn_of_hold(gate, now)
     if stats.limited_by in ("paused", "outage"):
-        return  # The program has asked for the one, and a hold tells of itself.
+        return
     counts = f"{stats.running} running, {stats.waiting} waiting"
     if stats.limited_by is None:
         scheduler.reporter.no_progress("slow calls", f"no call has ended well; {counts}", NO_PROGRESS_FOR)

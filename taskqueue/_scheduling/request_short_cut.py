@@ -126,7 +126,7 @@ def finish(scheduler: Scheduler, now: float, grant: Grant, success: Outcome) -> 
     host.counters.succeeded += 1
     lane.latest_success = host.served_serial = grant.serial
     gate.host = host.host = success.host
-    gate.served_at = now
+    lane.served_at = gate.served_at = now
     host.latest_party = gate
     host.refused = None
     lane.running -= 1

@@ -99,6 +99,8 @@ def _details(scheduler: Scheduler, stats: Stats) -> object:
         return f"{stats.cooldown_remaining:.0f}s"
     if stats.limited_by == "key" and tasks.last_shut_key and tasks.last_shut_key.reason:
         return f"({tasks.last_shut_key.reason})"
+    if stats.limited_by == "backoff":
+        return f"({scheduler.reporter.last_retry_cause})"
     return "(server down)" if stats.limited_by == "outage" else None
 
 

@@ -131,6 +131,8 @@ class _Connection:
         if "No space" in reason or any(sign in reason for sign in _MAY_PASS):
             return Unreachable(reason)
         file = f"the file of shared limits {self._path!r}"
+        if isinstance(error, FileNotFoundError):
+            return SharedRateError(f"{file} cannot be opened: make its folder, or give another path=")
         if isinstance(error, OSError) or "unable to open" in reason or "readonly" in reason:
             return SharedRateError(f"{file} cannot be opened ({reason}): give a path= that can be written")
         return SharedRateError(f"{file} is damaged ({reason}): stop the programs that use it, and delete it")

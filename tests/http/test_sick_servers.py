@@ -149,6 +149,21 @@ def test_a_job_that_makes_no_progress_says_why_once(caplog):
     assert "25 s" in record.getMessage()
 
 
+@pytest.mark.parametrize("begins", [4, 9])
+def test_an_outage_is_told_of_once_nothing_has_succeeded_for_ten_seconds(begins, logged):
+    async def job(queue, client):
+        work = asyncio.create_task(fetch_all(items(400))(queue, client))
+        await asyncio.sleep(begins + 10.2)
+        messages = logged()
+        await work
+        return messages
+
+    (message,), _ = run_attached(
+        job, lambda at, _: httpx.ConnectError if begins < at < 30 else 200, rate="20/s"
+    )
+    assert "ConnectError" in message
+
+
 def test_fifty_demands_for_payment_in_a_row_end_the_job():
     async def job(queue, client):
         with pytest.raises(GaveUp, match="payment"):
