@@ -44,11 +44,13 @@ coverage: $(VENVS)-test/ready
 	$(<D)/bin/coverage combine -q
 	$(<D)/bin/coverage report --fail-under=95
 
-soak:
+# These two are seeded and use no real time, so one interpreter is enough for them.
+soak: $(VENVS)-test/ready
+	TASKQUEUE_SOAK=1 $(<D)/bin/python -m pytest -q tests/http/test_any_trouble.py tests/streams/test_journal_fuzz.py
 	for python in $$(bash .ci/pythons); do $(MAKE) soak-one PYTHON=$$python || exit; done
 
 soak-one: $(VENVS)-test-core/ready
-	TASKQUEUE_SOAK=1 $(<D)/bin/python -m pytest -q tests/*/test_state_machine.py tests/http/test_any_trouble.py
+	TASKQUEUE_SOAK=1 $(<D)/bin/python -m pytest -q tests/*/test_state_machine.py
 	$(<D)/bin/python -m tests.soak.storm $(OPERATIONS)
 	$(<D)/bin/python -m tests.soak.storm $$(($(OPERATIONS) / 5)) --uvloop
 

@@ -276,8 +276,9 @@ class Health:
             gap = min(gap_after(now - self.hold.since), LONGEST_GAP)
             self.hold.probe_at = now + max(0.0, gap - took)
 
-    def reach(self) -> int:
-        return REACHES[self._reach_step % len(REACHES)]
+    def reach(self, later: int = 0) -> int:
+        """That of the next probe, or of a later one."""
+        return REACHES[(self._reach_step + later) % len(REACHES)]
 
     def has_reached_everywhere(self) -> bool:
         return self.hold.failed_probes >= len(REACHES)

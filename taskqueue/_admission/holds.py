@@ -88,7 +88,7 @@ class Holds:
         reach = health.reach()
         group = ticket.terms.group
         if group is not None and group.wake is not None:
-            group.look_ahead = min(4 * (reach + 1), probes.FURTHEST)  # Enough for the probe after it too.
+            group.look_ahead = max(reach, health.reach(later=1)) + 1
             self._reporter.after_unlock.append(group.wake)
         tasks = self._lanes[0]
         parent = ticket.terms.parent

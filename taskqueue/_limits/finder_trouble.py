@@ -9,10 +9,9 @@ from enum import IntEnum
 
 from .._time.clock import NEVER
 from .._values.outcome import Kind, Outcome
-from .adaptive import REMEMBER_FOR
 
 USUAL_ROUND_TRIP = 0.5  # Seconds. What a call takes beyond this is the server's work, which a refusal skips.
-SICK_FOR = 60.0
+LATELY = 60.0  # Seconds for which any of this is remembered.
 
 OVERLOAD = (Kind.TIMED_OUT, Kind.UNREACHABLE)
 
@@ -48,7 +47,7 @@ class Trouble:
         self._late_refusal_at = -NEVER
 
     def note_lone_failure(self, sign: Sign, now: float) -> None:
-        self._sick_until[sign] = now + SICK_FOR
+        self._sick_until[sign] = now + LATELY
 
     def is_sick(self, sign: Sign, now: float) -> bool:
         return now < self._sick_until[sign]
@@ -57,11 +56,11 @@ class Trouble:
         self._seen_at[sign] = busy_at
 
     def has_plainer_sign(self, sign: Sign, busy_at: float) -> bool:
-        return any(busy_at < at + REMEMBER_FOR for at in self._seen_at[sign + 1 :])
+        return any(busy_at < at + LATELY for at in self._seen_at[sign + 1 :])
 
     def may_be_a_blip(self, started_at: float, now: float) -> bool:
         """For a late refusal."""
-        if now - self._late_refusal_at > SICK_FOR:
+        if now - self._late_refusal_at > LATELY:
             self._late_refusals_began = now
         self._late_refusal_at = now
         return started_at < self._late_refusals_began

@@ -24,6 +24,7 @@ PLAIN_TYPES = frozenset({str, bytes, int, float, bool, type(None)})
 DATA_TYPES = PLAIN_TYPES | {dict, list, tuple}
 # Where the clients' requests, forms and parts keep a body.
 _BODY_FIELDS = BODY_KEYWORDS | {"stream", "_data", "_fields", "_parts", "_stream", "_value", "_writer"}
+_SPECIAL_METHODS = frozenset({"__call__", "__getitem__", "__init__", "__iter__"})
 _RESPONSES = frozenset({"aiohttp.ClientResponse", "httpx.Response"})
 _FILE_WRAPPERS = ("_TemporaryFileWrapper", "SpooledTemporaryFile")  # From tempfile, and not always IOBase.
 # What `read` calls its parameter if it takes a size. An archive's takes a name, and an API client's an id.
@@ -60,6 +61,7 @@ class Search:
         self.streams: list[tuple[object, Origin]] = []
         self.names_a_body = self.uses_aiohttp = False
         self._names: set[str] = set()
+        self._own_names: set[str] = set()  # Those of them that the user's own code mentions.
         self._functions = 0
         module = attribute(fn.func if isinstance(fn, partial) else fn, "__module__")
         self._own_code = _own_code_of(package_of(module))
@@ -86,13 +88,13 @@ class Search:
             self._run()
 
     def _run(self) -> None:
-        known = len(self._names)
+        known = len(self._names), len(self._own_names)
         while self._line:
             with suppress(Exception):  # One odd object must not hide the others.
                 self._visit(*self._line.popleft())
-            if not self._line and known != len(self._names):
+            if not self._line and known != (len(self._names), len(self._own_names)):
                 # A function found late may name an attribute of an object found early.
-                known = len(self._names)
+                known = len(self._names), len(self._own_names)
                 for holder in self._holders:
                     with suppress(Exception):
                         self._add_attributes(*holder)
@@ -147,6 +149,7 @@ class Search:
         self.names_a_body |= not BODY_KEYWORDS.isdisjoint(keywords)
         reached = [*(fn.__defaults__ or ()), fn.__kwdefaults__]
         if self._own_code.has(fn):
+            self._own_names |= names
             reached += map(fn.__globals__.get, names)
         for cell in fn.__closure__ or ():
             with suppress(ValueError):  # The cell is empty.
@@ -154,8 +157,9 @@ class Search:
         self._add(reached, Origin.ELSEWHERE, depth + 1)
 
     def _add_attributes(self, thing: object, origin: Origin, depth: int) -> None:
-        names = self._names | {"__call__", "__getitem__", "__init__", "__iter__"}
-        if not isinstance(thing, ModuleType) and _RESPONSES.isdisjoint(lineage(thing)):
+        is_module = isinstance(thing, ModuleType)
+        names = (self._own_names if is_module else self._names) | _SPECIAL_METHODS
+        if not is_module and _RESPONSES.isdisjoint(lineage(thing)):
             names |= _BODY_FIELDS  # Not of a response, whose streams lead the other way.
         classes = thing.__mro__ if isinstance(thing, type) else type(thing).__mro__
         spaces = [vars(cls) for cls in classes[:-1]]

@@ -21,17 +21,22 @@ from pathlib import Path
 from tests.support.scripts import ROOT
 
 ADMISSION = "admission failures health holds loans parking parties patience probes refunds routing task_slots"
+ADMISSION += " endpoints strays"
+SCHEDULING = "scheduler jobs requests short_cut request_short_cut giving_way stall"
 TARGETS = [
     *(f"_admission/{name}" for name in ADMISSION.split()),
-    *(f"_scheduling/{name}" for name in ("scheduler", "jobs", "requests", "short_cut", "stall")),
+    *(f"_scheduling/{name}" for name in SCHEDULING.split()),
     *("_limits/pacer", "_limits/window", "_safety/deadlock", "_api/slot", "_api/task"),
 ]
 # Those that are quickest to notice a break come first.
-TESTS = ["scheduling/test_states.py", "runners/test_blocks.py", "test_events.py"]
-TESTS += ["scheduling", "limits/test_rate.py", "limits/test_adaptive.py", "runners/test_asyncio.py"]
-TESTS += [f"http/test_{name}.py" for name in ("parties", "tasks_and_requests", "sick_servers", "any_trouble")]
-TESTS += ["runners/test_executor_contract.py", "safety", "streams"]
-TESTS += [f"http/test_{name}.py" for name in ("attach_details", "queue", "trouble", "attach")]
+TESTS = ["scheduling/test_states.py", "runners/test_blocks.py", "test_events.py", "http/test_parties.py"]
+TESTS += ["limits/test_rate.py", "http/test_attach_costs.py", "http/test_attach_details.py", "scheduling"]
+TESTS += ["limits/test_adaptive.py", "runners/test_asyncio.py", "runners/test_executor_contract.py"]
+TESTS += [
+    f"http/test_{name}.py" for name in ("queue", "trouble", "tasks_and_requests", "attach", "any_trouble")
+]
+TESTS += [f"streams/test_{name}.py" for name in ("streams", "read_ahead", "ctrl_c")]
+TESTS += ["safety", "http/test_sick_servers.py"]
 PASSED = re.compile(r"\d+ passed(, \d+ (skipped|warnings?))* in ")
 SWAPS = {
     ast.Lt: ast.LtE,
