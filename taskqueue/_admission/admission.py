@@ -161,8 +161,7 @@ class Admission:
         is_full = site.running >= site.slots and not ticket.terms.is_borrowing
         # A site that is slow to begin its work gets no more, or that would come out as a burst.
         if is_full or site.unentered >= CATCH_UP:
-            self.parking.park_at_site(ticket, line)
-            return True
+            return self._wait_at_site(ticket, line, lane)
         gate = ticket.gate
         if isinstance(gate, PartyGate) and not routing.route(now, lane.keys, ticket, gate):
             return self._wait_at_key(now, ticket, line, gate, NEVER)
@@ -226,6 +225,14 @@ class Admission:
 
     def _as_probe(self, ticket: Ticket) -> Terms:
         return replace(self.refunds.demand_of(ticket), is_probe=True)
+
+    def _wait_at_site(self, ticket: Ticket, line: Line[Ticket], lane: Lane) -> bool:
+        is_only_site = ticket.site.tickets == lane.waiting + lane.running and not self.loans.shared
+        if lane.is_for_requests and is_only_site:  # Parking it would only draw all the others after it.
+            lane.reason = "rate"
+            return False
+        self.parking.park_at_site(ticket, line)
+        return True
 
     def _wait_at_key(
         self, now: float, ticket: Ticket, line: Line[Ticket], gate: KeyGate, ready_at: float

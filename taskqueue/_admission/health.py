@@ -251,6 +251,12 @@ class Health:
 
     def note_pause(self, began: float, now: float) -> None:
         self.streak.since += max(0.0, now - max(began, self.streak.since))
+        self.hold.probe_at = max(self.hold.probe_at, now)
+
+    def note_probe_is_due(self, now: float) -> None:
+        """A long time in which none could go, as when other work had every slot, uses up no patience."""
+        if self.hold.probe is None and now > self.hold.probe_at + STALE_AFTER:
+            self.note_pause(self.hold.probe_at, now)
 
     # Probes
 

@@ -31,6 +31,7 @@ class Holds:
     def check_patience(self, now: float, head: Ticket, gate: ServerGate, latest_serial: int) -> bool:
         """Returns whether that has ended the hold, or the wait of some of its tickets."""
         lane = self._lanes[head.is_request]
+        gate.health.note_probe_is_due(now)
         work = Work(now, gate, lane, self._lanes[0], head.terms.group, self.is_closing)
         ending = work.ending(self.patience)
         if ending is None:
