@@ -43,8 +43,8 @@ class Patience:
 
 
 class Ending(Enum):
-    ITEMS_FAIL = auto()  # Those that were tried fail with their own errors, and the server is cleared.
-    SERVER_FAILS = auto()  # The same, but the server is given up, and with it the items that were not tried.
+    ITEMS_FAIL = auto()  # They get a last try and then their own errors, and the server is cleared.
+    SERVER_FAILS = auto()  # Those that were tried get their own errors, and the server is given up.
     ALL_FAIL = auto()  # The server is given up, and all that wait fail with `GaveUp`.
 
 
@@ -110,9 +110,8 @@ class Work:
             history = history_of(ticket)
             if history is None or history.last is None:
                 continue
-            was_probe = ticket.grant is not None and ticket.grant.serial > health.hold.serial
-            if ending is Ending.ITEMS_FAIL and not (was_probe or history.is_bad):
-                history.is_on_last_try = True  # Its failure is old, and may have been the server's.
+            if ending is Ending.ITEMS_FAIL and not history.is_bad:
+                history.is_on_last_try = True  # Its failure may have been the server's, which may be back.
             elif ticket.is_request is self.lane.is_for_requests and ticket.grant is not None:
                 self.lane.owner.end_with(self.now, ticket, history.last)
             elif history.has_given_way:  # Only the task itself can turn that failure into its own error.

@@ -7,6 +7,7 @@ giving up, an attached client or host, credentials and signing.
 import asyncio
 import random
 from collections import Counter
+from dataclasses import dataclass
 
 import pytest
 from hypothesis import strategies as st
@@ -23,6 +24,35 @@ LATENCY, NAMED_WAIT, DEFAULT_RETRIES, TOKENS = 0.25, 3, 8, 100
 MOODS = ["well", "well", "refuses", "names a wait", "faulty", "down", "out of credit"]
 WAYS = ["task", "block in a task", "wrapped in a task", "two wrapped at once"]
 CUSTOMERS = ["first", "second"]
+
+
+@dataclass
+class Calls:
+    """The user's side. It is apart from the machine, which the queue would search for request bodies."""
+
+    queue: object
+    view: object
+    client: object
+    has_tokens: bool
+
+    async def get(self, item):
+        headers = {"Authorization": CUSTOMERS[item % 2]} if self.has_tokens else {}
+        response = await self.client.get(f"http://api.example/{item}", headers=headers)
+        return response.raise_for_status().json()
+
+    async def get_in_a_block(self, item):
+        async with self.queue.slot():
+            return await self.get(item)
+
+    async def get_wrapped(self, item):
+        return await self.view.wrap(self.get)(item)
+
+    async def get_twice(self, item):
+        results = await asyncio.gather(self.get_wrapped(item), self.get_wrapped(item), return_exceptions=True)
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result
+        return results[0]
 
 
 class HttpMachine(RuleBasedStateMachine):
@@ -52,11 +82,11 @@ class HttpMachine(RuleBasedStateMachine):
             clock=self.clock,
         )
         self.view = self.queue.options(cost={"tokens": TOKENS})
-        self.has_tokens = credentials == "two tokens" and attached is not None
         auth = self.sign if credentials == "signed" else None
         self.client = httpx.AsyncClient(transport=httpx.MockTransport(self.answer), auth=auth)
         if attached is not None:
             self.queue.attach(self.client if attached == "client" else "api.example")
+        self.calls = Calls(self.queue, self.view, self.client, credentials == "two tokens" and bool(attached))
 
     def sign(self, request):
         request.headers["Signed-At"] = repr(self.clock.now())
@@ -99,28 +129,10 @@ class HttpMachine(RuleBasedStateMachine):
 
         self.loop.run_until_complete(main())
 
-    async def get(self, item):
-        headers = {"Authorization": CUSTOMERS[item % 2]} if self.has_tokens else {}
-        response = await self.client.get(f"http://api.example/{item}", headers=headers)
-        return response.raise_for_status().json()
-
-    async def get_in_a_block(self, item):
-        async with self.queue.slot():
-            return await self.get(item)
-
-    async def get_wrapped(self, item):
-        return await self.view.wrap(self.get)(item)
-
-    async def get_twice(self, item):
-        results = await asyncio.gather(self.get_wrapped(item), self.get_wrapped(item), return_exceptions=True)
-        for result in results:
-            if isinstance(result, BaseException):
-                raise result
-        return results[0]
-
     @rule(way=st.sampled_from(WAYS), count=st.integers(1, 4))
     def add(self, way, count):
-        fn = [self.get, self.get_in_a_block, self.get_wrapped, self.get_twice][WAYS.index(way)]
+        calls = self.calls
+        fn = [calls.get, calls.get_in_a_block, calls.get_wrapped, calls.get_twice][WAYS.index(way)]
         for _ in range(count):
             self.step(lambda: self.futures.append(self.view.add_async(fn, len(self.futures))))
 
