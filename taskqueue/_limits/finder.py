@@ -17,7 +17,7 @@ from .._time.clock import NEVER
 from .._values.failure import On
 from .._values.outcome import Kind, Outcome, Quota
 from .adaptive import REMEMBER_FOR
-from .finder_rate import FIRST_RATE, LONGEST_SHUT_GAP, RateEstimator
+from .finder_rate import FIRST_RATE, LONGEST_SHUT_GAP, RECENT_SECONDS, RateEstimator
 from .finder_slots import CapDetector, Ceiling, QueueEstimator, Round
 from .finder_trouble import OVERLOAD, USUAL_ROUND_TRIP, Sign, Trouble, may_be_sickness, sign_of
 from .interface import CATCH_UP, Demand, Found, Limiter, OwningGate, Permit, Status
@@ -127,10 +127,11 @@ class Finder(Limiter):
             return now
         gap = self.gap
         cap = self._cap
-        if cap.step and self._in_flight >= cap.known and self.slots == cap.slots:
-            # A test of the cap goes no faster than its slots could keep up, or a rate might fail it.
+        is_test = cap.step and self._in_flight >= cap.known and self.slots == cap.slots
+        if is_test:  # A rate must not fail it, so it waits a second and goes no faster than the slots could.
             gap = max(gap, self._success_takes / cap.slots or 1 / cap.step)
-        return self._anchor + (min(gap, LONGEST_PROBE_GAP) if demand.is_probe else gap)
+        ready_at = self._anchor + (min(gap, LONGEST_PROBE_GAP) if demand.is_probe else gap)
+        return max(ready_at, cap.lowered_at + RECENT_SECONDS) if is_test else ready_at
 
     def take(self, demand: Demand, now: float) -> Start:
         if self._uncounted:

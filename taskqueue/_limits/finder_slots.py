@@ -52,11 +52,11 @@ class CapDetector:
 class Ceiling:
     """How many may be in flight, given the levels at which calls have failed?
 
-    It is tested by raising it in steps that double. The first test comes at once. If that fails at the same
+    It is tested by raising it in steps that double. The first test comes soon. If that fails at the same
     level, the ceiling is confirmed, and it rests until enough calls have passed to make up for the failures.
     """
 
-    __slots__ = ("_failed_level", "_lowered_at", "_rest", "is_confirmed", "known", "slots", "step")
+    __slots__ = ("_failed_level", "_rest", "is_confirmed", "known", "lowered_at", "slots", "step")
 
     CALLS_PER_FAILURE = 100  # So tests waste about one call in a hundred,
     LONGEST_REST = 60  # but a cap that has risen is found within this many turns of all the slots.
@@ -67,12 +67,12 @@ class Ceiling:
         self.step = 0
         self.is_confirmed = False
         self._failed_level = 0
-        self._lowered_at = -NEVER
+        self.lowered_at = -NEVER
         self._rest = 0.0
 
     def is_news(self, started_at: float) -> bool:
         """Whether a call that started then has tested the ceiling as it is now."""
-        return started_at >= self._lowered_at
+        return started_at >= self.lowered_at
 
     def failed(self, level: int, slots: float, started_at: float, now: float, calls_lost: float = 1) -> None:
         """A call has failed at `level`, so there should be no more than `slots`."""
@@ -80,7 +80,7 @@ class Ceiling:
             before = self._failed_level
             self.is_confirmed = self.known < level <= 1 + (1 + self.SAME_LEVEL) * before
             self._failed_level = level
-            self._lowered_at = now
+            self.lowered_at = now
             self._rest = 0
         if slots < NEVER and slots <= self.slots:
             self.slots = self.known = max(1, slots)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import random
-from collections import Counter
+from collections import Counter, deque
 
 import pytest
 
@@ -115,6 +115,22 @@ def test_a_slow_limit_that_shows_only_in_bare_503s_is_still_found():
     assert not failed(errors)
     assert took < 1.5 * 4 * 200
     assert len(sent) < 1.5 * 200
+
+
+def test_one_quick_reply_does_not_make_a_rate_pass_for_a_cap():
+    starts = deque([-1.0] * 4, maxlen=4)
+
+    async def answer(at, request):
+        if number_of(request) == 4:
+            return await asyncio.sleep(0.02, 200)
+        if at < starts[0] + 1:
+            return await asyncio.sleep(0.02, 429)
+        starts.append(at)
+        return await asyncio.sleep(4, 200)
+
+    (errors, took), _ = run_attached(fetch_all(items(400)), answer)
+    assert not failed(errors)
+    assert took < 1.5 * 400 / 4
 
 
 def test_an_outage_after_an_idle_time_loses_nothing():
