@@ -20,7 +20,7 @@ def judge(admission: Admission, now: float, grant: Grant, outcome: Outcome, may_
     ticket = grant.ticket
     outcome.duration = now - grant.entered_at
     history = grant.history = history_of(ticket) or History(now)
-    was_at_fault = history.faults > 0 or history.is_on_last_try
+    was_suspect = history.faults > 0 or history.was_overtaken or history.is_on_last_try
 
     gate = ticket.gate
     retry_in = outcome.retry_in if may_retry and not history.is_on_last_try else None
@@ -44,8 +44,8 @@ def judge(admission: Admission, now: float, grant: Grant, outcome: Outcome, may_
     if outcome.wait is not None and outcome.wait <= longest_wait:
         is_for_all = gate is None or (gate.key is None and gate.outer is None)
         cool(admission, now, None if is_for_all else gate, outcome.wait, outcome)
-    # An item that has been at fault would have failed under any load.
-    is_about_load = outcome.kind is Kind.REFUSED or not (is_trouble and was_at_fault)
+    # An item that has failed before, while others succeeded, would have failed under any load.
+    is_about_load = outcome.kind is Kind.REFUSED or not (is_trouble and was_suspect)
     _tell_limiters(admission, now, grant, outcome if is_about_load else None)
     if retry_in is not None:
         grant.is_retried = True
