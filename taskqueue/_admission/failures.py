@@ -20,7 +20,8 @@ def judge(admission: Admission, now: float, grant: Grant, outcome: Outcome, may_
     ticket = grant.ticket
     outcome.duration = now - grant.entered_at
     history = grant.history = history_of(ticket) or History(now)
-    was_suspect = history.faults > 0 or history.was_overtaken or history.is_on_last_try
+    hangs_again = history.was_overtaken and outcome.status is None
+    was_suspect = history.faults > 0 or hangs_again or history.is_on_last_try
 
     gate = ticket.gate
     retry_in = outcome.retry_in if may_retry and not history.is_on_last_try else None

@@ -227,7 +227,7 @@ class Finder(Limiter):
             if kind is Kind.CLIENT_BUSY or self._succeeded_at > start.at:
                 self._record_overload(start, kind, queue, now)
         elif any(map(self._is_explained_by, outcome.quotas)) or (
-            is_refusal and start.is_counted and trouble.may_be_a_blip(start.at, now)
+            is_refusal and start.is_counted and self._is_too_late(start, now)
         ):
             start.is_void = True
         elif is_refusal or sign is Sign.OVERLOAD:
@@ -237,6 +237,11 @@ class Finder(Limiter):
             start.is_vague = sign is not Sign.PLAIN
             trouble.note_refusal(sign, start.busy_at)
             self._record_refusal(start, outcome, now)
+
+    def _is_too_late(self, start: Start, now: float) -> bool:
+        """For a refusal that was overdue. The rate may have been lowered since that call began."""
+        may_be_a_blip = self._trouble.may_be_a_blip(start.at, now)
+        return may_be_a_blip or (self._pace is not None and self._pace.has_measured_since(start.busy_at))
 
     def _is_explained_by(self, quota: Quota) -> bool:
         """It is used up, or too low for a large call. It is no help unless it says when there is more."""
@@ -295,7 +300,7 @@ class Finder(Limiter):
                 self._count_refusal(start, start.wait, now)
             elif start.is_void:
                 if start.is_alone and pace is not None:
-                    pace.forget_shut()
+                    pace.note_trouble()
             else:
                 if self._queue is not None:
                     self._detector.accepted(start.level)

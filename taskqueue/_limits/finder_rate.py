@@ -101,7 +101,8 @@ class RateEstimator:
         shut = self.shut
         recent = self._recent
         if not recent:
-            self._measured = self._long_shut_ended = at, 0
+            self._begin_measurement(at)
+            self._long_shut_ended = self._long_shut_ended if self._calls else (at, 0)
             self.shut = None
         elif shut is not None:
             if at < shut.latest + shut.wait:  # It was under way when the cooldown began.
@@ -152,12 +153,14 @@ class RateEstimator:
         self._probe = max(PROBE_AFTER_DOUBT * self.limit, self.rate - CRUISE * self.limit)
         self.gap = 1 / self.rate
 
-    def forget_shut(self) -> None:
-        """Calls go on failing, but are no longer refused. So the time since then measures nothing."""
-        if self.shut is not None:
-            self._begin_measurement(self.shut.latest)
-            self.shut = None
-            self.gap = 1 / self.rate
+    def note_trouble(self) -> None:
+        """Calls fail, and are not refused. So nothing is measured until one is accepted again."""
+        self._recent.clear()
+        self.shut = None
+        self.gap = 1 / self.rate
+
+    def has_measured_since(self, at: float) -> bool:
+        return at < self._measured[0]
 
     def forget_limit(self) -> None:
         """Something else explains the refusals so far, so ramp up again."""

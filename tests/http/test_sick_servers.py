@@ -133,6 +133,23 @@ def test_one_quick_reply_does_not_make_a_rate_pass_for_a_cap():
     assert took < 1.5 * 400 / 4
 
 
+@pytest.mark.parametrize("failure", [503, 504])
+def test_the_first_refusal_after_an_outage_measures_nothing_across_it(failure):
+    starts = deque([-1.0] * 8, maxlen=8)
+
+    async def answer(at, request):
+        if 1.6 < at < 55:
+            return await asyncio.sleep(0.6, failure)
+        if at < starts[0] + 1:
+            return await asyncio.sleep(0.02, httpx.Response(429, headers={"Retry-After": "1"}))
+        starts.append(at)
+        return await asyncio.sleep(0.6, 200)
+
+    (errors, took), _ = run_attached(fetch_all(items(560)), answer)
+    assert not failed(errors)
+    assert took < 55 + 1.5 * 560 / 8
+
+
 def test_an_outage_after_an_idle_time_loses_nothing():
     async def job(queue, client):
         await fetch_all(items(5))(queue, client)
