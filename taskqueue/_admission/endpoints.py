@@ -2,7 +2,7 @@
 
 - A spent quota that names its resource binds only the endpoints that have stated it.
 - When one endpoint is told to stop, another may try one call. If that is served, the endpoint gets a party
-  of its own. If it is refused too, the host's endpoints are one from then on.
+  of its own. If it is told to stop too, the host's endpoints are one from then on.
 """
 
 from dataclasses import dataclass, field

@@ -53,10 +53,12 @@ def note_served(now: float, ticket: Ticket, gate: PartyGate, outcome: Outcome) -
 def note_reply(now: float, ticket: Ticket, gate: PartyGate, outcome: Outcome) -> None:
     """Take in what a request's reply says of its endpoint."""
     endpoint = ticket.terms.endpoint
-    is_refused = outcome.kind in (Kind.REFUSED, Kind.EXHAUSTED)
+    stop = stop_in(now, endpoint, outcome) if outcome.quotas or outcome.wait else None
     if ticket.terms.trial_for is not None:
         end_trial(ticket, is_served=outcome.kind is Kind.SUCCEEDED)
-        gate.outer.are_endpoints_one |= is_refused
+        # A brief refusal is no answer, as the endpoint may have met an everyday limit of its own.
+        is_stopped_too = outcome.kind is Kind.REFUSED and (stop is not None or outcome.is_global)
+        gate.outer.are_endpoints_one |= is_stopped_too or outcome.kind is Kind.EXHAUSTED
     endpoints = gate.endpoints
     if endpoints is None:
         return
@@ -64,7 +66,6 @@ def note_reply(now: float, ticket: Ticket, gate: PartyGate, outcome: Outcome) ->
     if outcome.kind is Kind.SUCCEEDED or outcome.quotas:
         resource = next((quota.name for quota in outcome.quotas if quota.is_named), None)
         remember(endpoints.served, endpoint, resource)
-    stop = stop_in(now, endpoint, outcome) if outcome.quotas or outcome.wait else None
     if outcome.is_global:
         endpoints.stop = None
     elif stop is not None:

@@ -299,3 +299,21 @@ def test_a_new_credential_that_tries_an_endpoint_leaves_room_for_the_next_trial(
         return (await asyncio.wait_for(client.get("/b"), 5)).status_code
 
     assert run_attached(job, answer, per_key=KeyLimits(2), patience=900)[0] == 200
+
+
+def test_an_everyday_refusal_of_the_trial_does_not_make_the_endpoints_one():
+    def answer(at, request):
+        if request.url.path == "/search":
+            return httpx.Response(429, headers={"Retry-After": "2000"}) if at < 2000 else 200
+        return 429 if 1 < at < 2 else 200
+
+    async def job(queue, client):
+        await client.get("/items/0")
+        await asyncio.sleep(1)
+        search = asyncio.create_task(client.get("/search"))
+        await asyncio.sleep(0.2)
+        await asyncio.gather(*(client.get(f"/items/{number}") for number in range(20)))
+        search.cancel()
+        return now()
+
+    assert run_attached(job, answer)[0] < 30

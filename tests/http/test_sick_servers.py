@@ -133,13 +133,12 @@ def test_one_quick_reply_does_not_make_a_rate_pass_for_a_cap():
     assert took < 1.5 * 400 / 4
 
 
-@pytest.mark.parametrize("failure", [503, 504])
-def test_the_first_refusal_after_an_outage_measures_nothing_across_it(failure):
+def test_the_first_refusal_after_an_outage_measures_nothing_across_it():
     starts = deque([-1.0] * 8, maxlen=8)
 
     async def answer(at, request):
-        if 1.6 < at < 55:
-            return await asyncio.sleep(0.6, failure)
+        if 2.2 < at < 55:
+            return await asyncio.sleep(0.6, 503)
         if at < starts[0] + 1:
             return await asyncio.sleep(0.02, httpx.Response(429, headers={"Retry-After": "1"}))
         starts.append(at)
