@@ -57,7 +57,7 @@ def _array(content: list[Any]) -> Any:
         return numpy.fromiter(data, object, len(data)).astype(dtype).reshape(shape)
     if dtype.hasobject:
         raise ValueError("an array of objects is never made from bytes")
-    return numpy.ndarray(shape, dtype, bytearray(data))
+    return numpy.ndarray(shape, dtype, bytearray(memoryview(data)))  # A number would be taken for a size.
 
 
 def _zone_of(moment: Any) -> str | float | None:
