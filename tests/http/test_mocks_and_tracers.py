@@ -24,6 +24,7 @@ def never_attached():
         if owner.__module__.partition(".")[0] in ("httpx", "requests", "urllib3", "aiohttp"):
             setattr(owner, name, inspect.unwrap(getattr(owner, name)))
             wrapping._wrapped.remove((owner, name))
+            del wrapping._originals[owner, name]
 
 
 @contextmanager
