@@ -24,7 +24,8 @@ def judge(admission: Admission, now: float, grant: Grant, outcome: Outcome, may_
     was_suspect = history.faults > 0 or hangs_again or history.is_on_last_try
 
     gate = ticket.gate
-    retry_in = outcome.retry_in if may_retry and not history.is_on_last_try else None
+    was_last_try = history.is_on_last_try and outcome.kind is not Kind.REFUSED  # A refusal is no try.
+    retry_in = outcome.retry_in if may_retry and not was_last_try else None
     is_trouble = False
     if isinstance(gate, ServerGate):
         gate = _tell_health(admission, now, grant, outcome, gate)
