@@ -173,4 +173,5 @@ def test_a_refusal_that_a_success_makes_stale_is_freed_outside_the_lock(clock):
     assert queue.add(lambda: Refusal(429) if current().attempt == 1 else 1).result(PATIENCE) == 1
     queue.on_idle().result(PATIENCE)
     clock.advance(1)
+    gc.collect()  # Free-threaded Python leaves the freeing to the object's own thread, which may be asleep.
     assert freed == [True]
