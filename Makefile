@@ -40,7 +40,7 @@ bench: $(VENVS)-bench/ready
 
 coverage: $(VENVS)-test/ready
 	$(<D)/bin/coverage erase
-	$(<D)/bin/coverage run -m pytest -q
+	$(<D)/bin/coverage run $(PYTEST) -q
 	$(<D)/bin/coverage combine -q
 	$(<D)/bin/coverage report --fail-under=95
 
