@@ -14,7 +14,7 @@ Ctrl-C can land at any call. So a ticket is put in its new place before it leave
 from collections.abc import Callable
 from dataclasses import replace
 
-from .._limits.interface import CATCH_UP, Limiter
+from .._limits.interface import Limiter
 from .._time.clock import NEVER
 from .._time.timers import Timers
 from .._values.errors import GaveUp
@@ -25,9 +25,9 @@ from .health import HEALTHY, HELD
 from .holds import Holds, is_barred, note_function
 from .keys import Keys
 from .lane import Lane
-from .line import Line, is_ahead
+from .line import Line
 from .loans import Loans
-from .parking import Parking
+from .parking import Parking, is_behind_parked
 from .parties import PartyGate
 from .patience import Patience
 from .probes import in_order_of_choice
@@ -45,7 +45,7 @@ class Admission:
     ) -> None:
         """`patience` turns on the rules for a server in trouble. `update` is for limiters' own threads."""
         self.reporter = reporter
-        self.board = board = Noticeboard(reporter.limit_changed, update)
+        self.board = board = Noticeboard(reporter.limit_changed, reporter.let_go_of, update)
         self.sites: set[Site] = set()  # Those that have tickets.
         self.backoffs: Timers[Ticket] = Timers()
         self.tasks = Lane(board, Keys(board, patience is not None, False), self.sites, self.backoffs, False)
@@ -157,11 +157,9 @@ class Admission:
         ticket = line.head()
         if ticket is None:
             return False
-        site = ticket.site
-        is_full = site.running >= site.slots and not ticket.terms.is_borrowing
-        # A site that is slow to begin its work gets no more, or that would come out as a burst.
-        if is_full or site.unentered >= CATCH_UP:
-            return self._wait_at_site(ticket, line, lane)
+        if ticket.site.is_shut(is_borrowing=ticket.terms.is_borrowing):
+            self.parking.park_at_site(ticket, line)
+            return True
         gate = ticket.gate
         if isinstance(gate, PartyGate) and not routing.route(now, lane.keys, ticket, gate):
             return self._wait_at_key(now, ticket, line, gate, NEVER)
@@ -175,7 +173,7 @@ class Admission:
         demand = self.refunds.demand_of(ticket) if self.refunds.trials else ticket.terms
         held = None
         for gate in ticket.path:
-            if line in gate.parked and _is_behind(ticket, gate.parked[line]):
+            if gate.parked and is_behind_parked(ticket, line, gate):
                 return self._wait_at_key(now, ticket, line, gate, NEVER)
             if isinstance(gate, ServerGate) and gate.health.state is not HEALTHY:
                 assert self.holds is not None
@@ -225,14 +223,6 @@ class Admission:
 
     def _as_probe(self, ticket: Ticket) -> Terms:
         return replace(self.refunds.demand_of(ticket), is_probe=True)
-
-    def _wait_at_site(self, ticket: Ticket, line: Line[Ticket], lane: Lane) -> bool:
-        is_only_site = ticket.site.tickets == lane.waiting + lane.running and not self.loans.shared
-        if lane.is_for_requests and is_only_site:  # Parking it would only draw all the others after it.
-            lane.reason = "rate"
-            return False
-        self.parking.park_at_site(ticket, line)
-        return True
 
     def _wait_at_key(
         self, now: float, ticket: Ticket, line: Line[Ticket], gate: KeyGate, ready_at: float
@@ -532,9 +522,3 @@ class Admission:
         lanes = [lane for lane in self.lanes if only is None or only.key in lane.keys.gates]
         tickets = (ticket for lane in lanes for ticket in lane.waiting_for(only))
         return sorted(tickets, key=lambda ticket: ticket.number)
-
-
-def _is_behind(ticket: Ticket, parked: Line[Ticket]) -> bool:
-    """A cheap ticket must not slip past a costly one that is parked."""
-    first = parked.head()
-    return first is not None and not ticket.terms.is_borrowing and is_ahead(first, ticket)

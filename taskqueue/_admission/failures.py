@@ -142,7 +142,6 @@ def _is_blameless(outcome: Outcome, gate: ServerGate) -> bool:
 
 def _end_hold(admission: Admission, gate: ServerGate) -> None:
     if gate.health.state is HELD:
-        admission.reporter.let_go_of(gate.health.streak)
         gate.health.recover()
         gate.look_again()
 
@@ -155,7 +154,6 @@ def _note_failure(admission: Admission, now: float, grant: Grant, outcome: Outco
     was = health.state
     probe = health.hold.probe
     is_probe = grant.is_probe and was is not HEALTHY and (probe is grant or probe in ticket.terms.lenders)
-    admission.reporter.let_go_of(health.streak.last)
     gate.has_idle_review = False
     if outcome.kind is Kind.EXHAUSTED:
         reason = "its credit or quota is used up; add credit, or wait until the quota is renewed"

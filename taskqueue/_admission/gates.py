@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from threading import Thread
 from typing import Any, Literal, Protocol
 
-from .._limits.interface import Demand, Found, Limit, Limiter
+from .._limits.interface import CATCH_UP, Demand, Found, Limit, Limiter
 from .._limits.keys import KeyLimits
 from .._time.clock import NEVER
 from .._time.timers import Timer
@@ -41,7 +41,8 @@ class Gate:
         self.slots = NEVER
         self.running = 0
         self.tickets = 0
-        self.parked: dict[Line[Any], Line[Any]] = {}  # By the line that they came from.
+        # By the line that they came from, and by their site, so that a slow site holds up no other.
+        self.parked: dict[tuple[Line[Any], Site], Line[Any]] = {}
 
 
 class Site(Gate):
@@ -52,6 +53,10 @@ class Site(Gate):
     def __init__(self) -> None:
         super().__init__()
         self.unentered = 0.0  # The seconds of an even schedule given to work that it has yet to begin.
+
+    def is_shut(self, *, is_borrowing: bool = False) -> bool:
+        """A site that is slow to begin its work gets no more, or that would come out as a burst."""
+        return self.unentered >= CATCH_UP or (self.running >= self.slots and not is_borrowing)
 
     def retire(self) -> None:
         """It has no tickets left."""
@@ -76,6 +81,7 @@ class Noticeboard:
 
     Attributes:
         report: Tells the log and the user's hooks that a limit has changed.
+        let_go_of: Keeps objects until the lock is released, so that their finalisers run outside it.
         update: What `OwningGate.update` does.
         changed: The gates to look at again.
         ask_again: Those of them whose parked tickets must all go back, as some may now belong elsewhere.
@@ -87,6 +93,7 @@ class Noticeboard:
     """
 
     report: LimitReporter
+    let_go_of: Callable[[object], None]
     update: Callable[[Callable[[float], None]], None]
     changed: dict[Gate, None] = field(default_factory=dict)
     ask_again: set[Gate] = field(default_factory=set)

@@ -15,6 +15,7 @@
 Other files read a `Health` and its two records, and change them only through its methods.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple
@@ -128,7 +129,9 @@ def gap_after(seconds: float) -> float:
 class Health:
     """That of one server, as one key or party sees it."""
 
-    def __init__(self, has_answered: bool = False) -> None:
+    def __init__(self, let_go_of: Callable[[object], None], has_answered: bool = False) -> None:
+        """`let_go_of` is given each failure that is forgotten, which may hold a response."""
+        self._let_go_of = let_go_of
         self.state = HEALTHY
         self.streak = Streak()
         self.hold = Hold()
@@ -187,7 +190,7 @@ class Health:
         streak = self.streak
         streak.count += 1
         streak.witnesses.add(call.item)
-        streak.last = call.outcome
+        self._note_last(call.outcome)
         has_waited_in_vain = self._note_wait(now, call.outcome)
         if self.state is HEALTHY and not streak.is_one_item() and (has_waited_in_vain or self._is_long(now)):
             self.state = HELD
@@ -196,6 +199,10 @@ class Health:
             self.hold.probe = None
         if self.state is not HEALTHY and self.hold.probe is None:
             self._plan_probe(now, call.outcome.duration)
+
+    def _note_last(self, outcome: Outcome) -> None:
+        self._let_go_of(self.streak.last)
+        self.streak.last = outcome
 
     def _note_call(self, now: float, call: FailedCall) -> None:
         streak = self.streak
@@ -209,8 +216,10 @@ class Health:
 
     def _is_items_own(self, history: History) -> bool:
         """Whether that is known without waiting for a later call. If so, it is counted against the item."""
-        if history.is_on_last_try or not (history.is_bad and self.state is HEALTHY):
-            return history.is_on_last_try
+        if history.is_on_last_try:
+            return True
+        if not history.is_bad or self.state is not HEALTHY:
+            return False
         history.faults += 1
         self.streak.of_bad_items += 1
         return self.streak.of_bad_items < MANY_IN_A_ROW  # Beyond that, a hold ends them all sooner.
@@ -235,6 +244,7 @@ class Health:
         streak = self.streak
         if outcome.error is not None and outcome.error is streak.last_rejection:
             return  # A nested call has raised it already.
+        self._let_go_of(streak.last_rejection)
         streak.last_rejection = outcome.error
         streak.rejections += 1
         self.is_calm = False
@@ -293,7 +303,7 @@ class Health:
 
     def give_up(self, now: float, reason: str, latest_serial: int, cause: Outcome | None = None) -> None:
         if cause is not None:
-            self.streak.last = cause
+            self._note_last(cause)
             self._named_until = max(self._named_until, now + (cause.wait or 0))
         hold = self.hold
         hold.gave_up_because = hold.gave_up_because or reason
@@ -311,6 +321,7 @@ class Health:
         self.may_be_a_run = False
 
     def recover(self) -> None:
+        self._let_go_of(self.streak)
         self.state = HEALTHY
         self.streak = Streak()
         self.hold = Hold()

@@ -36,7 +36,6 @@ class Holds:
         ending = work.ending(self.patience)
         if ending is None:
             return False
-        self._reporter.let_go_of(gate.health.streak)
         work.end(ending, latest_serial)
         if gate.health.state is GIVEN_UP:
             self._reporter.gave_up(gate, gate.health.error())
@@ -134,7 +133,6 @@ class Holds:
         health = gate.health
         was_held = health.state is not HEALTHY
         held_for = now - health.hold.since
-        self._reporter.let_go_of(health.streak)
         health.note_success(grant.serial, grant.is_probe, ends_rejections=ends_rejections)
         if was_held and health.state is HEALTHY:
             self._reporter.recovered(gate, outcome.host, held_for)
@@ -154,7 +152,6 @@ class Holds:
                 return  # Its request has counted that.
             gate = grant.rejected_at
         if outcome.status == 402 or outcome.kind is Kind.UNAUTHORIZED:
-            self._reporter.let_go_of(gate.health.streak.last_rejection)
             gate.health.note_rejection(now, outcome, grant.serial)
             gate.has_idle_review = False
             gate.look_again()

@@ -52,19 +52,18 @@ class Keys:
             plain = KeyGate(board, memory.counters, key, limits)
             plain.configure(limits.rate, limits.concurrency)
             return plain
-        health = Health(memory.has_answered)
+        health = Health(board.let_go_of, memory.has_answered)
         gate: ServerGate
+        rates, cap = limits.rate, limits.concurrency
         if self._has_parties:
             gate = HostGate(board, memory.counters, key, limits, health)
+            rates, cap = _limits_of(limits, is_for_party=False)
         elif key is None:
             gate = KeylessGate(board, memory.counters, key, limits, health)
             gate.hosts = Hosts()
         else:
             gate = ServerGate(board, memory.counters, key, limits, health)
-        if self._has_parties:
-            gate.configure(*_limits_of(limits, is_for_party=False))
-        else:
-            gate.configure(limits.rate, limits.concurrency)
+        gate.configure(rates, cap)
         gate.recall(memory.found)
         return gate
 
@@ -72,7 +71,7 @@ class Keys:
         """A new one begins from what its host's others have found."""
         gate = host.inner.get(party)
         if not isinstance(gate, PartyGate):
-            gate = PartyGate(self._board, host.counters, host.key, NO_LIMITS, Health())
+            gate = PartyGate(self._board, host.counters, host.key, NO_LIMITS, Health(self._board.let_go_of))
             gate.endpoints = Endpoints() if party.endpoint is None else None
             gate.configure(*_limits_of(host.key_limits, is_for_party=True))
             gate.recall(host.found_by_parties())
@@ -83,7 +82,7 @@ class Keys:
 
     def stray_of(self, main: KeylessGate, host: str | None) -> ServerGate:
         if host not in main.inner:
-            health = Health(main.hosts.has_answered(host))
+            health = Health(self._board.let_go_of, main.hosts.has_answered(host))
             main.add_inner(host, StrayGate(self._board, main.counters, main.key, NO_LIMITS, health))
         return main.inner[host]
 
@@ -136,6 +135,7 @@ class Keys:
     def forget(self, gate: KeyGate) -> None:
         memory = Memory(gate.counters)
         if isinstance(gate, ServerGate):
+            self._board.let_go_of(gate.health)
             memory = Memory(gate.counters, gate.health.has_answered, gate.learnt())
             if gate.outer is not None and gate.outer.inner.get(gate.name) is gate:
                 gate.outer.drop_inner(gate)

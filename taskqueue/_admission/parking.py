@@ -8,7 +8,7 @@ from .._time.timers import Timers
 from .gates import Gate, KeyGate, LimitedGate, Noticeboard, ServerGate
 from .health import GIVEN_UP
 from .lane import Lane
-from .line import Line
+from .line import Line, is_ahead
 from .reporter import Reporter
 from .strays import KeylessGate
 from .task_slots import TaskSlots
@@ -29,16 +29,15 @@ class Parking:
     # Parking
 
     def _park(self, ticket: Ticket, line: Line[Ticket], gate: Gate) -> None:
-        if line not in gate.parked:
-            gate.parked[line] = Line()
-        gate.parked[line].push(ticket)
+        origin = line, ticket.site
+        if origin not in gate.parked:
+            gate.parked[origin] = Line()
+        gate.parked[origin].push(ticket)
         line.remove(ticket)
 
     def park_at_site(self, ticket: Ticket, line: Line[Ticket]) -> None:
+        """Its key's gate keeps the rest of that site's tickets, and is looked at when this one moves on."""
         self._park(ticket, line, ticket.site)
-        for gate in ticket.path:  # It may have been the one that these sent back.
-            if gate.parked:
-                self._changed[gate] = None
 
     def park_at_key(
         self, now: float, ticket: Ticket, line: Line[Ticket], gate: KeyGate, ready_at: float
@@ -102,19 +101,19 @@ class Parking:
             self._ask_again.discard(gate)
 
     def _unpark(self, gate: Gate) -> None:
-        """Send back the best ticket of each line. At a full gate all borrowers go, to ask their lenders."""
+        """Send back the best of each line and site. At a full gate all borrowers go, to ask for loans."""
         is_full = gate.running >= gate.slots
         is_for_all = gate in self._ask_again
-        for line, parked in list(gate.parked.items()):
+        for (line, site), parked in list(gate.parked.items()):
             while (ticket := parked.head()) is not None:
                 line.push(ticket)
                 parked.remove(ticket)
-                if gate is not ticket.site:
+                if gate is not site:
                     self.count_held_back(ticket, -1)
                 if not (is_for_all or (is_full and ticket.terms.is_borrowing)):
                     break
             if parked.head() is None:
-                del gate.parked[line]
+                del gate.parked[line, site]
 
     def _review(self, now: float, gate: LimitedGate) -> None:
         """Let its limiters make the decisions that are due, and forget it if it is idle."""
@@ -132,24 +131,20 @@ class Parking:
         self._review_by(gate, review_at)
 
     def _review_key(self, now: float, gate: KeyGate, review_at: float) -> float:
-        is_watched = isinstance(gate, ServerGate)
         for each in gate.related():
             if isinstance(each, ServerGate) and (each.callers or each.stuck_tasks):
                 self._task_slots.count_stuck(now, each)
-        gate.has_idle_review = is_watched and not gate.tickets
+        gate.has_idle_review = isinstance(gate, ServerGate) and not gate.tickets
         if gate.tickets or review_at < NEVER or not gate.path:
             return review_at
         quiet_at = gate.quiet_at()
         if quiet_at > now:
             return quiet_at
-        if isinstance(gate, ServerGate):
-            self._reporter.let_go_of(gate.health.streak)
         if isinstance(gate, ServerGate) and (gate.inner or isinstance(gate, KeylessGate)):
             # It stays for its inner gates, or as the tasks with no key will be back. Its failures are stale.
             if gate.health.state is not GIVEN_UP:
                 gate.health.recover()
             return NEVER
-        self._cancel_review(gate)
         self._forget(gate)
         return NEVER
 
@@ -158,6 +153,7 @@ class Parking:
         lane = requests if requests.keys.gates.get(gate.key) in gate.path else tasks
         if lane.last_shut_key is gate:
             lane.last_shut_key = None
+        self._cancel_review(gate)
         lane.keys.forget(gate)
 
     def _review_by(self, gate: LimitedGate, when: float) -> None:
@@ -169,3 +165,14 @@ class Parking:
         if gate.timer is not None:
             self.reviews.cancel(gate.timer)
             gate.timer = None
+
+
+def is_behind_parked(ticket: Ticket, line: Line[Ticket], gate: KeyGate) -> bool:
+    """A cheap ticket must not slip past a costly one that is parked, unless that could not start anyway."""
+    if ticket.terms.is_borrowing:
+        return False
+    for (origin, site), parked in gate.parked.items():
+        first = parked.head() if origin is line else None
+        if first is not None and is_ahead(first, ticket) and not site.is_shut():
+            return True
+    return False

@@ -80,6 +80,10 @@ class PartyGate(ServerGate):
     def server(self) -> HostGate:
         return self.outer
 
+    def stands_in_for(self, claimed: Party) -> bool:
+        """Whether a request of that party is here only because its credential was new."""
+        return self.name.credential != claimed.credential
+
     def is_plain(self, now: float) -> bool:
         """Whether nothing is wrong with it or its host, and a success would be no news."""
         host = self.outer

@@ -213,10 +213,10 @@ class Reporter:
 
     # Delivery
 
-    def let_go_of(self, *things: object) -> None:
-        """These may hold a response, whose finaliser must not run as they are dropped under the lock."""
-        if any(thing is not None for thing in things):
-            self.after_unlock.append(partial(id, things))
+    def let_go_of(self, thing: object) -> None:
+        """It may hold a response, whose finaliser must not run as it is dropped under the lock."""
+        if thing is not None:
+            self.after_unlock.append(partial(id, thing))
 
     def _log_some(self, topic: str, level: int, message: str) -> None:
         now = self._now()

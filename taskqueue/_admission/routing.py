@@ -19,8 +19,7 @@ def route(now: float, keys: Keys, ticket: Ticket, gate: PartyGate) -> bool:
     """Move a request to its own party's gate, or its endpoint's. Returns false if it must await a trial."""
     claimed = ticket.terms.party
     assert claimed is not None
-    is_among_strangers = gate.name.credential != claimed.credential and gate.name.endpoint is None
-    if is_among_strangers and claimed in gate.outer.inner:
+    if gate.stands_in_for(claimed) and gate.name.endpoint is None and claimed in gate.outer.inner:
         gate = keys.party_of(gate.outer, claimed)
         keys.move(ticket, gate)
     endpoints = gate.endpoints
@@ -93,8 +92,7 @@ def gate_refused(keys: Keys, grant: Grant, gate: PartyGate, outcome: Outcome, ma
     claimed = grant.ticket.terms.party
     assert claimed is not None
     is_final = outcome.kind is Kind.EXHAUSTED or (outcome.wait or 0) > LONG_STOP
-    is_among_strangers = gate.name.credential != claimed.credential
-    if is_among_strangers and may_move and (is_final or claimed in host.inner):
+    if gate.stands_in_for(claimed) and may_move and (is_final or claimed in host.inner):
         gate = keys.party_of(host, claimed)
         keys.move(grant.ticket, gate)
     if outcome.kind is Kind.EXHAUSTED or gate.endpoints is None:

@@ -179,8 +179,8 @@ class Caller:
         elif running_loop() is not self.ticket.site.loop:
             with suppress(RuntimeError):  # The loop has closed, which its site will notice.
                 waker.get_loop().call_soon_threadsafe(set_unless_done, waker, context=Context())
-        elif not waker.done():
-            waker.set_result(None)
+        else:
+            set_unless_done(waker)
         self._waker = None
 
     # On the loop

@@ -217,7 +217,7 @@ class Finder(Limiter):
         is_outranked = trouble.has_plainer_sign(sign, start.busy_at)
         is_refusal = self in outcome.refused_by
         is_lone = start.is_alone and not has_queued and sign is not Sign.PLAIN
-        if is_lone and may_be_sickness(outcome, self._success_takes):
+        if is_lone and may_be_sickness(sign, outcome.duration, self._success_takes):
             trouble.note_lone_failure(sign, now)
             self._is_rate_cleared |= not is_outranked
         if trouble.is_sick(sign, now):

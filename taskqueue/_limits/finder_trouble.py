@@ -30,10 +30,9 @@ def sign_of(outcome: Outcome) -> Sign:
     return Sign.BARE_503 if outcome.status == 503 and not outcome.wait else Sign.PLAIN
 
 
-def may_be_sickness(outcome: Outcome, success_takes: float) -> bool:
+def may_be_sickness(sign: Sign, took: float, success_takes: float) -> bool:
     """A bare 503 is how some servers limit calls, but those do not first spend time on the work."""
-    is_slow = outcome.duration > max(USUAL_ROUND_TRIP, success_takes / 2)
-    sign = sign_of(outcome)
+    is_slow = took > max(USUAL_ROUND_TRIP, success_takes / 2)
     return sign is Sign.OVERLOAD or (sign is Sign.BARE_503 and is_slow)
 
 

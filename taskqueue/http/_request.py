@@ -147,9 +147,10 @@ class _RetryLoop:
                         raise
                 else:
                     status = getattr(response, "status_code", None) or response.status
-                    outcome = self._plain_success(response, status) or await self._read_reply(
-                        response, status
-                    )
+                    if status >= 400 or self._may_refuse(response, status):
+                        outcome = self._read(await exchange.peek(response), None)
+                    else:
+                        outcome = self._read_success(response, status)
                     if outcome.kind is _SUCCEEDED or not self._record_failure(outcome, response):
                         break
                     if exchange.is_open(response):  # Its connection must not wait with it.
@@ -197,15 +198,10 @@ class _RetryLoop:
         finally:
             CARRIED.set(before)  # `reset` raises if the garbage collector is closing this coroutine.
 
-    def _plain_success(self, response: Any, status: int) -> Outcome | None:
-        """The short way for most responses."""
-        is_plain = status < 400 and self._rules.own_rule is None and not self._may_refuse(response, status)
-        return _success_at(self._host, status) if is_plain and says_no_more(response) else None
-
-    async def _read_reply(self, response: Any, status: int) -> Outcome:
-        if status >= 400 or self._may_refuse(response, status):
-            response = await self._exchange.peek(response)
-        return self._read(response, None)
+    def _read_success(self, response: Any, status: int) -> Outcome:
+        """Most responses need no reading."""
+        is_plain = self._rules.own_rule is None and says_no_more(response)
+        return _success_at(self._host, status) if is_plain else self._read(response, None)
 
     def _may_refuse(self, response: Any, status: int) -> bool:
         is_plain_get = self._exchange.request.method == "GET" and self._rules.own_rule is None
