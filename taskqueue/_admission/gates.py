@@ -34,6 +34,16 @@ class Counters:
     cooldown_total: float = 0.0
 
 
+class Parked(Line[Any]):
+    """The tickets of one line and one site that wait at a gate."""
+
+    __slots__ = ("is_turned_away",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_turned_away = False  # The gate has stopped one of them since it last sent one back.
+
+
 class Gate:
     """Counts the slots in use behind it, and its tickets that are not over."""
 
@@ -42,7 +52,7 @@ class Gate:
         self.running = 0
         self.tickets = 0
         # By the line that they came from, and by their site, so that a slow site holds up no other.
-        self.parked: dict[tuple[Line[Any], Site], Line[Any]] = {}
+        self.parked: dict[tuple[Line[Any], Site], Parked] = {}
 
 
 class Site(Gate):

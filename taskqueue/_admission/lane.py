@@ -68,7 +68,7 @@ class Lane(LimitedGate):
         """Its tickets that wait, or those of them that must pass this gate. They come in no order."""
         keys = self.keys if only is None else only.related()
         gates: list[Gate] = [*keys, *self._sites]
-        lines = [line for gate in gates for line in gate.parked.values()]
+        lines: list[Line[Ticket]] = [line for gate in gates for line in gate.parked.values()]
         lines += [self.line, self.borrowers, self.scouts]
         seen = set()
         for ticket in chain(*lines, self._backoffs):

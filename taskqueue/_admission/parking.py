@@ -5,7 +5,7 @@ That happens when the gate is on the noticeboard's `changed` list, or when the t
 
 from .._time.clock import NEVER
 from .._time.timers import Timers
-from .gates import Gate, KeyGate, LimitedGate, Noticeboard, ServerGate
+from .gates import Gate, KeyGate, LimitedGate, Noticeboard, Parked, ServerGate
 from .health import GIVEN_UP
 from .lane import Lane
 from .line import Line, is_ahead
@@ -31,8 +31,10 @@ class Parking:
     def _park(self, ticket: Ticket, line: Line[Ticket], gate: Gate) -> None:
         origin = line, ticket.site
         if origin not in gate.parked:
-            gate.parked[origin] = Line()
-        gate.parked[origin].push(ticket)
+            gate.parked[origin] = Parked()
+        parked = gate.parked[origin]
+        parked.is_turned_away = True
+        parked.push(ticket)
         line.remove(ticket)
 
     def park_at_site(self, ticket: Ticket, line: Line[Ticket]) -> None:
@@ -105,6 +107,7 @@ class Parking:
         is_full = gate.running >= gate.slots
         is_for_all = gate in self._ask_again
         for (line, site), parked in list(gate.parked.items()):
+            parked.is_turned_away = False
             while (ticket := parked.head()) is not None:
                 line.push(ticket)
                 parked.remove(ticket)
@@ -168,11 +171,12 @@ class Parking:
 
 
 def is_behind_parked(ticket: Ticket, line: Line[Ticket], gate: KeyGate) -> bool:
-    """A cheap ticket must not slip past a costly one that is parked, unless that could not start anyway."""
+    """A cheap ticket must not slip past a costly one that is parked, unless that waits for its site."""
     if ticket.terms.is_borrowing:
         return False
     for (origin, site), parked in gate.parked.items():
         first = parked.head() if origin is line else None
-        if first is not None and is_ahead(first, ticket) and not site.is_shut():
+        waits_for_site = site.is_shut() and not parked.is_turned_away
+        if first is not None and is_ahead(first, ticket) and not waits_for_site:
             return True
     return False

@@ -49,24 +49,19 @@ class Caller:
         self._asyncio_task: asyncio.Task[Any] | None = None
         self._has_cancelled_itself = False
 
-    def wait(self) -> bool:
-        """Block until there is a slot and a start, and say whether that took a wait.
-
-        If it raises, the caller must `abandon` its ticket.
-        """
+    def wait(self) -> None:
+        """Block until there is a slot and a start. If it raises, the caller must `abandon` its ticket."""
         wakeup = self.line_up(None)
         if wakeup is not None:
             self._sleep(wakeup)
         self.enter(None)
-        return wakeup is not None
 
-    async def wait_async(self) -> bool:
+    async def wait_async(self) -> None:
         loop = asyncio.get_running_loop()
         woken = self.line_up(loop)
         if woken is not None:
             await woken
         self.enter(loop)
-        return woken is not None
 
     def line_up(self, loop: asyncio.AbstractEventLoop | None) -> Any:
         """Returns what to wait on before `enter`, unless the wait is over already. A loop gets a future."""

@@ -21,7 +21,7 @@ from .engine import Engine
 
 
 class Sender(Caller):
-    __slots__ = ()
+    __slots__ = ("has_waited",)
     ticket: Request
 
     def __init__(
@@ -34,6 +34,7 @@ class Sender(Caller):
             others: The caller's requests that may hold a slot, which this one can then borrow.
             patience: For how long it sits out an unexplained hold if it is made outside any task.
         """
+        self.has_waited = False  # Time has passed between its making and its turn.
         limits = engine.key_limits(key, True)
         terms = Terms(0, ONE_START, key, limits, base.retry, base.has_default_retry, base.deadline, True)
         if others:
@@ -102,6 +103,10 @@ class Sender(Caller):
             return None if scheduler.admission.tasks.waiting or scheduler.has_news() else NOTHING_TO_START
         scheduler.requests.add(now, self.ticket, self, site)
         return self._keep_hooks_away if loop is None else None
+
+    def _grant(self, grant: Grant) -> bool:
+        self.has_waited = grant.entered_at > self.ticket.made_at
+        return super()._grant(grant)
 
     def _enter(self, now: float, grant: Grant, _: None) -> object:
         return None if self._engine.scheduler.requests.enter(now, grant) else NOTHING_TO_START

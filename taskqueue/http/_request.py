@@ -125,7 +125,10 @@ class _RetryLoop:
         try:
             while True:
                 try:
-                    has_waited = sender.wait() if exchange.is_blocking else await sender.wait_async()
+                    if exchange.is_blocking:
+                        sender.wait()
+                    else:
+                        await sender.wait_async()
                 except Exception as error:
                     if outcome is None or error is not outcome.error:
                         raise
@@ -137,7 +140,7 @@ class _RetryLoop:
                 if response is not None:
                     await exchange.discard(response)
                     response = None
-                if has_waited or outcome is not None:
+                if sender.has_waited or outcome is not None:
                     await self._renew()
                 try:
                     response = await self._send_once()

@@ -97,6 +97,21 @@ def test_cheap_tasks_do_not_starve_a_costly_one(timeline, scope):
     assert t.starts("costly") == [1.5]
 
 
+def test_cheap_threads_do_not_starve_a_costly_coroutine_whose_loop_is_busy(clock):
+    async def main():
+        async with TaskQueue(8, clock=clock, per_key=KeyLimits(rate=["50/s", TOKEN_BURSTS])) as queue:
+            cheap = queue.options(key="a", cost={"tokens": 5})
+            await cheap.add_async(clock.now)
+            costly = queue.options(key="a", cost={"tokens": 100}).add_async(clock.now)
+            for _ in range(10):
+                await asyncio.sleep(0.4)
+                cheap.options(key="b").add_async(int)  # The loop takes no more until it has begun this.
+                cheap.add(int)
+            return await costly
+
+    assert clock.run(main()) == pytest.approx(1)
+
+
 @pytest.mark.parametrize(
     ("rate", "real", "takes", "second"),
     [

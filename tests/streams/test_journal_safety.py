@@ -201,11 +201,11 @@ def test_a_migration_that_is_killed_loses_nothing(path, statement):
         def connect_and_watch(*args, **options):
             db = connect(*args, **options)
             db.execute("PRAGMA cache_size = 1")
-            db.set_trace_callback(lambda text: text.startswith({statement!r}) and os._exit(9))
+            db.set_trace_callback(lambda text: text.startswith({statement!r}) and signal.raise_signal(9))
             return db
 
         sqlite3.connect = connect_and_watch
         TaskQueue(1).stream(hex, [], journal={str(path)!r})
     """)
-    assert done.returncode == 9
+    assert done.returncode == -9
     assert calls_to_finish(path, 300) == 0
