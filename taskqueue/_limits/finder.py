@@ -217,7 +217,8 @@ class Finder(Limiter):
         is_outranked = trouble.has_plainer_sign(sign, start.busy_at)
         is_refusal = self in outcome.refused_by
         is_lone = start.is_alone and not has_queued and sign is not Sign.PLAIN
-        if is_lone and may_be_sickness(sign, outcome.duration, self._success_takes):
+        may_be_a_window = self._pace is not None and self._pace.may_have_filled_a_window()
+        if is_lone and may_be_sickness(outcome, self._success_takes, may_be_a_window):
             trouble.note_lone_failure(sign, now)
             self._is_rate_cleared |= not is_outranked
         if trouble.is_sick(sign, now):

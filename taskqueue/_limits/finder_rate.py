@@ -162,6 +162,9 @@ class RateEstimator:
     def has_measured_since(self, at: float) -> bool:
         return at < self._measured[0]
 
+    def may_have_filled_a_window(self) -> bool:
+        return self._calls - self._long_shut_ended[1] >= FEWEST_STARTS
+
     def forget_limit(self) -> None:
         """Something else explains the refusals so far, so ramp up again."""
         self.rate = self._probe = min(max(self.rate, FIRST_RATE), self.most)

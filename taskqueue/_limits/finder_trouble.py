@@ -1,6 +1,7 @@
 """Is a failure a sign of a limit, or of trouble? The finder must learn nothing from trouble.
 
-1. A sign that is not plain means trouble for a while, once a call that went alone has waited for one.
+1. A sign that is not plain means trouble for a while, once a call that went alone has met one that no
+   limit would give.
 2. A server that has lately shown its rate by one sign does not also show it by a vaguer one.
 3. A limit refuses promptly. Late refusals count only from calls that began after the first of them came.
 """
@@ -30,10 +31,14 @@ def sign_of(outcome: Outcome) -> Sign:
     return Sign.BARE_503 if outcome.status == 503 and not outcome.wait else Sign.PLAIN
 
 
-def may_be_sickness(sign: Sign, took: float, success_takes: float) -> bool:
-    """A bare 503 is how some servers limit calls, but those do not first spend time on the work."""
-    is_slow = took > max(USUAL_ROUND_TRIP, success_takes / 2)
-    return sign is Sign.OVERLOAD or (sign is Sign.BARE_503 and is_slow)
+def may_be_sickness(outcome: Outcome, success_takes: float, may_be_a_window: bool) -> bool:
+    """Some servers limit calls with a 5xx, but those answer, and do not first spend time on the work.
+
+    A run of bad items may get a 502 or a 504 too. Unlike a window, it lets few calls through between spells.
+    """
+    is_prompt = outcome.status is not None and outcome.duration <= max(USUAL_ROUND_TRIP, success_takes / 2)
+    may_be_bad_items = outcome.kind in OVERLOAD and not may_be_a_window
+    return may_be_bad_items or not is_prompt
 
 
 class Trouble:

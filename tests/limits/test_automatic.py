@@ -90,6 +90,12 @@ def test_an_outage_before_any_limit_was_met_leaves_none_behind(begins):
     assert served(api, 330, 340) >= 30
 
 
+@pytest.mark.parametrize("status", [502, 503, 504])
+def test_a_window_that_is_shown_by_a_prompt_5xx_is_not_flooded(status):
+    stats = finish(Api(limiter=SlidingWindow(160, 10), refusal_status=status), 2400, within=170, refused=0.15)
+    assert stats.rate == pytest.approx(16, rel=0.2)
+
+
 def test_a_504_above_a_rate_loses_nothing():
     finish(Api(limiter=SlidingWindow(2, 1), refusal_status=504), 200, within=115, refused=0.08)
 
