@@ -139,6 +139,7 @@ class Health:
         self.is_calm = False  # A success would change nothing.
         self.may_be_a_run = True  # Of bad items. No untried item has failed as a probe, and none was blamed.
         self._unjudged: dict[History, int] = {}  # With the serial number of the call that failed.
+        self._on_last_try: list[History] = []  # Since the latest success.
         self._named_until = -NEVER  # The end of the waits that the server has named.
         self._reach_step = 0  # It stays where a probe last succeeded.
         self._failures_to_hold = FAILURES_TO_HOLD
@@ -160,6 +161,7 @@ class Health:
             self._failures_to_hold = min(2 * self._failures_to_hold, MANY_IN_A_ROW)
         rejections = 0 if ends_rejections else self.streak.rejections
         self.recover()
+        self._call_off_last_tries()
         self.streak.rejections = rejections
         self.may_be_a_run = True
         self.is_calm = not (self._unjudged or rejections)
@@ -171,6 +173,13 @@ class Health:
                 history.was_overtaken |= not self.has_reached_everywhere()
                 history.faults += not was_outage
                 del self._unjudged[history]
+
+    def _call_off_last_tries(self) -> None:
+        """Not all that were left are bad after all, so the next failure may be a new outage."""
+        for history in self._on_last_try:
+            history.is_on_last_try &= history.is_bad
+        self._let_go_of(self._on_last_try)
+        self._on_last_try = []
 
     def note_failure(self, now: float, call: FailedCall, latest_serial: int) -> None:
         is_probe = call.is_probe
@@ -314,6 +323,10 @@ class Health:
         self.is_calm = False
         self._active_at = now
         self._plan_probe(now)
+
+    def give_last_try(self, history: History) -> None:
+        history.is_on_last_try = True
+        self._on_last_try.append(history)
 
     def blame_items(self) -> None:
         """If the next ones fail as well, it is the server after all."""

@@ -105,17 +105,17 @@ class Work:
     def _fail_those_tried(self, ending: Ending) -> None:
         health = self.gate.health
         for witness in health.streak.witnesses:  # Some of them may be in flight.
-            witness.is_on_last_try = True
+            health.give_last_try(witness)
         for ticket in list(self.items()):
             history = history_of(ticket)
             if history is None or history.last is None:
                 continue
             if ending is Ending.ITEMS_FAIL and not history.is_bad:
-                history.is_on_last_try = True  # Its failure may have been the server's, which may be back.
+                health.give_last_try(history)  # Its failure may have been the server's, which may be back.
             elif ticket.is_request is self.lane.is_for_requests and ticket.grant is not None:
                 self.lane.owner.end_with(self.now, ticket, history.last)
             elif history.has_given_way:  # Only the task itself can turn that failure into its own error.
-                history.is_on_last_try = True
+                health.give_last_try(history)
 
     def items(self) -> Iterator[Ticket]:
         """Those that wait for this gate, and not their party's. Any task may yet have a request for it."""

@@ -13,7 +13,7 @@ from tests.support.machines import IS_SOAK
 from .troubled import FEW, TIMEOUT, Run, draw_plan
 
 # Each of these showed a fault. A change to the draws voids them.
-ONCE_FAILED = [18, 38, 96, 135, 139, 162, 190, 253, 330, 415, 678, 682]
+ONCE_FAILED = [18, 38, 96, 135, 139, 162, 190, 253, 330, 363, 415, 678, 682]
 SEEDS = range(1000) if IS_SOAK else [*range(14), *ONCE_FAILED]
 TRIES = 9  # With the default retries.
 POOL = 8  # The slots that an automatic cap is held to, though it soon has more.
