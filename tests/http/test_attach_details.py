@@ -368,3 +368,34 @@ def test_work_goes_on_once_a_revoked_key_is_mended(play):
 
     play(job, lambda now, _: 401 if now < 50 else 200)
     assert len(outcomes) == 300 and not failed_rows(outcomes)
+
+
+def test_a_loop_whose_requests_are_over_may_block_to_shut_the_queue_down(httpx):
+    async def main():
+        queue = http_queue(rate=None)
+        client = httpx.AsyncClient(transport=httpx.MockTransport(lambda request: httpx.Response(200)))
+        queue.attach(client)
+        for _ in range(5):
+            await client.get("https://api.example")
+        queue.options(retry=1).add(fail_once, [ValueError()])
+        queue.shutdown()
+        return queue.stats()
+
+    def fail_once(errors):
+        if errors:
+            raise httpx.ConnectError("refused") from errors.pop()
+
+    assert asyncio.run(main()).succeeded == 1
+
+
+def test_requests_outside_any_task_lose_patience_though_they_were_never_sent(play):
+    async def job(queue, client):
+        await client.get("/")
+        await asyncio.sleep(1)
+        results = await asyncio.gather(*(client.get("/") for _ in range(100)), return_exceptions=True)
+        return results, asyncio.get_running_loop().time()
+
+    (results, ended_at), sent = play(job, lambda now, request: 503 if now > 0.5 else 200)
+    assert len(sent) < 50
+    assert all(isinstance(result, GaveUp) for result in results)
+    assert 120 < ended_at < 125

@@ -317,3 +317,15 @@ def test_an_everyday_refusal_of_the_trial_does_not_make_the_endpoints_one():
         return now()
 
     assert run_attached(job, answer)[0] < 30
+
+
+def test_an_endpoint_whose_trial_was_served_takes_many_calls_at_once():
+    async def job(queue, client):
+        await outcomes(queue, client.get, ["/repos/1", "/search"])
+        return await outcomes(queue, client.get, [f"/repos/{it}" for it in range(20)])
+
+    def answer(at, request):
+        return httpx.Response(200, headers=spent_for_a_day() if request.url.path == "/search" else {})
+
+    results, _ = run_attached(job, answer, latency=5)
+    assert max(results) < 20

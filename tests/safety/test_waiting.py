@@ -259,3 +259,20 @@ def test_a_thread_cannot_block_on_a_loop_that_it_has_stopped(make_queue):
     with pytest.raises(DeadlockError):
         task.result()
     loop.close()
+
+
+def test_a_shutdown_that_blocks_the_loop_of_a_returned_coroutine_raises(make_queue):
+    async def main():
+        queue = make_queue()
+        has_begun = asyncio.Event()
+
+        async def work():
+            has_begun.set()
+            await asyncio.Event().wait()
+
+        queue.add(lambda: work())
+        await has_begun.wait()
+        with pytest.raises(DeadlockError):
+            queue.shutdown()
+
+    asyncio.run(main())
