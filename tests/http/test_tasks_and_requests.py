@@ -322,3 +322,15 @@ def test_a_loop_that_is_closed_under_its_requests_leaves_no_slot_taken():
         loop.close()
         assert (queue.pending, queue.size) == (0, 0)
         assert not any(caller.done() for caller in callers)
+
+
+def test_a_login_that_begins_with_a_401_does_not_join_up_rejections_that_lie_apart():
+    async def job(queue, client):
+        async def fetch(number):
+            await client.get("/challenge")
+            (await client.get("/refused" if number % 2 else "/allowed")).raise_for_status()
+
+        return [type(task.exception()) async for _, task in queue.stream_async(fetch, range(200))]
+
+    errors, _ = run_attached(job, lambda at, it: 200 if it.url.path == "/allowed" else 401, concurrency=1)
+    assert Counter(errors) == {type(None): 100, httpx.HTTPStatusError: 100}

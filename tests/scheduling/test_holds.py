@@ -117,6 +117,18 @@ def test_a_hold_probes_with_what_can_be_repeated(clock):
     assert len(clock.run(main())) == 75 and {method for _, method, _ in api.between(5, 300)} == {"GET"}
 
 
+def test_a_hold_probes_with_no_untried_task_of_a_function_that_could_not_be_repeated(clock):
+    async def main():
+        async with http_queue(rate="10/s", clock=clock) as queue:
+            tasks = [queue.add_async(fn) for _ in range(60) for fn in (api.get, api.post)]
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    api = Api(clock, 500, ends=60)
+    clock.run(main())
+    assert {method for _, method, _ in api.between(5, 6)} == {"GET", "POST"}
+    assert {method for _, method, _ in api.between(6, 60)} == {"GET"}
+
+
 def test_a_hold_never_makes_an_unsafe_request_repeatable(clock):
     api = Api(clock, 500, ends=100)
     assert len(run_batch(clock, api.post, 200)) == len(api.between(5, 100)) < 25 and len(api.calls) == 200

@@ -159,8 +159,9 @@ def test_a_child_that_waits_to_retry_lets_its_sibling_have_the_slot(clock):
 
 
 @pytest.mark.parametrize("seconds_of_work", [[0], [0.35], [3, 2.9, 2.8, 0]])
-def test_tasks_of_one_block_each_run_at_the_full_rate_and_never_above_it(clock, seconds_of_work):
-    queue, sent = TaskQueue(rate="10/s", clock=clock), []
+@pytest.mark.parametrize("limit", [{"rate": "10/s"}, {"per_key": KeyLimits(rate="10/s")}])
+def test_tasks_of_one_block_each_run_at_the_full_rate_and_never_above_it(clock, limit, seconds_of_work):
+    queue, sent = TaskQueue(**limit, clock=clock), []
 
     async def task(number):
         await asyncio.sleep(seconds_of_work[number % len(seconds_of_work)])
