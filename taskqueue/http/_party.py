@@ -7,6 +7,7 @@ import re
 from collections.abc import Hashable
 from contextlib import suppress
 from functools import lru_cache
+from weakref import WeakKeyDictionary
 
 from .._admission.parties import NOBODY, Party
 
@@ -29,13 +30,20 @@ _MODEL_IN_PATH = re.compile(
 _ID = re.compile(r"[^/\d]*\d[^/]*")
 _LONGEST_PATH = 200
 _SALT = os.urandom(16)
+_digests_by_maker: WeakKeyDictionary[object, bytes] = WeakKeyDictionary()
 
 
-def party_of(credential: bytes, model: str | None) -> Party:
-    """The credential itself is never kept."""
-    if not credential and model is None:
-        return NOBODY
-    return Party(hashlib.blake2s(_SALT + credential).digest() if credential else None, model)
+def party_of(credential: bytes, maker: object, model: str | None) -> Party:
+    """The credential itself is never kept.
+
+    All that one `maker` signs counts as its first credential. So a signer that lasts has one party, and so
+    has a fixed token whose maker is made anew for each request.
+    """
+    digest = hashlib.blake2s(_SALT + credential).digest() if credential else None
+    if maker is not None:
+        with suppress(TypeError):  # Nothing can refer to it weakly.
+            digest = _digests_by_maker.setdefault(maker, digest or os.urandom(16))
+    return NOBODY if digest is None and model is None else Party(digest, model)
 
 
 @lru_cache(maxsize=256)

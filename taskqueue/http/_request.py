@@ -91,7 +91,7 @@ class _RetryLoop:
         else:
             key = _party.key_of(self._host, model) if exchange.is_for_sdk else self._host
             self._sender = attachment.queue._sender(key, self._holding)
-            party = _party.party_of(exchange.credential, model)
+            party = _party.party_of(exchange.credential, exchange.maker, model)
             endpoint = _party.endpoint_of(exchange.path)
         self._idempotent = self._sender.ticket.terms.idempotent
         if self._idempotent is None:

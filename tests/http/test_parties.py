@@ -91,6 +91,27 @@ def test_a_signature_that_never_recurs_makes_no_party():
     assert not any(1.2 < at < 20 for at, _ in sent)
 
 
+@pytest.mark.parametrize("header", ["Authorization", "Signature"])
+def test_a_signers_first_request_shares_the_waits_of_its_later_ones(header):
+    nonces = itertools.count()
+
+    def sign(request):
+        request.headers[header] = str(next(nonces))
+        return request
+
+    async def job(queue, client):
+        client.auth = sign
+        first = asyncio.ensure_future(client.get("/1"))
+        await asyncio.sleep(1)
+        await asyncio.gather(first, client.get("/2"))
+
+    def answer(at, request):
+        return httpx.Response(429, headers={"Retry-After": "20"}) if at < 20 else 200
+
+    _, sent = run_attached(job, answer)
+    assert [at >= 20 for at, _ in sent] == [False, True, True]
+
+
 def test_a_limit_given_for_a_host_holds_for_all_its_parties_and_its_stats_sum_them():
     async def job(queue, client):
         await outcomes(queue, lambda name: client.get("/", headers=as_customer(name)), "ABC" * 10)

@@ -182,6 +182,14 @@ class HttpMachine(RuleBasedStateMachine):
     def teardown(self):
         if not hasattr(self, "queue"):
             return
+        try:
+            self.check_that_it_recovers()
+        finally:  # A queue that was left with the host attached would take the next run's requests.
+            self.step(self.queue.abort)
+            self.loop.run_until_complete(self.queue.aclose())
+            self.loop.close()
+
+    def check_that_it_recovers(self):
         self.mood = "well"
         self.step(seconds=3600)
         assert all(future.done() for future in self.futures) and self.queue.size == self.queue.pending == 0
@@ -190,8 +198,6 @@ class HttpMachine(RuleBasedStateMachine):
         assert self.futures[-1].result() == len(self.futures) - 1, "it did not recover"
         self.check_limits()
         self.check_that_work_is_lost_only_with_cause()
-        self.loop.run_until_complete(self.queue.aclose())
-        self.loop.close()
 
 
 @machine_timeout

@@ -24,7 +24,7 @@ from .._foreign import host_of
 from .._reply import MOST_BODY
 from .._wanted import carrier_for, is_carried, may_be_wanted
 from .exchange import Exchange, Release, credential_in
-from .signing import credential_of, note_for, resolved
+from .signing import note_for, resolved
 from .wrapping import require_fields, unknown_version, wrap_method
 
 _SWITCHING_PROTOCOLS = 101
@@ -168,7 +168,7 @@ class _Exchange(Exchange):
         self._note = note_for(request.headers)
         self.credential = credential_in(request.headers)
         if self._note is not None or not self.credential:
-            self.credential = credential_of(self._note.maker if self._note else maker, self.credential)
+            self.maker = self._note.maker if self._note else maker
         self._unsigned = None if maker is None else (request.url, request.headers.copy())
         self._handler = handler
         self._total = total

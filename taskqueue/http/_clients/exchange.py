@@ -23,7 +23,8 @@ class Exchange(ABC):
         request: The client's own object, with a `method`, a `url` and `headers`.
         host: That of its URL, if the adapter has worked that out already.
         path: That of its URL.
-        credential: The values of its headers that may hold one, or a name for what makes them.
+        credential: The values of its headers that may hold one.
+        maker: What makes its credentials, if they are not fixed.
         is_blocking: Its caller is a thread, and no asyncio task.
         may_run_callers_code: It is blocking, or its body may come from a generator.
         is_for_sdk: An SDK made it that has retries of its own.
@@ -35,6 +36,7 @@ class Exchange(ABC):
     host: str | None = None
     path: str
     credential: bytes
+    maker: object = None
     is_blocking = False
     may_run_callers_code = True
     is_for_sdk = False

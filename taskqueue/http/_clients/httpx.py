@@ -17,7 +17,7 @@ from .._reply import MOST_BODY
 from .._sdk import CALL, LANGUAGE_HEADER
 from .._wanted import CLIENTS_FIELD, carrier_for, is_carried, may_be_wanted
 from .exchange import Carrier, Exchange, Release, position_of, seek_back
-from .signing import credential_of, resolved
+from .signing import resolved
 from .wrapping import is_streamed_by_caller, require_fields, wrap_method
 
 _RAW_SDK_HEADER = LANGUAGE_HEADER.encode()
@@ -148,9 +148,9 @@ class _Exchange(Exchange):
                 self.is_for_sdk = True
         self._provider = self._provider_of(request) if self.is_for_sdk else None
         if request is call.signed:
-            self.credential = credential_of(getattr(call.auth, "_func", call.auth), self.credential)
+            self.maker = getattr(call.auth, "_func", call.auth)
         elif self._provider is not None:
-            self.credential = credential_of(self._provider, self.credential)
+            self.maker = self._provider
         self._source = getattr(request.stream, "_stream", None)
         is_in_memory = type(self._source) is bytes
         self._position = None if is_in_memory else position_of(self._source)

@@ -16,7 +16,7 @@ from .._foreign import host_of, lineage
 from .._wanted import carrier_for, may_be_wanted
 from .exchange import Release
 from .plain import BlockingExchange, release_after
-from .signing import NOTE, Note, Signed, credential_of
+from .signing import NOTE, Note, Signed
 from .urllib3 import SESSION, read_ahead
 from .wrapping import is_streamed_by_caller, wrap_method
 
@@ -169,7 +169,7 @@ class _Exchange(BlockingExchange):
         self._send_once = send_once
         self._is_streamed = is_streamed
         self._signing = _signings.get(request)
-        self.credential = credential_of(self._signing and self._signing.auth, self.credential)
+        self.maker = self._signing and self._signing.auth
         self._signed = request
         self._raw: Any = None  # The response that has the connection.
 

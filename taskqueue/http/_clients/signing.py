@@ -4,13 +4,10 @@ A request is signed before it reaches the queue. If it then waits, or is sent ag
 """
 
 import inspect
-import itertools
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 
 class Signed(NamedTuple):
@@ -41,23 +38,10 @@ class Note:
 
 NOTE: ContextVar[Note | None] = ContextVar("taskqueue.note", default=None)
 
-_makers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
-_numbers = itertools.count()
-
 
 def note_for(headers: Any) -> Note | None:
     note = NOTE.get()
     return note if note is not None and note.is_for(headers) else None
-
-
-def credential_of(maker: object, in_headers: bytes) -> bytes:
-    """A maker is known by its identity once it recurs. One that is made for each request never does."""
-    if maker is not None:
-        with suppress(TypeError):  # Nothing can refer to it weakly.
-            if maker in _makers:
-                return b"maker %d" % _makers[maker]
-            _makers[maker] = next(_numbers)
-    return in_headers
 
 
 async def resolved(result: Any) -> Any:

@@ -21,7 +21,7 @@ from .._reply import MOST_BODY
 from .._wanted import carrier_for, host_at, is_carried, may_be_wanted
 from .exchange import Release
 from .plain import Answer, BlockingExchange, Request, Rest, release_after
-from .signing import Note, credential_of, note_for
+from .signing import Note, note_for
 from .wrapping import unknown_version, wrap_method
 
 # An attached session that leaves its request to this file.
@@ -101,7 +101,7 @@ class _Exchange(BlockingExchange):
         self._raw: Any = None
         if note is not None:
             self.request = note.request() or request
-            self.credential = credential_of(note.maker, self.credential)
+            self.maker = note.maker
 
     async def renew(self) -> None:
         if not getattr(self._connection, "is_connected", True):  # The server has hung up meanwhile.
