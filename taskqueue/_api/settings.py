@@ -141,9 +141,10 @@ class Settings:
         if callable(self.per_key):
             return self._with_defaults(given, is_request, False)
         case = is_request, key is not None
-        if case not in self._completed:
-            self._completed[case] = self._with_defaults(given, is_request, key is not None)
-        return self._completed[case]
+        completed = self._completed  # Another thread may replace it, as it changes the queue's limits.
+        if case not in completed:
+            completed[case] = self._with_defaults(given, is_request, key is not None)
+        return completed[case]
 
     def _with_defaults(self, given: KeyLimits | None, is_request: bool, is_named: bool) -> KeyLimits:
         assert self.server is not None and self.patience is not None
