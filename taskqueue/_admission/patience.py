@@ -74,7 +74,8 @@ class Work:
             if is_alone_over and not blameless:
                 return Ending.ITEMS_FAIL
             in_doubt = sum(not history.was_overtaken for history in blameless)
-            are_few = in_doubt <= max(FEW_ITEMS, SMALL_PART * self._size())
+            # If many have failed at a host that has never answered, those yet to be read would too.
+            are_few = in_doubt <= max(FEW_ITEMS, SMALL_PART * self._size() if health.has_answered else 0)
             if are_few and (is_all_over or (is_short_over and self._is_end_awaited())):
                 return Ending.ITEMS_FAIL
         may_be_a_run = streak.may_be_the_items() and has_untried

@@ -7,7 +7,7 @@ from collections import Counter, deque
 
 import pytest
 
-from taskqueue import GaveUp
+from taskqueue import GaveUp, KeyLimits
 
 from .jobs import httpx, now, run_attached
 
@@ -271,6 +271,23 @@ def test_bad_items_fail_with_their_own_errors_and_hold_nobody_for_long(count, ba
     last_good = max((at for url, at in ended.items() if errors[url] is None), default=0)
     assert last_good < 30 + count / 2
     assert took < last_good + 250
+
+
+def test_a_silent_host_of_a_crawl_gets_one_short_patience_though_its_pages_are_read_late():
+    urls = [f"https://host-{number % 40}.example/{number}" for number in range(2000)]
+
+    async def answer(at, request):
+        is_silent = request.url.host == "host-0.example"
+        await asyncio.sleep(5 if is_silent else 0.1)
+        return httpx.ReadTimeout if is_silent else 200
+
+    async def job(queue, client):
+        by_host = queue.options(key=lambda url: httpx.URL(url).host)
+        return [url async for url, task in by_host.stream_async(client.get, urls) if task.exception()], now()
+
+    (lost, took), _ = run_attached(job, answer, per_key=KeyLimits(4))
+    assert sorted(lost) == sorted(urls[::40])
+    assert took < 150
 
 
 def test_a_patience_that_was_given_gets_its_full_time():
