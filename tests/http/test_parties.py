@@ -1,6 +1,7 @@
 """Whose limit is it? One host may keep one for each credential, endpoint or model, or one for all."""
 
 import asyncio
+import gc
 import itertools
 import logging
 
@@ -350,3 +351,88 @@ def test_an_endpoint_whose_trial_was_served_takes_many_calls_at_once():
 
     results, _ = run_attached(job, answer, latency=5)
     assert max(results) < 20
+
+
+def test_customers_who_have_left_are_forgotten():
+    async def objects_after(client, customers):
+        for name in customers:
+            for _ in range(5):
+                await client.get("/items", headers=as_customer(name))
+                await asyncio.sleep(1)
+        await asyncio.sleep(3600)
+        gc.collect()
+        return len(gc.get_objects())
+
+    async def job(queue, _):
+        """The client that is given keeps every request."""
+        transport = httpx.MockTransport(lambda _: httpx.Response(200))
+        client = queue.attach(httpx.AsyncClient(transport=transport, base_url="https://api.example"))
+        before = await objects_after(client, range(10))
+        return await objects_after(client, range(10, 310)) - before
+
+    assert run_attached(job)[0] < 1000
+
+
+def test_a_refusal_that_is_over_does_not_hide_a_later_limit_of_the_host():
+    def answer(at, request):
+        wait = 1 if at < 1 else round(60 - at)
+        return httpx.Response(429, headers={"Retry-After": str(wait)}) if at < 59 else 200
+
+    async def job(queue, client):
+        early = asyncio.create_task(client.get("/", headers=as_customer("early")))
+        await asyncio.sleep(0.5)
+        early.cancel()
+        await asyncio.sleep(5)
+        calls = []
+        for name in range(20):
+            calls += [asyncio.create_task(client.get("/", headers=as_customer(name))) for _ in range(2)]
+            await asyncio.sleep(1)
+        await asyncio.gather(*calls)
+
+    _, sent = run_attached(job, answer)
+    assert sum(1 < at < 59 for at, _ in sent) < 5
+
+
+def test_the_retry_of_a_credentials_first_request_keeps_a_wait_that_came_meanwhile():
+    replies = {"/first": httpx.Response(500), "/second": httpx.Response(429, headers={"Retry-After": "20"})}
+
+    async def answer(at, request):
+        await asyncio.sleep(2 if request.url.path == "/first" else 0.1)
+        return replies.pop(request.url.path, 200)
+
+    async def job(queue, client):
+        await client.get("/", headers=as_customer("old"))
+        await asyncio.gather(*(client.get(path, headers=as_customer("new")) for path in replies))
+
+    _, sent = run_attached(job, answer)
+    first_at, retried_at = (at for at, request in sent if request.url.path == "/first")
+    assert first_at < 1 and retried_at > 20
+
+
+def test_a_long_wait_for_the_only_endpoint_starts_no_more_tasks():
+    def answer(at, request):
+        return httpx.Response(429, headers={"Retry-After": "100"}) if 1 < at < 100 else 200
+
+    async def job(queue, client):
+        calls = asyncio.ensure_future(outcomes(queue, client.get, ["/items"] * 1000))
+        await asyncio.sleep(30)
+        running = queue.stats().running
+        await calls
+        return running
+
+    assert run_attached(job, answer)[0] < 100
+
+
+def test_a_call_that_was_under_way_does_not_show_that_the_credit_is_back():
+    async def answer(at, request):
+        if request.url.path == "/slow":
+            return await asyncio.sleep(2, 200)
+        return await asyncio.sleep(1, httpx.Response(429, json=NO_CREDIT))
+
+    async def job(queue, client):
+        await outcomes(queue, client.get, ["/spent", "/slow"])
+        return await outcomes(queue, client.get, ["/later"])
+
+    (later,), sent = run_attached(job, answer)
+    assert isinstance(later, GaveUp)
+    assert [request.url.path for _, request in sent] == ["/spent", "/slow"]

@@ -176,3 +176,37 @@ def test_ctrl_c_inside_the_source_delivers_too():
             print(n)
     """)
     assert words == ["1", "raised", "1"]
+
+
+_TWO_REQUESTS = """
+import httpx
+
+def answer(request):
+    calls.append(request.url.path)
+    return httpx.Response({status} if request.url.path == "/second" else 200)
+
+def two_requests(n):
+    if n == 0:
+        client.get("/first")
+        ctrl_c_once(lambda: all_read.is_set() and queue.stats().running == 2)
+    heard.wait()
+    return client.get("/second").status_code
+
+queue = http_queue(concurrency=2)
+client = queue.attach(httpx.Client(transport=httpx.MockTransport(answer), base_url="https://api.example"))
+for n, task in queue.stream(two_requests, items()):
+    print(n, task.result())
+"""
+
+
+def test_only_a_task_that_has_sent_a_request_may_send_another():
+    pytest.importorskip("httpx")
+    words, _ = run(_TWO_REQUESTS.format(status=200), after="print(*calls)")
+    assert words == ["0", "200", "raised", "/first", "/second"]
+
+
+def test_a_task_that_has_sent_a_request_does_not_sit_out_an_outage():
+    pytest.importorskip("httpx")
+    words, _ = run(_TWO_REQUESTS.format(status=503), after="print(*calls)")
+    assert words[:3] == ["raised", "/first", "/second"]
+    assert words.count("/second") <= 3
