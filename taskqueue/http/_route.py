@@ -14,7 +14,7 @@ from typing import Any
 
 from .._values.errors import TaskTimeout
 from ._connection import came_from_another_process, causes
-from ._foreign import CLIENTS, attribute, host_of, package_of
+from ._foreign import CLIENTS, attribute, host_of, lineage, package_of
 from ._reply import lower_headers, response_in, status_of
 
 IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY"})
@@ -171,8 +171,14 @@ def _host_in(thing: object) -> str | None:
         or host_of(attribute(thing, "request_info", "url"))
         or host_of(attribute(thing, "url"))
         or host_of(keywords.get("endpoint_url") if isinstance(keywords, dict) else None)
-        or _host_of_pool(attribute(thing, "pool") or attribute(thing, "_pool"))
+        or _host_of_pool(_pool_of(thing))
     )
+
+
+def _pool_of(thing: object) -> object:
+    if "urllib3.NewConnectionError" in lineage(thing):
+        return None  # Its `pool` is a connection, and warns when it is read.
+    return attribute(thing, "pool") or attribute(thing, "_pool")
 
 
 def _host_of_pool(pool: object) -> str | None:

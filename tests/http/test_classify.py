@@ -327,3 +327,11 @@ def test_no_client_is_imported() -> None:
     clients = "urllib.request urllib3 requests httpx httpx2 aiohttp openai anthropic botocore email.utils"
     code = "import sys, taskqueue.http; sys.exit(sorted(set(sys.argv) & set(sys.modules)) or 0)"
     subprocess.run([sys.executable, "-c", code, *clients.split()], check=True)
+
+
+def test_reading_a_refused_connection_gives_no_warning(refusing_url: str, recwarn: Any) -> None:
+    urllib3 = pytest.importorskip("urllib3")
+    with urllib3.PoolManager(retries=False) as pool, pytest.raises(urllib3.exceptions.HTTPError) as caught:
+        pool.request("GET", refusing_url)
+    assert verdict(caught.value) == ALWAYS
+    assert [str(it.message) for it in recwarn if it.category is not ResourceWarning] == []
