@@ -1,20 +1,26 @@
 """One queue for threads and asyncio that caps concurrency, paces starts, finds limits and retries."""
 
-from ._api.current import current
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from ._api.queue import TaskQueue
 from ._api.submit import QueueView
-from ._api.task import Task
-from ._limits.adaptive import AdaptiveRate
-from ._limits.automatic import AutoConcurrency, AutoRate
+from ._engine.current import current
+from ._engine.task import Task
 from ._limits.fixed import Rate
 from ._limits.keys import KeyLimits
-from ._limits.strategies import Decision, Observation, aimd, linear
 from ._values.errors import DeadlockError, GaveUp, QueueClosed, QueueFull, TaskFailed, TaskTimeout
 from ._values.events import Event
 from ._values.failure import Failure
 from ._values.retry import Backoff, Retry
 from ._values.stats import State, Stats
-from .http import HttpQueue, http_queue
+
+if TYPE_CHECKING:
+    from ._limits.adaptive import AdaptiveRate
+    from ._limits.automatic import AutoConcurrency, AutoRate
+    from ._limits.strategies import Decision, Observation, aimd, linear
+    from ._servers.service import service_queue
+    from .http import HttpQueue, http_queue
 
 __all__ = [
     "AdaptiveRate",
@@ -44,7 +50,32 @@ __all__ = [
     "current",
     "http_queue",
     "linear",
+    "service_queue",
 ]
+
+# A program that only adds tasks needs none of these modules, so each is loaded when a name of it is first
+# used.
+_LOADED_LATE = {
+    "AdaptiveRate": "._limits.adaptive",
+    **dict.fromkeys(("AutoConcurrency", "AutoRate"), "._limits.automatic"),
+    **dict.fromkeys(("Decision", "Observation", "aimd", "linear"), "._limits.strategies"),
+    "service_queue": "._servers.service",
+    **dict.fromkeys(("HttpQueue", "http_queue", "http"), ".http"),
+}
+
+
+if not TYPE_CHECKING:  # A type checker would take any misspelt name for one that this provides.
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LOADED_LATE:
+            raise AttributeError(f"module 'taskqueue' has no attribute {name!r}")
+        module = import_module(_LOADED_LATE[name], __name__)
+        return globals().setdefault(name, getattr(module, name, None))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
 
 # So that tracebacks and pickles show the public name, not the module that it lives in.
 for _error in (DeadlockError, GaveUp, QueueClosed, QueueFull, TaskFailed, TaskTimeout):

@@ -15,7 +15,6 @@ except ImportError as error:
     ) from error
 
 from ._api.queue import TaskQueue
-from ._scheduling.snapshot import queue_rate
 from ._values.events import Event
 from ._values.stats import Reason, RequestStats, State, Stats
 
@@ -126,7 +125,7 @@ class QueueCollector(Collector):
     def _rates_per_second(self) -> Metric:
         family = GaugeMetricFamily("taskqueue_rate_per_second", "The rate, per second.", labels=["queue"])
         for queue in self._queues:
-            rate, period = queue._engine.lock.read(queue_rate, queue._engine.scheduler)
+            rate, period = queue._engine.lock.read(queue._engine.scheduler.snapshots.rate)
             if rate is not None:
                 family.add_metric([queue.name], rate / period)
         return family

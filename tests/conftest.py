@@ -13,6 +13,8 @@ STYLES = {"threads": Threads, "coroutines": Coroutines}
 BLOCK_STYLES = {"thread blocks": ThreadBlocks, "coroutine blocks": CoroutineBlocks}
 SLOW_SUITES = (
     "tests/redis/",
+    "tests/services/test_real_services.py",
+    "tests/runners/test_frameworks.py",
     "tests/http/test_nginx.py",
     "tests/http/test_sdks.py",
     "tests/http/test_sick_servers.py",

@@ -66,6 +66,13 @@ def test_the_readme_runs_and_pays_for_each_answer_once(run_page):
     assert llm.counts["calls"] == 3
 
 
+def test_the_readme_runs_with_nothing_attached(run_page):
+    llm = Labeller()
+    assert ".attach(" in code_of(README)
+    said = run_page(README, llm, lambda code: re.sub(r".*\.attach\(.*", "", code))
+    assert said.count("positive or negative?") == llm.counts["calls"] == 3
+
+
 @pytest.mark.parametrize(
     ("old", "new", "named"),
     [("Is this", "Was this", "PROMPT"), ("gpt-4.1-mini", "gpt-4.1", "MODEL"), ("mood:", "tone:", "Label")],
@@ -105,13 +112,20 @@ def test_the_manual_stays_short():
 def test_the_reference_has_every_public_name():
     reference = (ROOT / "docs" / "reference.md").read_text()
     members = [name for kind in (taskqueue.HttpQueue, taskqueue.Task) for name in dir(kind) if name[0] != "_"]
-    calls = taskqueue.TaskQueue, taskqueue.TaskQueue.stream, taskqueue.http_queue
+    calls = taskqueue.TaskQueue, taskqueue.TaskQueue.stream, taskqueue.http_queue, taskqueue.service_queue
     arguments = {name for call in calls for name in inspect.signature(call).parameters} - {"self", "items"}
     names = *taskqueue.__all__, *members, *arguments
     assert [name for name in names if not re.search(rf"[`.]{name}\b", reference)] == []
     stats = reference.partition("## Stats")[2].partition("\n## ")[0]
     fields = [field.name for field in dataclasses.fields(taskqueue.Stats)]
     assert [name for name in fields if f"`{name}`" not in stats] == []
+
+
+@pytest.mark.parametrize("name", ["TaskQueue", "http_queue", "service_queue"])
+def test_help_shows_a_signature_that_can_be_read(name):
+    signature = str(inspect.signature(getattr(taskqueue, name)))
+    assert "taskqueue._" not in signature and "collections.abc" not in signature
+    assert len(signature) < 700
 
 
 def test_the_skill_has_its_front_matter():

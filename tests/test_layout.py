@@ -3,13 +3,23 @@
 import ast
 import gc
 import graphlib
+import re
+import subprocess
+import sys
 from importlib.util import resolve_name
 
 import pytest
 
 from tests.support.scripts import ROOT
 
-SCHEDULER = ("taskqueue._scheduling.", "taskqueue._admission.")
+SERVER_WORDS = re.compile("host|part(y|ies)|credential|endpoint|probe|patience")
+MOST_STATEMENTS_IN_THE_CORE = 4800
+PLAIN_PROGRAM = """
+import sys, taskqueue
+with taskqueue.TaskQueue(2) as queue:
+    queue.add(int).result()
+print(*sys.modules)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -38,82 +48,62 @@ def imports_of(name, modules):
                 yield next((candidate for candidate in candidates if candidate in modules), source)
 
 
-def written_attributes(tree):
-    return [
-        node
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load)
-    ]
-
-
 def test_no_modules_import_each_other(modules):
     graph = {name: set(imports_of(name, modules)) & modules.keys() for name in modules}
     assert graph["taskqueue._engine.engine"]
     graphlib.TopologicalSorter(graph).prepare()
 
 
-@pytest.mark.parametrize("package", ["_scheduling", "_admission", "_limits"])
+@pytest.mark.parametrize("package", ["_scheduling", "_limits"])
 def test_the_pure_packages_use_no_clock_loop_or_socket(modules, package):
     imported = {it for name in modules if f".{package}." in name for it in imports_of(name, modules)}
     assert imported and not imported & {"time", "asyncio", "socket"}
 
 
-def test_nothing_outside_the_scheduler_writes_its_state(modules):
-    """An object counts as the scheduler's if it is reached by one of the names that such objects go by."""
-    names = {
-        "scheduler",
-        "job",
-        "attempt",
-        "gate",
-        "admission",
-        "ticket",
-        "grant",
-        "site",
-        "lane",
-        "runner",
-        "counters",
-        "loans",
-    }
-    mutators = {
-        "add",
-        "append",
-        "clear",
-        "discard",
-        "extend",
-        "pop",
-        "popleft",
-        "push",
-        "remove",
-        "set",
-        "update",
-    }
-    owned = {
-        node.attr
-        for name, tree in modules.items()
-        if name.startswith(SCHEDULER)
-        for node in written_attributes(tree)
-    }
-    assert {"state", "running", "waiting", "succeeded", "timer", "parked"} <= owned
-    # What the caller puts in a job, the list of calls for after unlocking, and a note that is only passed on.
-    owned -= {"terms", "after_unlock", "guard"}
-    owned -= {"jobs", "requests"}  # Their `add` is a command, not that of a set.
+def test_no_folders_import_each_other(modules):
+    graph = {}
+    for name in modules:
+        folder = name.split(".")[1]
+        imported = {it.split(".")[1] for it in imports_of(name, modules) if it in modules}
+        graph.setdefault(folder, set()).update(imported - {folder})
+    assert "_scheduling" in graph["_servers"]
+    graphlib.TopologicalSorter(graph).prepare()
 
-    offences = []
-    for name, tree in modules.items():
-        changed = written_attributes(tree)
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load):
-                changed.append(node.value)
-            elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) in mutators:
-                changed.append(node.func.value)
-        for node in changed if not name.startswith(SCHEDULER) else ():
-            *path, attribute = ast.unparse(node).split(".")
-            is_a_runners_own = (
-                path == ["self"] and "._runners." in name and attribute in ("running", "tickets")
-            )
-            if attribute in owned and (names & {part.strip("_") for part in path} or is_a_runners_own):
-                offences.append(f"{name}:{node.lineno} {ast.unparse(node)}")
-    assert offences == []
+
+@pytest.fixture(scope="module")
+def core(modules):
+    """The syntax trees of all that a program loads if it only adds a task."""
+    loaded = subprocess.check_output([sys.executable, "-c", PLAIN_PROGRAM], cwd=ROOT, text=True).split()
+    return {name: tree for name, tree in modules.items() if name.removesuffix(".__init__") in loaded}
+
+
+def test_the_core_is_small(core):
+    def is_statement(node):
+        is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+        is_import = isinstance(node, ast.Import | ast.ImportFrom)
+        return isinstance(node, ast.stmt) and not is_docstring and not is_import
+
+    assert "taskqueue._scheduling.scheduler" in core
+    count = sum(is_statement(node) for tree in core.values() for node in ast.walk(tree))
+    assert count <= MOST_STATEMENTS_IN_THE_CORE
+
+
+def server_words_in(tree):
+    fields = ("id", "attr", "arg", "name")
+    names = [getattr(node, field, None) for node in ast.walk(tree) for field in fields]
+    words = re.findall("[A-Z]?[a-z]+|[A-Z]+", " ".join(name for name in names if isinstance(name, str)))
+    return {word for word in words if SERVER_WORDS.match(word.lower())}
+
+
+def test_the_core_names_no_server(core, modules):
+    assert server_words_in(modules["taskqueue._servers.server"])
+    assert {name: words for name, tree in core.items() if (words := server_words_in(tree))} == {}
+
+
+def test_a_server_knows_no_tasks(modules):
+    for name in ("server", "account", "backend", "breaker", "hold", "patience", "call", "quotas"):
+        imported = " ".join(imports_of(f"taskqueue._servers.{name}", modules))
+        assert not re.search(r"\._(scheduling|engine|runners|api|streams)\.", imported), name
 
 
 def test_only_one_module_uses_private_parts_of_python(modules):

@@ -68,7 +68,7 @@ def test_it_holds_every_file_of_the_package_and_nothing_else(site):
 TYPED = """
 import asyncio
 from typing_extensions import assert_type
-from taskqueue import Task, TaskQueue
+from taskqueue import Task, TaskQueue, http_queue, service_queue
 
 def plain(number: int) -> str: return ""
 async def awaited(number: int) -> bytes: return b""
@@ -86,6 +86,10 @@ async def main(queue: TaskQueue) -> None:
     queue.add_async(awaited)  # type: ignore
     queue.fire(plain, 1, 2)  # type: ignore
     queue.options(prio=1)  # type: ignore
+    http_queue(rate="5/s", rerun=True).attach("api.example")
+    http_queue(rtae="5/s")  # type: ignore
+    service_queue(throttled=(KeyError, OSError), timeout=5)
+    service_queue(timeuot=5)  # type: ignore
 """
 
 

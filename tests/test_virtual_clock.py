@@ -134,7 +134,7 @@ def test_a_shutdown_that_may_look_like_a_hang_says_why(clock, is_virtual, monkey
         return True
 
     queue, hold = TaskQueue(**{"clock": clock} if is_virtual else {}), ThreadHold()
-    monkeypatch.setattr("taskqueue._safety.process.EXPLAIN_AFTER", 0.01)
+    monkeypatch.setattr("taskqueue._engine.process.EXPLAIN_AFTER", 0.01)
     monkeypatch.setattr(logging.getLogger("taskqueue"), "filters", [release_on_warning])
     queue.add(hold)
     hold.wait()

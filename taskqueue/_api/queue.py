@@ -1,5 +1,7 @@
 """`TaskQueue`: its arguments, its controls and its end. The ways to add work are in `submit.py`."""
 
+from __future__ import annotations
+
 import asyncio
 import sys
 import threading
@@ -8,17 +10,18 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Executor
 from itertools import count
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from typing_extensions import Self
-
-from .._admission.ticket import Terms
-from .._engine.classifier import Classifier
+from .._engine import process
+from .._engine.classifier import Classifier, Rules
 from .._engine.engine import Engine
+from .._engine.options import Options, check_key
+from .._engine.settings import PerKey, Settings
+from .._engine.task import Latch, Task
 from .._limits.interface import Limit
 from .._limits.parse import ConcurrencyLike, RateLike
-from .._safety import process
 from .._scheduling import controls
+from .._scheduling.terms import Terms
 from .._support import checks
 from .._support.checks import Duration
 from .._support.log import logger
@@ -28,10 +31,10 @@ from .._values.events import Event
 from .._values.failure import Failure
 from .._values.retry import Retry
 from .._values.stats import Stats
-from .options import Options, check_key
-from .settings import PerKey, ServerDefaults, Settings
 from .submit import Submitter
-from .task import Latch, Task
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 _serials = count(1)
 
@@ -58,7 +61,9 @@ class TaskQueue(Submitter, Executor):
         on_event: Called with an `Event` for each step of each task, and for each change of a limit.
     """
 
-    _server: ServerDefaults | None = None
+    # A queue that knows more about its tasks, as `http_queue` does, replaces these.
+    _rules = Rules()
+    _settings_class: Callable[..., Settings] = Settings
 
     def __init__(
         self,
@@ -81,28 +86,24 @@ class TaskQueue(Submitter, Executor):
         checks.hook("is_failure", is_failure)
         checks.hook("cooldown_from", cooldown_from)
         checks.hook("on_event", on_event)
-        server = self._server
         longest = checks.optional_seconds("max_cooldown", max_cooldown)
-        settings = Settings(
+        settings = self._settings_class(
             name=f"queue-{next(_serials)}" if name is None else checks.text("name", name),
             max_size=checks.optional_count("max_size", max_size),
             clock=RealClock() if clock is None else clock,
             executor=executor,
-            classifier=Classifier(is_failure, cooldown_from, longest, server.rules if server else None),
+            classifier=Classifier(is_failure, cooldown_from, longest, self._rules),
             on_event=on_event,
             per_key=per_key,
-            server=server,
         )
         settings.use_limits(settings.checked_rates(rate), settings.checked_cap(concurrency))
-        has_shared_key = (server or per_key) and not callable(per_key)
-        options = Terms(
-            key_limits=settings.limits_of(None) if has_shared_key else None,
+        terms = Terms().changed(
+            key_limits=None if callable(per_key) else settings.limits_of(None),
             retry=settings.checked_retry(retry),
-            has_default_retry=server is not None and server.has_default_retry,
             timeout=checks.optional_seconds("timeout", timeout),
             deadline=checks.optional_seconds("deadline", deadline),
         )
-        self._use(Options(options.for_sharing()))
+        self._use(Options(terms, {}))
         self._adopt(Engine(settings))
 
     def _adopt(self, engine: Engine) -> None:
@@ -118,12 +119,12 @@ class TaskQueue(Submitter, Executor):
     @property
     def size(self) -> int:
         """Tasks that are waiting, for a first attempt or for a retry."""
-        return self._engine.lock.read(lambda: self._engine.scheduler.waiting)
+        return self._engine.lock.read(lambda: self._engine.scheduler.admission.waiting)
 
     @property
     def pending(self) -> int:
         """The slots in use."""
-        return self._engine.lock.read(lambda: self._engine.scheduler.running)
+        return self._engine.lock.read(self._engine.scheduler.snapshots.slots_in_use)
 
     def stats(self, *, key: Hashable = None) -> Stats:
         """A consistent snapshot of the state and the counters, of the whole queue or of one key."""
@@ -156,7 +157,7 @@ class TaskQueue(Submitter, Executor):
         Raises:
             ValueError: A task in the queue could never start under the new rate.
         """
-        limits = self._engine.settings.limits.rates
+        limits = self._engine.settings.rates
         return limits[0] if len(limits) == 1 else limits or None
 
     @rate.setter
@@ -165,7 +166,7 @@ class TaskQueue(Submitter, Executor):
             raise objection
 
     def _set_cap(self, now: float, cap: int | Limit | None) -> None:
-        self._set_limits(self._engine.settings.limits.rates, cap)
+        self._set_limits(self._engine.settings.rates, cap)
 
     def _set_rates(self, now: float, rates: tuple[Limit, ...]) -> ValueError | None:
         try:
@@ -174,34 +175,32 @@ class TaskQueue(Submitter, Executor):
             return ValueError(
                 f"rate must suit the tasks that are already in the queue, but for one, {misfit}"
             )
-        self._set_limits(rates, self._engine.settings.limits.cap)
+        self._set_limits(rates, self._engine.settings.cap)
         return None
 
     def _set_limits(self, rates: tuple[Limit, ...], cap: int | Limit | None) -> None:
         engine = self._engine
         engine.settings.use_limits(rates, cap)
         if engine.last_threads is None:
-            controls.configure(engine.scheduler, engine.settings.limits)
+            engine.use_limits()
 
     def cooldown_for(self, seconds: Duration, *, key: Hashable = None) -> None:
         """Start nothing, or nothing of this key, for `seconds`. Of overlapping calls the latest end wins."""
         length = self._engine.settings.classifier.capped_cooldown("seconds", seconds)
         limits = None if key is None else self._engine.key_limits(check_key(key))
-        is_for_requests = key is not None and self._server is not None
-        request_limits = self._engine.key_limits(key, is_request=True) if is_for_requests else None
-        self._control(controls.cool_down, length, key, limits, request_limits)
+        self._control(controls.cool_down, length, key, limits)
 
     def pause(self) -> None:
         """Start nothing until `resume()`. Running tasks finish, and retry delays are frozen."""
-        self._engine.lock.run(self._engine.scheduler.lifecycle.change, "pause")
+        self._engine.lock.run(self._engine.scheduler.change_state, "pause")
 
     def resume(self) -> None:
         """End a pause."""
-        self._engine.lock.run(self._engine.scheduler.lifecycle.change, "resume")
+        self._engine.lock.run(self._engine.scheduler.change_state, "resume")
 
     def stop(self) -> None:
         """As `pause()`, but until the next task is added."""
-        self._engine.lock.run(self._engine.scheduler.lifecycle.change, "stop")
+        self._engine.lock.run(self._engine.scheduler.change_state, "stop")
 
     def abort(self, reason: object = None) -> None:
         """Abort every task and refuse new ones. Does not wait; `on_idle()` tells when all have ended."""

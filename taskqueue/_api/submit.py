@@ -1,5 +1,7 @@
 """Every way to add work. A queue and its `options` views share them."""
 
+from __future__ import annotations
+
 import asyncio
 import functools
 import inspect
@@ -15,29 +17,30 @@ from collections.abc import (
 )
 from contextvars import copy_context
 from os import PathLike
-from typing import Any, TypedDict, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, TypedDict, TypeVar, cast, overload
 
-from typing_extensions import ParamSpec, Unpack
-
-from .._admission.ticket import NO_RETRY, Terms
 from .._engine.engine import Engine
+from .._engine.options import Options, nested
+from .._engine.task import HiddenTask, Latch, Task
 from .._limits.interface import ONE_START
-from .._runners.loops import LoopRunner
-from .._scheduling.job import EMPTY_CONTEXT, Job
-from .._streams.async_stream import AsyncStream
-from .._streams.journal.changes import IfChanged
-from .._streams.journal.journal import Codec
-from .._streams.mapping import map_in_order
-from .._streams.settings import stream_settings
-from .._streams.stream import Stream
+from .._runners.running import enclosing, get_running
+from .._scheduling.job import EMPTY_CONTEXT, NO_KEYWORDS, Job
+from .._scheduling.terms import Terms
 from .._support import checks
 from .._support.checks import Duration, is_async
 from .._support.compat import running_loop
 from .._values.retry import Retry
-from .current import enclosing
-from .options import Options
-from .slot import Slot, nested, new_slot
-from .task import HiddenTask, Latch, Task
+from .mapping import map_in_order
+from .slot import Slot, a_block
+from .wrapped import WrappedCall
+
+if TYPE_CHECKING:  # Streams and their journal are loaded when they are first used.
+    from typing_extensions import Unpack
+
+    from .._streams.async_stream import AsyncStream
+    from .._streams.journal.changes import IfChanged
+    from .._streams.journal.journal import Codec
+    from .._streams.stream import Stream
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -53,6 +56,7 @@ class TaskOptions(TypedDict, total=False):
     timeout: Duration | None
     deadline: Duration | None
     idempotent: bool | None
+    rerun: bool | None
 
 
 class Submitter:
@@ -86,17 +90,6 @@ class Submitter:
             task.abort()
             raise
         return task
-
-    async def _put_async(self, job: Job, task: Task[Any]) -> None:
-        engine = self._engine
-        room = None if engine.settings.max_size is None else Latch(engine, [job])
-        try:
-            engine.add(job, True, True, room, task)
-            if room is not None and await room is False:
-                task.result()
-        except BaseException:
-            task.abort()
-            raise
 
     def _put_blocking(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], **how: Any) -> Task[Any]:
         """For callers that will block for the result, so that a coroutine cannot have their loop."""
@@ -170,9 +163,17 @@ class Submitter:
     ) -> asyncio.Future[T]: ...
     async def put_async(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> asyncio.Future[Any]:
         """`add_async`, but wait for room if the queue is full. Await the returned future for the result."""
+        engine = self._engine
         job = self._job(fn, args, kwargs, asyncio.get_running_loop())
-        task: HiddenTask[Any] = HiddenTask(self._engine, job)
-        await self._put_async(job, task)
+        task: HiddenTask[Any] = HiddenTask(engine, job)
+        room = None if engine.settings.max_size is None else Latch(engine, [job])
+        try:
+            engine.add(job, True, True, room, task)
+            if room is not None and await room is False:
+                task.result()
+        except BaseException:
+            task.abort()
+            raise
         return task.wrap()
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Task[T]:
@@ -182,8 +183,7 @@ class Submitter:
     def fire(self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
         """`add` with no handle. Returning `False` counts as a failure, and a final failure is logged."""
         job = self._job(fn, args, kwargs, running_loop())
-        job.terms = job.terms.copy()
-        job.terms.is_fired = True
+        job.terms = job.terms.changed(is_fired=True)
         self._engine.add(job, is_async(fn))
 
     @overload
@@ -283,6 +283,9 @@ class Submitter:
             GaveUp: The queue gave up on every server that the stream has used.
             ValueError: The function has changed since it made the journal's results.
         """
+        from .._streams.settings import stream_settings
+        from .._streams.stream import Stream
+
         checks.task_function(fn)
         if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
             raise TypeError(f"items must be an iterable (stream_async takes async ones too), not {items!r}")
@@ -347,6 +350,9 @@ class Submitter:
         if_changed: IfChanged = "stop",
     ) -> AsyncStream[Item, Any]:
         """`stream` for `async for`. It calls `fn` on the loop, and `items` may be an async iterable."""
+        from .._streams.async_stream import AsyncStream
+        from .._streams.settings import stream_settings
+
         checks.task_function(fn)
         if not isinstance(items, Iterable | AsyncIterable) and not hasattr(items, "__getitem__"):
             raise TypeError(f"items must be an iterable or an async iterable, not {items!r}")
@@ -358,33 +364,28 @@ class Submitter:
     def wrap(self, fn: Function) -> Function:
         """A decorator that sends every call of `fn` through the queue, waiting for room if need be.
 
-        A plain function blocks for its result. A coroutine function stays one. Called inside a task or
-        block of the same queue, it may run in that one's slot, so wrapped functions can call each other.
+        It runs on its caller's thread or asyncio task, retries included, and a coroutine function stays one.
+        Only a time limit or an `executor` moves a blocking function to another thread. Called inside a task
+        or block of the same queue, it may run in that one's slot, so wrapped functions can call each other.
         """
         checks.task_function(fn)
 
         @functools.wraps(fn)
         def blocking(*args: Any, **kwargs: Any) -> Any:
+            engine = self._engine
             job = self._job(fn, args, kwargs, None)
-            on_loop = is_async(fn)
-            job.terms = nested(self._engine, job.terms, needs_worker=not on_loop)
-            return self._put(job, on_loop).result()
+            has_executor = engine.settings.executor is not None
+            job.terms = terms = nested(engine, job.terms, needs_worker=has_executor)
+            # A thread cannot be stopped, so a caller that must not outwait a time limit needs a second one.
+            if has_executor or terms.timeout is not None or terms.deadline is not None:
+                return self._put(job, False).result()
+            return WrappedCall(engine, job).run()
 
         @functools.wraps(fn)
         async def awaiting(*args: Any, **kwargs: Any) -> Any:
-            job = self._job(fn, args, kwargs, asyncio.get_running_loop())
+            job = self._job(fn, args, kwargs, None)
             job.terms = nested(self._engine, job.terms)
-            task: Task[Any] = Task(self._engine, job)
-            try:
-                await self._put_async(job, task)
-                return await task
-            except asyncio.CancelledError:
-                # As with the bare coroutine, its clean-up is over before its caller hears of the cancel.
-                attempt = job.grant
-                runner = attempt.site if attempt else None
-                if attempt and isinstance(runner, LoopRunner) and (running := runner.tasks.get(attempt)):
-                    await asyncio.wait([running])  # A bare await would pass on anyio's repeats.
-                raise
+            return await WrappedCall(self._engine, job).run_async()
 
         return cast(Function, awaiting if _wraps_coroutine_function(fn) else blocking)
 
@@ -406,18 +407,16 @@ class Submitter:
                 raise TypeError(
                     f"a slot() has no arguments to compute its {names} from: give options() a value"
                 )
-            costs = [
-                attempt.ticket.terms.cost for owner, attempt, _ in enclosing() if owner is engine.attempts
-            ]
+            costs = [attempt.job.terms.cost for owner, attempt, _ in enclosing() if owner is engine.attempts]
             paid = next((cost for cost in costs if cost is not ONE_START), ONE_START)
             options = self._options.for_task(engine, (), {}, paid)
-            options.is_call = True
-            options.retry = NO_RETRY
-            options.has_default_retry = False
-            self._slot_options = options.for_sharing() if self._shared_options else None
-        return new_slot(engine, options)
+            options.is_block = True
+            self._slot_options = options if self._shared_options else None
+        if get_running() is not None:
+            options = nested(engine, options)
+        return Slot(engine, Job(a_block, (), NO_KEYWORDS, EMPTY_CONTEXT, options, None))
 
-    def options(self, **options: Unpack[TaskOptions]) -> "QueueView":
+    def options(self, **options: Unpack[TaskOptions]) -> QueueView:
         """A view of the queue whose tasks have these options. It has all the ways to add work.
 
         Args:
@@ -428,6 +427,7 @@ class Submitter:
             timeout: As for the queue; `None` lifts it.
             deadline: As for the queue; `None` lifts it.
             idempotent: As for `http_queue`, for these tasks and their requests.
+            rerun: As for `http_queue`.
 
         `priority`, `cost` and `key` may be functions, which are called with each task's arguments.
         """

@@ -1,1 +1,1 @@
-"""What joins the scheduler, which only decides, to the lock, the clock, the runners and the log."""
+"""Joins the scheduler, which only decides, to the lock, the clock, the runners and the futures."""

@@ -2,21 +2,20 @@
 
 from collections.abc import Callable
 from functools import partial
-from types import MethodType
 from typing import Any
 
-from .._admission import refunds
-from .._api.settings import Settings
-from .._api.task import Latch, OwningQueue
 from .._limits.interface import Cost
-from .._runners.loops import Loops, OnLoop
-from .._scheduling import controls, short_cut
+from .._runners.loop_registry import Loops
+from .._runners.loops import OnLoop
+from .._scheduling import controls, costs, short_cut
 from .._scheduling.job import Attempt
 from .._scheduling.scheduler import Scheduler
 from .._scheduling.states import DONE, RUNNING
 from .._values.errors import TaskTimeout
 from .._values.outcome import PLAIN_SUCCESS, Outcome
 from .lock import QueueLock
+from .settings import Settings
+from .task import Latch, OwningQueue
 
 
 class Attempts:
@@ -25,11 +24,11 @@ class Attempts:
         self.read: Callable[..., Any] = lock.read
         self.loops = Loops(self)
         self.being_stored: set[Attempt] = set()  # Successes that a stream's journal is still writing.
-        self.succeed = MethodType(short_cut.finish, scheduler)
-        self._owner = owner
+        self.succeed = partial(short_cut.succeed, scheduler)
+        self.owner = owner
         self._settings = settings
         self._classifier = classifier = settings.classifier
-        self._reads_successes = classifier.rules is not None or classifier.is_failure is not None
+        self._reads_successes = not classifier.rules.is_plain or classifier.is_failure is not None
         self._lock = lock
         self._scheduler = scheduler
         self._reporter = scheduler.reporter
@@ -40,22 +39,22 @@ class Attempts:
         self._lock.run_pair(self._enter, attempt, None, None)
 
     def _enter(self, now: float, attempt: Attempt, _: None) -> object:
-        return self._scheduler.jobs.enter(now, attempt)
+        return self._scheduler.enter(now, attempt)
 
     def invoke(self, attempt: Attempt) -> Any:
         """Call the job's function."""
-        job = attempt.ticket
-        if self._classifier.rules is not None:
-            self._classifier.rules.guard(attempt)
+        job = attempt.job
+        if self._reads_successes:
+            self._classifier.rules.prepare(attempt)
         return job.fn(*job.args, **job.kwargs)
 
     def signal_of(self, attempt: Attempt) -> Latch:
-        signal: Latch = self.read(controls.signal_of, attempt, attempt.signal or Latch(self._owner, [None]))
+        signal: Latch = self.read(controls.signal_of, attempt, attempt.signal or Latch(self.owner, [None]))
         return signal
 
     def set_cost(self, attempt: Attempt, cost: Cost) -> None:
-        self._settings.check_units(cost, attempt.ticket.terms.key_limits)
-        self._lock.run(refunds.set_cost, attempt, cost)
+        self._settings.check_units(cost, attempt.job.terms.key_limits)
+        self._lock.run(costs.set_cost, attempt, cost)
 
     # Ending
 
@@ -63,12 +62,13 @@ class Attempts:
         self, attempt: Attempt, value: object, error: BaseException | None, worker: int | None = None
     ) -> Attempt | None:
         """The callable is over. Returns the worker's next attempt, if there is one at once."""
-        job = attempt.ticket
+        job = attempt.job
         terms = job.terms
         following: Attempt | None
         if (
             error is not None
-            or terms.has_extras
+            or terms.is_fired
+            or terms.timeout is not None
             or self._reads_successes
             or self._reporter.listeners
             or job.state is not RUNNING
@@ -83,7 +83,7 @@ class Attempts:
     def _report_in_full(
         self, attempt: Attempt, value: object, error: BaseException | None, worker: int | None
     ) -> Attempt | None:
-        job = attempt.ticket
+        job = attempt.job
         terms = job.terms
         outcome = PLAIN_SUCCESS  # It is not looked at, as the task has its outcome already.
         if job.state is RUNNING:
@@ -101,26 +101,26 @@ class Attempts:
         return following
 
     def _finish_as_classified(self, now: float, attempt: Attempt, outcome: Outcome) -> None:
-        self._scheduler.jobs.finish(now, attempt, outcome.value, outcome)
+        self._scheduler.finish(now, attempt, outcome.value, outcome)
 
     def _discard_if_retried(self, attempt: Attempt, outcome: Outcome) -> None:
         """The slot is kept meanwhile, as the retry may need the connection that the failure holds."""
         rules = self._classifier.rules
-        if rules is None or outcome.retry_in is None:
+        if rules.is_plain or outcome.retry_in is None:
             return
-        if self._lock.run(self._scheduler.jobs.record_failure, attempt, outcome):
+        if self._lock.run(self._scheduler.record, attempt, None, outcome):
             rules.discard(outcome)
 
     def _store(self, attempt: Attempt, outcome: Outcome, value: object) -> bool:
         """Returns whether the attempt is left to finish later, once its stream has stored the result."""
-        job = attempt.ticket
+        job = attempt.job
         store = job.terms.group.store if job.terms.group else None
         stored = store(job.args, value) if store else None
         if stored is None:
             return False
 
         def finish(_: object) -> None:
-            self._lock.run(self._scheduler.jobs.finish, attempt, value, outcome)
+            self._lock.run(self._scheduler.finish, attempt, value, outcome)
             self.being_stored.discard(attempt)
             job.drop_arguments()
 
@@ -130,30 +130,29 @@ class Attempts:
 
     def report_cancelled(self, attempt: Attempt, reason: object) -> None:
         """The coroutine ended by cancellation, whether ours or not."""
-        self._lock.run(self._scheduler.jobs.finish, attempt, reason, None)
-        if attempt.ticket.state is DONE:
-            attempt.ticket.drop_arguments()
+        self._lock.run(self._scheduler.finish, attempt, reason, None)
+        if attempt.job.state is DONE:
+            attempt.job.drop_arguments()
 
     def report_timeout(self, attempt: Attempt, error: TaskTimeout) -> None:
-        may_retry = self._scheduler.lifecycle.allows_retries
-        outcome = self._classifier.classify(attempt, None, error, may_retry, has_ended=False)
-        self._lock.run(self._scheduler.jobs.record_timeout, attempt, outcome)
+        may_retry = self._scheduler.lifecycle.allows_retries and not attempt.job.terms.is_block
+        outcome = self._classifier.classify(attempt, None, error, may_retry)
+        self._lock.run(self._scheduler.record_timeout, attempt, outcome)
 
     # Loops that end
 
-    def loop_ended(self, site: OnLoop) -> None:
+    def loop_ended(self, runner: OnLoop) -> None:
         if not self._lock.is_inherited:
-            self._lock.run(self.evict, site, site.loop.is_closed(), "its event loop ended")
+            self._lock.run(self.evict, runner, runner.loop.is_closed(), "its event loop ended")
 
-    def evict(self, now: float, site: OnLoop, is_for_good: bool, why: str | None) -> int:
-        """Cancel the tickets of a loop that has ended. Returns how many there were."""
+    def evict(self, now: float, runner: OnLoop, is_for_good: bool, why: str | None) -> int:
+        """Cancel the jobs of a loop that has ended. Returns how many there were."""
         scheduler = self._scheduler
-        tickets = controls.tickets_of(scheduler, site) if self.loops.seal(site) else []
+        jobs = controls.jobs_of(scheduler, runner) if self.loops.seal(runner) else []
         # `asyncio.run` has cancelled them itself, and a second cancel would cut their clean-up short.
-        controls.drop_all(now, scheduler, tickets, "its event loop ended", why, interrupt=False)
-        if is_for_good and not site.is_discarded:
-            site.is_discarded = True
-            controls.release_requests(now, scheduler, site)
-            doomed = [it for it in scheduler.admission.granted if it.site is site and isinstance(it, Attempt)]
-            self._lock.after_unlock += [partial(site.discard, attempt) for attempt in doomed]
-        return len(tickets)
+        controls.drop_all(now, scheduler, jobs, "its event loop ended", why, interrupt=False)
+        if is_for_good and not runner.is_discarded:
+            runner.is_discarded = True
+            doomed = [it for it in scheduler.admission.attempts if it.runner is runner]
+            self._lock.after_unlock += [partial(runner.discard, attempt) for attempt in doomed]
+        return len(jobs)

@@ -8,34 +8,41 @@ A method whose first argument is `now` runs under the lock. The others are calle
 
 import threading
 from collections.abc import Callable, Hashable
-from types import MethodType
+from functools import partial
 from typing import Any
 
-from .._admission.gates import Site
-from .._admission.reporter import Reporter
-from .._admission.ticket import Grant, Promise
-from .._api.current import get_running
-from .._api.settings import Settings
-from .._api.task import Latch, Task
 from .._limits.keys import KeyLimits
 from .._runners.caller import CallingThreads
+from .._runners.running import get_running
 from .._runners.threads import Pool
-from .._safety.blocking import BlockingWaits
-from .._safety.interrupts import wake_own_loop
-from .._scheduling import controls, short_cut, snapshot
-from .._scheduling.job import Attempt, Job
+from .._scheduling import controls, short_cut
+from .._scheduling.gates import Surroundings
+from .._scheduling.job import Attempt, Job, Promise
 from .._scheduling.lifecycle import ENDED, OPEN
 from .._scheduling.repair import repair_after_interrupt
 from .._scheduling.replies import CALLBACKS_ELSEWHERE, NOTHING_TO_START, REFUSED, Reply
-from .._scheduling.scheduler import Scheduler
+from .._scheduling.reporter import Reporter
 from .._scheduling.states import CANCELLED
+from .._support.interrupts import wake_own_loop
 from .._values.errors import TaskTimeout
 from .._values.events import Event
 from .._values.stats import Stats
-from .activity import work_under_way
 from .attempts import Attempts
+from .blocking import BlockingWaits
 from .lock import QueueLock
+from .settings import MOST_THREADS, Settings
+from .task import Latch, Task
 from .workers import Workers
+
+
+def _update_from_afar(lock: QueueLock, action: Callable[[float], None]) -> None:
+    """For a limiter's own thread, which must run no hook. One that waited would hold up all its answers."""
+
+    def command(now: float) -> Reply:
+        action(now)
+        return CALLBACKS_ELSEWHERE
+
+    lock.run(command)
 
 
 class Engine:
@@ -46,22 +53,33 @@ class Engine:
         self.lock = lock = QueueLock(name, settings.clock.now, reporter.after_unlock)
         self.read: Callable[..., Any] = lock.read
         self.to_wake = lock.to_wake
-        pool = Pool(name, lock.mutex)
-        self.scheduler = scheduler = Scheduler(
-            pool, reporter, settings.max_size, settings.patience, self._classify_timeout, lock.run
+        self.pool = pool = Pool(name, lock.mutex)
+        around = Surroundings(reporter, partial(_update_from_afar, lock))
+        self.scheduler = scheduler = settings.scheduler_class(
+            around, settings.max_size, self._classify_timeout
         )
         self.attempts = Attempts(self, settings, lock, scheduler)
         self.loops = self.attempts.loops
         self.workers = Workers(settings, lock, scheduler, pool, self.attempts, settings.clock.alarm(self))
-        self.calling_threads = CallingThreads()  # Of blocks.
-        self.sending_threads = Site()  # Of requests.
+        self.calling_threads = CallingThreads()
         self.waits = BlockingWaits(lock, scheduler, pool, self.loops)
         self.last_threads: list[threading.Thread] | None = None  # Known once the queue is wound up.
         self.after_winding_up: set[Callable[[], None]] = set()
-        self._add = MethodType(short_cut.add, scheduler)
         lock.follow_commands_with(self._after_command, self.workers.claim, self._repair, pool.ready)
-        controls.configure(scheduler, settings.limits)
-        controls.log_binding_limit(settings.clock.now(), scheduler)  # This only plans the first look.
+        self.use_limits()
+
+    def use_limits(self) -> None:
+        """Under the lock: put the limits of the settings in force."""
+        cap = self.settings.cap
+        self.scheduler.configure(self.settings.rates, cap)
+        self.pool.slots = cap if isinstance(cap, int) else MOST_THREADS
+        admission = self.scheduler.admission
+        for runner in admission.runners:
+            runner.unentered = 0.0  # That was in seconds of the old rate.
+            for waitlist in runner.waitlists():
+                admission.unpark(waitlist)
+        groups = {attempt.job.terms.group for attempt in admission.attempts}
+        self.scheduler.after_unlock += [group.wake for group in groups if group]
 
     # Adding
 
@@ -99,10 +117,11 @@ class Engine:
             task.result()
         return task
 
+    def _add(self, now: float, job: Job, task: Promise) -> Reply | None:
+        return short_cut.add(self.scheduler, now, job, task, self.pool)
+
     def _add_on_loop(self, now: float, job: Job, task: Promise) -> Reply | None:
-        runner = self.loops.runner_of(job)
-        reply = short_cut.add(self.scheduler, now, job, task, runner)
-        return None if job.grant else reply  # One that has started may have to wake its loop.
+        return short_cut.add(self.scheduler, now, job, task, self.loops.runner_of(job))
 
     def _add_in_full(
         self,
@@ -110,12 +129,12 @@ class Engine:
         job: Job,
         task: Promise,
         on_loop: bool,
-        adder: Grant | None,
+        adder: Attempt | None,
         may_follow_up: bool,
         room: Promise | None,
     ) -> Reply | None:
-        runner = self.loops.runner_of(job) if on_loop else None
-        return self.scheduler.jobs.add(now, job, task, adder, may_follow_up, room, runner)
+        runner = self.loops.runner_of(job) if on_loop else self.pool
+        return self.scheduler.add(now, job, task, runner, adder, may_follow_up, room)
 
     # After every command
 
@@ -127,23 +146,25 @@ class Engine:
         attempt = workers.claim(now, worker) if worker is not None or workers.ready else None
         if scheduler.wake_at != workers.alarm_at:
             workers.set_alarm(now, scheduler.wake_at)
-        if now >= scheduler.next_look:
-            controls.log_binding_limit(now, scheduler)
         if scheduler.lifecycle.state is not OPEN and self.last_threads is None:
             self._wind_up_if_idle()
         return attempt
 
     def _wind_up_if_idle(self) -> None:
         scheduler = self.scheduler
-        if scheduler.lifecycle.state in ENDED and not scheduler.admission.granted and not scheduler.waiting:
+        if (
+            scheduler.lifecycle.state in ENDED
+            and not scheduler.admission.attempts
+            and not scheduler.admission.waiting
+        ):
             self.loops.close()
-            gates = (*scheduler.admission.lanes, *scheduler.admission.key_gates())
+            gates = scheduler.all_gates()
             self.last_threads = self.workers.close() + [thread for gate in gates for thread in gate.close()]
             self.lock.after_unlock += self.after_winding_up
 
     def _repair(self, now: float) -> None:
-        sites = [self.workers.pool, *self.loops.sites]
-        repair_after_interrupt(now, self.scheduler, sites, self.attempts.being_stored)
+        runners = [self.pool, self.calling_threads, *self.loops.runners]
+        repair_after_interrupt(now, self.scheduler, runners, self.attempts.being_stored)
         self._after_command(now, None)
 
     # What tasks, the scheduler and the clock call
@@ -157,8 +178,8 @@ class Engine:
         if job is None:
             controls.settle_latch(self.scheduler, task, CANCELLED, reason)
             return
-        attempt = job.grant
-        is_on_thread = attempt is not None and not attempt.is_over and attempt.site is self.workers.pool
+        attempt = job.attempt
+        is_on_thread = attempt is not None and not attempt.is_over and attempt.runner is self.pool
         if force or not is_on_thread:
             self.scheduler.cancel(now, job, reason)
 
@@ -172,30 +193,27 @@ class Engine:
         self.scheduler.expire(now)
         return None if inline else CALLBACKS_ELSEWHERE  # A slow callback must not hold up the next timeout.
 
-    def activity(self, skipped_loop: object) -> list[tuple[Hashable, int | None]]:
-        return self.lock.read(
-            work_under_way, self.lock, self.scheduler, self.attempts, self.waits, skipped_loop
-        )
-
     # Looking on
 
-    def key_limits(self, key: Hashable, is_request: bool = False) -> KeyLimits:
+    def key_limits(self, key: Hashable) -> KeyLimits | None:
         """May run user code, but only for a key that is new or has been forgotten."""
-        gate = self.scheduler.admission.lanes[is_request].keys.gates.get(key)
-        return self.settings.limits_of(key, is_request=is_request) if gate is None else gate.key_limits
+        gate = self.scheduler.keys.gates.get(key)
+        return self.settings.limits_of(key) if gate is None else gate.key_limits
 
     def stats(self, key: Hashable = None) -> Stats:
         def look() -> Stats:
             now = self.settings.clock.now()
-            if key is None:
-                return snapshot.queue_stats(now, self.scheduler)
-            return snapshot.key_stats(now, self.scheduler, key)
+            snapshots = self.scheduler.snapshots
+            return snapshots.of_queue(now) if key is None else snapshots.of_key(now, key)
 
         return self.lock.read(look)
 
     def listen(self, listener: Callable[[Event], object]) -> None:
         """Add a hook beside `on_event`."""
-        self.lock.run(lambda _: self.scheduler.reporter.add_listener(listener))
+        self.lock.run(self._listen, listener)
+
+    def _listen(self, now: float, listener: Callable[[Event], object]) -> None:
+        self.scheduler.reporter.listeners += (listener,)
 
     def finishing_threads(self) -> list[threading.Thread]:
         return self.lock.read(lambda: [*(self.last_threads or ()), *self.lock.callback_threads])

@@ -13,9 +13,9 @@ from collections.abc import Callable, Sized
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
-from .._safety.interrupts import call_each, log_unless_signal, wake_own_loop
 from .._scheduling.replies import CALLBACKS_ELSEWHERE, NOTHING_TO_START
 from .._support.compat import Thread, ownership_test, start_thread
+from .._support.interrupts import call_each, log_unless_signal, wake_own_loop
 
 T = TypeVar("T")
 

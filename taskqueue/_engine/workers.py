@@ -6,12 +6,10 @@ They are kept together because either may have to do without a new thread, and t
 import threading
 from collections.abc import Coroutine
 from contextvars import Context
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
-from .._api.current import set_running
-from .._api.settings import Settings
-from .._runners import executor
+from .._runners.running import set_running
 from .._runners.threads import Pool
 from .._scheduling.job import Attempt
 from .._scheduling.replies import NOTHING_TO_START, Reply
@@ -19,7 +17,9 @@ from .._scheduling.scheduler import Scheduler
 from .._scheduling.states import RUNNING, STARTING
 from .._time.clock import NEVER, Alarm
 from .attempts import Attempts
+from .current import current
 from .lock import QueueLock
+from .settings import Settings
 
 
 @lru_cache(maxsize=256)
@@ -46,7 +46,7 @@ class Workers:
         self._scheduler = scheduler
         self._attempts = attempts
         self._alarm = alarm
-        self._calls_directly = settings.executor is None and settings.classifier.rules is None
+        self._calls_directly = settings.executor is None and settings.classifier.rules.is_plain
         pool.serve = self._serve
 
     # Under the lock
@@ -60,8 +60,8 @@ class Workers:
             if pool.ready and not self._lock.after_unlock:
                 attempt = pool.ready.popleft()
             pool.busy[worker] = attempt
-            is_starting = attempt is not None and attempt.ticket.state is STARTING
-            if is_starting and self._scheduler.jobs.enter(now, attempt) is not NOTHING_TO_START:  # type: ignore[arg-type]
+            is_starting = attempt is not None and attempt.job.state is STARTING
+            if is_starting and self._scheduler.enter(now, attempt) is not NOTHING_TO_START:  # type: ignore[arg-type]
                 self._lock.after_command(now, None)
         if pool.ready and len(pool.ready) + len(pool.busy) + pool.sleeping > len(pool.workers):
             self._staff(now)
@@ -69,7 +69,7 @@ class Workers:
 
     def _staff(self, now: float) -> None:
         pool = self.pool
-        timeout = pool.ready[-1].ticket.terms.timeout
+        timeout = pool.ready[-1].job.terms.timeout
         if timeout is not None and pool.workers and self.alarm_at == NEVER:
             self.set_alarm(now, now + timeout)  # The timer gets its thread before the workers take them all.
         try:
@@ -77,8 +77,8 @@ class Workers:
         except RuntimeError as no_thread:
             while pool.ready:
                 attempt = pool.ready.popleft()
-                self._scheduler.jobs.fail(now, attempt.ticket, no_thread)
-                self._scheduler.jobs.finish(now, attempt, None, None)
+                self._scheduler.fail(now, attempt.job, no_thread)
+                self._scheduler.finish(now, attempt, None, None)
                 self._scheduler.dispatch(now)
 
     def set_alarm(self, now: float, when: float) -> None:
@@ -90,8 +90,8 @@ class Workers:
             if self.pool.workers:
                 self.pool.wake_all()  # Those with nothing to do keep the time.
                 return
-            for ticket in self._scheduler.admission.waiting_tickets():
-                self._scheduler.owner_of(ticket).fail(now, ticket, no_thread)
+            for job in self._scheduler.waiting_jobs():
+                self._scheduler.fail(now, job, no_thread)
             self._scheduler.dispatch(now)
 
     def close(self) -> list[threading.Thread]:
@@ -103,24 +103,27 @@ class Workers:
         self._scheduler.expire(now)
         return None
 
+    def hand_over(self, attempt: Attempt, coroutine: Any, context: Context, worker: int | None) -> Any:
+        """Without the lock: the function has returned a coroutine, so its attempt moves to a loop."""
+        return self._lock.run_pair(self._hand_over, attempt, (coroutine, context), worker)
+
     def _hand_over(
         self, now: float, attempt: Attempt, returned: tuple[Coroutine[Any, Any, Any], Context]
     ) -> None:
-        """The function has returned a coroutine, so the attempt goes on on a loop."""
         scheduler = self._scheduler
-        job = attempt.ticket
+        job = attempt.job
         coroutine, context = returned
         if job.state is RUNNING:
             try:
                 runner = self._attempts.loops.runner_of(job)
             except (RuntimeError, OSError) as no_thread_or_socket:
-                scheduler.jobs.fail(now, job, no_thread_or_socket)
+                scheduler.fail(now, job, no_thread_or_socket)
             else:
                 scheduler.admission.move(attempt, runner)
                 runner.take_over(attempt, coroutine, context)
                 return
         self._lock.after_unlock.append(coroutine.close)
-        scheduler.jobs.finish(now, attempt, None, None)
+        scheduler.finish(now, attempt, None, None)
 
     # On a worker
 
@@ -142,18 +145,18 @@ class Workers:
                 lock.run_deferred()
             attempt = attempt or lock.run_pair(self._look_for_work, is_timer, None, worker)
             while attempt is not None:
-                context = attempt.ticket.context.copy()
+                context = attempt.job.context.copy()
                 value, error = context.run(self._call, attempt, worker)
                 if lock.is_inherited:
                     return
                 if value is not None and _is_coroutine_type(type(value)):  # type: ignore[arg-type]
-                    attempt = lock.run_pair(self._hand_over, attempt, (value, context), worker)
+                    attempt = self.hand_over(attempt, value, context, worker)
                 else:
                     attempt = report(attempt, value, error, worker)
                 del context, value, error  # An idle worker must keep nothing of the user's.
 
     def _call(self, attempt: Attempt, worker: int) -> tuple[object, BaseException | None]:
-        job = attempt.ticket
+        job = attempt.job
         if job.state is not RUNNING:
             return None, None
         set_running((self._attempts, attempt, worker))
@@ -167,12 +170,12 @@ class Workers:
             return None, error
 
     def _call_by_the_rules(self, attempt: Attempt) -> object:
-        job = attempt.ticket
-        rules = self._settings.classifier.rules
         if self._settings.executor is None:
             return self._attempts.invoke(attempt)
-        fn = job.fn
-        if rules is not None:
-            rules.guard(attempt)
-            fn = rules.for_another_process(fn)
-        return executor.run_on(self._settings.executor, fn, job.args, job.kwargs)
+        from .._runners.executor import run_on  # Few programs need it.
+
+        job = attempt.job
+        self._settings.classifier.rules.prepare(attempt)
+        # With no arguments left, `submit` can claim none, as Dask's does `key` and `priority`.
+        call = partial(job.fn, *job.args, **job.kwargs)
+        return run_on(self._settings.executor, call, current().signal.add_callback)

@@ -93,8 +93,11 @@ class AdaptiveRate(Limit):
     def starts_per_second(self) -> float:
         return self.max / self.per
 
-    def limiter(self, owner: OwningGate, together: tuple[Limit, ...]) -> Limiter:
-        return (_SettledPacer if self.timing == "settled" else _IntervalPacer)(self, owner)
+    def second_count(self) -> None:
+        """Two would each move their own rate."""
+
+    def limiters(self, owner: OwningGate, together: tuple[Limit, ...]) -> list[Limiter]:
+        return [(_SettledPacer if self.timing == "settled" else _IntervalPacer)(self, owner)]
 
 
 class _AdaptivePacer(Pacer):

@@ -1,18 +1,17 @@
-"""The settings for limits that are found, not given. The search itself is in `finder.py`."""
+"""The settings for limits that are found, not given. The search is in `finder.py` and `slot_finder.py`."""
 
 import math
 import sys
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from threading import Thread
 
 from .._support import checks
 from .._values.failure import On, check_on
-from .finder import Finder, Start
-from .finder_rate import HIGHEST_RATE
-from .finder_slots import FIRST_SLOTS
-from .interface import Demand, Limit, Limiter, OwningGate, Permit, Status
-from .window import Window
+from .finder import Finder
+from .interface import Limit, Limiter, OwningGate
+from .pacer import Pacer
+from .rate_estimator import HIGHEST_RATE
+from .slot_finder import FIRST_SLOTS, SlotFinder
 
 
 @dataclass(frozen=True)
@@ -40,26 +39,30 @@ class AutoRate(Limit):
         check_on(self.on)
         checks.hook("on_change", self.on_change)
 
-    @property
-    def is_for_each_party(self) -> bool:
-        return self.max is None
+    def finder(self, owner: OwningGate, finds_cap: bool, given_rate: float | None = None) -> Finder:
+        return Finder(owner, self.max or HIGHEST_RATE, finds_cap, self.on, self.on_change, given_rate)
 
-    def limiter(self, owner: OwningGate, together: tuple[Limit, ...]) -> Limiter:
-        """It also does the work of an `AutoConcurrency` beside it, as a refusal may be either's."""
-        slots = _most_slots_among(together)
-        if self.max is None:
-            return Finder(owner, HIGHEST_RATE, slots, self.on, self.on_change)
-        return _BoundedFinder(owner, self.max, slots, self.on, self.on_change)
+    def limiters(self, owner: OwningGate, together: tuple[Limit, ...]) -> list[Limiter]:
+        """Its finder also serves an `AutoConcurrency` beside it, as a refusal may be due to either limit."""
+        finder = self.finder(owner, isinstance(together[-1], AutoConcurrency))
+        ceiling = self.second_count()
+        return [finder, *(ceiling.limiters(owner, together) if ceiling else ())]
+
+    def second_count(self) -> Limit | None:
+        return None if self.max is None else _Ceiling(self.max)
 
 
 @dataclass(frozen=True)
-class RateBelowGiven(AutoRate):
-    """A host's rate, in a queue that was given one. It begins at that, and binds only after a refusal."""
+class _Ceiling(Limit):
+    """The `max` of an `AutoRate`. A finder lets a late start catch up, so it takes a window to hold this."""
 
-    given: float = HIGHEST_RATE
+    per_second: float
 
-    def limiter(self, owner: OwningGate, together: tuple[Limit, ...]) -> Limiter:
-        return Finder(owner, HIGHEST_RATE, _most_slots_among(together), given_rate=self.given)
+    def limiters(self, owner: OwningGate, together: tuple[Limit, ...]) -> list[Limiter]:
+        count = math.ceil(self.per_second)
+        pacer = Pacer(count, count / self.per_second, 0, unit="")  # No cost can name that unit.
+        pacer.unnamed_cost = 1
+        return [pacer]
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,6 @@ class AutoConcurrency(Limit):
 
     is_automatic = True
     is_cap = True
-    hears_refusals = True
 
     max: int = 512
 
@@ -83,92 +85,27 @@ class AutoConcurrency(Limit):
         vars(self)["max"] = checks.count("max", self.max)
 
     @property
-    def is_for_each_party(self) -> bool:
-        return self.max == AutoConcurrency.max
+    def most_slots(self) -> int:
+        """Each call may hold a socket, and the rest of the program needs to open files too."""
+        if sys.platform == "win32":
+            return self.max
+        import resource
+
+        open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        return self.max if open_files == resource.RLIM_INFINITY else max(1, min(self.max, open_files // 2))
 
     @property
     def spare_slots(self) -> int:
-        return min(FIRST_SLOTS, most_slots(self))
+        return min(FIRST_SLOTS, self.most_slots)
 
-    def limiter(self, owner: OwningGate, together: tuple[Limit, ...]) -> Limiter | None:
-        if any(isinstance(limit, AutoRate) for limit in together):
-            return None
-        finder = Finder(owner, None, most_slots(self))
-        finder.hears_refusals = self.hears_refusals and not any(it.is_found_for_all for it in together)
-        return finder
+    @property
+    def most_with_excused(self) -> int:
+        """A `max` that the user gave is never exceeded."""
+        return 10_000 if self.max == AutoConcurrency.max else self.max
 
-
-class CapBesideSharedRate(AutoConcurrency):
-    """It sees only its own process's calls, and would blame their number for a whole fleet's refusals."""
-
-    hears_refusals = False
-
-
-def _most_slots_among(limits: tuple[Limit, ...]) -> int | None:
-    return most_slots(limits[-1]) if isinstance(limits[-1], AutoConcurrency) else None
-
-
-def most_slots(limit: AutoConcurrency) -> int:
-    """Each call may hold a socket, and the rest of the program needs to open files too."""
-    if sys.platform == "win32":
-        return limit.max
-    import resource
-
-    open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return limit.max if open_files == resource.RLIM_INFINITY else max(1, min(limit.max, open_files // 2))
-
-
-class _BoundedFinder(Finder):
-    """The schedule lets a late start catch up, so it takes a window to hold `max` exactly."""
-
-    def __init__(
-        self,
-        owner: OwningGate,
-        most_rate: float,
-        most_slots: int | None,
-        on: On | None,
-        on_change: Callable[[float], object] | None,
-    ) -> None:
-        super().__init__(owner, most_rate, most_slots, on, on_change)
-        self._count = math.ceil(most_rate)
-        self._per = self._count / most_rate
-        self._window = Window()
-
-    def ready_at(self, demand: Demand, now: float) -> float:
-        return max(super().ready_at(demand, now), self._window.fits_at(1, self._count, self._per, now))
-
-    def take(self, demand: Demand, now: float) -> Start:
-        self._window.reserved += 1
-        return super().take(demand, now)
-
-    def enter(self, permit: Permit, now: float) -> None:
-        super().enter(permit, now)
-        self._window.reserved = max(0, self._window.reserved - 1)
-        permit.at = now
-        self._window.record(permit)
-
-    def release(self, permit: Permit, now: float) -> None:
-        super().release(permit, now)
-        if not permit.is_entered:
-            self._window.reserved = max(0, self._window.reserved - 1)
-
-    def refund(self, permit: Permit, now: float) -> None:
-        super().refund(permit, now)
-        self._window.refund(permit, 1)
-
-    def inherit(self, old: Limiter, *, sole_heir: bool) -> None:
-        super().inherit(old, sole_heir=sole_heir)
-        if isinstance(old, _BoundedFinder):
-            self._window = old._window if sole_heir else old._window.copy()
-
-    def recount(self, held: list[Permit]) -> None:
-        super().recount(held)
-        self._window.reserved = sum(not permit.is_entered for permit in held)
-
-    def status(self) -> Status:
-        status = super().status()
-        return status._replace(quiet_at=status.quiet_at + self._per)
-
-    def close(self) -> list[Thread]:
-        self._window.log.clear()
-        return super().close()
+    def limiters(self, owner: OwningGate, together: tuple[Limit, ...]) -> list[Limiter]:
+        slots = SlotFinder(owner, self.most_slots)
+        # Beside a rate that processes find together, this one's few calls would be blamed for all refusals.
+        if any(isinstance(limit, AutoRate) or limit.is_found_for_all for limit in together):
+            return [slots]
+        return [Finder(owner, None, finds_cap=True), slots]

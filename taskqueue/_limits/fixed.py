@@ -42,15 +42,6 @@ class Rate(Limit):
     def starts_per_second(self) -> float:
         return self.count / self.per if self.unit is None else NEVER
 
-    def limiter(self, owner: OwningGate, together: tuple[Limit, ...]) -> Limiter:
+    def limiters(self, owner: OwningGate, together: tuple[Limit, ...]) -> list[Limiter]:
         gap = self.per / self.count if self.evenly_spaced else 0
-        return Pacer(self.count, self.per, gap, self.unit)
-
-
-class StartsOnly(Rate):
-    """Charges every start 1, whatever its cost, as an automatic rate does."""
-
-    def limiter(self, owner: OwningGate, together: tuple[Limit, ...]) -> Limiter:
-        pacer = Pacer(self.count, self.per, self.per / self.count, unit="")  # No cost can name that unit.
-        pacer.unnamed_cost = 1
-        return pacer
+        return [Pacer(self.count, self.per, gap, self.unit)]

@@ -1,6 +1,6 @@
-"""What admission asks of every kind of limit: a rate, a moving cap, a quota or a shared cap.
+"""What a gate asks of every kind of limit: a rate, a cap that moves, or a cap that processes share.
 
-A `Limit` is a frozen setting. Its `Limiter` keeps the count for one queue or one key.
+A `Limit` is a frozen setting. Its `Limiter`s keep the count for one queue or one key.
 
 To add a kind of limit, subclass both, and give an instance of the `Limit` as `rate=`, or with `is_cap` as
 `concurrency=`. Each start brings these calls, in this order:
@@ -12,10 +12,8 @@ To add a kind of limit, subclass both, and give an instance of the `Limit` as `r
 5. `finish` tells the outcome.
 6. `release` says that the work has really ended.
 
-The first two must be written. One that counts starts also needs `refund`, and a `status` that says until when
-its count matters. Times are those of the queue's monotonic clock.
-
-All of it happens under the queue's lock, so a limiter never blocks. Nobody asks a limiter what kind it is.
+Only the first two must be written. Times are those of the queue's monotonic clock. All of it happens under
+the queue's lock, so a limiter never blocks.
 """
 
 from abc import ABC, abstractmethod
@@ -38,46 +36,34 @@ CATCH_UP = 0.008
 
 
 class Demand(Protocol):
-    """What a limiter may know about the ticket that wants to start."""
+    """What a limiter may know about the job that wants to start."""
 
     cost: Cost
     priority: float
-    is_call: bool  # A `slot()` or an attached request, which goes to the server the moment that it starts.
+    key: Hashable
+    is_block: bool  # Its caller does the work the moment that it starts, as in a `slot()`.
     is_borrowing: bool  # It runs in a slot that another holds.
-    is_probe: bool  # It tests a held server, so what has been found must not keep it waiting for long.
-    expects_refund: bool  # Its function's tasks have all called their server through `slot()` or a client.
-
-    @property
-    def key(self) -> object: ...
-
-    @property
-    def parent(self) -> object:
-        """The attempt that it is nested in, or `None`."""
+    parent: Any  # The attempt that it is nested in, or `None`.
 
 
 class Permit:
-    """One start's claim on one limiter."""
+    """One start's claim on one limiter.
 
-    __slots__ = ("amount", "at", "debts", "is_entered", "limiter", "mark", "spacing")
-    debts: tuple["Permit", ...]  # What corrections have added. Few have any, so it is unset until then.
+    Attributes:
+        spacing: The seconds of an even schedule that it took.
+        debts: What corrections have added to its amount.
+        mark: For the limiter's own use.
+    """
 
-    def __init__(self, limiter: "Limiter", amount: float, at: float, spacing: float = 0.0) -> None:
+    spacing = 0.0
+    is_entered = False
+    debts: tuple["Permit", ...] = ()
+    mark: Any = None
+
+    def __init__(self, limiter: "Limiter", amount: float, at: float) -> None:
         self.limiter = limiter
         self.amount = amount
         self.at = at
-        # The seconds of an even schedule that it took. A site that sits on such permits gets no more.
-        self.spacing = spacing
-        # These two are for the limiter's own use.
-        self.is_entered = False
-        self.mark: Any = None
-
-
-class Found(NamedTuple):
-    """The limits that a search has found, from which another can begin."""
-
-    rate: float | None
-    rate_limit: float  # 0 if the server has never refused.
-    slots: float
 
 
 class Status(NamedTuple):
@@ -85,30 +71,24 @@ class Status(NamedTuple):
 
     Attributes:
         rate: The starts that it allows in each `period`, if it is a rate.
-        ceiling: With no rate of its own: the starts a second that it holds the work to now.
         quiet_at: When a new limiter would do as well as this one, if nothing more starts.
         cooldown_until: The end of a cooldown that another process has begun.
-        is_unreachable: It is kept on a server, which does not answer.
-        found: What it has learnt that is worth keeping.
+        is_unreachable: It is kept outside the process, in a store that does not answer.
     """
 
     rate: float | None = None
     period: float = 1.0
-    ceiling: float = NEVER
     quiet_at: float = -NEVER
     cooldown_until: float = -NEVER
     is_unreachable: bool = False
-    found: Found | None = None
 
 
 class OwningGate(Protocol):
     """The queue or the key, as its limiter sees it."""
 
     key: Hashable
-
-    @property
-    def hubs(self) -> dict[Hashable, Any]:
-        """Where the limiters of all the queue's keys keep the threads that they share."""
+    in_line: float  # How many jobs stood in line with the one that asked last.
+    hubs: dict[Hashable, Any]  # Where the limiters of all the queue's keys keep the threads that they share.
 
     def rate_changed(
         self, old: float, new: float, period: float, hook: Callable[[Any], object] | None
@@ -119,13 +99,13 @@ class OwningGate(Protocol):
         """Call it once the limiter's `slots` is set."""
 
     def look_again(self) -> None:
-        """Have the limiter's `review` called, as the time that it last gave may have changed."""
+        """Have the limiter reviewed and asked again, as its last answers may no longer hold."""
 
     def limiter_failed(self, error: BaseException) -> None:
         """The limiter cannot go on, so the queue fails."""
 
     def startable(self) -> int:
-        """How many tickets wait that have a free slot in this process."""
+        """How many jobs wait that have a free slot in this process."""
 
     def update(self, action: Callable[[float], None]) -> None:
         """From a thread of the limiter's own: call `action(now)` under the lock, and start what then can."""
@@ -135,10 +115,10 @@ class Limit(ABC):
     """A frozen setting, which any number of queues may use."""
 
     unit: str | None = None
-    is_remote = False  # It is kept on a server.
-    is_automatic = False  # It is found, not given. Attached requests find their own, for each host.
-    is_found_for_all = False  # It is found for tasks and attached requests together, so hosts find none.
     is_cap = False  # It is given as `concurrency`, not as `rate`.
+    is_remote = False  # Its count is kept outside the process.
+    is_automatic = False  # This queue finds it. It is not given.
+    is_found_for_all = False  # Several processes find it together, so this queue need find no rate.
 
     @property
     def largest_cost(self) -> float:
@@ -151,18 +131,13 @@ class Limit(ABC):
 
     @property
     def spare_slots(self) -> int:
-        """Of a cap: how far it gives way if tasks that wait for their own work have all its slots."""
+        """Of a cap: how far it may be widened if all its slots are held by tasks that wait for others."""
         return 0
 
     @property
-    def is_for_each_party(self) -> bool:
-        """Whether each credential and model of a host has its own. A bound that was given is for all."""
-        return False
-
-    @property
-    def is_leased(self) -> bool:
-        """Whether it is a cap whose slots a server hands out."""
-        return self.is_cap and self.is_remote
+    def most_with_excused(self) -> int:
+        """Of an automatic cap: the most that may run, with those that only wait for something else."""
+        return 0
 
     def check_among(self, together: tuple["Limit", ...]) -> None:
         """Raise if this limit cannot be used with those."""
@@ -174,40 +149,33 @@ class Limit(ABC):
     def check_key(self, key: Hashable) -> None:
         """Raise if it cannot keep a count for this key."""
 
-    def for_requests(self) -> "Limit":
-        """Of a cap: the one that attached requests are counted against, apart from tasks."""
+    def second_count(self) -> "Limit | None":
+        """An equal limit whose count is apart from this one's, or `None` if there can be only one count."""
         return self
 
     @abstractmethod
-    def limiter(self, owner: OwningGate, together: tuple["Limit", ...]) -> "Limiter | None":
-        """Start a count. `together` holds all rates of the queue or key, then its cap if that is a `Limit`.
-
-        `None` means that the limiter of another of them keeps this count too.
-        """
+    def limiters(self, owner: OwningGate, together: tuple["Limit", ...]) -> list["Limiter"]:
+        """Start counting. `together` has the gate's rates, and then its cap if that is a `Limit`."""
 
 
 class Limiter(ABC):
     """One queue's or one key's count against a limit."""
 
     reason: Reason = "rate"  # What `limited_by` says when `ready_at` has answered "later".
+    is_remote = False  # Another process may change its answer.
     slots = NEVER  # How many it allows in flight, now. Its gate does that counting.
     hears_refusals = False  # Whether to work out `outcome.refused_by` for it,
     on: On | None = None  # and by which rule of the user's.
-    awaits_body = False  # It hears of a response that is still open only once that is over.
 
     # For each start
 
     @abstractmethod
     def ready_at(self, demand: Demand, now: float) -> float:
-        """When the ticket may start. `NEVER` means that time alone will not do it.
-
-        Raises:
-            GaveUp: It is not worth waiting.
-        """
+        """When the job may start. `NEVER` means that time alone will not do it."""
 
     @abstractmethod
     def take(self, demand: Demand, now: float) -> Permit | None:
-        """The ticket starts. With no permit, the limiter hears no more of it."""
+        """The job starts. With no permit, the limiter hears no more of it."""
 
     def enter(self, permit: Permit, now: float) -> None:
         """The work begins."""
@@ -216,15 +184,18 @@ class Limiter(ABC):
         """The start really cost this much, in the units that are named."""
 
     def refund(self, permit: Permit, now: float) -> None:
-        """Its call through `slot()` or a client is charged the start. `adjust` gives back other units."""
+        """A block inside the job is charged the start in its place. `adjust` gives back other units."""
 
     def finish(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
-        """The outcome is known. It is `None` if it says nothing about the server, as for a cancel."""
+        """The outcome is known. It is `None` if it says nothing about the limit, as for a cancel."""
 
     def release(self, permit: Permit, now: float) -> None:
         """The work is over, and its slot is given back."""
 
     # Upkeep
+
+    def charge(self, now: float) -> None:
+        """Count one start that did not ask, so that the next ones come later."""
 
     def review(self, now: float, quiet_until: float, has_work: bool) -> float:
         """Make any decision that is due, but none before `quiet_until`. Returns when the next one is."""
@@ -236,11 +207,8 @@ class Limiter(ABC):
     def pause(self) -> None:
         """The queue was paused or stopped."""
 
-    def inherit(self, old: "Limiter", *, sole_heir: bool) -> None:
-        """This limiter replaces `old`, whose recent starts still count."""
-
-    def recall(self, found: Found) -> None:
-        """It is new, and may begin from what another has found."""
+    def inherit(self, replaced: list["Limiter"]) -> None:
+        """It takes the place of these, and may carry on from what one of them has counted or learnt."""
 
     def recount(self, held: list[Permit]) -> None:
         """Ctrl-C cut a step short. These are all of its permits that have not been released."""

@@ -8,7 +8,6 @@ from functools import lru_cache
 from typing import TypeAlias
 
 from .._support import checks
-from .automatic import AutoConcurrency, AutoRate
 from .fixed import Rate
 from .interface import Limit
 
@@ -48,6 +47,8 @@ _LONGEST_STRETCH = 1000  # A fraction's window is made at most this many times l
 
 def parse_concurrency(concurrency: object) -> int | Limit | None:
     if isinstance(concurrency, str) and concurrency.strip().lower() == "auto":
+        from .automatic import AutoConcurrency  # Most programs need no finder, so it is loaded late.
+
         return AutoConcurrency()
     if isinstance(concurrency, Limit) and concurrency.is_cap:
         return concurrency
@@ -75,6 +76,8 @@ def parse_limit(rate: object) -> Limit:
 def _parse_text(typed: str) -> Limit:
     text = " ".join(unicodedata.normalize("NFKC", typed).lower().split())
     if text == "auto":
+        from .automatic import AutoRate
+
         return AutoRate()
     match = _RATE.fullmatch(text)
     period = match and _SECONDS.get(match["period"] or match["initial"])

@@ -1,41 +1,31 @@
-"""Runners for `slot()` blocks, which their own callers run. Starting one wakes the caller."""
+"""Runners for jobs that their callers run, such as `slot()` blocks. To start one is to wake its caller."""
 
 from functools import partial
-from typing import Any, Protocol, cast
+from typing import Any
 
 from .._scheduling.job import Attempt, Runner
 from .loops import OnLoop
 
 
-class WaitingCaller(Protocol):
-    thread: int
-
-    def _grant(self, attempt: Attempt) -> bool:
-        """Hand it the attempt. Returns true if it was not asleep, and so goes ahead at once."""
-
-    def _cancel_own_task(self, attempt: Attempt) -> None: ...
-
-
 class CallingThreads(Runner):
-    def __init__(self) -> None:
-        super().__init__()
-        self.callers: dict[Attempt, WaitingCaller] = {}  # Each removes itself when it gives its slot back.
+    """The `task` of each of its jobs is a `Caller`, which is in `_engine/caller.py`."""
+
+    is_callers = True
 
     def start(self, attempt: Attempt) -> bool:
-        caller: WaitingCaller = attempt.ticket.task  # type: ignore[assignment]
-        self.callers[attempt] = caller
-        return caller._grant(attempt)
-
-    def forget(self, attempt: Attempt) -> None:
-        self.callers.pop(attempt, None)
+        caller: Any = attempt.job.task
+        attempt.caller = caller
+        is_awake: bool = caller.grant(attempt)
+        return is_awake
 
     def restart(self, attempts: list[Attempt]) -> None:
         for attempt in attempts:
-            if caller := self.callers.setdefault(attempt, cast(Any, attempt.ticket.task)):
-                caller._grant(attempt)
+            if attempt.job.task is not None:
+                self.start(attempt)
 
-    def activity(self) -> list[tuple[Attempt, int | None]]:
-        return [(attempt, caller.thread) for attempt, caller in self.callers.items()]
+    def thread_of(self, attempt: Attempt) -> int | None:
+        thread: int | None = attempt.caller and attempt.caller.thread
+        return thread
 
 
 class CallingCoroutines(OnLoop, CallingThreads):
@@ -43,5 +33,4 @@ class CallingCoroutines(OnLoop, CallingThreads):
 
     def interrupt(self, attempt: Attempt) -> None:
         # Even on the loop it waits a turn, so that the caller is sure to be at an `await`.
-        if caller := self.callers.get(attempt):
-            self.post(partial(caller._cancel_own_task, attempt))
+        self.post(partial(attempt.caller.cancel_own_task, attempt))

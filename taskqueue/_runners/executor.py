@@ -12,16 +12,17 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from .._api.current import CURRENT_ATTEMPT, current, set_running
+from .running import CURRENT_ATTEMPT, set_running
 
 
 class RemoteTraceback(Exception):
     """Where an error was raised, in the other process."""
 
 
-def run_on(executor: Executor, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    # With no arguments left, `submit` can claim none, as Dask's does `key` and `priority`.
-    call = partial(fn, *args, **kwargs)
+def run_on(
+    executor: Executor, call: Callable[[], Any], on_stop: Callable[[Callable[[], object]], None]
+) -> Any:
+    """`on_stop` takes a function to call if the task is aborted or runs out of time."""
     is_dask = _is_a(executor, "distributed.cfexecutor", "ClientExecutor")
     if is_dask:
         dumps = import_module("cloudpickle").dumps
@@ -29,12 +30,12 @@ def run_on(executor: Executor, fn: Callable[..., Any], args: tuple[Any, ...], kw
         dumps = _dumps_for_pool
     else:
         future = executor.submit(_InContext(call))
-        current().signal.add_callback(future.cancel)
+        on_stop(future.cancel)
         return future.result()
     # Dask takes equal calls for one, hence the nonce.
     future = executor.submit(partial(_run_pickled, dumps(call), dumps, uuid.uuid4().hex))
     if not is_dask:  # It reports a cancel as done while the call runs on, which would free the slot too soon.
-        current().signal.add_callback(future.cancel)
+        on_stop(future.cancel)
     value, error = pickle.loads(future.result())
     if error is not None:
         raise error from RemoteTraceback(value)

@@ -16,25 +16,24 @@ from functools import partial
 from inspect import isawaitable
 from sys import is_finalizing
 from types import CoroutineType
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, cast
 
-from .._admission.gates import Site
-from .._api.current import Supervisor, set_running
-from .._safety.interrupts import came_from_signal
 from .._scheduling import states
-from .._scheduling.job import Attempt, Job, Runner
+from .._scheduling.job import Attempt, Runner
 from .._support.compat import never_report_as_pending, running_loop
-from .own_loop import OwnLoop, own_loop_for, own_loop_of
+from .._support.interrupts import came_from_signal
+from .own_loop import OwnLoop, own_loop_of
+from .running import set_running
 
 _A_DAY = 86400.0  # Some loops cannot set a timer much further off.
 
 # The coroutine task on one of the library's own loops that this code descends from: its queue and its loop.
-_ANCESTOR: ContextVar["tuple[weakref.ref[Reports], OwnLoop] | None"] = ContextVar(
+ANCESTOR: ContextVar["tuple[weakref.ref[Reports], OwnLoop] | None"] = ContextVar(
     "taskqueue.ancestor", default=None
 )
 
 
-class Reports(Supervisor, Protocol):
+class Reports(Protocol):
     """Where a runner sends its news. These take the lock themselves."""
 
     name: str
@@ -51,19 +50,22 @@ class Reports(Supervisor, Protocol):
     def loop_ended(self, runner: "OnLoop") -> None: ...
 
 
-class OnLoop(Site):
-    """A site whose work needs one event loop. It lasts only while the queue has tickets for it."""
+class OnLoop(Runner):
+    """A runner whose work needs one event loop. Unless kept, it lasts only while it has jobs."""
 
     loop: asyncio.AbstractEventLoop
+    is_kept = False
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, reports: Reports, loops: "Loops") -> None:
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, reports: Reports, forget: "Callable[[OnLoop], None]"
+    ) -> None:
         super().__init__()
         self.loop = loop
         self.own_loop = own_loop_of(loop)  # `None` if the loop is the user's.
         self.thread: int | None = None
         self.reports = reports
         self.is_discarded = False
-        self._loops = loops
+        self._forget = forget
         self._is_retired = False
         self._inbox: deque[Callable[[], object]] = deque()
         self._close_timer: Callable[[], asyncio.TimerHandle | None] = lambda: None
@@ -71,10 +73,15 @@ class OnLoop(Site):
     def open(self) -> None:
         self._on_loop(self._watch)
 
+    def thread_of(self, attempt: Attempt) -> int | None:
+        return self.thread
+
     def retire(self) -> None:
+        if self.is_kept:
+            return
         self._is_retired = True
         self._on_loop(self._stop_watching)  # First, as the library's own loop may stop once it is unused.
-        self._loops.forget(self)
+        self._forget(self)
 
     def discard(self, attempt: Attempt) -> None:
         """Without the lock: the loop will never run again, so end the attempt."""
@@ -138,30 +145,17 @@ class CloseDetector:
             self._runner._loop_was_closed()
 
 
-class RequestLoop(OnLoop):
-    """The site of attached requests. It may be kept while idle, as each would otherwise set up its own."""
-
-    is_kept = False
-
-    def retire(self) -> None:
-        if not self.is_kept:
-            super().retire()
-
-    def stop_keeping(self) -> None:
-        self.is_kept = False
-        if not self.tickets:
-            self.retire()
-
-
-class LoopRunner(OnLoop, Runner):
+class LoopRunner(OnLoop):
     """Runs each attempt as an asyncio task.
 
     Each of those is let go as it ends, on the loop. Free-threaded 3.14 can corrupt its memory if one is
     freed on another thread (python/cpython#153809).
     """
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, reports: Reports, loops: "Loops") -> None:
-        super().__init__(loop, reports, loops)
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, reports: Reports, forget: "Callable[[OnLoop], None]"
+    ) -> None:
+        super().__init__(loop, reports, forget)
         self.tasks: dict[Attempt, asyncio.Task[None] | None] = {}  # `None` until the task is made.
         self._attempts: dict[asyncio.Task[None], Attempt] = {}
         self._handed_over: dict[Attempt, Coroutine[Any, Any, Any]] = {}
@@ -174,9 +168,9 @@ class LoopRunner(OnLoop, Runner):
     def start(self, attempt: Attempt) -> None:
         self.tasks[attempt] = None
         if self._inbox or running_loop() is not self.loop:
-            self.post(partial(self._create_task, attempt, attempt.ticket.context))
+            self.post(partial(self._create_task, attempt, attempt.job.context))
         else:
-            self._create_task(attempt, attempt.ticket.context)
+            self._create_task(attempt, attempt.job.context)
 
     def take_over(self, attempt: Attempt, coroutine: Coroutine[Any, Any, Any], context: Context) -> None:
         """Await the coroutine that a thread task returned."""
@@ -190,11 +184,8 @@ class LoopRunner(OnLoop, Runner):
     def restart(self, attempts: list[Attempt]) -> None:
         for attempt in attempts:
             self.tasks.setdefault(attempt, None)
-            self._inbox.append(partial(self._create_task, attempt, attempt.ticket.context))
+            self._inbox.append(partial(self._create_task, attempt, attempt.job.context))
         self._wake_loop()
-
-    def activity(self) -> list[tuple[Attempt, int | None]]:
-        return [(attempt, self.thread) for attempt in self.tasks.copy()]
 
     # Without the lock
 
@@ -274,14 +265,14 @@ class LoopRunner(OnLoop, Runner):
 
     async def _run(self, attempt: Attempt) -> None:
         reports = self.reports
-        job = attempt.ticket
+        job = attempt.job
         if job.state is states.STARTING:
             reports.enter(attempt)
         if job.state is not states.RUNNING:
             return
         set_running((reports, attempt, self.thread))
         if self.own_loop is not None:
-            _ANCESTOR.set((weakref.ref(reports), self.own_loop))
+            ANCESTOR.set((weakref.ref(reports), self.own_loop))
         try:
             value = self._handed_over.pop(attempt, None) or reports.invoke(attempt)
             if type(value) is CoroutineType or isawaitable(value):
@@ -313,90 +304,3 @@ def _close_if_unstarted(coroutine: Any) -> None:
     """Spares the user a "never awaited" warning. Closing one that has started would run its code."""
     if getattr(coroutine, "cr_await", True) is None and not coroutine.cr_running:
         coroutine.close()
-
-
-Kind = TypeVar("Kind", bound=OnLoop)
-
-
-class Loops:
-    """One queue's sites on event loops. Call it under the lock."""
-
-    def __init__(self, reports: Reports) -> None:
-        self.sites: dict[OnLoop, None] = {}
-        self.own_loops: set[OwnLoop] = set()  # Those that the queue has used.
-        self._open: dict[tuple[type, object], Any] = {}
-        self._kept: RequestLoop | None = None
-        self._reports = reports
-
-    def runner_of(self, job: Job) -> LoopRunner:
-        """Raises if the job needs the library's own loop, and the system refuses a thread or a socket."""
-        loop = job.loop or self._own_loop_for(job).loop
-        return self._open.get((LoopRunner, loop)) or self.site(LoopRunner, loop)
-
-    def _own_loop_for(self, job: Job) -> OwnLoop:
-        """The caller may block its loop until the job is done, and so may an ancestor of another queue."""
-        blocked = running_loop()
-        queue, own_loop = job.context.get(_ANCESTOR) or (None, None)
-        # A forked child has none of its parent's loops.
-        if queue and own_loop and own_loop_of(own_loop.loop) and not own_loop_of(blocked):
-            if queue() is self._reports:  # Its clients are tied to that loop, and its waits are checked.
-                return own_loop
-            blocked = own_loop.loop
-        return own_loop_for(blocked)
-
-    def site_of_requests(self, loop: asyncio.AbstractEventLoop) -> RequestLoop:
-        """The latest is kept, unless that would keep the library's own loop running."""
-        if self._kept is not None and self._kept.loop is loop:
-            return self._kept
-        site = self.site(RequestLoop, loop)
-        if site.own_loop is None:
-            self._stop_keeping()
-            site.is_kept = True
-            self._kept = site
-        return site
-
-    def _stop_keeping(self) -> None:
-        kept = self._kept
-        self._kept = None
-        if kept is not None:
-            kept.stop_keeping()
-
-    def site(self, kind: type[Kind], loop: asyncio.AbstractEventLoop) -> Kind:
-        site: Kind | None = self._open.get((kind, loop))
-        if site is None:
-            site = kind(loop, self._reports, self)
-            if site.own_loop is not None:
-                site.own_loop.keep_running(site)
-                self.own_loops.add(site.own_loop)
-            self.sites[site] = None
-            site.open()
-            self._open[kind, loop] = site
-        return site
-
-    def seal(self, site: OnLoop) -> bool:
-        """Later tickets for its loop, such as clean-up work on a dying one, get a new site."""
-        is_open = self._open.get((type(site), site.loop)) is site
-        if is_open:
-            del self._open[type(site), site.loop]
-        if site is self._kept:
-            self._stop_keeping()
-        return is_open
-
-    def forget(self, site: OnLoop) -> None:
-        self.seal(site)
-        if site.own_loop is not None:
-            site.own_loop.release(site)
-        self.sites.pop(site, None)
-
-    def close(self) -> None:
-        self._stop_keeping()
-        for own_loop in self.own_loops:
-            own_loop.stop_if_unused()
-
-    def on_users_loops(self) -> list[OnLoop]:
-        return [site for site in self.sites if site.own_loop is None]
-
-    def stopped_here(self) -> list[asyncio.AbstractEventLoop]:
-        """Loops that this thread ran last, and that nobody runs now."""
-        here = threading.get_ident()
-        return [it.loop for it in self.on_users_loops() if it.thread == here and not it.loop.is_running()]

@@ -55,7 +55,7 @@ class Pool(Runner):
                 self._woken += 1
                 continue
             # Work may wait for a worker that is in a callback, unless it has a time limit to keep.
-            most = max(self.slots, self.running) * (1 if self.ready[-1].ticket.terms.timeout is None else 2)
+            most = max(self.slots, self.running) * (1 if self.ready[-1].job.terms.timeout is None else 2)
             if len(self.workers) - len(self._blocked) >= most or not self._hire():
                 return
 
@@ -80,9 +80,8 @@ class Pool(Runner):
         self.ready.extend(attempt for attempt in attempts if attempt not in started)
         self.wake_all()  # A `notify` that was cut short would swallow the next one.
 
-    def activity(self) -> list[tuple[Attempt, int | None]]:
-        at_work = [(attempt, worker) for worker, attempt in self.busy.items() if attempt is not None]
-        return [*at_work, *((attempt, None) for attempt in self.ready)]
+    def thread_of(self, attempt: Attempt) -> int | None:
+        return next((worker for worker, claimed in self.busy.items() if claimed is attempt), None)
 
     def _hire(self) -> bool:
         try:
@@ -120,7 +119,7 @@ class Pool(Runner):
 
     def claim_if_begun(self, worker: int) -> Attempt | None:
         """The next attempt, unless the scheduler has to hear of the moment at which it is entered."""
-        if not self.ready or self.ready[0].ticket.state is not RUNNING:
+        if not self.ready or self.ready[0].job.state is not RUNNING:
             return None
         self.busy[worker] = attempt = self.ready.popleft()
         return attempt

@@ -1,4 +1,5 @@
-"""The life of a task, of a request and of the queue, around what `_admission` decides.
+"""The executor's decisions: which job starts when, and what becomes of it.
 
-There are no locks or threads here, and the time is always passed in. Begin with `scheduler.py`.
+Nothing here takes a lock, starts a thread or reads a clock. The engine calls it under the queue's lock, and
+tells it the time. Begin with `scheduler.py`.
 """

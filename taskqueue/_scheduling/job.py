@@ -1,55 +1,86 @@
-"""The queue's side of a task or a block: a `Job` is its ticket, and an `Attempt` is one grant of that."""
+"""The queue's side of a task or a `slot()` block. A `Job` waits, and each of its starts is an `Attempt`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import Context
 from typing import Any, Protocol
 
-from .._admission.gates import Site
-from .._admission.ticket import Grant, Terms, Ticket
-from .._values.outcome import Outcome
+from .._limits.interface import Permit
+from .._support.log import name_of
+from .._time.timers import Timer
+from .gates import Gate, LimitedGate
+from .line import Line
 from .states import NEW
+from .terms import Bill, Terms
 
 NO_KEYWORDS: dict[str, Any] = {}
 EMPTY_CONTEXT = Context()  # Shared, to save memory. Each attempt runs in a copy of its job's context.
 
 
-class Runner(Site):
-    """A site that runs attempts. It is called under the lock, so it must not block."""
+class Promise(Protocol):
+    """Whoever waits for a job's outcome: a `Task`, or a caller that does the work itself."""
+
+    def done(self) -> bool: ...
+
+    def _settle(self, status: int, value: Any, is_logged: bool = False) -> Callable[[], object] | None:
+        """Take the outcome, unless there is one. Returns what to call once the lock is let go."""
+
+
+class Runner(Gate):
+    """A place where attempts run: the thread pool, an event loop, or the callers' own threads.
+
+    It is a gate too, because it may have no thread to spare. It is called under the lock, so it never blocks.
+    """
+
+    loop: Any = None  # The event loop that its work needs.
+    is_callers = False  # Its jobs are run by their own callers, who wait for that.
+    jobs = 0  # How many jobs need it, whether they wait or run.
+    unentered = 0.0  # The seconds of a rate's schedule that went to attempts which it has yet to begin.
 
     def start(self, attempt: "Attempt") -> bool | None:
-        """Have the attempt run, and report its end. Returns true if its callable is entered right now."""
+        """Have the attempt run, and report its end. Returns true if its work begins at this very moment."""
         raise NotImplementedError
 
     def interrupt(self, attempt: "Attempt") -> None:
-        """Make the callable stop, if that can be done."""
+        """Make the work stop, if that can be done."""
 
     def restart(self, attempts: list["Attempt"]) -> None:
         """Ctrl-C cut a step short. Start those of these attempts that were not started."""
 
-    def activity(self) -> list[tuple["Attempt", int | None]]:
-        """Its attempts, each with the thread that runs it, if known. For the virtual clock."""
+    def thread_of(self, attempt: "Attempt") -> int | None:
+        """The id of the thread that runs one of its attempts, if known. The virtual clock asks for this."""
         raise NotImplementedError
 
-
-class RetryGuard(Protocol):
-    """Keeps a task from being run again on inputs that an attempt has used up. It runs without the lock."""
-
-    @property
-    def has_inputs(self) -> bool:
-        """Whether the task has any that an attempt could use up."""
-
-    def prepare_retry(self, job: "Job", outcome: Outcome) -> "RetryGuard | None":
-        """The attempt has failed. Raises to fail the task instead. Returns what the retry inherits."""
-
-    def before_retry(self, job: "Job") -> None:
-        """The retry is about to call the function. Raises to fail the task instead."""
+    def retire(self) -> None:
+        """No job needs it any more."""
 
 
-class Job(Ticket):
-    __slots__ = ("args", "context", "kwargs", "loop", "state")
+class Job:
+    """Something that wants to start. A million may wait, so it is kept small."""
 
-    site: Runner
-    grant: "Attempt | None"
+    __slots__ = (
+        "args",
+        "attempt",
+        "context",
+        "deadline_timer",
+        "fn",
+        "gates",
+        "kwargs",
+        "line",
+        "loop",
+        "number",
+        "queued_at",
+        "record",
+        "runner",
+        "state",
+        "task",
+        "terms",
+    )
+
+    runner: Runner
+    gates: tuple[LimitedGate, ...]  # Those that it must pass. The last is that of the queue as a whole.
+    number: int  # Its place among jobs of the same priority. Lower goes first.
+    queued_at: float  # When it last joined a line.
+    record: Any  # Left for a subclass of the scheduler, which may keep notes on each job.
 
     def __init__(
         self,
@@ -67,35 +98,62 @@ class Job(Ticket):
         self.terms = terms
         self.loop = loop  # Where a coroutine of this job runs. `None` is the library's own loop.
         self.state = NEW
-        self.task = None
-        self.line = None
-        self.grant = None
-        self.gate = None
-        self.deadline_timer = None
+        self.task: Promise | None = None  # Set from when the job is added until it is settled.
+        self.record = None
+        self.line: Line | None = None
+        self.attempt: Attempt | None = None  # The latest one.
+        self.deadline_timer: Timer | None = None
+
+    def name(self) -> str:
+        """For messages, such as "'fetch'" or "a slot() block of 'fetch'"."""
+        if not self.terms.is_block:
+            return name_of(self.fn)
+        what = self.fn()  # A block's function does nothing but say what kind of block it is.
+        parent = self.terms.parent
+        if parent is None or parent.job.task is None or parent.job.terms.is_block:
+            return str(what)
+        return f"{what} of {name_of(parent.job.fn)}"
+
+    def outermost(self) -> "Job":
+        """The job that a nested one is part of, or else itself."""
+        job = self
+        while job.terms.parent is not None:
+            job = job.terms.parent.job
+        return job
 
     def drop_arguments(self) -> None:
-        """Let go of the user's objects. Finalisers may run, so not under the lock."""
-        self.fn = _dropped
+        """Let go of the user's objects. Their finalisers may run, so never call this under the lock."""
+        if not self.terms.is_block:
+            self.fn = str
         self.args = ()
         self.kwargs = NO_KEYWORDS
         self.context = EMPTY_CONTEXT
 
 
-class Attempt(Grant):
-    """One run of a job."""
+class Attempt:
+    """One start of a job, from taking a slot to giving it back."""
 
-    ticket: Job
-    site: Runner
-    guard: RetryGuard | None = None
-    has_failed = False
-    paid_retries = 0  # How often it may be run again if a reply that was paid for breaks off.
-    has_side_effects = False  # An attached client has made a request for it that is unsafe to repeat.
+    number = 1  # Which of the job's starts it is.
+    is_over = False  # It has given its slot back.
+    permits: Sequence[Permit] = ()  # One from each limiter that wants to hear how it goes.
+    unfinished: Sequence[Permit] = ()  # Those whose limiters have yet to hear the outcome.
+    awaits_entry = False  # Its limiters have yet to hear that its work has begun.
+    spacing = 0.0  # The most seconds that any of its permits took from an even schedule.
+    bill: Bill | None = None  # Made when its cost is first corrected or taken over.
+    is_taken_over = False  # A block inside it has taken over its start.
+    has_side_effects = False  # It was seen to act on the outside world.
+    has_sent = False  # Some work that it has handed to the queue has started.
+    retry_in: float | None = None  # If it has failed and is retried: how many seconds after its release.
+    keeps_place = False  # Its retry returns to its old place in line, and not to the back.
+    timer: Timer | None = None  # Its timeout, and later the delay before its retry.
+    stop_reason: tuple[object] | None = None  # Set once its work has been asked to stop.
+    signal: Promise | None = None  # Behind `current().signal`, if that was asked for.
+    caller: Any = None  # Who runs it, if that is the job's own caller.
+    shared_slots: "dict[Gate, list[Attempt]] | None" = None  # These two belong to `loans.py`.
+    borrowers: dict[Line, None] | None = None
 
-    def follow(self, previous: Grant) -> None:
-        assert isinstance(previous, Attempt)
-        super().follow(previous)
-        self.guard = previous.guard
-
-
-def _dropped() -> None:
-    raise RuntimeError("this job is over")
+    def __init__(self, job: Job, serial: int, now: float) -> None:
+        self.job = job
+        self.serial = serial  # Tells which of two attempts began first.
+        self.runner = job.runner  # It changes if a thread hands a coroutine over to a loop.
+        self.entered_at = now

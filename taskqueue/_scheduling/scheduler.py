@@ -1,187 +1,541 @@
-"""All of a queue that its lock guards.
+"""A job's whole life, from the top of this file down. `states.py` has the table of its moves.
 
-    Jobs ─────┐
-              ├─► Admission
-    Requests ─┘
+    add -> dispatch -> enter -> finish -> settle -> release
 
-A *command* is a method of one of these that takes the time. The engine runs each under the lock, and then
-calls `dispatch`. No user code runs here: it is left in `after_unlock`.
+`enter` is skipped when no limit or timeout counts from that moment. A failure that will be retried is not
+settled, and `release` lines it up again.
+
+A *command* is a method that takes the time. The engine runs each under the queue's lock, and then calls
+`dispatch`. No user code runs here: it is left in `after_unlock`, which the engine runs once it has let go.
+
+The scheduler does not know what its jobs do. A subclass that does may give jobs more gates, and may judge
+their failures itself. The methods that are meant for that say so.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-from .._admission.admission import Admission
-from .._admission.gates import KeyGate
-from .._admission.patience import Patience
-from .._admission.reporter import Reporter
-from .._admission.ticket import Promise, Ticket
+from .._limits.interface import Limit
 from .._time.clock import NEVER
 from .._time.timers import Timers
-from .._values.errors import TaskTimeout
-from .job import Attempt, Runner
-from .jobs import Jobs
-from .lifecycle import ENDED, OPEN, Lifecycle
-from .owner import TicketOwner
-from .replies import CALLBACKS_ELSEWHERE
-from .requests import Requests
-from .states import RAISED
+from .._values.errors import GaveUp, QueueFull, TaskTimeout
+from .._values.outcome import PLAIN_SUCCESS, Kind, Outcome
+from . import costs, states
+from .admission import Admission
+from .gates import LimitedGate, Surroundings
+from .job import Attempt, Job, Promise, Runner
+from .keys import Keys
+from .lifecycle import FINAL, HALTED, OPEN, TRANSITIONS, Lifecycle, Trigger
+from .replies import NOTHING_TO_START, REFUSED, Reply
+from .snapshot import Snapshots
+from .stall import StallWatch
+from .states import CANCELLED, RAISED, RETRYING, RETURNED, RUNNING, STARTING, TIMING_OUT, WAITING
+from .terms import Group
 
-
-def _update_from_afar(
-    run: Callable[[Callable[[float], Any]], object], action: Callable[[float], None]
-) -> None:
-    """A limiter's own thread runs no hook. One that waited would keep every answer and renewal waiting."""
-
-    def command(now: float) -> object:
-        action(now)
-        return CALLBACKS_ELSEWHERE
-
-    run(command)
+_WATCH_EVERY = 2.0  # Seconds between looks at what holds the work back.
 
 
 class Scheduler:
+    """All of a queue that its lock guards.
+
+    Attributes:
+        blocked: The jobs that wait for room under `max_size`. Each has what its `put` waits on, and whether
+            it was added by a running task.
+        expiries: Timeouts and deadlines, which lead to user code and so are ended only by the alarm.
+        idle_waiters: Who waits for the queue to be idle, and whether a failure of the queue is theirs too.
+        wake_at: When to dispatch again, if nothing happens before.
+        calm_until: Until then, nothing is due or out of the ordinary, so a plain task may spare the dispatch.
+        takes_any_job: It is running, and has no `max_size`.
+    """
+
     def __init__(
         self,
-        threads: Runner,
-        reporter: Reporter,
+        around: Surroundings,
         max_size: int | None,
-        patience: Patience | None,
         classify_timeout: Callable[[Attempt, TaskTimeout], None],
-        update: Callable[[Callable[[float], Any]], object],
     ) -> None:
-        """`patience` turns on the rules for a server in trouble. The two callables run without the lock."""
-        self.reporter = reporter
-        self.admission = admission = Admission(reporter, patience, partial(_update_from_afar, update))
-        self.lifecycle = lifecycle = Lifecycle(reporter.name, admission)
-        self.expiries: Timers[Callable[[float], None]] = Timers()  # These lead to user code.
-        self.requests = Requests(admission, lifecycle, self.expiries)
-        self.jobs = Jobs(
-            admission,
-            lifecycle,
-            self.expiries,
-            threads,
-            max_size,
-            classify_timeout,
-            self.requests.close_responses,
-        )
-        self.requests.tasks = self.jobs
-        admission.tasks.owner = self.jobs
-        admission.requests.owner = self.requests
-        self.idle_waiters: dict[Promise, bool] = {}  # With whether a failure of the queue is theirs too.
-        self.wake_at = NEVER  # When to dispatch again, if nothing happens before.
-        self.next_look = NEVER  # When the engine next looks whether a limit binds, for the log.
-        self.progress_look_at = -NEVER
-        # Until this time, nothing is going on that the short cuts would miss.
-        self.plain_until = -NEVER
-        self.takes_any_request = False  # It is running,
-        self.takes_any_job = False  # and has no `max_size`.
+        """`classify_timeout` is called without the lock, and must lead to `record_timeout`."""
+        self.reporter = reporter = around.reporter
+        self.after_unlock = reporter.after_unlock
+        self.admission = admission = Admission(around)
+        self.gate = admission.gate
+        self.keys = Keys(around)
+        self.lifecycle = Lifecycle(reporter.name)
+        self.snapshots = Snapshots(admission, self.keys, self.lifecycle)
+        self.max_size = max_size
+        self.blocked: OrderedDict[Job, tuple[Promise | None, bool]] = OrderedDict()
+        self.expiries: Timers[Callable[[float], None]] = Timers()
+        self.stalls = StallWatch(admission, self.blocked, self.expiries)
+        self.idle_waiters: dict[Promise, bool] = {}
+        self.wake_at = NEVER
+        self.calm_until = -NEVER
+        self.takes_any_job = max_size is None
+        self._watch_at = reporter.now() + _WATCH_EVERY
+        self._classify_timeout = classify_timeout
+        self.only_gate = (self.gate,)
+
+    # Adding
+
+    def add(
+        self,
+        now: float,
+        job: Job,
+        task: Promise,
+        runner: Runner,
+        adder: Attempt | None = None,
+        may_follow_up: bool = True,
+        room: Promise | None = None,
+    ) -> Reply | None:
+        """If the job is refused, its task has the error.
+
+        `adder` is the attempt that adds it, if any. If the queue is full, a job with `room` is blocked rather
+        than refused, and so is one that its own caller runs. `room` is settled once it no longer is.
+        """
+        job.task = task
+        job.runner = runner
+        terms = job.terms
+        is_follow_up = adder is not None and may_follow_up and not adder.is_over
+        if not self.takes_any_job and self._turn_away(now, job, is_follow_up, room):
+            return REFUSED
+
+        admission = self.admission
+        admission.use(runner)
+        if terms.deadline is not None:
+            job.deadline_timer = self.expiries.set(now + terms.deadline, partial(self.miss_deadline, job))
+        if self.takes_any_job or self.has_room_for(job):
+            self._line_up(now, job, room)
+        else:
+            self.blocked[job] = room, is_follow_up
+            job.state = states.BLOCK[job.state]
+        if adder is not None:
+            self.note_added_by(now, adder, job)
+        if job.attempt is None and (adder is not None or terms.group is not None):
+            self.cancel_if_stream_stopped(now, job)
+        return self.reply(now) if adder is None or not self.stalls.last_added else None
+
+    def reply(self, now: float) -> Reply | None:
+        """For a command that has set no backoff: whether it can do without the `dispatch` after it."""
+        admission = self.admission
+        is_calm = now < self.calm_until and self.takes_any_job and self.wake_at <= self.expiries.earliest
+        has_news = admission.ready.heap or admission.around.changed or self.idle_waiters
+        return NOTHING_TO_START if is_calm and not has_news else None
+
+    def _turn_away(self, now: float, job: Job, is_follow_up: bool, room: Promise | None) -> bool:
+        error = self.closed_error(job, is_follow_up)
+        can_wait_for_room = room is not None or job.runner.is_callers
+        if error is None and not can_wait_for_room and not self.has_room_for(job):
+            error = QueueFull(
+                f"{self.reporter.name!r} did not take {job.name()}, as it holds its max_size of "
+                f"{self.max_size} tasks; put() waits for room"
+            )
+        if error is None:
+            self.change_state(now, "add")
+        else:
+            self.settle(now, job, RAISED, error, is_logged=error is self.lifecycle.failure)
+        return error is not None
+
+    def closed_error(self, job: Job, is_follow_up: bool) -> BaseException | None:
+        return self.lifecycle.closed_error(job, is_follow_up)
+
+    def has_room_for(self, job: Job) -> bool:
+        if self.max_size is None or job.terms.parent is not None:
+            return True
+        return self.gate.waiting + self.gate.running < self.max_size
+
+    def _line_up(self, now: float, job: Job, room: Promise | None) -> None:
+        admission = self.admission
+        job.gates = self.gates_for(now, job)
+        parent = job.terms.parent
+        if parent is not None and job.terms.is_block and not (parent.is_taken_over or parent.is_over):
+            costs.take_over(now, parent, job)
+            admission.reopen(parent.job)
+        job.number = admission.numbers = admission.numbers + 1
+        job.queued_at = now
+        if not admission.waiting and self._may_start_at_once(now, job):
+            self.start(now, job)
+        else:
+            admission.enqueue(now, job)
+            job.state = states.LINE_UP[job.state]
+        if room is not None:
+            self.settle_latch(room)
+
+    def _may_start_at_once(self, now: float, job: Job) -> bool:
+        """With nobody waiting, a job need not join a line. In any unusual case it does all the same."""
+        group = job.outermost().terms.group if job.terms.parent else job.terms.group
+        if not self.takes_any_job or self.admission.around.changed or (group and group.stop_reason):
+            return False
+        try:
+            return self.admission.blocker(now, job) is None
+        except GaveUp:
+            return False
+
+    def gates_for(self, now: float, job: Job) -> tuple[LimitedGate, ...]:
+        """Those that a new job must pass. A subclass may give others."""
+        terms = job.terms
+        if terms.key_limits is None:
+            return self.only_gate
+        return self.keys.gate_of(terms.key, terms.key_limits), self.gate
+
+    def note_added_by(self, now: float, adder: Attempt, job: Job) -> None:
+        """The adder may go on to wait for the job."""
+        if not adder.is_over:
+            self.stalls.note_add(now, adder, job)
+
+    # Starting
 
     def dispatch(self, now: float) -> None:
         """Start all that can start."""
         admission = self.admission
-        if admission.board.newly_shut:
-            self._bound_waits(now)
-        if self.jobs.blocked:
-            self.jobs.admit_blocked(now)
-        admission.poll(now)
-        while self.jobs.blocked and self.jobs.admit_blocked(now):
-            admission.poll(now)
-        if admission.board.error is not None:
-            self._fail_queue(now)
+        while True:
+            # Jobs that were waiting for room join their lines.
+            while self.blocked and self.has_room_for(job := next(iter(self.blocked))):
+                self._line_up(now, job, self.blocked[job][0])
+                self.blocked.pop(job, None)
 
-        wake_at = admission.head_ready_at  # Comparing is several times quicker than `min`.
-        if admission.parking.reviews.earliest < wake_at:
-            wake_at = admission.parking.reviews.earliest
-        if admission.backoffs.earliest < wake_at and admission.is_open:
-            wake_at = admission.backoffs.earliest
-        if self.expiries.earliest < wake_at:
-            wake_at = self.expiries.earliest
-        self.wake_at = wake_at
-        self._plan_short_cuts(now)
-        if self.idle_waiters and not admission.tasks.running and not self.waiting:
-            self._note_idle(now)
+            # The first job of the best line either starts, or has its line parked at a gate.
+            head = admission.next_job(now)
+            if head is None:
+                break
+            try:
+                waitlist = admission.blocker(now, head)
+            except GaveUp as refusal:
+                self.refuse(now, head, refusal.with_traceback(None))
+                continue
+            if waitlist is None:
+                self.start(now, head)
+            else:
+                admission.park(head, waitlist)
 
-    def has_news(self) -> bool:
-        """Whether a short cut has left anything for `dispatch` to do, besides starting what waits."""
-        board = self.admission.board
-        return bool(board.changed or board.error or self.idle_waiters or not self.takes_any_request)
+        if admission.around.error is not None:
+            self._fail_queue(now, admission.around.error)
+        if self.idle_waiters and self.is_idle(now):
+            for waiter in list(self.idle_waiters):
+                self.settle_latch(waiter)
+            self.idle_waiters.clear()
+        if now >= self._watch_at:
+            self._watch_at = now + _WATCH_EVERY
+            self.watch(now)
+        next_retry = admission.backoffs.earliest if admission.paused_at == NEVER else NEVER
+        self.wake_at = min(admission.alarms.earliest, self.expiries.earliest, next_retry)
+        is_unusual = (
+            self.blocked or self.stalls.last_added or self.reporter.listeners or admission.paused_at < NEVER
+        )
+        is_calm = not is_unusual and self.gate.cooldown_until <= now
+        self.calm_until = min(self.wake_at, self._watch_at) if is_calm else -NEVER
+
+    def start(self, now: float, job: Job) -> Attempt:
+        attempt = self.admission.start(now, job)
+        job.state = states.START[job.state]
+        if self.reporter.listeners:
+            self.reporter.tell("started", job, now, waited=now - job.queued_at)
+        if not attempt.awaits_entry and job.terms.timeout is None:
+            job.state = states.ENTER[job.state]  # Nothing depends on the moment, so nobody need report it.
+            job.runner.start(attempt)
+        elif job.runner.start(attempt):
+            self.enter(now, attempt)
+        return attempt
+
+    def enter(self, now: float, attempt: Attempt) -> Reply | None:
+        """The work is about to begin. Rates and the timeout count from here."""
+        job = attempt.job
+        if job.state is not STARTING or job.attempt is not attempt:
+            return NOTHING_TO_START
+        job.state = states.ENTER[job.state]
+        self.admission.enter(now, attempt)
+        if job.terms.timeout is not None:
+            attempt.timer = self.expiries.set(now + job.terms.timeout, partial(self._time_out, attempt))
+        return None if attempt.timer or self.admission.ready.heap else NOTHING_TO_START
+
+    # Ending
+
+    def finish(
+        self, now: float, attempt: Attempt, value: object, outcome: Outcome | None = PLAIN_SUCCESS
+    ) -> None:
+        """The work is over. With no outcome it was cancelled, and `value` is the reason."""
+        job = attempt.job
+        if attempt.is_over:
+            return
+        if job.state is RUNNING and outcome is not None:
+            self.record(now, attempt, value, outcome)
+        elif job.state is RUNNING or job.state is STARTING:
+            self.cancel(now, job, value, interrupt=False)
+        elif job.state in TIMING_OUT:
+            job.state = states.END_LATE[job.state]  # A cooldown must begin before the slot is handed on.
+            return
+        self.release(now, attempt)
+
+    def record(self, now: float, attempt: Attempt, value: object, outcome: Outcome) -> bool:
+        """The first half of `finish`, while the slot is kept. Returns whether a retry follows."""
+        job = attempt.job
+        if job.state is not RUNNING or job.attempt is not attempt:
+            pass
+        elif outcome.error is None:
+            for gate in job.gates:
+                gate.counters.succeeded += 1
+            self.note_success(now, attempt, outcome)
+            if self.reporter.listeners:
+                self.reporter.tell("succeeded", job, now)
+            self.settle(now, job, RETURNED, value)
+        else:
+            self._record_failure(now, attempt, outcome)
+        return job.state is RETRYING
+
+    def record_timeout(self, now: float, attempt: Attempt, outcome: Outcome) -> None:
+        job = attempt.job
+        if job.attempt is attempt and job.state in TIMING_OUT:
+            has_ended = job.state is states.TIMED_OUT_AND_ENDED
+            self._record_failure(now, attempt, outcome)
+            if has_ended and not attempt.is_over:
+                self.release(now, attempt)
+
+    def _record_failure(self, now: float, attempt: Attempt, outcome: Outcome) -> None:
+        job = attempt.job
+        outcome.duration = now - attempt.entered_at
+        if not self.lifecycle.allows_retries:
+            outcome.retry_in = None
+        attempt.retry_in = self.judge_failure(now, attempt, outcome)
+        for gate in job.gates:
+            gate.counters.failed += 1
+            gate.counters.throttled += outcome.kind is Kind.REFUSED or bool(outcome.refused_by)
+            gate.counters.retried += attempt.retry_in is not None
+        if attempt.retry_in is None:
+            self.fail(now, job, outcome.error, outcome, interrupt=False)
+        else:
+            self.reporter.retrying(attempt, outcome, now)
+            job.state = states.RETRY[job.state]
+
+    def note_success(self, now: float, attempt: Attempt, outcome: Outcome) -> None:
+        """Tell the limits. A subclass may learn more from it."""
+        if attempt.unfinished:
+            self.admission.tell_limiters(now, attempt, outcome)
+
+    def judge_failure(self, now: float, attempt: Attempt, outcome: Outcome) -> float | None:
+        """Tell the limits, and return the seconds until the retry, if any. A subclass may know better."""
+        job = attempt.job
+        if outcome.wait is not None:
+            self.cool(now, self.gate if job.terms.key is None else job.gates[0], outcome.wait, outcome)
+        self.admission.tell_limiters(now, attempt, outcome)
+        # A stream may be waiting to yield this item before the others, so its retry does not go to the back.
+        attempt.keeps_place = job.terms.group is not None
+        return outcome.retry_in
+
+    def settle(self, now: float, job: Job, status: int, value: object, is_logged: bool = False) -> None:
+        """Give the outcome to whoever waits for it. This happens once, whatever races for it."""
+        task = job.task
+        if task is None:
+            return
+        state = job.state
+        callbacks = task._settle(status, value, is_logged)
+        if callbacks is not None:
+            self.after_unlock.append(callbacks)
+        job.task = None
+        job.state = states.SETTLE[state]
+        if job.deadline_timer is not None:
+            self.expiries.cancel(job.deadline_timer)
+            job.deadline_timer = None
+
+        # A job that was not running is taken out of where it was.
+        if state is states.TIMED_OUT_AND_ENDED and job.attempt is not None:
+            self.release(now, job.attempt)
+        if state in states.HOLDING_A_SLOT:
+            return
+        if state is WAITING:
+            self.admission.withdraw(job)
+        else:
+            room, _ = self.blocked.pop(job, (None, False))
+            if room is not None:
+                self.settle_latch(room)
+            job.runner.jobs += state is states.NEW
+            self.admission.stop_using(job.runner)
+        self.after_unlock.append(job.drop_arguments)
+
+    def settle_latch(self, latch: Promise, status: int = RETURNED, value: object = None) -> None:
+        """For a future that has no job behind it, such as the one that `on_idle` returns."""
+        callbacks = latch._settle(status, value, True)
+        if callbacks is not None:
+            self.after_unlock.append(callbacks)
+
+    def release(self, now: float, attempt: Attempt) -> None:
+        """The work is over and its outcome is recorded. Free the slot, and line up any retry."""
+        job = attempt.job
+        state = states.RELEASE[job.state]
+        if attempt.timer is not None:
+            self.expiries.cancel(attempt.timer)
+        self.admission.release(now, attempt, state is WAITING)
+        job.state = state
+        if self.stalls.last_added:
+            self.stalls.note_release(now, attempt)
+        if state is WAITING:
+            self.cancel_if_stream_stopped(now, job)
+
+    # Ending early
+
+    def cancel(self, now: float, job: Job, reason: object, *, interrupt: bool = True) -> None:
+        """Cancel one job, as opposed to dropping it with its queue or its loop."""
+        if job.task is not None and job.state not in (states.NEW, states.BLOCKED):
+            for gate in job.gates:
+                gate.counters.cancelled += 1
+        self.drop(now, job, reason, interrupt=interrupt)
+
+    def drop(self, now: float, job: Job, reason: object, *, interrupt: bool = True) -> None:
+        if job.task is not None:
+            self.reporter.tell("cancelled", job, now)
+            self._stop(job, reason, interrupt)
+            self.settle(now, job, CANCELLED, reason)
+
+    def fail(
+        self,
+        now: float,
+        job: Job,
+        error: BaseException | None,
+        outcome: Outcome | None = None,
+        *,
+        interrupt: bool = True,
+        is_logged: bool = False,
+    ) -> None:
+        if job.task is not None:
+            self.reporter.failed(job, error, outcome, now, is_logged)
+            if interrupt:
+                self._stop(job, error, True)
+            self.settle(now, job, RAISED, error, is_logged or job.terms.is_fired)
+
+    def refuse(self, now: float, job: Job, error: GaveUp) -> None:
+        """A gate has said that it is not worth waiting for."""
+        error.args = (f"{job.name()} was not sent{' again' if job.attempt else ''}: {error}",)
+        self.fail(now, job, error, is_logged=True)
+
+    def cancel_if_stream_stopped(self, now: float, job: Job) -> None:
+        """For a job that would have to start. A nested one takes its task along, which could not end well."""
+        outermost = job.outermost()
+        group = outermost.terms.group
+        if group is not None and group.stop_reason is not None:
+            self.cancel(now, outermost, group.stop_reason)
+            self.cancel(now, job, group.stop_reason)
+
+    def _stop(self, job: Job, reason: object, interrupt: bool) -> None:
+        """Ask the job's running work, if any, to stop."""
+        attempt = job.attempt
+        if attempt is not None and not attempt.is_over and attempt.stop_reason is None:
+            attempt.stop_reason = (reason,)
+            if interrupt:
+                attempt.runner.interrupt(attempt)
+            if attempt.signal is not None:
+                self.settle_latch(attempt.signal)
+
+    # Time limits
 
     def expire(self, now: float) -> None:
         """The alarm has rung. Only this ends timeouts and deadlines, so no caller runs their callbacks."""
         for action in self.expiries.due(now):
             action(now)
 
-    def _plan_short_cuts(self, now: float) -> None:
+    def _time_out(self, attempt: Attempt, now: float) -> None:
+        """A timeout is a failure like any other, so the user's rules look at it, outside the lock."""
+        job = attempt.job
+        attempt.timer = None
+        if job.state is RUNNING:
+            error = TaskTimeout(
+                f"{job.name()} ran for its timeout of {job.terms.timeout:g} s; "
+                "if it needs longer, raise timeout="
+            )
+            self.after_unlock.append(partial(self._classify_timeout, attempt, error))
+            job.state = states.TIME_OUT[job.state]
+            self._stop(job, error, True)
+
+    def miss_deadline(self, job: Job, now: float, why: str = "was not done by") -> None:
+        error = TaskTimeout(
+            f"{job.name()} {why} its deadline of {job.terms.deadline:g} s; "
+            "that includes all its waits, so raise deadline= or its priority"
+        )
+        attempt = job.attempt
+        if attempt is not None and not attempt.is_over and attempt.retry_in is None:
+            for gate in job.gates:
+                gate.counters.failed += 1
+            if not attempt.awaits_entry:
+                outcome = Outcome(Kind.FAILED, None, error, now - attempt.entered_at)
+                outcome.refused_by = self.refused_by_deadline(attempt)
+                self.admission.tell_limiters(now, attempt, outcome)
+        self.fail(now, job, error)
+
+    def refused_by_deadline(self, attempt: Attempt) -> list[object]:
+        """The limiters that take any failure for "too fast", and so a missed deadline too."""
+        limiters = (permit.limiter for permit in attempt.permits)
+        return [limiter for limiter in limiters if limiter.hears_refusals and limiter.on is None]
+
+    # The queue as a whole
+
+    def configure(self, rates: tuple[Limit, ...], cap: int | Limit | None) -> None:
+        self.gate.configure(rates, cap)
+        self.gate.look_again()
+
+    def cool(self, now: float, gate: LimitedGate, seconds: float, cause: Outcome | None = None) -> None:
+        """Let nothing pass a gate for so long."""
+        if added := gate.cool(now + seconds, now):
+            self.count_cooldown(gate, seconds, added, cause)
+
+    def count_cooldown(self, gate: LimitedGate, seconds: float, added: float, cause: Outcome | None) -> None:
+        for counters in (self.admission.around.totals, gate.counters):
+            counters.cooldowns += 1
+            counters.cooldown_total += added
+        self.reporter.cooling(gate.key, seconds, added, cause)
+
+    def change_state(self, now: float, trigger: Trigger | None) -> bool:
+        """Follow the table of `lifecycle.py`. Returns whether the state changed."""
+        lifecycle = self.lifecycle
         admission = self.admission
-        jobs = self.jobs
-        is_shut = not admission.is_open or now < admission.tasks.cooldown_until
-        is_waited_for = jobs.blocked or admission.requests.waiting or jobs.stalls.last_added
-        if is_shut or is_waited_for or admission.loans.shared or self.reporter.listeners:
-            self.plain_until = -NEVER
-        else:
-            self.plain_until = self.wake_at if self.wake_at < self.next_look else self.next_look
-        self.takes_any_request = self.lifecycle.state is OPEN
-        self.takes_any_job = self.takes_any_request and jobs.max_size is None
+        before = lifecycle.state
+        lifecycle.state = state = TRANSITIONS[before].get(trigger, before)  # type: ignore[arg-type]
+        admission.around.is_counting = state not in FINAL
+        self.takes_any_job = state is OPEN and self.max_size is None
+        may_start = state not in HALTED and state not in FINAL
+        if not may_start and admission.paused_at == NEVER:
+            admission.paused_at = now
+            for gate in self.all_gates():
+                for limiter in gate.limiters:
+                    limiter.pause()
+        elif may_start and admission.paused_at < NEVER:
+            self.resume(now, admission.paused_at)
+        return state is not before
 
-    def _bound_waits(self, now: float) -> None:
-        newly_shut = self.admission.board.newly_shut
-        while newly_shut:
-            gate, _ = newly_shut.popitem()
-            ends_a_deadline = self.expiries.earliest <= gate.cooldown_until
-            if self.requests.has_bounded_waits or (self.jobs.has_bounded_waits and ends_a_deadline):
-                for ticket in self.admission.waiting_tickets(gate if isinstance(gate, KeyGate) else None):
-                    self.owner_of(ticket).bound_wait(now, ticket)
+    def resume(self, now: float, paused_at: float) -> None:
+        self.admission.paused_at = NEVER
+        self.admission.backoffs.postpone(now - paused_at)
+        for gate in self.all_gates():
+            gate.look_again()
 
-    def _note_idle(self, now: float) -> None:
-        """Nobody waits for open responses, which may be read later. A queue that has ended lets them go."""
-        granted = list(self.admission.granted)
-        if any(grant.ticket.task is not None or grant.stop_reason for grant in granted):
-            return
-        for grant in granted if self.lifecycle.state in ENDED else ():
-            self.admission.release(now, grant, False)
-        for waiter in list(self.idle_waiters):
-            self.jobs.settle_latch(waiter)
-        self.idle_waiters.clear()
+    def _fail_queue(self, now: float, error: BaseException) -> None:
+        """A limiter cannot go on, so the tasks fail. Functions that are running are left to finish."""
+        self.admission.around.error = None
+        if self.change_state(now, "fail"):
+            self.lifecycle.failure = error
+            self.lifecycle.failure_traceback = error.__traceback__
+            self.reporter.queue_failed(error)
+            for job in self.unsettled():
+                self.fail(now, job, error, interrupt=False, is_logged=True)
+            for waiter, hears_failure in self.idle_waiters.items():
+                if hears_failure:
+                    self.settle_latch(waiter, RAISED, error)
 
-    def _fail_queue(self, now: float) -> None:
-        """A limiter cannot go on, so the tasks fail. Callables that are running are left to finish."""
-        board = self.admission.board
-        error = board.error
-        board.error = None
-        if error is None or not self.lifecycle.change(now, "fail"):
-            return
-        self.lifecycle.failure = error
-        self.lifecycle.failure_traceback = error.__traceback__
-        self.reporter.queue_failed(error)
-        for ticket in self.unsettled():
-            self.owner_of(ticket).fail(now, ticket, error, interrupt=False, is_logged=True)
-        for waiter, hears_failure in self.idle_waiters.items():
-            if hears_failure:
-                self.jobs.settle_latch(waiter, RAISED, error)
+    def is_idle(self, now: float) -> bool:
+        return not (self.admission.attempts or self.admission.waiting)
 
-    # For tickets of either kind
+    def all_gates(self) -> list[LimitedGate]:
+        return [self.gate, *self.keys.gates.values()]
 
-    def owner_of(self, ticket: Ticket) -> TicketOwner[Any]:
-        return self.requests if ticket.is_request else self.jobs
+    def waiting_jobs(self) -> list[Job]:
+        """In the order in which they lined up."""
+        return sorted(self.admission.waiting_jobs(), key=lambda job: job.number)
 
-    def cancel(self, now: float, ticket: Ticket, reason: object) -> None:
-        self.owner_of(ticket).cancel(now, ticket, reason)
+    def unsettled(self) -> list[Job]:
+        running = [attempt.job for attempt in self.admission.attempts if attempt.job.task is not None]
+        return [*self.blocked, *running, *self.waiting_jobs()]
 
-    @property
-    def waiting(self) -> int:
-        """Tickets that are in a line, parked at a gate, or backing off."""
-        return self.admission.tasks.waiting + self.admission.requests.waiting
+    def reason_to_stop(self, now: float, group: Group, has_untried: bool) -> GaveUp | None:
+        """A task of a stream has failed. A subclass may know that all its further tasks would fail too."""
+        return None
 
-    @property
-    def running(self) -> int:
-        """The slots in use."""
-        return self.admission.tasks.running + self.admission.requests.running
-
-    def unsettled(self) -> list[Ticket]:
-        running = [grant.ticket for grant in self.admission.granted if grant.ticket.task is not None]
-        return [*self.jobs.blocked, *running, *self.admission.waiting_tickets()]
-
-    def attempts(self) -> list[Attempt]:
-        return [grant for grant in self.admission.granted if isinstance(grant, Attempt)]
+    def watch(self, now: float) -> None:
+        """Called every few seconds while there is work. Nothing else would log that a given limit binds."""
+        if self.admission.waiting and (stats := self.snapshots.of_queue(now)).limited_by:
+            self.reporter.limited(stats, self.snapshots.describe_limit(stats), now)

@@ -1,14 +1,14 @@
 """The states of a job, and every move between them.
 
-1. `jobs.py` and `short_cut.py` move a job, and only by these tables. Any other move raises. After Ctrl-C,
+1. `scheduler.py` moves a job, and only by these tables. Any other move raises. After Ctrl-C,
    `repair.py` sets the state afresh.
 2. A job's task is settled exactly once, by the move `SETTLE`.
 3. A job holds a slot from `START` until its callable has really ended. That may be long after its
    task was cancelled or timed out, because a thread cannot be stopped.
 
-    NEW -> (BLOCKED) -> WAITING -> STARTING -> RUNNING -> SETTLED -> DONE
-                           ^                      |
-                           +------ RETRYING <-----+
+    NEW -> (BLOCKED) -> (WAITING) -> STARTING -> RUNNING -> SETTLED -> DONE
+                            ^                       |
+                            +------ RETRYING <------+
 """
 
 from enum import IntEnum, auto
@@ -18,7 +18,7 @@ from typing import Final
 class JobState(IntEnum):
     NEW = auto()
     BLOCKED = auto()  # Its `put` waits for room in the queue.
-    WAITING = auto()  # Admission has it: in a line, parked at a gate, or backing off.
+    WAITING = auto()  # It is in a line, or waits out the delay before a retry.
     # These six hold a slot.
     STARTING = auto()  # On its way to a thread or a loop.
     RUNNING = auto()
@@ -41,12 +41,13 @@ RETRYING = JobState.RETRYING
 SETTLED = JobState.SETTLED
 DONE = JobState.DONE
 
+TIMING_OUT = (TIMED_OUT, TIMED_OUT_AND_ENDED)
 HOLDING_A_SLOT = frozenset([STARTING, RUNNING, TIMED_OUT, TIMED_OUT_AND_ENDED, RETRYING, SETTLED])
 
 # Each move maps the states that it is legal in to the state that it leads to.
 BLOCK = {NEW: BLOCKED}
 LINE_UP = dict.fromkeys([NEW, BLOCKED], WAITING)
-START = {WAITING: STARTING}
+START = dict.fromkeys([NEW, WAITING], STARTING)
 ENTER = {STARTING: RUNNING}
 TIME_OUT = {RUNNING: TIMED_OUT}
 END_LATE = dict.fromkeys([TIMED_OUT, TIMED_OUT_AND_ENDED], TIMED_OUT_AND_ENDED)

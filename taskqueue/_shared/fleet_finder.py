@@ -3,18 +3,18 @@
 The store collects the reports, and keeps what that process last found for all to go by.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from .._limits.finder import Finder
-from .._limits.interface import ONE_START, Cost, Found, Permit
+from .._limits.interface import ONE_START, Cost, Permit
 from .._time.clock import NEVER
 from .._values.outcome import Kind, Outcome
 
 STARTED = "started"
 REFUNDED = "refunded"
 UNKNOWN = "unknown"  # Its end says nothing about the server.
+_VAGUE = 503
 _MOST_UNDER_WAY = 10_000  # A process that is killed never reports its ends.
 
 
@@ -24,20 +24,19 @@ class Pace(NamedTuple):
     limit: float
 
 
-@dataclass
 class _OneStart:
-    cost: Cost
+    cost: Cost = ONE_START
     priority = 0.0
-    is_call = False
+    is_block = False
     is_borrowing = False
-    is_probe = False
-    expects_refund = False
-    key = None
+    key: Hashable = None
     parent = None
 
 
 class _Nobody:
     """Each process tells its own queue of a change, when it reads that from the store."""
+
+    in_line = NEVER  # The reports do not say, so a backlog is assumed.
 
     def rate_changed(
         self, old: float, new: float, period: float, hook: Callable[[Any], object] | None
@@ -47,28 +46,33 @@ class _Nobody:
 
 def report_of(start: str, outcome: Outcome | None, duration: float, is_refused: bool) -> list[Any]:
     """`start` is the store's time for it."""
-    if outcome is None:
+    if outcome is None or outcome.doubt:
         return [start, UNKNOWN]
-    return [start, outcome.kind.name, duration, is_refused, outcome.wait or 0, outcome.status or 0]
+    return [start, outcome.kind.name, duration, is_refused, outcome.wait or 0, _grade_of(outcome)]
+
+
+def _grade_of(outcome: Outcome) -> int:
+    """Stored reports have an HTTP status here. The finder asks only if there is one, and if it is 503."""
+    return _VAGUE if outcome.is_vague else int(outcome.is_answered)
 
 
 class FleetFinder:
     def __init__(self, most: float, known: Pace) -> None:
         nobody: Any = _Nobody()
-        self._finder = Finder(nobody, most, None)
-        self._finder.recall(Found(known.rate, known.limit, NEVER))
+        self._finder = Finder(nobody, most, finds_cap=False)
+        self._finder.recall(known.rate, known.limit)
         self._under_way: dict[str, Permit] = {}
 
     def pace(self) -> Pace:
-        found = self._finder.status().found
-        assert found is not None and found.rate is not None
-        return Pace(found.rate, self._finder.gap, found.rate_limit)
+        estimator = self._finder.pace
+        assert estimator is not None
+        return Pace(estimator.rate, estimator.gap, estimator.limit)
 
     def hear(self, start: str, what: str, *details: Any) -> None:
         finder = self._finder
         at = float(start)
         if what == STARTED:
-            self._under_way[start] = finder.take(_OneStart(ONE_START), at)
+            self._under_way[start] = finder.take(_OneStart(), at)
             if len(self._under_way) > _MOST_UNDER_WAY:
                 self.hear(next(iter(self._under_way)), UNKNOWN)
         elif (permit := self._under_way.pop(start, None)) is not None:
@@ -79,7 +83,9 @@ class FleetFinder:
             finder.release(permit, at)
 
     def _outcome_of(self, kind: str, duration: float, is_refused: bool, wait: float, status: int) -> Outcome:
-        refused_by = [self._finder] if is_refused else []
-        return Outcome(
-            Kind[kind], duration=duration, refused_by=refused_by, wait=wait or None, status=status or None
-        )
+        outcome = Outcome(Kind[kind], duration=duration)
+        outcome.refused_by = [self._finder] if is_refused else []
+        outcome.wait = wait or None
+        outcome.is_answered = status > 0
+        outcome.is_vague = status == _VAGUE
+        return outcome

@@ -22,6 +22,7 @@ class Leases(Limiter):
     """
 
     reason = "concurrency"
+    is_remote = True
 
     def __init__(self, count: int, owner: OwningGate, link: Callable[[LinkedLimiter], Link]) -> None:
         self.slots = count

@@ -26,6 +26,7 @@ _CLASSES = Classes()
 class _Shared(Limit):
     is_remote = True
     _is_for_each_key = False
+    _is_second_count = False
 
     def __init__(self, store: Store, name: str) -> None:
         self._name = checks.text("name", name)
@@ -35,6 +36,11 @@ class _Shared(Limit):
         twin = copy(self)
         twin._is_for_each_key = True
         return twin
+
+    def second_count(self) -> Limit | None:
+        twin = copy(self)
+        twin._is_second_count = True
+        return None if self.is_found_for_all else twin
 
     def check_key(self, key: Hashable) -> None:
         _digest_of(key)
@@ -85,13 +91,13 @@ class SharedRateBase(_Shared):
         if sum(isinstance(other._rate, AutoRate) for other in shared) > 1:
             raise ValueError(f"rate must have at most one shared limit that is automatic, not {shared}")
 
-    def limiter(self, owner: OwningGate, together: tuple[Limit, ...]) -> Limiter | None:
+    def limiters(self, owner: OwningGate, together: tuple[Limit, ...]) -> list[Limiter]:
         shared = [limit for limit in together if isinstance(limit, SharedRateBase)]
         if shared[0] is not self:
-            return None
-        keys = [key_of(limit._name_for(owner), limit._rate) for limit in shared]
+            return []  # The first of them counts for all.
+        keys = [key_of(limit._name_for(owner), limit._rate, limit._is_second_count) for limit in shared]
         rates = {limit._name: limit._rate for limit in shared}
-        return SharedRateLimiter(rates, owner, partial(self._link, "rate", keys, "", owner))
+        return [SharedRateLimiter(rates, owner, partial(self._link, "rate", keys, "", owner))]
 
 
 class SharedConcurrencyBase(_Shared):
@@ -100,17 +106,12 @@ class SharedConcurrencyBase(_Shared):
     def __init__(self, count: int, store: Store, name: str) -> None:
         self._count = checks.count("count", count)
         super().__init__(store, name)
-        self._counted = "tasks"
 
-    def for_requests(self) -> Limit:
-        twin = copy(self)
-        twin._counted = "requests"
-        return twin
-
-    def limiter(self, owner: OwningGate, together: tuple[Limit, ...]) -> Limiter:
-        key = f"taskqueue:{self._counted}:v1:{self._name_for(owner)}"
-        channel = f"taskqueue:{self._counted}:v1:{self._name}:"
-        return Leases(self._count, owner, partial(self._link, "concurrency", [key], channel, owner))
+    def limiters(self, owner: OwningGate, together: tuple[Limit, ...]) -> list[Limiter]:
+        counted = "requests" if self._is_second_count else "tasks"
+        key = f"taskqueue:{counted}:v1:{self._name_for(owner)}"
+        channel = f"taskqueue:{counted}:v1:{self._name}:"
+        return [Leases(self._count, owner, partial(self._link, "concurrency", [key], channel, owner))]
 
 
 def _digest_of(key: Hashable) -> str:

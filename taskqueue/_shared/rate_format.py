@@ -35,8 +35,10 @@ class Answer(NamedTuple):
     starts: list[tuple[str, tuple[int, ...]]]  # For each reservation: its time and entries.
 
 
-def key_of(name: str, rate: Rate | AutoRate) -> str:
-    return f"taskqueue:auto:v1:{name}" if isinstance(rate, AutoRate) else f"taskqueue:v1:{name}"
+def key_of(name: str, rate: Rate | AutoRate, counts_requests: bool) -> str:
+    if isinstance(rate, AutoRate):
+        return f"taskqueue:auto:v1:{name}"
+    return f"taskqueue:sent:v1:{name}" if counts_requests else f"taskqueue:v1:{name}"
 
 
 def describe(rate: Rate | AutoRate) -> dict[str, Any]:

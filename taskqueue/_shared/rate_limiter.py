@@ -7,9 +7,9 @@ from threading import Thread
 from typing import Any, NamedTuple
 
 from .._limits.automatic import AutoRate
-from .._limits.finder_rate import FIRST_RATE, HIGHEST_RATE
 from .._limits.fixed import Rate
 from .._limits.interface import CATCH_UP, Cost, Demand, Limiter, OwningGate, Permit, Status
+from .._limits.rate_estimator import FIRST_RATE, HIGHEST_RATE
 from .._time.clock import NEVER
 from .._values.outcome import Outcome
 from .fleet_finder import REFUNDED, FleetFinder, Pace, report_of
@@ -45,6 +45,8 @@ class _Need(NamedTuple):
 
 class SharedRateLimiter(Limiter):
     """Answers "later" and asks the server, which reserves a start or says when to ask again."""
+
+    is_remote = True
 
     def __init__(
         self, rates: dict[str, Rate | AutoRate], owner: OwningGate, link: Callable[[LinkedLimiter], Link]
@@ -95,7 +97,7 @@ class SharedRateLimiter(Limiter):
         )
 
     def ready_at(self, demand: Demand, now: float) -> float:
-        need = _Need(demand.priority, demand.is_call, self._amounts(demand.cost))
+        need = _Need(demand.priority, demand.is_block, self._amounts(demand.cost))
         if self._need is None or need[:2] >= self._need[:2]:  # Among equals, work that has begun goes first.
             self._need = need
         if self._drop_expired(now):
@@ -110,7 +112,8 @@ class SharedRateLimiter(Limiter):
     def take(self, demand: Demand, now: float) -> Permit:
         reservation = self._reserved.popleft()
         amounts = self._amounts(demand.cost)
-        permit = Permit(self, 1, reservation.expires, max(self._span(amounts), CATCH_UP / _MOST_UNENTERED))
+        permit = Permit(self, 1, reservation.expires)
+        permit.spacing = max(self._span(amounts), CATCH_UP / _MOST_UNENTERED)
         permit.mark = reservation
         self._charge(permit, amounts)
         self._need = None
@@ -142,6 +145,13 @@ class SharedRateLimiter(Limiter):
         self._charge(permit, tuple(old if rate.unit else 0 for rate, old in charged))
         self._refunds += 1
         self._report([permit.mark.start, REFUNDED])
+
+    def charge(self, now: float) -> None:
+        for limit, rate in enumerate(self._rates.values()):
+            if rate.unit is None:
+                self._corrections.append({"limit": limit + 1, "debt": 1})
+        self._used_at = now
+        self._link.call_in(0)
 
     def finish(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
         is_refused = outcome is not None and self in outcome.refused_by

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from typing_extensions import Self
 
-from .._api.task import Task
+from .._engine.task import Task
 from .._support.compat import running_loop
 from .._support.wakeup import set_unless_done
 from .buffer import Buffer
@@ -30,7 +30,7 @@ class AsyncStream(Generic[Item, T]):
     def __init__(self, settings: StreamSettings, items: Iterable[Item] | AsyncIterable[Item]) -> None:
         self._queue = settings.queue
         self._wakeup = _AsyncWakeup()
-        self._buffer: Buffer[Item, T] = Buffer(settings, items, self._wakeup.ring)
+        self._buffer: Buffer[Item, T] = Buffer(settings, self._wakeup.ring)
         self._reader = _Reader(self._buffer, items)
         if settings.progress is not None:
             settings.progress.start()

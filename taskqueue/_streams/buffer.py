@@ -13,11 +13,11 @@ from concurrent.futures import Future
 from contextvars import copy_context
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from .._admission.ticket import Group
-from .._api.task import Latch, Task
-from .._scheduling import controls, snapshot
+from .._engine.task import Latch, Task
+from .._scheduling import controls
 from .._scheduling.job import EMPTY_CONTEXT, NO_KEYWORDS, Job
 from .._scheduling.states import NEW, RAISED, RETURNED
+from .._scheduling.terms import Group
 from .._support.log import logger, name_of
 from .._values.errors import GaveUp
 from .journal.journal import Entry
@@ -52,7 +52,7 @@ class _StreamTask(Task[T]):
 class Buffer(Generic[Item, T]):
     """The items that a stream has read and not yet yielded."""
 
-    def __init__(self, settings: StreamSettings, source: object, wake: Callable[[], None]) -> None:
+    def __init__(self, settings: StreamSettings, wake: Callable[[], None]) -> None:
         engine = settings.engine
         options = settings.options
         self.engine = engine
@@ -61,9 +61,8 @@ class Buffer(Generic[Item, T]):
         self.is_closed = False
         self.error: BaseException | None = None  # What stopped the stream. It is raised last.
         self.wake = wake
-        self._group = group = Group(source, self._store if self.journal else None, wake)
-        group.can_read_on = self._can_read_on
-        self._options = options.with_fixed({"group": group})
+        self._group = group = Group(self._store if self.journal else None, wake, self._can_read_on)
+        self._options = options.with_fixed(group=group)
         self._fn = settings.fn
         self._is_on_loop = settings.is_on_loop
         self._is_ordered = settings.is_ordered
@@ -204,10 +203,12 @@ class Buffer(Generic[Item, T]):
 
     def _task_settled(self, task: Task[T]) -> None:
         """Under the queue's lock."""
-        if task._status == RAISED and self.error is None and self.engine.settings.patience:
+        if task._status == RAISED and self.error is None:
             engine = self.engine
             has_untried = self.is_reading or not has_run(task)
-            if error := snapshot.given_up(engine.settings.clock.now(), self._group, has_untried):
+            if error := engine.scheduler.reason_to_stop(
+                engine.settings.clock.now(), self._group, has_untried
+            ):
                 self._give_up(error)
         if self._progress is not None and not _was_stopped(task):
             self._progress.count("succeeded" if task._status == RETURNED else "failed")
@@ -302,7 +303,7 @@ class Buffer(Generic[Item, T]):
         self.engine.lock.run(controls.stop_stream, self.engine.scheduler, self._group, _STOPPED)
 
     def stop_for_ctrl_c(self, interrupt: KeyboardInterrupt) -> None:
-        self._group.lets_requests_finish = True
+        self._group.lets_started_finish = True
         self.stop_starting(interrupt)
         self.engine.waits.note_ctrl_c()
         if running := sum(task.running() for task in self._tasks):
@@ -346,7 +347,6 @@ class Buffer(Generic[Item, T]):
         self._entries = {}
         self._in_turn.clear()
         self._read_ahead.clear()
-        group.source = None
         group.store = None
         group.can_read_on = bool
         if self.journal is not None:

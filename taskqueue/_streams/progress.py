@@ -8,9 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal
 
-from .._admission.reporter import describe_rate
 from .._engine.engine import Engine
-from .._scheduling.snapshot import describe_limit, queue_rate
+from .._scheduling.reporter import describe_rate
 from .._support.compat import Thread, start_thread
 from .._values.stats import Stats
 
@@ -126,10 +125,10 @@ class Progress:
     def _limit(self, stats: Stats) -> str:
         """Under the queue's lock."""
         if stats.limited_by is not None:
-            return describe_limit(self._engine.scheduler, stats)
+            return self._engine.scheduler.snapshots.describe_limit(stats)
         if stats.cooldown_remaining:
             return f"cooldown {stats.cooldown_remaining:.0f}s"
-        rate, period = queue_rate(self._engine.scheduler)
+        rate, period = self._engine.scheduler.snapshots.rate()
         return f"limit {describe_rate(rate, period)}" if rate else ""
 
 

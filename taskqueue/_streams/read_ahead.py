@@ -12,9 +12,9 @@ from collections import deque
 from collections.abc import Hashable
 from typing import Generic, TypeVar
 
-from .._admission.ticket import Group
-from .._api.options import Options
+from .._engine.options import Options
 from .._scheduling.scheduler import Scheduler
+from .._scheduling.terms import Group
 from .._time.clock import NEVER
 
 T = TypeVar("T")
@@ -34,7 +34,8 @@ class ReadAhead(Generic[T]):
         self.aside_count = 0
         self.due_keys: dict[Hashable, None] = {}  # Those that may take an item that was set aside.
         self._aside: dict[Hashable, deque[T]] = {}
-        self._lane = scheduler.admission.tasks
+        self._gate = scheduler.gate
+        self._keys = scheduler.keys
         self._group = group
         self._buffersize = buffersize
         self._is_ordered = is_ordered
@@ -52,7 +53,7 @@ class ReadAhead(Generic[T]):
         """
         if self._buffersize is not None:
             return self._buffersize - given
-        window = self._window() + self._group.look_ahead + self._group.suspects
+        window = self._window() + self._group.look_ahead
         held_back = self._group.held_back
         if held_back and self._has_one_key:
             held_back = min(held_back, self._most_held_back(self._key))
@@ -94,7 +95,7 @@ class ReadAhead(Generic[T]):
         self.aside_count = 0
 
     def _window(self) -> int:
-        slots = self._lane.slots
+        slots = self._gate.slots
         window = _WIDE if slots == NEVER else 2 * int(slots) + _SPARE
         return window if window > self._least_window else self._least_window
 
@@ -103,7 +104,7 @@ class ReadAhead(Generic[T]):
         return held_back > 0 and held_back >= self._most_held_back(key)
 
     def _most_held_back(self, key: Hashable) -> int:
-        gate = self._lane.keys.gates.get(key)
-        if gate is None or not gate.parked:
+        gate = self._keys.gates.get(key)
+        if gate is None or not any(waitlist.heap for waitlist in gate.waitlists()):
             return _WIDE  # They only back off, and the key's next item could start at once.
         return int(max(self._least_window, min(self._window(), 2 * gate.slots))) + self._group.look_ahead

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from .._api.options import Options
 from .._engine.engine import Engine
+from .._engine.options import Options
 from .._support import checks
 from .journal.changes import IfChanged
 from .journal.journal import Codec, Journal

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from typing_extensions import Self
 
-from .._api.task import Task
+from .._engine.task import Task
 from .._support.wakeup import Wakeup
 from .buffer import Buffer
 from .ctrl_c import PostponedCtrlC, interrupt_when_freed
@@ -84,7 +84,7 @@ class _Reader(Generic[Item, T]):
         self._wakeup = Wakeup()
         if settings.journal is not None:
             settings.journal.open()
-        self._buffer: Buffer[Item, T] = Buffer(settings, items, self._wakeup.ring)
+        self._buffer: Buffer[Item, T] = Buffer(settings, self._wakeup.ring)
         if settings.progress is not None:
             settings.progress.start()
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from .._api.task import Task
+from .._engine.task import Task
 from .._values.errors import GaveUp
 
 

@@ -75,6 +75,18 @@ def hook(name: str, value: object, *, optional: bool = True) -> None:
         raise TypeError(f"{name} must be a plain function (it is called, never awaited), not {value!r}")
 
 
+def error_rule(name: str, value: object, argument: str) -> None:
+    """For an argument that says which errors are meant. `argument` is what a function for that is given."""
+    if value is None or (callable(value) and not isinstance(value, type) and not is_async(value)):
+        return
+    classes = value if isinstance(value, tuple) else (value,)
+    if not all(isinstance(cls, type) and issubclass(cls, BaseException) for cls in classes):
+        raise TypeError(
+            f"{name} must be an exception class, a tuple of them, or a plain function of {argument}, "
+            f"not {value!r}"
+        )
+
+
 def task_function(fn: object) -> None:
     if callable(fn):
         return

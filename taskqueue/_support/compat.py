@@ -89,7 +89,7 @@ def holding(lock: Any, action: Callable[..., T], *args: object) -> T:
 # So the lock's holder must wait neither for a new thread's first steps nor for a lock of `threading`'s.
 
 LINGER = 1.0  # How long a thread with nothing to do waits for more before it ends.
-_REGISTRY_PATIENCE = 0.05
+_REGISTRY_TIMEOUT = 0.05
 _RLOCK = _thread.RLock
 
 
@@ -148,7 +148,7 @@ def start_thread(name: str, target: Callable[[], None], *, daemon: bool) -> Thre
     if type(registry) is not _RLOCK:
         registry = _RLOCK()  # gevent's cannot be taken twice, and is never held across a switch.
     try:
-        if registry.acquire(timeout=_REGISTRY_PATIENCE):
+        if registry.acquire(timeout=_REGISTRY_TIMEOUT):
             contextvars.Context().run(thread.start)  # Free-threaded builds pass the context on.
         else:
             _thread.start_new_thread(thread.start_patiently, (target,))

@@ -1,9 +1,24 @@
 import logging
+import re
+import traceback
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 logger = logging.getLogger("taskqueue")
+
+_URL = r"""\b(\w{1,20}://)(?:[^\s/]*@)?([\w.:\[\]-]*)[^\s'"]*"""
+_PATH_WITH_QUERY = r"""(?<![^\s'"])/[^\s'"?]*\?[^\s'"]*=[^\s'"]*"""
+
+
+def log_failure(message: str, error: BaseException | None) -> None:
+    """Log an error with its traceback. Of the URLs that clients quote, only the site is shown."""
+    text = "".join(traceback.format_exception(error))
+    safe = re.sub(_PATH_WITH_QUERY, "/...", re.sub(_URL, r"\1\2/...", text))
+    if safe == text:
+        logger.error("%s", message, exc_info=error)
+    else:
+        logger.error("%s\n%s", message, safe.rstrip())
 
 
 def name_of(fn: object) -> str:

@@ -3,7 +3,7 @@
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
@@ -21,9 +21,6 @@ class Sleeper(Protocol):
 
     def ring(self, *, inline: bool) -> None:
         """Do what is due. The user code that results runs on this thread only if `inline`."""
-
-    def activity(self, skipped_loop: object) -> list[tuple[Hashable, int | None]]:
-        """All that is under way other than on that loop, each with the id of its thread, if known."""
 
 
 class Alarm(Protocol):

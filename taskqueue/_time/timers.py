@@ -27,8 +27,8 @@ class Timers(Generic[T]):
         heappush(self._heap, timer)
         return timer
 
-    def cancel(self, timer: Timer) -> None:
-        if timer[2] is not None:
+    def cancel(self, timer: Timer | None) -> None:
+        if timer is not None and timer[2] is not None:
             timer[2] = None
             self._blanks += 1
             if 2 * self._blanks > len(self._heap):

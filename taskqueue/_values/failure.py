@@ -2,7 +2,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from .._support.checks import is_async
+from .._support import checks
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,7 @@ On: TypeAlias = type[BaseException] | tuple[type[BaseException], ...] | Callable
 
 
 def check_on(on: object) -> None:
-    if on is None or (callable(on) and not isinstance(on, type) and not is_async(on)):
-        return
-    classes = on if isinstance(on, tuple) else (on,)
-    if not all(isinstance(cls, type) and issubclass(cls, BaseException) for cls in classes):
-        raise TypeError(
-            f"on must be an exception class, a tuple of them, or a plain function of a Failure, not {on!r}"
-        )
+    checks.error_rule("on", on, "a Failure")
 
 
 def ask(on: On, failure: Failure) -> object:

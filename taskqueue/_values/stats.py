@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 from enum import Enum
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 Reason: TypeAlias = Literal["concurrency", "rate", "cooldown", "outage", "backoff", "key", "paused"]
 
@@ -17,6 +17,20 @@ class State(str, Enum):
 
     def __str__(self) -> str:
         return self.value
+
+
+class Counters:
+    """The running counts of a queue or a key, under the names that they have in `Stats`."""
+
+    def __init__(self) -> None:
+        self.started = self.succeeded = self.failed = self.throttled = self.retried = self.cancelled = 0
+        self.rate_increases = self.rate_decreases = self.cooldowns = 0
+        self.cooldown_total = 0.0
+
+    def of_limits(self) -> dict[str, Any]:
+        """The counts that are about limits, and not about attempts."""
+        names = ("rate_increases", "rate_decreases", "cooldowns", "cooldown_total")
+        return {name: getattr(self, name) for name in names}
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from .._support.log import logger
 from ._imports import when_imported
-from ._request import Attachment, Queue
-from ._wanted import CLIENTS_FIELD, Pattern, add_host, drop_those_gone
+from ._request import Attachment
+from ._wanted import CLIENTS_FIELD, Pattern, add_host, drop_those_gone, others_with
 
 # The module that a library's classes are in, and the file of `_clients` that wraps them.
 _LIBRARIES = {
@@ -35,13 +36,15 @@ _CLIENTS = {
     ("requests", "Session"): ("requests", "urllib3"),
     ("aiohttp", "ClientSession"): ("aiohttp",),
 }
+_left_alone: set[str] = set()  # The libraries that the log has warned of.
 
 
-def attach(queue: Queue, target: object, key: Callable[[Any], Hashable] | None) -> None:
+def attach(queue: Any, target: object, key: Callable[[Any], Hashable] | None) -> None:
     if isinstance(target, str):
         pattern = Pattern(target)
         _wrap(*_LIBRARIES)
         queue._engine.after_winding_up.add(drop_those_gone)
+        _warn_of_lost_limits(queue, pattern)
         add_host(pattern, Attachment(queue, key))
         return
     for client in (target, getattr(target, "_client", None)):  # An SDK's client holds the real one.
@@ -58,7 +61,21 @@ def attach(queue: Queue, target: object, key: Callable[[Any], Hashable] | None) 
     )
 
 
-def _attach_client(queue: Queue, client: Any, package: str, key: Callable[[Any], Hashable] | None) -> None:
+def _warn_of_lost_limits(queue: Any, pattern: Pattern) -> None:
+    for other in {
+        it.queue for it in others_with(pattern) if isinstance(it, Attachment) and not it.has_ended()
+    }:
+        settings = other._engine.settings
+        limits = (*settings.rates, settings.cap)
+        has_given_limit = settings.per_key or any(
+            it and not getattr(it, "is_automatic", False) for it in limits
+        )
+        if other is not queue and has_given_limit:
+            message = "%r has attached %s, so the limits that %r was given no longer hold there"
+            logger.warning(message, queue.name, pattern.name + pattern.port, other.name)
+
+
+def _attach_client(queue: Any, client: Any, package: str, key: Callable[[Any], Hashable] | None) -> None:
     attachment = vars(client).get(CLIENTS_FIELD)
     if package == "requests":
         _file("requests").attach(client)
@@ -66,13 +83,26 @@ def _attach_client(queue: Queue, client: Any, package: str, key: Callable[[Any],
         vars(client)[CLIENTS_FIELD] = Attachment(queue, key)
 
 
+def wrap_all() -> None:
+    """Wrap each library now, or else when it is imported. One that cannot be wrapped is left alone."""
+    for library, file in _LIBRARIES.items():
+        when_imported(library, partial(_wrap_module, file))
+
+
 def _wrap(*libraries: str) -> None:
+    """For `attach`, which must not pretend to carry the requests of a library that it cannot wrap."""
     for library in libraries:
-        when_imported(library, partial(_wrap_module, _LIBRARIES[library]))
+        if library in sys.modules:
+            _file(_LIBRARIES[library]).wrap(sys.modules[library])
 
 
 def _wrap_module(file: str, module: ModuleType) -> None:
-    _file(file).wrap(module)
+    try:
+        _file(file).wrap(module)
+    except (RuntimeError, ImportError, AttributeError) as error:
+        if module.__name__ not in _left_alone:
+            _left_alone.add(module.__name__)
+            logger.warning("the requests of %s are not carried: %s", module.__name__, error)
 
 
 def _file(name: str) -> ModuleType:

@@ -1,11 +1,12 @@
-"""Turning what a call returned or raised into an `Outcome`, and the public questions about a failure."""
+"""Turning what a call returned or raised into an `CallOutcome`, and the public questions about a failure."""
 
 from collections.abc import Callable
 
+from .._servers.outcome import CallOutcome
 from .._support.log import logger
 from .._values.errors import TaskFailed
 from .._values.failure import Failure
-from .._values.outcome import Kind, Outcome
+from .._values.outcome import Kind
 from ._connection import FINAL, Meaning, meaning_of
 from ._quotas import stated_quotas
 from ._refusals import REFUSED, behind_gateway, is_global, judge, refusal_wait
@@ -75,7 +76,7 @@ def result_in(value: object, error: BaseException | None) -> object:
     return result
 
 
-def result_of(outcome: Outcome) -> object:
+def result_of(outcome: CallOutcome) -> object:
     return result_in(outcome.value, outcome.error if outcome.value is None else None)
 
 
@@ -95,9 +96,9 @@ def _refusal_behind(error: BaseException) -> BaseException | None:
 
 def read_outcome(
     value: object, error: BaseException | None, idempotent: bool | None, own_rule: OwnRule | None = None
-) -> Outcome:
+) -> CallOutcome:
     """It never raises: what cannot be read is an ordinary result, or an error of the task's own."""
-    outcome = Outcome(Kind.SUCCEEDED if error is None else Kind.FAILED, value, error)
+    outcome = CallOutcome(Kind.SUCCEEDED if error is None else Kind.FAILED, value, error)
     try:
         result = result_in(value, error)
         fill_in(outcome, result, read_reply(result), route_of(result), idempotent, own_rule)
@@ -107,7 +108,7 @@ def read_outcome(
 
 
 def fill_in(
-    outcome: Outcome,
+    outcome: CallOutcome,
     result: object,
     reply: Reply | None,
     route: Route,
@@ -121,6 +122,7 @@ def fill_in(
     if reply is not None:
         reply = behind_gateway(reply) if route.method == "POST" else reply
         outcome.status = reply.status
+        outcome.is_answered = True
         outcome.quotas = stated_quotas(reply.headers)
         meaning, outcome.wait = judge(reply, outcome.quotas, route.host)
         outcome.is_global = meaning is not None and is_global(reply)
@@ -138,11 +140,14 @@ def fill_in(
             outcome.wait = named if wait is None else max(wait, outcome.wait or 0.0)
     if meaning is not None:
         outcome.kind = meaning.kind
+        outcome.is_vague = outcome.status == 503 and not outcome.wait
         is_safe = route.is_idempotent if idempotent is None else idempotent
-        outcome.is_repeatable = meaning.may_pass and (is_safe or not (meaning.may_be_done or route.answered))
+        outcome.is_repeatable = meaning.may_pass and (
+            is_safe or not (meaning.may_be_done or route.was_answered)
+        )
 
 
-def _read_failure(failure: object, idempotent: bool | None) -> Outcome:
+def _read_failure(failure: object, idempotent: bool | None) -> CallOutcome:
     if isinstance(failure, Failure):
         return read_outcome(failure.value, failure.error, idempotent)
     if isinstance(failure, BaseException):

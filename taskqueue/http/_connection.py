@@ -132,6 +132,14 @@ def meaning_of(error: BaseException) -> Meaning:
     return meaning
 
 
+def is_bare(error: BaseException) -> bool:
+    """Whether it is one of Python's own, such as `ConnectionRefusedError`, and so may be any library's."""
+    return (
+        _known_as(error).partition(".")[0] in ("builtins", "asyncio", "socket", "ssl")
+        or type(error) is OSError
+    )
+
+
 def came_from_another_process(cause: BaseException | None) -> bool:
     """Whether this is the text that a process pool leaves in place of an error's cause and traceback."""
     return type(cause).__name__.endswith("RemoteTraceback")

@@ -3,9 +3,6 @@
 import re
 from typing import Any
 
-CLIENTS = frozenset(
-    {"urllib", "urllib3", "requests", "httpx", "httpx2", "aiohttp", "openai", "anthropic", "botocore"}
-)
 # These packages name their errors as httpx does.
 _LIKE_HTTPX = dict.fromkeys(("httpx2", "httpcore", "httpcore2"), "httpx")
 _ADDRESS = re.compile(r"(\w+)://(?:[^/?#]*@)?([\w.-]{1,255}|\[[\w:.%]{1,60}\])(:\d{1,5})?(?:[/?#]|$)")

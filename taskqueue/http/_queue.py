@@ -1,50 +1,46 @@
 """`http_queue`: a `TaskQueue` with the HTTP rules in place."""
 
-from collections.abc import Callable, Hashable, Sequence
-from types import EllipsisType
-from typing import Any, TypeVar
+from __future__ import annotations
 
-from .._admission.patience import PATIENCE, SHORT_PATIENCE
-from .._api.options import check_key
-from .._api.queue import TaskQueue
-from .._api.settings import ServerDefaults
-from .._engine.sender import Sender
+from collections.abc import Callable, Hashable
+from functools import partial
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from .._engine.engine import Engine
 from .._limits.parse import ConcurrencyLike
+from .._servers.queue import MAX_COOLDOWN, QueueOptions, ServerQueue
+from .._servers.settings import ServerSettings
 from .._support import checks
 from .._support.checks import Duration
-from .._time.clock import NEVER
-from .._values.retry import Backoff, Retry
-from ._attach import attach
+from .._values.retry import Retry
+from ._attach import attach, wrap_all
+from ._request import carrier_in_task
 from ._rules import HttpRules
+from ._wanted import stop_watching_tasks, watch_tasks
 
-_BACKOFF = Backoff.exponential(0.25, max_delay=30, jitter=0.5)
-_RETRY = Retry(8, backoff=_BACKOFF)
-_MAX_COOLDOWN = 3600
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 Client = TypeVar("Client")
 
 
-class HttpQueue(TaskQueue):
+class HttpQueue(ServerQueue):
     """The `TaskQueue` that `http_queue` makes."""
 
-    def __init__(
-        self,
-        rules: HttpRules,
-        server: ServerDefaults,
-        patience_outside_tasks: float | None,
-        concurrency: ConcurrencyLike | None,
-        **options: Any,
-    ) -> None:
-        self._rules = rules
-        self._server = server
-        self._patience_outside_tasks = patience_outside_tasks
-        super().__init__(concurrency, **options)
+    _rules: HttpRules
+
+    def _adopt(self, engine: Engine) -> None:
+        super()._adopt(engine)
+        watch_tasks(engine.attempts, carrier_in_task)
+        engine.after_winding_up.add(partial(stop_watching_tasks, engine.attempts))
 
     def attach(self, client: Client, *, key: Callable[[Any], Hashable] | None = None) -> Client:
         """Send every request of a client, or to a host, through this queue. Returns its argument.
 
         Each request is paced and retried by itself, on its caller's thread or asyncio task. The client keeps
-        its settings. The latest `attach` wins, and that of a host ends when its queue does.
+        its settings. The latest `attach` wins, and that of a host ends when its queue does. From now on the
+        queue carries only what is attached, but from anywhere in the process.
 
         Args:
             client: A host such as `"api.github.com"`, `"localhost:8000"` or `"*.amazonaws.com"`, or a URL,
@@ -61,27 +57,29 @@ class HttpQueue(TaskQueue):
         checks.hook("key", key)
         attach(self, client, key)
         settings = self._engine.settings
-        if settings.per_key is not None and not settings.has_clients:
-            settings.has_clients = True
-            self._use(self._options.with_fixed({"key_limits": settings.limits_of(None)}))
+        assert isinstance(settings, ServerSettings)
+        if settings.carries_all:
+            settings.carries_all = self._engine.scheduler.progress.carries_all = False  # type: ignore[attr-defined]
+            self._rules.missed_hosts = {}
+            self._use(self._options.with_fixed(key_limits=settings.limits_of(None)))
         return client
-
-    def _sender(self, key: Hashable, others: Sequence[Sender]) -> Sender:
-        key = key if type(key) is str else check_key(key)
-        return Sender(self._engine, self._options.fixed, key, others, self._patience_outside_tasks)
 
 
 def http_queue(
     concurrency: ConcurrencyLike | None = "auto",
     *,
     idempotent: bool | None = None,
+    rerun: bool | None = None,
     throttled: Callable[[Any], object] | None = None,
     retry: int | Retry | EllipsisType = ...,
     patience: Duration | EllipsisType | None = ...,
-    max_cooldown: Duration | None = _MAX_COOLDOWN,
-    **options: Any,
+    max_cooldown: Duration | None = MAX_COOLDOWN,
+    **options: Unpack[QueueOptions],
 ) -> HttpQueue:
     """A `TaskQueue` that finds a server's limits, outlasts its troubles, and retries what is safe to repeat.
+
+    With nothing attached, it carries every HTTP request that its tasks make. Each is paced and retried by
+    itself, and the task around it runs once.
 
     Tasks may return their client's response or raise its error. A returned refusal or server fault is a
     failure: when no retry follows, the future raises `TaskFailed`, whose `.value` is the response.
@@ -90,9 +88,11 @@ def http_queue(
         concurrency: The most tasks that run at once.
         idempotent: Whether a request that may have been carried out can be repeated. None goes by the
             method, so a POST is not. True and False hold for every method.
+        rerun: True says that a task's function is safe to run again from its start. By default only a task in
+            which the queue saw no request is retried, and False forbids that too.
         throttled: Knows one more kind of refusal. Given a response or an error, it returns `True`, or
             the seconds to wait.
-        retry: A count, or a `Retry`, which is a hard bound on a task's runs. By default there are eight
+        retry: A count, or a `Retry`, which is a hard bound on the tries of a call. By default there are eight
             retries, and failures that are the server's fault spend none of them.
         patience: How long one unbroken hold may last before what waits fails with `GaveUp`. None is
             for ever. By default it is 15 minutes, or two where waiting can save little.
@@ -105,19 +105,8 @@ def http_queue(
     """
     checks.optional_flag("idempotent", idempotent)
     checks.hook("throttled", throttled)
-    if options.get("per_key") is None:
-        options.setdefault("rate", "auto")
-    given = None if patience is ... else checks.optional_seconds("patience", patience) or NEVER
-    rules = HttpRules(idempotent, throttled)
-    server = ServerDefaults(
-        rules=rules,
-        backoff=_BACKOFF,
-        has_default_retry=retry is ...,
-        patience=given or PATIENCE,
-        short_patience=given or SHORT_PATIENCE,
-        finds_rates=options.get("rate") is not None,
-        finds_caps=concurrency is not None,
+    checks.optional_flag("rerun", rerun)
+    wrap_all()
+    return HttpQueue(
+        HttpRules(idempotent, throttled, rerun), concurrency, retry, patience, max_cooldown, options
     )
-    retry = _RETRY if retry is ... else retry
-    outside = None if given else SHORT_PATIENCE  # A request outside any task may be a web handler's.
-    return HttpQueue(rules, server, outside, concurrency, retry=retry, max_cooldown=max_cooldown, **options)

@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import lru_cache
 
-from .._values.outcome import Quota
+from .._servers.outcome import Quota
 from ._times import number, plausible, seconds_until
 
 # In the name of every header that states a limit, so most replies need no closer look.
@@ -63,7 +62,7 @@ def _field_quotas(headers: Mapping[str, str]) -> Iterator[Quota]:
         quota = _quota(
             scope or resource or _DEFAULT_NAME, remaining, limit, reset, window, is_bucket, counted
         )
-        yield quota if resource is None else replace(quota, is_named=True)
+        yield quota if resource is None else quota._replace(is_named=True)
 
 
 def _fields_by_scope(headers: Mapping[str, str]) -> dict[str, dict[str, str]]:

@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from .._values.outcome import Kind, Quota
+from .._servers.outcome import Quota
+from .._values.outcome import Kind
 from ._connection import BROKEN, FINAL, TIMED_OUT, Meaning
 from ._quotas import lone_reset
 from ._reply import Reply

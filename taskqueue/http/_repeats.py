@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 
 from ._clients.exchange import Exchange
-from ._party import INFERENCE_PATHS
+from ._identity import INFERENCE_PATHS
 
 PAID_SENDS = 3
 BOTOCORES_HEADER = "amz-sdk-invocation-id"

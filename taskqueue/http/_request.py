@@ -1,30 +1,34 @@
-"""The life of one request of an attached client, whichever client it is.
+"""The life of one request that a queue carries, whichever client it is.
 
 wait for a slot -> send -> read the reply -> record it -> hand the response over, or round again
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine, Hashable, Sequence
+import re
+from collections.abc import Callable, Coroutine, Hashable, Iterator
 from contextvars import ContextVar
 from functools import lru_cache, partial
-from typing import Any, Protocol
+from types import SimpleNamespace
+from typing import Any
 
-from .._admission.parties import NOBODY
-from .._api.current import enclosing
-from .._engine.engine import Engine
-from .._engine.sender import Sender
-from .._scheduling.lifecycle import ENDED
+from .._engine.options import Options, check_key
+from .._runners.running import enclosing
+from .._scheduling.job import Attempt
+from .._scheduling.lifecycle import ENDED, FINAL
+from .._scheduling.terms import Terms
+from .._servers.outcome import CallOutcome
+from .._servers.sender import RequestCall, Sender
 from .._support.compat import contexts_awaiting
 from .._time.clock import NEVER
-from .._values.outcome import Kind, Outcome
-from . import _party, _repeats, _sdk
+from .._values.outcome import Kind
+from . import _identity, _repeats, _sdk
 from ._classify import fill_in
-from ._clients.exchange import Exchange
+from ._clients.exchange import Carrier, Exchange
 from ._connection import meaning_of
 from ._foreign import host_of
 from ._given_up import note_given_up, was_given_up
 from ._reply import read_reply
-from ._route import IDEMPOTENT_METHODS, Route
+from ._route import IDEMPOTENT_METHODS, Route, note_route
 from ._rules import HttpRules, says_no_more
 from ._wanted import CARRIED
 
@@ -33,32 +37,37 @@ from ._wanted import CARRIED
 # the generator of its body, or on a thread a hook.
 _HOLDING: ContextVar[tuple[Sender, ...]] = ContextVar("taskqueue.holding", default=())
 _SUCCEEDED = Kind.SUCCEEDED
-
-
-class Queue(Protocol):
-    _rules: HttpRules
-    _engine: Engine
-
-    def _sender(self, key: Hashable, others: Sequence[Sender]) -> Sender: ...
+# Clouds keep their credentials at these addresses, and an SDK expects to learn at once that there are none.
+_LINK_LOCAL = re.compile(r"169\.254\.\d+\.\d+(:|$)|\[(fe[89ab].:|fd00:ec2:)|metadata\.google\.internal\b")
+_NO_OPTIONS = Options(Terms(), {})  # A request takes all its terms from the task around it.
+_MOST_HOSTS_NAMED = 10
 
 
 class Attachment:
-    """What ties one client or host to its queue."""
+    """What carries the requests of one client or host through a queue.
 
-    def __init__(self, queue: Queue, key: Callable[[Any], Hashable] | None) -> None:
+    Attributes:
+        queue: Has the `_engine`, which a fork replaces, and the `_options`.
+        key: The user's function that says whose limits a request counts against.
+    """
+
+    def __init__(self, queue: Any, key: Callable[[Any], Hashable] | None) -> None:
         self.queue = queue
         self.key = key
 
     def has_ended(self) -> bool:
-        """A queue that was shut down still serves the tasks that it is waiting for."""
+        """A queue that was shut down still carries requests until its last task has ended."""
         engine = self.queue._engine
-        if engine.scheduler.lifecycle.state not in ENDED:
+        scheduler = engine.scheduler
+        state = scheduler.lifecycle.state
+        if state not in ENDED or (state not in FINAL and scheduler.gate.running + scheduler.gate.waiting):
             return False
         return not any(supervisor is engine.attempts for supervisor, _, _ in enclosing())
 
     def is_gone(self) -> bool:
         scheduler = self.queue._engine.scheduler
-        return scheduler.lifecycle.state in ENDED and not (scheduler.waiting or scheduler.admission.granted)
+        admission = scheduler.admission
+        return scheduler.lifecycle.state in ENDED and not (admission.waiting or admission.attempts)
 
     def send_blocking(self, exchange: Exchange) -> Any:
         try:
@@ -72,48 +81,65 @@ class Attachment:
         return _RetryLoop(self, exchange).send()
 
 
+def carrier_in_task(attempts: Any, attempt: Attempt, host: str, carrier: Carrier | None) -> Carrier | None:
+    """A task of an `http_queue` is making a request. `carrier` is whatever has a better claim to that."""
+    engine = attempts.owner
+    rules = engine.settings.classifier.rules
+    if carrier is None and engine.settings.carries_all and not _LINK_LOCAL.match(host):
+        return Attachment(SimpleNamespace(_engine=engine, _options=_NO_OPTIONS), None)
+    if not (isinstance(carrier, Attachment) and carrier.queue._engine is engine):
+        attempt.job.record.has_unsafe_request = True
+        if (missed := rules.missed_hosts) is not None and len(missed) < _MOST_HOSTS_NAMED:
+            missed[host] = None
+    return carrier
+
+
 class _RetryLoop:
-    __slots__ = ("_call", "_exchange", "_holding", "_host", "_idempotent", "_paid_sends", "_rules", "_sender")
+    _is_fresh = False
 
     def __init__(self, attachment: Attachment, exchange: Exchange) -> None:
         request = exchange.request
+        queue = attachment.queue
+        engine = queue._engine
         self._exchange = exchange
-        self._rules = attachment.queue._rules
-        self._host = exchange.host or host_of(request.url)
+        self._rules: HttpRules = engine.settings.classifier.rules
+        self._rules.missed_hosts = None
         self._holding = _HOLDING.get()
         self._call = _sdk.call_of(request) if exchange.is_for_sdk else None
         self._paid_sends = NEVER  # How many more times it may go unanswered.
+        call = RequestCall()
+        call.host = self._host = exchange.host or host_of(request.url)
+        call.endpoint = _identity.endpoint_of(exchange.path)
         model = _model_of(exchange) if request.method == "POST" else None
         if attachment.key is not None:
-            self._sender = attachment.queue._sender(attachment.key(request), self._holding)
-            party = NOBODY
-            endpoint = ""
+            key = check_key(attachment.key(request))
+            call.host = None  # The user has said whose limit it is, so no endpoint is set apart.
         else:
-            key = _party.key_of(self._host, model) if exchange.is_for_sdk else self._host
-            self._sender = attachment.queue._sender(key, self._holding)
-            party = _party.party_of(exchange.credential, exchange.maker, model)
-            endpoint = _party.endpoint_of(exchange.path)
-        self._idempotent = self._sender.ticket.terms.idempotent
+            key = _identity.key_of(self._host, model) if exchange.is_for_sdk else self._host
+            call.credential = _identity.digest_of(exchange.credential, exchange.query, exchange.maker)
+            call.model = model
+        self._sender = Sender(engine, queue._options.fixed, call, key, self._holding)
+        self._idempotent = self._sender.job.terms.idempotent
         if self._idempotent is None:
             self._idempotent = self._rules.idempotent
-        self._sender.present(party, endpoint, self._find_whether_safe(model))
+        call.is_repeatable = self._find_whether_safe(model)
+        if request.method != "GET":
+            for notes in self._notes_of_tasks():
+                notes.has_unsafe_request = True
 
     def _find_whether_safe(self, model: str | None) -> bool:
         exchange = self._exchange
-        request = exchange.request
-        if self._idempotent is False and self._call is not None:
-            return False
-        if self._call is not None:
-            self._sender.note_paid_for(self._call.max_retries)
-            self._idempotent = True
-        elif request.method == "POST" and self._idempotent is None and _repeats.is_safe_post(exchange, model):
-            self._sender.note_paid_for(_repeats.PAID_SENDS - 1)
+        method = exchange.request.method
+        if method == "POST" and self._idempotent is None and _repeats.is_safe_post(exchange, model):
             self._paid_sends = _repeats.paid_sends(exchange)
             self._idempotent = True
-        is_safe = request.method in IDEMPOTENT_METHODS or bool(self._idempotent)
-        if not is_safe:
-            self._sender.note_side_effect()
-        return is_safe
+        return method in IDEMPOTENT_METHODS if self._idempotent is None else self._idempotent
+
+    def _notes_of_tasks(self) -> Iterator[Any]:
+        parent = self._sender.job.terms.parent
+        while parent is not None:
+            yield parent.job.record
+            parent = parent.job.terms.parent
 
     async def send(self) -> Any:
         sender = self._sender
@@ -124,24 +150,14 @@ class _RetryLoop:
         outcome = None
         try:
             while True:
-                try:
-                    if exchange.is_blocking:
-                        sender.wait()
-                    else:
-                        await sender.wait_async()
-                except Exception as error:
-                    if outcome is None or error is not outcome.error:
-                        raise
-                    # Patience has run out, and the failure that it waited to retry is its last.
-                    self._note_last_failure(error if response is None else response)
-                    if response is None:
-                        raise
-                    return response
+                if not (sender.wait() if exchange.is_blocking else await sender.wait_async()):
+                    raise sender.why_ended()
                 if response is not None:
                     await exchange.discard(response)
                     response = None
-                if sender.has_waited or outcome is not None:
-                    await self._renew()
+                if (outcome is not None or sender.has_waited) and not await self._renew():
+                    continue
+
                 try:
                     response = await self._send_once()
                 except Exception as error:
@@ -167,9 +183,9 @@ class _RetryLoop:
             if success is not None:
                 sender.record_headers(success)
             call = self._call if exchange.request.method == "POST" else None
-            exchange.hand_over(response, partial(_end_body, sender, call, bool(self._idempotent)))
+            exchange.hand_over(response, partial(_end_body, sender, call, self._idempotent is not False))
         except BaseException as error:
-            replacement = sender.interruption(error)
+            replacement = sender.why_ended() if sender.was_interrupted(error) else None
             sender.abandon()
             if response is not None:
                 await exchange.discard(response)
@@ -187,10 +203,19 @@ class _RetryLoop:
             context.run(_note_open, sender)
         return response
 
-    async def _renew(self) -> None:
+    async def _renew(self) -> bool:
+        """Make the credentials afresh. Returns false if that has cost the request its slot."""
+        is_watched = self._exchange.maker is not None
+        if self._is_fresh:  # They were just made, and a slow signer would otherwise never get to send.
+            self._is_fresh = False
+            return True
+        if is_watched:
+            self._sender.watch_signing()
         await self._exchange.renew()
         if self._call is not None:
             await _sdk.renew_aws_signature(self._call, self._exchange.request)
+        self._is_fresh = is_watched and self._sender.has_lost_slot()
+        return not self._is_fresh
 
     async def _send_once(self) -> Any:
         self._exchange.is_reading_body = False
@@ -201,7 +226,7 @@ class _RetryLoop:
         finally:
             CARRIED.set(before)  # `reset` raises if the garbage collector is closing this coroutine.
 
-    def _read_success(self, response: Any, status: int) -> Outcome:
+    def _read_success(self, response: Any, status: int) -> CallOutcome:
         """Most responses need no reading."""
         is_plain = self._rules.own_rule is None and says_no_more(response)
         return _success_at(self._host, status) if is_plain else self._read(response, None)
@@ -212,25 +237,31 @@ class _RetryLoop:
             status == 200 and not is_plain_get and _may_refuse_with_200(self._exchange, self._rules, response)
         )
 
-    def _read(self, response: Any, error: Exception | None) -> Outcome:
-        outcome = Outcome(_SUCCEEDED if error is None else Kind.FAILED, response, error)
+    def _read(self, response: Any, error: Exception | None) -> CallOutcome:
+        outcome = CallOutcome(_SUCCEEDED if error is None else Kind.FAILED, response, error)
         result = response if error is None else error
-        route = Route([self._exchange.request.method], self._host)
+        method = self._exchange.request.method
+        route = Route(method, self._host, method in IDEMPOTENT_METHODS)
+        if error is not None:
+            note_route(error, route)
         fill_in(outcome, result, read_reply(result), route, self._idempotent, self._rules.own_rule)
         if outcome.kind is Kind.UNREACHABLE and self._exchange.is_reading_body:
             outcome.kind = Kind.SERVER_ERROR  # The server is there, and it may be only this item.
         return outcome
 
-    def _record_failure(self, outcome: Outcome, result: Any) -> bool:
+    def _record_failure(self, outcome: CallOutcome, result: Any) -> bool:
         """Returns whether the request is sent again. `result` is what the caller gets if not."""
         has_no_reply = outcome.error is not None and outcome.status is None
         never_left = outcome.never_left
         self._paid_sends -= has_no_reply and not never_left
-        is_left_to_sdk = self._call is not None and _sdk.retries_itself(outcome)
+        sdk_may_retry = self._call is not None and self._idempotent is not False
+        is_left_to_sdk = sdk_may_retry and _sdk.retries_itself(outcome)
         is_spent = is_left_to_sdk or self._paid_sends <= 0 or was_given_up(result)
         outcome.is_final = is_spent or not (never_left or self._exchange.rewind())
         if self._sender.record(outcome):
             return True
+        for notes in self._notes_of_tasks():
+            notes.has_unsafe_failure = not is_spent and (outcome.is_final or not outcome.is_repeatable)
         if is_left_to_sdk:
             note_given_up(result)
         else:
@@ -245,30 +276,32 @@ class _RetryLoop:
 
 
 @lru_cache(maxsize=256)
-def _success_at(host: str | None, status: int) -> Outcome:
+def _success_at(host: str | None, status: int) -> CallOutcome:
     """It is never changed."""
-    return Outcome(_SUCCEEDED, host=host, status=status)
+    outcome = CallOutcome(_SUCCEEDED)
+    outcome.host = host
+    outcome.status = status
+    return outcome
 
 
 def _model_of(exchange: Exchange) -> str | None:
-    model = _party.model_in(exchange.body()) if exchange.is_for_sdk else None
-    return model or _party.model_of(exchange.path, exchange.body())
+    model = _identity.model_in(exchange.body()) if exchange.is_for_sdk else None
+    return model or _identity.model_of(exchange.path, exchange.body())
 
 
 def _end_body(
     sender: Sender, call: _sdk.Call | None, is_safe: bool, error: BaseException | None = None
 ) -> None:
-    if error is not None:
-        sender.record_broken_body(meaning_of(error).kind)
-        if call is not None and call.is_under_way:  # anthropic asks for a stream, and reads it whole.
-            note_given_up(error)
-            if not is_safe:
-                _sdk.forbid_second_try(call, error)
-    sender.release()
+    # anthropic asks for a stream, and reads it whole.
+    if error is not None and call is not None and call.is_under_way:
+        note_given_up(error)
+        if not is_safe:
+            _sdk.forbid_second_try(call, error)
+    sender.release(body_failure=None if error is None else meaning_of(error).kind)
 
 
 def _note_open(sender: Sender) -> None:
-    still_holding = (other for other in _HOLDING.get() if other.grant is not None)
+    still_holding = (other for other in _HOLDING.get() if other.attempt is not None)
     _HOLDING.set((*still_holding, sender))
 
 

@@ -1,83 +1,173 @@
-"""What the engine asks about the attempts of an `http_queue`. It always asks outside its lock."""
+"""How an `http_queue` judges its tasks, and above all whether it runs one again.
 
-import math
+A task that has made a request is not run again. Its requests are retried one by one, and the function may
+have done anything in between. Only `rerun=True` or a `Retry` with an `on` allows more.
+
+A task in which no request was seen, as with gRPC or an executor, is taken for one call. It is judged by the
+server's reply or the client's error that it returns or raises.
+
+The engine asks all this outside its lock.
+"""
+
 from collections.abc import Callable
-from datetime import timedelta
-from functools import partial
-from numbers import Real
 from typing import Any
 
-from .._support.log import logger
-from .._values.outcome import Kind, Outcome
+from .._engine.classifier import Rules
+from .._scheduling.job import Attempt
+from .._servers.outcome import CallOutcome, printable
+from .._servers.service import read_answer
+from .._support.log import log_failure, logger
+from .._values.errors import TaskFailed, TaskTimeout
+from .._values.outcome import Kind
+from . import _seen
 from ._classify import MOST_BESIDE_A_RESPONSE, read_outcome, result_in, result_of
 from ._close import close_response
+from ._connection import is_bare
 from ._foreign import host_of
-from ._given_up import was_given_up
-from ._guard import BodyGuards
+from ._given_up import note_given_up, was_given_up
+from ._inputs import inputs_of, put_back
 from ._quotas import TELLTALE
-from ._reachable import DATA_TYPES, PLAIN_TYPES
 from ._refusals import GRAPHQL_TELLTALE
 from ._reply import MOST_BODY, response_in
-from ._route import call_and_note_route
 
 _RAW_TELLTALE = TELLTALE.encode()
 _SUCCEEDED = Kind.SUCCEEDED
+_CUT_SHORT = (Kind.UNREACHABLE, Kind.TIMED_OUT)
+_DATA_TYPES = frozenset({str, bytes, int, float, bool, type(None), dict, list, tuple})
+_TASKS_TO_WARN = 10  # If so many end and nothing that is attached has had a request, it is probably misspelt.
 
 
-class HttpRules:
-    """Reads results as HTTP, and guards the bodies of retries."""
+class HttpRules(Rules):
+    """Attributes:
+    missed_hosts: The hosts that tasks have called, until a request reaches something that is attached.
+        It is `None` while nothing is attached, and again once there is nothing more to warn of.
+    """
+
+    is_plain = False
 
     def __init__(
-        self, idempotent: bool | None = None, throttled: Callable[[Any], object] | None = None
+        self,
+        idempotent: bool | None = None,
+        throttled: Callable[[Any], object] | None = None,
+        rerun: bool | None = None,
     ) -> None:
         self.idempotent = idempotent
         self.own_rule = None if throttled is None else _OwnRule(throttled)
-        self.guard = BodyGuards().guard
+        self.missed_hosts: dict[str, None] | None = None
+        self._rerun = rerun
+        self._tasks_ended = 0
+        self._advised_hosts: set[str] = set()
 
-    def read(self, value: Any, error: BaseException | None, idempotent: bool | None = None) -> Outcome:
-        """How an attempt ended. It never raises. `idempotent` is what the task's view says."""
+    def prepare(self, attempt: Attempt) -> None:
+        job = attempt.job
+        notes = job.record
+        spent = put_back(notes.inputs) if notes.inputs else None
+        if spent is not None:
+            error = TaskFailed(
+                f"{job.name()} got {notes.last.describe()} and was not retried: it uses a "
+                f"{type(spent).__name__} that can be read only once, so a retry could send an empty or "
+                "partial body. Open the file inside the task, make the generator there, or pass bytes.",
+                notes.last.failure.value,
+            )
+            note_given_up(error)
+            raise error from notes.last.failure.error
+        notes.inputs = inputs_of(job.fn, job.args, job.kwargs)
+        notes.requests_before = _seen.ownerless_count
+        notes.has_unsafe_request = notes.has_unsafe_failure = False
+
+    def read(self, attempt: Attempt, value: object, error: BaseException | None) -> CallOutcome:
+        if self.missed_hosts is not None:
+            self._count_miss()
+        terms = attempt.job.terms
+        rerun = self._rerun if terms.rerun is None else terms.rerun
+        idempotent = self.idempotent if terms.idempotent is None else terms.idempotent
+        outcome = self.read_result(value, error, rerun or idempotent)
+        if outcome.kind is _SUCCEEDED:
+            return outcome
+
+        notes = attempt.job.record
+        result = result_in(value, error)
+        is_bare_error = isinstance(result, BaseException) and is_bare(result)
+        if was_given_up(error if result is None else result) and not (rerun and notes.has_unsafe_failure):
+            outcome.is_final = True
+            _take_for_tasks_own(outcome)  # The request's own server has heard of it already.
+        elif rerun:
+            pass
+        elif isinstance(result, TaskTimeout) and not attempt.has_side_effects:
+            outcome.is_repeatable &= rerun is None
+        elif is_bare_error:
+            _take_for_tasks_own(outcome)
+        elif attempt.has_side_effects:
+            has_only_gets = notes.has_requests and not notes.has_unsafe_request
+            is_cut = outcome.kind in _CUT_SHORT and outcome.status is None and not outcome.never_left
+            outcome.is_repeatable = has_only_gets and is_cut and rerun is None and idempotent is not False
+        else:
+            outcome.is_repeatable &= rerun is None and not self._may_have_sent(attempt, outcome.host)
+        if notes.inputs:
+            notes.last = outcome
+        return outcome
+
+    def read_result(self, value: Any, error: BaseException | None, idempotent: bool | None) -> CallOutcome:
+        """What a task's result or error says about a server. It never raises."""
         if error is None and self.own_rule is None:
-            if type(value) in PLAIN_TYPES:
-                return Outcome(_SUCCEEDED, value)
             try:
                 if outcome := _ordinary_success(value):
                     return outcome
             except Exception:  # An unusual response, which the long way reads.
                 pass
-        idempotent = self.idempotent if idempotent is None else idempotent
-        outcome = read_outcome(value, error, idempotent, self.own_rule)
-        if outcome.kind is _SUCCEEDED:
-            return outcome
-        result = result_in(value, error)
-        if was_given_up(error if result is None else result):
-            # The request's own limits have heard of it, and the task's must not hear of it again.
-            outcome.kind = Kind.FAILED
-            outcome.wait = None
-            outcome.quotas = ()
-            outcome.is_final = True
-        return outcome
+        return read_outcome(value, error, idempotent, self.own_rule)
 
-    def for_another_process(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        return partial(call_and_note_route, fn)
+    def _may_have_sent(self, attempt: Attempt, host: str | None) -> bool:
+        """A thread that a task starts does not know of the task, so its requests seem to belong to none."""
+        if host is None or _seen.ownerless.get(host, 0) <= attempt.job.record.requests_before:
+            return False
+        if host not in self._advised_hosts:
+            self._advised_hosts.add(host)
+            message = (
+                "%s failed at %s, and is not run again, as it may have sent that request from a thread "
+                "of its own. To have such requests paced and retried, attach the host: queue.attach(%r)"
+            )
+            logger.warning(message, attempt.job.name(), printable(host), host)
+        return True
 
-    def discard(self, outcome: Outcome) -> None:
+    def _count_miss(self) -> None:
+        self._tasks_ended += 1
+        missed = self.missed_hosts
+        if self._tasks_ended >= _TASKS_TO_WARN and missed is not None:
+            self.missed_hosts = None
+            message = "%d tasks have ended, and no request has reached what is attached. They called: %s"
+            hosts = ", ".join(map(printable, list(missed))) or "no host that the queue can see"
+            logger.warning(message, self._tasks_ended, hosts)
+
+    def discard(self, outcome: Any) -> None:
         """A retry is certain, so the response's connection can go back to its client."""
         close_response(result_of(outcome))
 
 
-def _ordinary_success(value: Any) -> Outcome | None:
+def _take_for_tasks_own(outcome: CallOutcome) -> None:
+    if outcome.kind is not Kind.UNAUTHORIZED:
+        outcome.kind = Kind.FAILED
+    outcome.is_repeatable = False
+    outcome.wait = None
+    outcome.quotas = ()
+
+
+def _ordinary_success(value: Any) -> CallOutcome | None:
     """The short way for most results: no response, or a good one of httpx or requests with no quota."""
+    outcome = CallOutcome(_SUCCEEDED, value)
     if isinstance(value, (tuple, list, dict)):
         parts = value.values() if isinstance(value, dict) else value
-        is_data = len(value) > MOST_BESIDE_A_RESPONSE or DATA_TYPES.issuperset(map(type, parts))
-        return Outcome(_SUCCEEDED, value) if is_data else None
+        is_data = len(value) > MOST_BESIDE_A_RESPONSE or _DATA_TYPES.issuperset(map(type, parts))
+        return outcome if is_data else None
     status = getattr(value, "status_code", None)
     if status is None:
-        return None if hasattr(value, "status") else Outcome(_SUCCEEDED, value)
+        return None if hasattr(value, "status") else outcome
     if status >= 400 or not says_no_more(value):
         return None
-    request = value.request
-    return Outcome(_SUCCEEDED, value, host=host_of(request.url), method=request.method, status=status)
+    outcome.host = host_of(value.request.url)
+    outcome.status = status
+    outcome.is_answered = True
+    return outcome
 
 
 def says_no_more(response: Any) -> bool:
@@ -107,22 +197,14 @@ class _OwnRule:
         mistake = None
         for candidate in (result,) if response is result else (result, response):
             try:
-                answer = self._throttled(candidate)
-                if isinstance(answer, timedelta):
-                    answer = answer.total_seconds()
-                if isinstance(answer, Real) and not isinstance(answer, bool):
-                    return True, None if math.isnan(answer) else max(0.0, float(answer))
-                if answer:
-                    return True, None
+                is_refusal, wait = read_answer(self._throttled(candidate))
+                if is_refusal:
+                    return True, wait
                 mistake = None
             except Exception as error:
                 mistake = error
         if mistake is not None and type(result) not in self._mistakes:
             self._mistakes.add(type(result))
-            logger.error(
-                "`throttled` raised for a %s, which is taken for no refusal. It is given every result and "
-                "every error.",
-                type(result).__name__,
-                exc_info=mistake,
-            )
+            what = f"`throttled` raised for a {type(result).__name__}, which is taken for no refusal"
+            log_failure(f"{what}. It is given every result and every error.", mistake)
         return False, None

@@ -1,7 +1,8 @@
 """Sharing the retries with an SDK that has its own, as openai and anthropic do.
 
 The queue retries what the server turned away or never got. The SDK is then told not to try again. What may
-have been paid for, a POST that timed out or broke off, is left to the SDK, which knows its `max_retries`.
+have been paid for or carried out is left to the SDK, which knows its `max_retries`. That is a POST that timed
+out or broke off, and any request that the queue itself would not repeat after a server's error.
 """
 
 import copy
@@ -12,8 +13,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from .._servers.outcome import CallOutcome
 from .._values.errors import DeadlockError, GaveUp, QueueClosed, TaskTimeout
-from .._values.outcome import Kind, Outcome
 from ._clients.signing import resolved
 
 # These SDKs, and the many that are built like them, name their language in one header. Most also count
@@ -73,15 +74,10 @@ async def renew_aws_signature(call: Call, request: Any) -> None:
     request.headers.update(twin.headers)
 
 
-def retries_itself(outcome: Outcome) -> bool:
+def retries_itself(outcome: CallOutcome) -> bool:
     if outcome.status is not None:
-        return outcome.kind is Kind.FAILED and outcome.status >= 500  # Such as 507, which only SDKs retry.
-    return (
-        outcome.is_repeatable
-        and outcome.method == "POST"
-        and not outcome.never_left
-        and outcome.kind is not Kind.REFUSED
-    )
+        return outcome.status >= 500 and not outcome.is_repeatable
+    return outcome.method == "POST" and not outcome.never_left
 
 
 def forbid_second_try(call: Call, result: Any) -> None:

@@ -1,7 +1,12 @@
-"""Which queue, if any, wants a request: that of its client, or else the latest to have attached its host."""
+"""Which queue, if any, carries a request.
+
+That is the queue to which its client is attached, or else the latest to have attached its host, or else the
+`http_queue` of the task that makes it, if nothing is attached to that one.
+"""
 
 import re
-from collections.abc import Hashable
+import weakref
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from contextvars import ContextVar
 from fnmatch import fnmatchcase
@@ -9,6 +14,8 @@ from functools import lru_cache
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
+from .._runners.running import enclosing, get_running
+from . import _seen
 from ._clients.exchange import Carrier
 from ._foreign import host_of
 
@@ -59,10 +66,30 @@ def _can_exist(host: re.Match[str]) -> bool:
     return all(name.removesuffix(".").split(".")) and 0 < int(port[1:]) < 2**16
 
 
+OnRequest = Callable[[Any, Any, str, Carrier | None], Carrier | None]
 _Hosts = tuple[tuple[Pattern, HostCarrier], ...]
 
 # The latest first. It has no lock, as a finaliser that sends a request may come in at any point.
 _hosts: list[tuple[Pattern, HostCarrier]] = []
+
+
+# The `http_queue`s that have not ended, by their `Attempts`. Each has a function that is told of its tasks'
+# requests. It is given the `Attempts`, the attempt, the host and the carrier so far, and returns the carrier.
+_live_queues: "weakref.WeakKeyDictionary[Any, OnRequest]" = weakref.WeakKeyDictionary()
+
+
+def watch_tasks(attempts: Any, on_request: OnRequest) -> None:
+    _live_queues[attempts] = on_request
+
+
+def stop_watching_tasks(attempts: Any) -> None:
+    _live_queues.pop(attempts, None)
+
+
+def others_with(pattern: Pattern) -> list[HostCarrier]:
+    """The carriers that have been given any of the same hosts."""
+    mine = pattern.name + pattern.port
+    return [it for other, it in _hosts if other.covers(mine) or pattern.covers(other.name + other.port)]
 
 
 def add_host(pattern: Pattern, carrier: HostCarrier) -> None:
@@ -85,17 +112,24 @@ def _carriers_for(host: str, hosts: _Hosts) -> tuple[HostCarrier, ...]:
 
 def may_be_wanted(client: object = None) -> bool:
     """A quick look, before a request's host is worked out."""
-    return bool(_hosts) or hasattr(client, CLIENTS_FIELD)
+    return bool(_live_queues) or hasattr(client, CLIENTS_FIELD)
 
 
 def carrier_for(host: str | None, client: Any = None) -> Carrier | None:
-    own: Carrier | None = getattr(client, CLIENTS_FIELD, None)
-    if own is not None or host is None:
-        return own
-    for carrier in _carriers_for(host, tuple(_hosts)):
-        if not carrier.has_ended():
-            return carrier
-    return None
+    """Every adapter asks this for each request, so it is also where the tasks around that hear of it."""
+    carrier: Carrier | None = getattr(client, CLIENTS_FIELD, None)
+    if host is None:
+        return carrier
+    if carrier is None and _hosts:
+        carrier = next((it for it in _carriers_for(host, tuple(_hosts)) if not it.has_ended()), None)
+    if get_running() is None:
+        _seen.note_ownerless(host)
+        return carrier
+    for attempts, attempt, _ in enclosing():
+        attempt.has_side_effects = True
+        if on_request := _live_queues.get(attempts):
+            carrier = on_request(attempts, attempt, host, carrier)
+    return carrier
 
 
 def is_carried(host: str | None, library: str) -> bool:

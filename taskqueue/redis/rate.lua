@@ -97,10 +97,9 @@ end
 -- Loading
 
 local FIELDS = {'born', 'latest', 'next', 'cooldown', 'used', 'first', 'last',
-  'next_call', 'refunded_at', 'latest_seen', 'no_line_until', 'top_priority', 'top_until'}
+  'next_call', 'refunded_at', 'top_priority', 'top_until'}
 local limits, automatic = ask.limits, nil
 local cooldown = math.max(ask.known_cooldown, now + ask.cooldown)
-local is_line_kept = true
 
 -- The asker remembers a start that we do not: the server restarted, empty or from an old snapshot.
 local function make_up_for_lost_data(limit)
@@ -127,10 +126,6 @@ for i, limit in ipairs(limits) do
     automatic = limit
     follow_finder(limit)
   end
-
-  -- Version 0.1.0 knows no line, and reserves however far ahead. While it does, so must we, or starve.
-  if limit.latest ~= limit.latest_seen then limit.no_line_until = limit.latest + 1 end
-  is_line_kept = is_line_kept and now >= limit.no_line_until
   make_up_for_lost_data(limit)
 end
 
@@ -212,7 +207,7 @@ while #reserved < ask.starts do
   local start, is_turn = next_start(), true
   -- A start that takes the place of a refunded one has had its turn.
   local is_replacement = #reserved < ask.refunds and start <= now + ask.lead
-  for _, limit in ipairs(is_line_kept and not is_replacement and limits or {}) do
+  for _, limit in ipairs(not is_replacement and limits or {}) do
     local may, due_here = turn(limit, start)
     is_turn, due = is_turn and may, math.max(due, due_here)
   end
@@ -240,7 +235,7 @@ local is_waiting = ask.starts > 0 and #reserved == 0
 local news = automatic and news_for_finder(automatic) or ''
 for _, limit in ipairs(limits) do
   update_line(limit, is_waiting, is_waiting and due or limit.latest)
-  limit.cooldown, limit.latest_seen = cooldown, limit.latest
+  limit.cooldown = cooldown
   local fields = {'rate', limit.rate, 'line', cjson.encode(limit.line)}
   for _, field in ipairs(FIELDS) do
     table.insert(fields, field)

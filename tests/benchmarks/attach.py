@@ -27,6 +27,7 @@ REQUESTS = 1000
 SHORT_ROUND = 100  # A small difference needs many rounds.
 WARM_UP = 6000
 ROUNDS = 7
+GIVEN = {"concurrency": 8, "rate": "1000000/s"}
 URL = "https://api.example/items"
 
 
@@ -39,9 +40,9 @@ def stacked():
     return RetryTransport(AsyncRateLimitedTransport(limiter=limiter, transport=transport()))
 
 
-def blocking(is_attached, url=URL):
+def blocking(is_attached, url=URL, **limits):
     mock = transport() if url == URL else None
-    with http_queue() as queue, httpx.Client(transport=mock, trust_env=False) as client:
+    with http_queue(**limits) as queue, httpx.Client(transport=mock, trust_env=False) as client:
         get = (queue.attach(client) if is_attached else client).get
         for _ in range(WARM_UP):
             get(url)
@@ -143,6 +144,7 @@ def main():
 
     for title, ours, theirs, target in [
         ("attached Client / bare", lambda: blocking(True), lambda: blocking(False), 1.4),
+        ("  under a given rate and cap", lambda: blocking(True, **GIVEN), lambda: blocking(False), 1.4),
         ("attached AsyncClient / bare", on_a_loop(transport, True), on_a_loop(transport), 1.4),
         (
             "attached AsyncClient / limiter and retry stack",

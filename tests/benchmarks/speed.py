@@ -1,6 +1,9 @@
 """The cost of a task that does nothing, as a ratio to a peer: median (least to most)."""
 
 import asyncio
+import compileall
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +16,7 @@ import tenacity
 from taskqueue import Rate, TaskQueue
 from taskqueue.testing import VirtualClock
 from tests.benchmarks.compare import compare, timed, traced
+from tests.support.scripts import ROOT
 
 BATCH, ONE_AT_A_TIME, COROUTINES, LIMITED, CHAIN, STEPS = 40_000, 10_000, 20_000, 10_000, 600, 2000
 
@@ -168,7 +172,34 @@ def virtual_steps(sleepers):
     return clock.run(main())
 
 
+def seconds_to_import(statement):
+    program = f"import time; began = time.perf_counter(); {statement}; print(time.perf_counter() - began)"
+    return float(subprocess.check_output([sys.executable, "-c", program]))
+
+
+def wrapped_calls(decorator):
+    wrapped = decorator(nothing)
+    for _ in range(LIMITED):
+        wrapped()
+
+
+async def wrapped_coroutines(decorator):
+    wrapped = decorator(nothing_async)
+    for _ in range(LIMITED):
+        await wrapped()
+
+
 def main():
+    compileall.compile_dir(ROOT / "taskqueue", quiet=True)  # As an installation does.
+    statements = "from taskqueue import TaskQueue", "import asyncio, concurrent.futures.thread"
+    ours, standard = (partial(seconds_to_import, statement) for statement in statements)
+    compare("importing / asyncio and concurrent.futures", ours, standard, per=1, target=1.5, rounds=21)
+    decorators = TaskQueue(8, retry=3).wrap, tenacity.retry(stop=tenacity.stop_after_attempt(4))
+    ours, theirs = (timed(partial(wrapped_calls, it)) for it in decorators)
+    compare("a wrapped call / tenacity", ours, theirs, per=LIMITED, target=0.75)
+    ours, theirs = (on_a_loop(partial(wrapped_coroutines, it)) for it in decorators)
+    compare("a wrapped coroutine / tenacity", ours, theirs, per=LIMITED, target=0.75)
+
     ours, standard = (timed(partial(batch, partial(kind, 8))) for kind in (TaskQueue, ThreadPoolExecutor))
     compare("a batch, 8 slots / ThreadPoolExecutor", ours, standard, per=BATCH, target=0.6)
     limited = partial(TaskQueue, 8, rate=Rate(10**9, 1), retry=3)

@@ -15,3 +15,9 @@ class Response:
     @property
     def request(self) -> object:
         return SimpleNamespace(method=self.method, url=f"https://user:SECRET@{self.host}/SECRET?key=SECRET")
+
+
+class ConnectError(ConnectionRefusedError):
+    """A client's error for a refused connection. A bare `ConnectionRefusedError` would be the task's own."""
+
+    __module__ = "httpx"

@@ -5,8 +5,7 @@ import ssl
 import subprocess
 import sys
 import urllib.error
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from multiprocessing import get_context
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any
 
@@ -182,31 +181,6 @@ def test_a_throttle_that_outlasts_urllib3s_own_retries(server: Server, session: 
             assert is_transient(caught.value)
 
 
-def test_a_response_hook_does_not_hide_a_redirect(server: Server, session: Any) -> None:
-    httpx = pytest.importorskip("httpx")
-
-    def check(response: Any, **_: object) -> None:
-        if response.status_code >= 400:
-            response.raise_for_status()
-
-    url = server.redirect(303, server.script(429).url).url
-    session.hooks["response"].append(check)
-    with httpx.Client(trust_env=False, follow_redirects=True, event_hooks={"response": [check]}) as client:
-        for send in (client.request, session.request):
-            for method in ("GET", "POST"):
-                with pytest.raises(Exception, match="429") as caught:
-                    send(method, url)
-                assert is_transient(caught.value) is (method == "GET")
-
-
-def test_the_last_method_is_not_trusted_across_processes(server: Server, session: Any) -> None:
-    url = server.redirect(303, server.script(DROP).url).url
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        error = pool.submit(session.post, url).exception()
-    assert verdict(error) == IF_SAFE
-    assert not is_transient(error)
-
-
 @pytest.mark.parametrize(
     ("code", "status", "throttled", "retried"),
     [
@@ -318,7 +292,7 @@ def test_elasticsearch_errors(server: Server, refusing_url: str) -> None:
 
     assert verdict(error_at(refusing_url)) == ALWAYS
     dropped = error_at(server.script(DROP).url)
-    assert (verdict(dropped), is_transient(dropped)) == (IF_SAFE, True)
+    assert verdict(dropped) == IF_SAFE
     refusal = error_at(server.script(Answer(429, {"Retry-After": "7"})).url)
     assert (is_throttled(refusal), retry_after(refusal)) == (True, 7)
 

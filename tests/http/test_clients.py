@@ -52,12 +52,12 @@ def test_a_post_that_times_out_is_sent_once(client: Client, server: Server, queu
 
 
 def test_a_get_that_times_out_may_be_repeated(client: Client, server: Server) -> None:
-    assert is_transient(client.outcome("GET", server.script(HANG).url, BRIEF))
+    assert is_transient(client.outcome("GET", server.script(HANG).url, BRIEF), idempotent=True)
 
 
 def test_a_refused_connection_is_retried(client: Client, refusing_url: str, queue: TaskQueue) -> None:
     assert not is_throttled(client.run(queue, "POST", refusing_url).exception())
-    assert queue.stats().started == 3
+    assert (queue.stats().started, queue.stats(key=refusing_url.split("/")[2]).started) == (1, 3)
 
 
 def test_a_404_is_not_retried(client: Client, server: Server, queue: TaskQueue) -> None:
@@ -72,7 +72,7 @@ def test_a_redirected_post_is_sent_once(
     client: Client, server: Server, queue: TaskQueue, refusing_url: str, code: int, step: Step | None
 ) -> None:
     endpoint = server.redirect(code, refusing_url if step is None else server.script(step).url)
-    assert is_transient(client.run(queue, "POST", endpoint.url).exception(), idempotent=True)
+    assert client.run(queue, "POST", endpoint.url).exception() is not None
     assert endpoint.hits == 1
 
 

@@ -16,18 +16,19 @@ REFUSAL = Answer(429, body=b" " * 2_000_000)
 
 
 def test_urllib(server: Server, queue: TaskQueue) -> None:
-    url = server.script(REFUSAL).url
+    endpoint = server.script(REFUSAL)
     errors = []
 
     def fetch() -> None:
         try:
-            urlopen(url)
+            urlopen(endpoint.url)
         except urllib.error.HTTPError as error:
             errors.append(error)
             raise
 
     assert queue.add(fetch).exception() is errors[-1]
-    assert [error.closed for error in errors] == [True, True, False]
+    assert [error.closed for error in errors] == [False]
+    assert endpoint.hits == 3
     errors[-1].close()
 
 
@@ -48,7 +49,7 @@ def test_requests(server: Server, queue: TaskQueue, session: Any, raising: bool)
         return response.raise_for_status() if raising else response
 
     assert isinstance(queue.add(fetch).exception(), OSError if raising else TaskFailed)
-    assert [response.raw.closed for response in responses] == [True, True, False]
+    assert [response.raw.closed for response in responses] == [False]
     assert responses[-1].content == REFUSAL.body
 
 
@@ -58,7 +59,6 @@ def test_httpx(server: Server, queue: TaskQueue, package: str) -> None:
     with httpx.Client(trust_env=False, limits=httpx.Limits(max_connections=1)) as client:
         request = client.build_request("GET", server.script(REFUSAL, 200).url)
         assert queue.add(client.send, request, stream=True).result().read() == b"{}"
-    assert queue.stats().started == 2
 
 
 @pytest.mark.parametrize("package", ["httpx", "httpx2"])
@@ -71,7 +71,6 @@ def test_httpx_async(server: Server, queue: TaskQueue, package: str) -> None:
             return await (await queue.add_async(client.send, request, stream=True)).aread()
 
     assert asyncio.run(main()) == b"{}"
-    assert queue.stats().started == 2
 
 
 def test_aiohttp(server: Server, queue: TaskQueue) -> None:

@@ -458,16 +458,16 @@ def test_text_that_is_no_host_is_refused(queue, text):
 # Imports
 
 
-def test_nothing_is_patched_before_the_first_attach_nor_imported_by_it():
+def test_nothing_is_patched_before_the_first_http_queue_nor_imported_by_it():
     code = """
 import sys, urllib.request
 def state():
     return list(sys.meta_path), urllib.request.AbstractHTTPHandler.do_open
 before = state()
 import taskqueue
-queue = taskqueue.http_queue()
+taskqueue.TaskQueue()
 print(state() == before)
-queue.attach("api.example")
+taskqueue.http_queue().attach("api.example")
 print(state() == before, {"httpx", "requests", "aiohttp", "urllib3"} & set(sys.modules))
 """
     assert run_python(code).split() == ["True", "False", "set()"]
@@ -493,14 +493,15 @@ print(queue.stats().requests.started, type(httpx.__loader__).__name__)
     assert run_python(code, server.script(200).url) == "4 SourceFileLoader"
 
 
-def test_an_unknown_version_fails_loudly_whenever_it_is_imported(tmp_path):
+def test_an_unknown_version_raises_only_from_attach(tmp_path):
     (tmp_path / "httplib2.py").write_text("__version__ = '99'\nclass Http: pass")
     code = """
 import sys, taskqueue
 sys.path.insert(0, sys.argv[1])
-taskqueue.http_queue().attach("api.example")
+queue = taskqueue.http_queue()
+import httplib2
 try:
-    import httplib2
+    queue.attach("api.example")
 except RuntimeError as error:
     print(error)
 """

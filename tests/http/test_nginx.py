@@ -42,4 +42,4 @@ def test_with_no_rate_every_refusal_is_made_good(session: Any) -> None:
     with nginx(rate=10, burst=0) as url, http_queue(rate=None, retry=retry) as queue:
         tasks = [queue.add(session.get, url) for _ in range(8)]
     assert [task.result().status_code for task in tasks] == [200] * 8
-    assert queue.stats().retried > 0
+    assert queue.stats().requests.retried > 0

@@ -70,7 +70,7 @@ def mangled(draw, text):
 def read(caplog):
     """The rules catch their own errors, so look for those in the log."""
     with caplog.at_level(logging.DEBUG, "taskqueue"):
-        yield lambda response: HttpRules().read(response, None)
+        yield lambda response: HttpRules().read_result(response, None, None)
     assert [record for record in caplog.get_records("call") if "as HTTP" in record.getMessage()] == []
 
 

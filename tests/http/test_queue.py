@@ -24,7 +24,7 @@ from taskqueue import (
 from taskqueue.testing import VirtualClock
 
 from .clients import PATIENCE
-from .fakes import Response
+from .fakes import ConnectError, Response
 
 Make = Callable[..., TaskQueue]
 AT_ONCE = Backoff.fixed(0)
@@ -240,7 +240,7 @@ def test_only_throttles_lower_the_automatic_rate(make: Make, clock: VirtualClock
     queue = make(retry=1)
     for outcome in [Response(404), KeyError("id")] * 10:
         assert len(attempts(queue, clock, outcome)) == 1
-    for outcome in [Response(500), ConnectionRefusedError()] * 10:
+    for outcome in [Response(500), ConnectError()] * 10:
         assert len(attempts(queue, clock, outcome)) == 2
     assert queue.stats().rate_decreases == 0
 

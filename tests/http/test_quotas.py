@@ -2,7 +2,8 @@
 
 import pytest
 
-from taskqueue._values.outcome import Kind, Quota
+from taskqueue._servers.outcome import Quota
+from taskqueue._values.outcome import Kind
 from taskqueue.http._rules import HttpRules
 
 from .fakes import Response
@@ -106,19 +107,17 @@ DIALECTS = {
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_a_dialect(dialect):
     headers, quotas = DIALECTS[dialect]
-    outcome = HttpRules().read(Response(200, headers | {"Date": DATE}), None)
+    outcome = HttpRules().read_result(Response(200, headers | {"Date": DATE}), None, None)
     assert (outcome.kind, outcome.wait, list(outcome.quotas)) == (Kind.SUCCEEDED, None, quotas)
 
 
 @pytest.mark.parametrize("status", [200, 404, 429])
 @pytest.mark.parametrize("stated", [True, False])
-def test_every_client_shows_its_host_and_quotas(client, server, status, stated):
+def test_every_client_shows_its_quotas(client, server, status, stated):
     headers = fields("X-RateLimit-", Limit=9, Remaining=5, Reset=3) if stated else {}
     result = client.outcome("GET", server.script(Answer(status, headers)).url)
-    outcome = HttpRules().read(*((None, result) if isinstance(result, Exception) else (result, None)))
-    assert (outcome.method, outcome.host, outcome.status) == (
-        "GET",
-        f"127.0.0.1:{server.server_port}",
-        status,
+    outcome = HttpRules().read_result(
+        *((None, result) if isinstance(result, Exception) else (result, None)), None
     )
+    assert outcome.status == status
     assert outcome.quotas == ((Quota("requests", 5, 9, 3),) if stated else ())

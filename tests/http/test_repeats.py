@@ -86,8 +86,10 @@ def test_a_key_or_inference_makes_a_post_repeatable(queue, server, send, path, h
 def test_what_may_be_paid_for_is_sent_three_times(queue, server, send, step, path, headers):
     endpoint = server.script(step)
     assert post(queue, send, endpoint.url + path, headers=headers, timeout=0.1 if step == HANG else 30)
-    assert all(endpoint.arrived.acquire(timeout=5) for _ in range(3))  # A timeout may come first.
-    assert endpoint.hits == 3
+    # With these two it is the task that reads the body, and a task is never run again.
+    sends = 1 if step == CUT and send.__name__ in ("with_aiohttp", "with_urllib") else 3
+    assert all(endpoint.arrived.acquire(timeout=5) for _ in range(sends))  # A timeout may come first.
+    assert endpoint.hits == sends
 
 
 @pytest.mark.parametrize(

@@ -122,20 +122,18 @@ def test_each_model_has_its_own_limits(sdk):
 
 
 @pytest.mark.parametrize("max_retries", [0, 2])
-def test_a_stream_that_breaks_off_inside_a_task_is_retried_as_often_as_the_sdk_allows(
-    sdk, server, max_retries
-):
+def test_a_stream_that_breaks_off_inside_a_task_is_paid_for_once(sdk, server, max_retries):
     endpoint = server.script(CUT)
     with client_of(sdk, endpoint.url, max_retries=max_retries) as llm, http_queue(**QUICKLY) as queue:
         task = queue.add(ask, queue.attach(llm), "Hi", stream=True)
     assert task.exception() is not None
-    assert endpoint.hits == 1 + max_retries
+    assert endpoint.hits == 1
 
 
 @pytest.mark.parametrize("is_attached", [False, True])
-def test_an_overload_event_inside_a_stream_is_retried(sdk, is_attached):
+def test_with_rerun_an_overload_event_inside_a_stream_is_retried(sdk, is_attached):
     async def main(url):
-        async with client_of(sdk, url, asynchronous=True) as llm, http_queue(**QUICKLY) as queue:
+        async with client_of(sdk, url, asynchronous=True) as llm, http_queue(rerun=True, **QUICKLY) as queue:
             return await queue.add_async(
                 ask_async, queue.attach(llm) if is_attached else llm, "Hi", stream=True
             )

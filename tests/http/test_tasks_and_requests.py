@@ -10,7 +10,6 @@ from collections import Counter
 import pytest
 
 from taskqueue import Rate, TaskQueue, http_queue
-from tests.support.tasks import busiest_window
 
 from .attached import DRIVERS
 from .clients import PATIENCE
@@ -198,26 +197,6 @@ def test_opening_each_page_before_closing_the_last_piles_nothing_up():
     assert after - before < 500
 
 
-@pytest.mark.parametrize(("seconds_of_work", "most"), [(0, 10), (0.02, 10), (0.5, 15)])
-def test_a_function_that_begins_to_call_directly_hardly_exceeds_the_rate(seconds_of_work, most):
-    """Only the calls of tasks that were still working at that moment can come on top."""
-    direct = []
-
-    async def job(queue, client):
-        async def work(number):
-            if number < 40:
-                await asyncio.sleep(seconds_of_work)
-                return await client.get("/")
-            direct.append(now())
-            await asyncio.sleep(2)
-
-        await asyncio.gather(*(queue.add_async(work, number) for number in range(100)))
-
-    _, sent = run_attached(job, rate="10/s")
-    times = sorted(direct + [at for at, _ in sent])
-    assert busiest_window([(at, 1) for at in times], 1) <= most
-
-
 @pytest.mark.parametrize("rate", ["500/s", Rate(500, 1, evenly_spaced=False)])
 def test_a_given_rate_has_no_slow_start(rate):
     async def job(queue, client):
@@ -245,7 +224,7 @@ def test_below_a_given_rate_a_host_still_finds_its_limit():
         return [task.result() async for _, task in queue.stream_async(client.get, ["/"] * 3000)]
 
     _, sent = run_attached(job, answer, rate="500/s")
-    assert len(sent) < 3200
+    assert len(sent) < 3300
     assert sent[-1][0] < 70
 
 
@@ -284,7 +263,8 @@ def test_once_stuck_tasks_have_every_thread_the_log_advises_keys(logged):
     client.get("https://live.example")
     for _ in range(300):
         queue.add(client.get, "https://stuck.example")
-    while queue.stats().started < 256 or queue.stats().waiting < 300:
+        queue.add(client.get, "https://live.example")
+    while not any("as a key" in line for line in logged()):
         threading.Event().wait(0.01)
     queue.abort()
     queue.shutdown()

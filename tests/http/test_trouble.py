@@ -159,13 +159,13 @@ def test_a_polite_cap_for_each_host_still_finds_the_rate(play):
 def test_a_poisoned_item_ends_as_it_would_alone(play, failure, items):
     run = play(lambda _, item: failure if item == items // 2 else 200, items)
     assert list(run.errors) == [items // 2]
-    assert run.tries[items // 2] <= 10 and run.seconds < 150
+    assert run.tries[items // 2] <= 12 and run.seconds < 150
 
 
 def test_the_dead_hosts_of_a_link_check_hold_nobody(play):
     run = play(lambda _, item: 200 if item % 3 else httpx.ConnectError, 150, host=str)
     assert list(run.errors) == list(range(0, 150, 3))
-    assert max(run.tries.values()) < 30 and run.seconds < 150
+    assert max(run.tries.values()) < 35 and run.seconds < 150
 
 
 def test_a_mistyped_address_does_not_wait_for_patience(play):

@@ -1,6 +1,7 @@
 """A job and a server in trouble, both drawn from a seed, on virtual time."""
 
 import asyncio
+import contextlib
 import math
 import random
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from functools import cached_property
 
 import pytest
 
-from taskqueue import http_queue
+from taskqueue import GaveUp, http_queue
 from taskqueue.testing import VirtualClock
 
 httpx = pytest.importorskip("httpx")
@@ -57,6 +58,10 @@ class Plan:
         return max(2.0, 5 * self.latency)
 
     @cached_property
+    def may_fill_cap(self):
+        return bool(self.cap) and len(self.bad) >= self.cap
+
+    @property
     def good(self):
         return set(range(self.items)) - set(self.bad)
 
@@ -163,12 +168,12 @@ class Run:
         async with self._client, http_queue(clock=self._clock, **settings) as queue:
             if plan.is_attached:
                 queue.attach(self._client)
-            async for item, task in queue.stream_async(
-                self._task, range(plan.items), ordered=plan.is_ordered
-            ):
-                self.yielded.append(item)
-                if task.exception() is not None:
-                    self.failed[item] = self._clock.now(), task.exception()
+            stream = queue.stream_async(self._task, range(plan.items), ordered=plan.is_ordered)
+            with contextlib.suppress(*[GaveUp] * plan.may_fill_cap):
+                async for item, task in stream:
+                    self.yielded.append(item)
+                    if task.exception() is not None:
+                        self.failed[item] = self._clock.now(), task.exception()
         self.ended = self._clock.now()
 
     async def _task(self, item):

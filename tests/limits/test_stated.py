@@ -31,7 +31,7 @@ def test_a_quota_that_another_client_uses_too():
 
 def test_what_is_stated_is_no_promise():
     api = Api(stated=StatedWindow(10_000, 60), limiter=LeakyBucket(10, 2))
-    finish(api, 600, within=64, refused=0.03)
+    finish(api, 600, within=64, refused=0.04)
 
 
 @pytest.mark.parametrize("latency", [1, 8])

@@ -371,9 +371,7 @@ def test_a_cancelled_wrapped_call_has_cleaned_up_by_the_time_that_it_raises(run,
     run(main())
 
 
-def test_a_second_cancel_frees_the_caller_and_spares_the_clean_up(run):
-    """anyio cancels on every turn of the loop, and its shields work only within one task."""
-
+def test_a_wrapped_call_keeps_its_slot_until_its_clean_up_is_over(run):
     async def main():
         queue, stages, may_finish = TaskQueue(), asyncio.Queue(), asyncio.Event()
 
@@ -388,12 +386,11 @@ def test_a_second_cancel_frees_the_caller_and_spares_the_clean_up(run):
                 stages.put_nowait("cleaned")
 
         call = asyncio.create_task(stubborn())
-        for stage in ("working", "cleaning"):
-            assert await stages.get() == stage and call.cancel()
-        await asyncio.wait([call])
-        assert call.cancelled() and queue.pending == 1
+        assert await stages.get() == "working" and call.cancel()
+        assert await stages.get() == "cleaning" and queue.pending == 1
         may_finish.set()
         await queue.on_idle()
+        assert call.cancelled()
         assert stages.get_nowait() == "cleaned"
 
     run(main())

@@ -389,8 +389,8 @@ print({{handler.get().status_code for handler in handlers}})
 def test_where_ctrl_c_cannot_end_a_wait_for_a_lock_it_is_still_noticed(wait):
     """`interrupt_main` sets the flag and wakes nobody, which is all that Ctrl-C does on Windows."""
     done = run_script(f"""
-import _thread, taskqueue._safety.blocking
-taskqueue._safety.blocking.LONGEST_SLEEP = 0.01
+import _thread, taskqueue._engine.blocking
+taskqueue._engine.blocking.LONGEST_SLEEP = 0.01
 def work(_):
     main = threading.main_thread().ident
     while sys._current_frames()[main].f_code.co_name not in ("wait", "_sleep_in_slices"):

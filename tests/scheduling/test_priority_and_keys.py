@@ -9,7 +9,7 @@ import weakref
 import pytest
 
 from taskqueue import AdaptiveRate, Backoff, KeyLimits, Rate, Retry, TaskQueue, current
-from taskqueue._api.settings import MOST_THREADS
+from taskqueue._engine.settings import MOST_THREADS
 from tests.support.tasks import PATIENCE, Boom, busiest_window
 
 TOKENS = Rate(100, 1, unit="tokens")

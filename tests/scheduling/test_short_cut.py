@@ -6,9 +6,8 @@ import random
 
 import pytest
 
-from taskqueue import AdaptiveRate, AutoRate, Rate, TaskQueue, current, http_queue
-from taskqueue._scheduling.jobs import Jobs
-from taskqueue._scheduling.requests import Requests
+from taskqueue import AdaptiveRate, AutoRate, Rate, TaskQueue, current
+from taskqueue._scheduling import short_cut
 from taskqueue._scheduling.scheduler import Scheduler
 from taskqueue.testing import VirtualClock
 from tests.support.tasks import Boom
@@ -64,66 +63,22 @@ def play(seed):
     return [*seen, clock.now(), queue.stats()]
 
 
-def play_requests(seed):
-    """The same for an attached client, inside tasks and outside them."""
-    httpx = pytest.importorskip("httpx")
-    draw, clock, seen = random.Random(seed), VirtualClock(), []
-    random.seed(seed)
-    settings = draw.choice([{}, {}, {"concurrency": 3}, {"rate": None}, {"rate": "50/s"}])
-    queue = http_queue(clock=clock, **settings)
-    tokens = {"limit": "1000", "remaining": "100", "reset": "2s"}
-    stated = draw.choice([{}, {}, {f"x-ratelimit-{name}-tokens": value for name, value in tokens.items()}])
-    odd_replies = [
-        httpx.Response(404),
-        httpx.Response(401),
-        httpx.Response(500),
-        httpx.Response(429, headers={"Retry-After": "1"}),
-        httpx.Response(200, headers={"X-RateLimit-Remaining": "2", "X-RateLimit-Reset": "3"}),
-    ]
-
-    async def answer(request):
-        stats = [queue.stats(), queue.stats(key=request.url.host)]
-        seen.append((str(request.url), clock.now(), stats))
-        await asyncio.sleep(draw.choice([0.01, 0.1, 1]))
-        return draw.choice(odd_replies) if draw.random() < 0.05 else httpx.Response(200, headers=stated)
-
-    async def fetch(client, number):
-        url = f"https://{draw.choice('aab')}.example/{draw.choice(['users', 'posts'])}/{number}"
-        headers = {"Authorization": draw.choice("xxy")}
-        return [(await client.get(url, headers=headers)).status_code for _ in range(draw.randint(1, 2))]
-
-    async def main():
-        client = queue.attach(httpx.AsyncClient(transport=httpx.MockTransport(answer)))
-        callers = []
-        for number in range(60):
-            view = draw.choice(
-                [None, queue, queue, queue.options(deadline=5), queue.options(cost={"tokens": 400})]
-            )
-            call = fetch(client, number) if view is None else view.add_async(fetch, client, number)
-            callers.append(asyncio.ensure_future(call))
-            await asyncio.sleep(draw.choice([0, 0.1, 0.3, 0.3]))
-            if draw.random() < 0.05:
-                draw.choice(callers).cancel()
-        seen.extend(map(repr, await asyncio.gather(*callers, return_exceptions=True)))
-        await queue.aclose()
-
-    clock.run(main())
-    return [*seen, clock.now(), queue.stats()]
-
-
 @pytest.mark.parametrize("first_seed", range(0, 120, 40))
-@pytest.mark.parametrize(
-    ("program", "owner", "ending"), [(play, Jobs, "finish"), (play_requests, Requests, "record")]
-)
-def test_a_random_program_goes_the_same_with_and_without_it(monkeypatch, first_seed, program, owner, ending):
+def test_a_random_program_goes_the_same_with_and_without_them(monkeypatch, first_seed):
     def counted(*args):
         long_ways.append(1)
-        return end(*args)
+        return finish(*args)
 
-    seeds, end, long_ways = range(first_seed, first_seed + 40), getattr(owner, ending), []
-    monkeypatch.setattr(owner, ending, counted)
-    with_it, times_with_it = [program(seed) for seed in seeds], len(long_ways)
-    monkeypatch.setattr(Scheduler, "_plan_short_cuts", lambda *_: None)
-    for seed, seen in zip(seeds, with_it, strict=True):
-        assert program(seed) == seen, f"seed {seed}"
-    assert len(long_ways) - 2 * times_with_it > 50, "the short cut was hardly taken"
+    seeds = range(first_seed, first_seed + 40)
+    finish = Scheduler.finish
+    long_ways = []
+    monkeypatch.setattr(Scheduler, "finish", counted)
+    with_them = [play(seed) for seed in seeds]
+    times_with_them = len(long_ways)
+    monkeypatch.setattr(short_cut, "add", Scheduler.add)
+    monkeypatch.setattr(short_cut, "succeed", counted)
+    monkeypatch.setattr(Scheduler, "reply", lambda *_: None)
+    monkeypatch.setattr(Scheduler, "_may_start_at_once", lambda *_: False)
+    for seed, seen in zip(seeds, with_them, strict=True):
+        assert play(seed) == seen, f"seed {seed}"
+    assert len(long_ways) - 2 * times_with_them > 50, "the short cut was hardly taken"

@@ -5,12 +5,13 @@ from contextvars import Context
 import pytest
 
 from taskqueue import Rate, Retry
-from taskqueue._admission.reporter import Reporter
-from taskqueue._admission.ticket import Terms
-from taskqueue._scheduling import controls, states
+from taskqueue._scheduling import states
+from taskqueue._scheduling.gates import Surroundings
 from taskqueue._scheduling.job import Job, Runner
+from taskqueue._scheduling.reporter import Reporter
 from taskqueue._scheduling.scheduler import Scheduler
 from taskqueue._scheduling.states import JobState
+from taskqueue._scheduling.terms import Terms
 from taskqueue._values.outcome import Kind, Outcome
 
 
@@ -35,7 +36,9 @@ class Recorder(Runner):
 
 
 def failure(retry_in=None):
-    return Outcome(Kind.FAILED, error=ValueError(), retry_in=retry_in)
+    outcome = Outcome(Kind.FAILED, error=ValueError())
+    outcome.retry_in = retry_in
+    return outcome
 
 
 class Bench:
@@ -44,21 +47,20 @@ class Bench:
     def __init__(self):
         self.now, self.seen = 0.0, Recorder()
         reporter = Reporter("q", lambda: self.now, None)
-        self.scheduler = Scheduler(self.seen, reporter, 1, None, lambda *_: None, None)
-        controls.configure(self.scheduler, controls.QueueLimits((Rate(99, 1),), 1, 1, (), None))
-        self.job = self.new_job(Terms(retry=Retry(9), timeout=10, deadline=100))
+        self.scheduler = Scheduler(Surroundings(reporter, None), 1, lambda *_: None)
+        self.scheduler.configure((Rate(99, 1),), 1)
+        self.job = self.new_job(Terms().changed(retry=Retry(9), timeout=10, deadline=100))
 
     def new_job(self, options):
         return Job(int, (), {}, Context(), options, None)
 
     def do(self, step):
         name, *args = STEPS[step](self)
-        part = {"change": self.scheduler.lifecycle, "expire": self.scheduler}.get(name, self.scheduler.jobs)
-        getattr(part, name)(self.now, *args)
+        getattr(self.scheduler, name)(self.now, *args)
         self.scheduler.dispatch(self.now)
 
     def fill(self):
-        return "add", self.new_job(Terms()), Recorder(), None, True, None, Recorder()
+        return "add", self.new_job(Terms()), Recorder(), Recorder()
 
     def at(self, seconds):
         self.now += seconds
@@ -75,17 +77,17 @@ class Bench:
 
 
 STEPS = {
-    "pause": lambda b: ("change", "pause"),
+    "pause": lambda b: ("change_state", "pause"),
     "fill": Bench.fill,
-    "add": lambda b: ("add", b.job, b.seen),
-    "put": lambda b: ("add", b.job, b.seen, None, True, Recorder()),
+    "add": lambda b: ("add", b.job, b.seen, b.seen),
+    "put": lambda b: ("add", b.job, b.seen, b.seen, None, True, Recorder()),
     "enter": lambda b: ("enter", b.attempt),
     "succeed": lambda b: ("finish", b.attempt, "result"),
     "fail": lambda b: ("finish", b.attempt, None, failure()),
     "fail, to retry at once": lambda b: ("finish", b.attempt, None, failure(0)),
     "fail, to retry later": lambda b: ("finish", b.attempt, None, failure(500)),
     "end by a cancel": lambda b: ("finish", b.attempt, None, None),
-    "record a failure": lambda b: ("record_failure", b.attempt, failure(500)),
+    "record a failure": lambda b: ("record", b.attempt, None, failure(500)),
     "time out": lambda b: b.at(10),
     "retry the timeout": lambda b: ("record_timeout", b.attempt, failure(500)),
     "fail the timeout": lambda b: ("record_timeout", b.attempt, failure()),
@@ -176,13 +178,13 @@ def test_every_step_in_every_state(state, step):
 
     scheduler, others = bench.scheduler, state == "BLOCKED"
     holds_slot = bench.job.state in states.HOLDING_A_SLOT
-    assert (scheduler.running, len(scheduler.admission.granted)) == (holds_slot + others,) * 2
+    assert (scheduler.gate.running, len(scheduler.admission.attempts)) == (holds_slot + others,) * 2
     assert (
-        scheduler.waiting
-        == len(scheduler.admission.waiting_tickets())
+        scheduler.admission.waiting
+        == len(scheduler.waiting_jobs())
         == (following in ("WAITING", "BACKING_OFF"))
     )
-    assert (bench.seen.running, bench.seen.tickets) == (holds_slot, following != "DONE")
+    assert (bench.seen.running, bench.seen.jobs) == (holds_slot, following != "DONE")
     if following == "DONE":
         assert scheduler.expiries.earliest == scheduler.admission.backoffs.earliest == float("inf")
 
@@ -202,4 +204,4 @@ def test_a_callable_is_interrupted_once(steps):
 def test_a_move_that_is_not_in_the_table_raises():
     bench = bench_in("RUNNING")
     with pytest.raises(KeyError, match="RUNNING"):
-        bench.scheduler.jobs.release(0, bench.attempt)
+        bench.scheduler.release(0, bench.attempt)

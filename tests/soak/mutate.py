@@ -25,13 +25,12 @@ import coverage
 
 from tests.support.scripts import ROOT
 
-ADMISSION = "admission failures health holds loans parking parties patience probes refunds routing task_slots"
-ADMISSION += " endpoints strays"
-SCHEDULING = "scheduler jobs requests short_cut request_short_cut giving_way stall"
+SCHEDULING = "admission deadlock gates line loans scheduler short_cut stall"
+SERVERS = "account backend backpressure breaker hold patience probes scheduler server"
 TARGETS = [
-    *(f"_admission/{name}" for name in ADMISSION.split()),
     *(f"_scheduling/{name}" for name in SCHEDULING.split()),
-    *("_limits/pacer", "_limits/window", "_safety/deadlock", "_api/slot", "_api/task"),
+    *(f"_servers/{name}" for name in SERVERS.split()),
+    *("_limits/pacer", "_limits/window", "_api/slot", "_engine/caller", "_engine/task"),
 ]
 # Those that are quickest to notice a break come first.
 TESTS = ["scheduling/test_states.py", "runners/test_blocks.py", "test_events.py", "http/test_parties.py"]

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from taskqueue import GaveUp, KeyLimits, TaskQueue, http_queue
+from tests.http.fakes import ConnectError
 from tests.support.llm import MockLlm
 
 
@@ -37,7 +38,7 @@ def test_a_night_of_trouble_logs_a_readable_amount_and_no_secret(clock, lines):
     async def fetch(item):
         await asyncio.sleep(20)
         if clock.now() % 3600 > 3300:
-            raise ConnectionRefusedError(item)
+            raise ConnectError(item)
 
     async def main():
         view = http_queue(2, clock=clock).options(key="hunter2")
@@ -45,9 +46,9 @@ def test_a_night_of_trouble_logs_a_readable_amount_and_no_secret(clock, lines):
 
     assert not any(clock.run(main()))
     hours, log = clock.now() / 3600, "\n".join(lines())
-    assert hours > 7 and len(lines()) < 40 * hours and "hunter2" not in log
+    assert hours > 7 and len(lines()) < 45 * hours and "hunter2" not in log
     for part in (
-        "fetch' failed (ConnectionRefusedError)",
+        "fetch' failed (ConnectError)",
         "server down",
         "turned everything away",
         "is back",

@@ -6,6 +6,7 @@ import pytest
 
 from taskqueue import Backoff, Retry, http_queue
 from taskqueue._streams import progress
+from tests.http.fakes import ConnectError
 from tests.support.tasks import PATIENCE, Threads
 
 pytest.importorskip("tqdm")
@@ -87,7 +88,7 @@ def test_it_says_what_holds_the_job_back(make_queue, show, settings, action, tex
 
 def test_it_says_that_a_server_is_down(show, clock):
     def refuse():
-        raise ConnectionRefusedError
+        raise ConnectError
 
     screen, queue = show(), http_queue(clock=clock)
     with queue.stream(int, [], progress=True):

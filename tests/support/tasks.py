@@ -146,7 +146,7 @@ class Block(Future):
         super().__init__()
         self._slot, self.thread = slot, threading.Thread(target=self._settle, args=[run], daemon=True)
         self.thread.start()
-        while not hasattr(slot.ticket, "site"):  # So that blocks line up in the order in which they are made.
+        while not hasattr(slot.job, "runner"):  # So that blocks line up in the order in which they are made.
             self.thread.join(0.0001)
 
     def _settle(self, run):
@@ -156,7 +156,7 @@ class Block(Future):
             self.set_exception(error)
 
     def done(self):
-        if self._slot.done() and self._slot.grant is None:  # No clock can see it between those two.
+        if self._slot.done() and self._slot.job.attempt is None:  # No clock can see it between those two.
             self.thread.join(PATIENCE)
         return super().done()
 

@@ -15,10 +15,10 @@ from pathlib import Path
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from ..._support.own_code import OwnCode
 from . import declarations, source
 from .classes import loaded, short_name
 from .digest import Digest, attributes_of, fields_of, is_secret, name_of_callable
+from .own_code import OwnCode
 
 NAME = "its name"
 # Beyond these, a value is one part, and is not split into its entries.

@@ -164,6 +164,7 @@ class _Exchange(Exchange):
         self.request = request
         self.may_run_callers_code = maker is not None or (bool(request.body) and not self.body())
         self.path = request.url.raw_path
+        self.query = request.url.raw_query_string
         self.sends = 0
         self._note = note_for(request.headers)
         self.credential = credential_in(request.headers)

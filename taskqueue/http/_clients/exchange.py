@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable
 from typing import Any, Protocol
 
-from .._party import CREDENTIAL_HEADERS
+from .._identity import is_credential
 
 
 class Release(Protocol):
@@ -23,6 +23,7 @@ class Exchange(ABC):
         request: The client's own object, with a `method`, a `url` and `headers`.
         host: That of its URL, if the adapter has worked that out already.
         path: That of its URL.
+        query: That of its URL.
         credential: The values of its headers that may hold one.
         maker: What makes its credentials, if they are not fixed.
         is_blocking: Its caller is a thread, and no asyncio task.
@@ -35,6 +36,7 @@ class Exchange(ABC):
     request: Any
     host: str | None = None
     path: str
+    query: str
     credential: bytes
     maker: object = None
     is_blocking = False
@@ -83,7 +85,9 @@ class Carrier(Protocol):
 
 
 def credential_in(headers: Any) -> bytes:
-    return "".join(str(headers.get(name, "")) for name in CREDENTIAL_HEADERS).encode(errors="replace")
+    return "".join(sorted(str(value) for name, value in headers.items() if is_credential(name))).encode(
+        errors="replace"
+    )
 
 
 def position_of(file: Any) -> int | None:

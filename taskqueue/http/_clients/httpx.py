@@ -12,7 +12,7 @@ from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
-from .._party import CREDENTIAL_HEADERS
+from .._identity import is_credential
 from .._reply import MOST_BODY
 from .._sdk import CALL, LANGUAGE_HEADER
 from .._wanted import CLIENTS_FIELD, carrier_for, is_carried, may_be_wanted
@@ -21,7 +21,6 @@ from .signing import resolved
 from .wrapping import is_streamed_by_caller, require_fields, wrap_method
 
 _RAW_SDK_HEADER = LANGUAGE_HEADER.encode()
-_RAW_CREDENTIAL_HEADERS = frozenset(map(str.encode, CREDENTIAL_HEADERS))
 
 
 def wrap(httpx: ModuleType) -> None:
@@ -139,10 +138,10 @@ class _Exchange(Exchange):
         self._send = send
         self.request = request
         self.host = call.host
-        self.path = request.url.path
+        self.path, _, self.query = request.url.raw_path.decode().partition("?")
         self.credential = b""
         for _, name, value in request.headers._list:  # The public ways decode, slowly.
-            if name in _RAW_CREDENTIAL_HEADERS:
+            if is_credential(name):
                 self.credential += value
             elif name == _RAW_SDK_HEADER:
                 self.is_for_sdk = True

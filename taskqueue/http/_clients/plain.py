@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from urllib.parse import urlsplit
 
 from .exchange import Exchange, Release, credential_in, position_of, seek_back
 
@@ -53,8 +54,8 @@ class BlockingExchange(Exchange):
 
     def __init__(self, request: Any, path: str, body: Any) -> None:
         self.request = request
-        self.path = path.partition("?")[0]
-        self.credential = credential_in({name.lower(): value for name, value in request.headers.items()})
+        self.path, _, self.query = path.partition("?")
+        self.credential = credential_in(request.headers)
         self._body = body
         self._position = None if isinstance(body, _IN_MEMORY) else position_of(body)
 
@@ -65,6 +66,10 @@ class BlockingExchange(Exchange):
 
     def rewind(self) -> bool:
         return isinstance(self._body, _IN_MEMORY) or seek_back(self._body, self._position)
+
+
+def path_and_query(url: str) -> str:
+    return urlsplit(url)._replace(scheme="", netloc="").geturl()
 
 
 class Rest(io.RawIOBase):

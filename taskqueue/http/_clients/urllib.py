@@ -6,13 +6,12 @@ from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
-from urllib.parse import urlsplit
 
 from .._foreign import host_of
 from .._reply import MOST_BODY
 from .._wanted import carrier_for, is_carried, may_be_wanted
 from .exchange import Release
-from .plain import Answer, BlockingExchange, Request, Rest, release_after
+from .plain import Answer, BlockingExchange, Request, Rest, path_and_query, release_after
 from .wrapping import wrap_method
 
 
@@ -37,7 +36,7 @@ class _Exchange(BlockingExchange):
 
     def __init__(self, send: Callable[[], Any], request: Any) -> None:
         plain = Request(request.get_method(), request.full_url, dict(request.header_items()))
-        super().__init__(plain, urlsplit(request.full_url).path, request.data)
+        super().__init__(plain, path_and_query(request.full_url), request.data)
         self._send = send
         self._source: Any = None  # The response that has the connection.
 

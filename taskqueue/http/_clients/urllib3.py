@@ -11,7 +11,6 @@ from contextvars import ContextVar
 from functools import partial
 from types import ModuleType
 from typing import Any
-from urllib.parse import urlsplit
 
 import urllib3
 
@@ -20,7 +19,7 @@ from .._foreign import host_of
 from .._reply import MOST_BODY
 from .._wanted import carrier_for, host_at, is_carried, may_be_wanted
 from .exchange import Release
-from .plain import Answer, BlockingExchange, Request, Rest, release_after
+from .plain import Answer, BlockingExchange, Request, Rest, path_and_query, release_after
 from .signing import Note, note_for
 from .wrapping import unknown_version, wrap_method
 
@@ -90,7 +89,7 @@ class _Exchange(BlockingExchange):
         options: dict[str, Any],
         note: Note | None,
     ) -> None:
-        super().__init__(request, urlsplit(target).path, options.get("body"))
+        super().__init__(request, path_and_query(target), options.get("body"))
         self._send = send
         self._pool = pool
         self._connection = connection
@@ -111,8 +110,7 @@ class _Exchange(BlockingExchange):
         signed = self._note.sign()
         for_proxy = {name: value for name, value in self._options["headers"].items() if _is_for_proxy(name)}
         self._options["headers"] = {**signed.headers, **for_proxy}
-        url = urlsplit(signed.url)
-        self._target = url._replace(scheme="", netloc="").geturl() if self._target[0] == "/" else signed.url
+        self._target = path_and_query(signed.url) if self._target[0] == "/" else signed.url
 
     async def send(self) -> Answer:
         try:

@@ -1,0 +1,97 @@
+"""The runners that one queue has on event loops. Each loop may have one for tasks, and one for callers."""
+
+import asyncio
+import threading
+from typing import Any, TypeVar
+
+from .._scheduling.job import Job
+from .._support.compat import running_loop
+from .caller import CallingCoroutines
+from .loops import ANCESTOR, LoopRunner, OnLoop, Reports
+from .own_loop import OwnLoop, own_loop_for, own_loop_of
+
+Kind = TypeVar("Kind", bound=OnLoop)
+
+
+class Loops:
+    """Call it under the queue's lock."""
+
+    def __init__(self, reports: Reports) -> None:
+        self.runners: dict[OnLoop, None] = {}
+        self.own_loops: set[OwnLoop] = set()  # Those of the library's own loops that the queue has used.
+        self._open: dict[tuple[type, object], Any] = {}  # The runners that take new jobs.
+        self._kept: CallingCoroutines | None = None
+        self._reports = reports
+
+    def runner_of(self, job: Job) -> LoopRunner:
+        """Raises if the job needs the library's own loop, and the system refuses a thread or a socket."""
+        loop = job.loop or self._own_loop_for(job).loop
+        return self._open.get((LoopRunner, loop)) or self._make(LoopRunner, loop)
+
+    def _own_loop_for(self, job: Job) -> OwnLoop:
+        """The caller may block its loop until the job is done, and so may an ancestor of another queue."""
+        blocked = running_loop()
+        queue, own_loop = job.context.get(ANCESTOR) or (None, None)
+        # A forked child has none of its parent's loops.
+        if queue and own_loop and own_loop_of(own_loop.loop) and not own_loop_of(blocked):
+            if queue() is self._reports:  # Its clients are tied to that loop, and its waits are checked.
+                return own_loop
+            blocked = own_loop.loop
+        return own_loop_for(blocked)
+
+    def runner_of_callers(self, loop: asyncio.AbstractEventLoop) -> CallingCoroutines:
+        """The latest is kept while idle, or callers that come one by one would each set one up."""
+        if self._kept is not None and self._kept.loop is loop:
+            return self._kept
+        runner = self._open.get((CallingCoroutines, loop)) or self._make(CallingCoroutines, loop)
+        if runner.own_loop is None:  # To keep this one would keep the library's own loop running.
+            self._stop_keeping()
+            runner.is_kept = True
+            self._kept = runner
+        return runner
+
+    def _stop_keeping(self) -> None:
+        kept = self._kept
+        self._kept = None
+        if kept is not None:
+            kept.is_kept = False
+            if not kept.jobs:
+                kept.retire()
+
+    def _make(self, kind: type[Kind], loop: asyncio.AbstractEventLoop) -> Kind:
+        runner = kind(loop, self._reports, self._forget)
+        if runner.own_loop is not None:
+            runner.own_loop.keep_running(runner)
+            self.own_loops.add(runner.own_loop)
+        self.runners[runner] = None
+        runner.open()
+        self._open[kind, loop] = runner
+        return runner
+
+    def seal(self, runner: OnLoop) -> bool:
+        """Later jobs for its loop, such as clean-up work on a dying one, get a new runner."""
+        is_open = self._open.get((type(runner), runner.loop)) is runner
+        if is_open:
+            del self._open[type(runner), runner.loop]
+        if runner is self._kept:
+            self._stop_keeping()
+        return is_open
+
+    def _forget(self, runner: OnLoop) -> None:
+        self.seal(runner)
+        if runner.own_loop is not None:
+            runner.own_loop.release(runner)
+        self.runners.pop(runner, None)
+
+    def close(self) -> None:
+        self._stop_keeping()
+        for own_loop in self.own_loops:
+            own_loop.stop_if_unused()
+
+    def on_users_loops(self) -> list[OnLoop]:
+        return [runner for runner in self.runners if runner.own_loop is None]
+
+    def stopped_here(self) -> list[asyncio.AbstractEventLoop]:
+        """Loops that this thread ran last, and that nobody runs now."""
+        here = threading.get_ident()
+        return [it.loop for it in self.on_users_loops() if it.thread == here and not it.loop.is_running()]

@@ -1,0 +1,45 @@
+"""Correcting what an attempt has been charged by its rates."""
+
+from .._limits.interface import ONE_START, Cost
+from .job import Attempt, Job
+from .terms import Bill
+
+
+def set_cost(now: float, attempt: Attempt, cost: Cost) -> None:
+    """The attempt has said what it really cost."""
+    bill = _bill_of(attempt)
+    bill.cost = {**bill.cost, **cost}
+    for permit in bill.permits:
+        permit.limiter.adjust(permit, cost, now)
+    for gate in (*attempt.job.gates, *bill.gates):
+        gate.look_again()
+
+
+def take_over(now: float, parent: Attempt, block: Job) -> None:
+    """The first block inside an attempt pays in that attempt's place.
+
+    The block is where the real work happens, so a rate should hold at that moment, and should not count the
+    work twice. The parent is refunded by each limiter that the block must pass too. A block that was given a
+    cost of its own leaves its parent's tokens and other units alone.
+    """
+    parent.is_taken_over = True
+    bill = _bill_of(parent)
+    takes_cost = block.terms.cost is ONE_START
+    if takes_cost:
+        block.terms.cost = bill.cost
+        block.terms.bill = bill
+        bill.gates += block.gates
+    asked = [limiter for gate in block.gates for limiter in gate.asked]
+    for permit in [permit for permit in parent.unfinished if permit.limiter in asked]:
+        if takes_cost:
+            permit.limiter.adjust(permit, {unit: 0 for unit in bill.cost if unit is not None}, now)
+            bill.permits.remove(permit)
+        permit.limiter.refund(permit, now)
+        permit.limiter.finish(permit, None, now)
+        parent.unfinished = [other for other in parent.unfinished if other is not permit]
+
+
+def _bill_of(attempt: Attempt) -> Bill:
+    if attempt.bill is None:
+        attempt.bill = Bill(attempt.job.terms.cost, list(attempt.permits))
+    return attempt.bill

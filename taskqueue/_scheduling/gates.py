@@ -1,0 +1,220 @@
+"""A gate is something that a job must pass in order to start: the queue's limits, or those of a key.
+
+It has a number of slots, and may have limiters such as rates. It only answers whether a job may pass now.
+`admission.py` asks it, and keeps its counts.
+"""
+
+from collections.abc import Callable, Hashable, Iterable
+from threading import Thread
+from typing import Any
+
+from .._limits.interface import Limit, Limiter
+from .._time.clock import NEVER
+from .._time.timers import Timer
+from .._values.stats import Counters
+from .line import Job, Waitlist
+from .reporter import Reporter
+
+
+class Gate:
+    """Slots, and the lines that wait for them."""
+
+    slots = NEVER
+    running = 0  # The slots in use.
+
+    def __init__(self, is_for_key: bool = False) -> None:
+        self.is_for_key = is_for_key
+        self.parked = Waitlist(is_for_key)
+        # Nested jobs that can borrow a slot wait apart, as they must not stand behind jobs that cannot.
+        self.parked_borrowers = Waitlist(is_for_key)
+
+    def waitlists(self, job: Job = None) -> Iterable[Waitlist]:
+        """All of them. With a job, at least those that the job's progress may let move."""
+        return self.parked, self.parked_borrowers
+
+
+class Surroundings:
+    """What the gates of one queue share.
+
+    Attributes:
+        update: Runs a function of the time under the queue's lock, for a limiter that has its own thread.
+        changed: The gates whose limits may have opened, which admission will look at again.
+        error: What a limiter could not go on from. It makes the queue fail.
+        totals: The whole queue's counts of cooldowns and of changes of rate.
+        is_counting: False once the queue has ended for good, and its counters have stopped.
+        hubs: Where shared limits keep the threads and connections that serve all keys.
+    """
+
+    def __init__(self, reporter: Reporter, update: Callable[[Callable[[float], None]], None]) -> None:
+        self.reporter = reporter
+        self.update = update
+        self.changed: dict[LimitedGate, None] = {}
+        self.error: BaseException | None = None
+        self.totals = Counters()
+        self.is_counting = True
+        self.hubs: dict[Hashable, Any] = {}
+
+
+class LimitedGate(Gate):
+    """A gate with limiters and a cooldown. To its limiters it is an `OwningGate`."""
+
+    key: Hashable = None
+    label = "one key"  # What the log calls it, as a key may be a secret.
+    waiting = 0  # The jobs that have yet to pass it, including those that wait out the delay before a retry.
+    in_line: float = 0
+    cooldown_until = -NEVER
+    timer: Timer | None = None  # When it is reviewed, if nothing happens before.
+    forget: "Callable[[Any], None] | None" = None  # Called once it is idle, if it is that of a key.
+    least_slots = 0  # An automatic cap does not shrink below this. See `stall.py`.
+    is_cap_a_ceiling = False  # Its cap is only the most that an automatic one may grow to.
+    twin: "LimitedGate | None" = None  # Another gate, whose jobs ask some of this one's limiters too.
+    _excused = 0  # How many of its running jobs do not count against an automatic cap.
+    _most_slots = 0.0  # How far they may raise `slots`.
+    _given_cap: int | Limit | None = None
+    _limits: tuple[Limit, ...] = ()
+
+    def __init__(self, around: Surroundings, counters: Counters, is_for_key: bool = False) -> None:
+        super().__init__(is_for_key)
+        self.counters = counters
+        self.limiters: dict[Limiter, Limit] = {}  # Its own, each with the setting that made it.
+        self.asked: list[Limiter] = []  # Those that each start must pass, in the order of asking.
+        self.cap = NEVER  # What the user and the limiters allow. `slots` adds the excused jobs to that.
+        self.hubs = around.hubs
+        self._around = around
+
+    def kind_of(self, job: Job) -> Hashable:
+        """Jobs of different kinds stand in different lines, as the gate may stop one and pass another."""
+        return None
+
+    def blocker(self, job: Job, now: float) -> Waitlist | None:
+        """Where a job must wait although there is a slot for it, or `None` if it may pass now."""
+        terms = job.terms
+        self.in_line = job.line.size() if job.line else 0
+        waitlist = self.parked_borrowers
+        if not terms.is_borrowing:
+            # Nobody passes a job that is waiting here, so cheap jobs cannot starve a costly one.
+            if waitlist.heap and waitlist.is_ahead_of(job):
+                return waitlist
+            waitlist = self.parked
+        if waitlist.heap and waitlist.is_ahead_of(job):
+            return waitlist
+        if self.cooldown_until > now:
+            return waitlist.until(self.cooldown_until, "cooldown")
+        for limiter in self.asked:
+            ready_at = limiter.ready_at(terms, now)
+            if ready_at > now:
+                return waitlist.until(ready_at, limiter.reason)
+        return None
+
+    def cool(self, until: float, now: float) -> float:
+        """Let nothing pass before `until`. Returns the seconds that this added to the cooldown."""
+        added = until - max(self.cooldown_until, now)
+        if added <= 0:
+            return 0
+        self.cooldown_until = until
+        for limiter in self.limiters:
+            limiter.cool(until, now)
+        self.look_again()
+        return added
+
+    def quiet_at(self) -> float:
+        """When a new gate would do as well as this one, if nothing more starts."""
+        return max([self.cooldown_until, *(limiter.status().quiet_at for limiter in self.limiters)])
+
+    def close(self) -> list[Thread]:
+        return [thread for limiter in self.limiters for thread in limiter.close()]
+
+    # Its limits
+
+    def configure(self, rates: tuple[Limit, ...], cap: int | Limit | None) -> None:
+        limits = (*rates, cap) if isinstance(cap, Limit) else rates
+        if limits != self._limits:
+            self._replace_limiters(limits)
+        self._given_cap = cap
+        self.asked = in_asking_order(self.limiters)
+        self.count_slots()
+
+    def _replace_limiters(self, limits: tuple[Limit, ...]) -> None:
+        # Running attempts hold the slots of a shared cap, so a change of rate must leave its limiter alone.
+        lasting = [limit for limit in limits if limit.is_cap and limit.is_remote]
+        kept = {old: limit for old, limit in self.limiters.items() if limit in lasting}
+        replaced = [old for old in self.limiters if old not in kept]
+        new_limits = [limit for limit in limits if limit not in kept.values()]
+        made = {limiter: limit for limit in new_limits for limiter in limit.limiters(self, limits)}
+        for limiter in made:
+            limiter.inherit(replaced)
+        for old in replaced:
+            if self.limiters[old].is_remote:
+                old.close()
+        self.limiters = made | kept
+        self._limits = limits
+
+    def count_slots(self) -> None:
+        given = self._given_cap
+        if isinstance(given, Limit):
+            found = min(limiter.slots for limiter in self.limiters)
+            self.cap = max(found, min(self.least_slots, given.spare_slots))
+        else:
+            self.cap = given or NEVER
+        self._most_slots = given.most_with_excused if isinstance(given, Limit) else 0
+        self.excuse(0)
+
+    @property
+    def has_automatic_cap(self) -> bool:
+        return self._most_slots > 0
+
+    def excuse(self, change: int) -> None:
+        """So many more running jobs wait for something else, and do not count against an automatic cap."""
+        self._excused += change
+        self.slots = max(self.cap, min(self.cap + self._excused, self._most_slots))
+
+    def can_widen(self) -> bool:
+        """Whether it is full only because an automatic cap has shrunk."""
+        given = self._given_cap
+        return isinstance(given, Limit) and self.running >= self.slots and self.cap < given.spare_slots
+
+    # What its limiters call. `OwningGate` describes these.
+
+    def look_again(self) -> None:
+        self._around.changed[self] = None
+        if self.twin is not None:
+            self.twin.look_again()
+
+    def rate_changed(
+        self, old: float, new: float, period: float, hook: Callable[[Any], object] | None
+    ) -> None:
+        around = self._around
+        if around.is_counting:
+            for counters in (around.totals, self.counters):
+                counters.rate_increases += new > old
+                counters.rate_decreases += new < old
+            around.reporter.limit_changed(self.key, self.label, "rate", old, new, period, hook)
+
+    def slots_changed(self, old: float, new: float) -> None:
+        if isinstance(self._given_cap, Limit):  # One limiter of several may not be the one that binds.
+            old = self.cap
+            self.count_slots()
+            new = self.cap
+        if self._around.is_counting and old != new and NEVER not in (old, new):
+            self._around.reporter.limit_changed(self.key, self.label, "concurrency", old, new, 1.0, None)
+
+    def limiter_failed(self, error: BaseException) -> None:
+        self._around.error = self._around.error or error
+
+    def startable(self) -> int:
+        has_borrower = self.parked_borrowers.first() is not None
+        count = int(min(self.waiting, max(0, self.slots - self.running) + has_borrower))
+        return count + (self.twin.startable() if self.twin else 0)
+
+    def update(self, action: Callable[[float], None]) -> None:
+        self._around.update(action)
+
+
+def in_asking_order(limiters: dict[Limiter, Limit]) -> list[Limiter]:
+    """What a shared limit grants expires if it is not used, so it is asked last. A rate expires soonest."""
+
+    def lateness(limiter: Limiter) -> tuple[bool, bool]:
+        limit = limiters[limiter]
+        return limit.is_remote, limit.is_remote and not limit.is_cap
+
+    return sorted(limiters, key=lateness)

@@ -1,0 +1,106 @@
+"""The terms on which a job runs: its options, and its place among the jobs that it belongs with."""
+
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from typing import Any
+
+from .._limits.interface import ONE_START, Cost, Permit
+from .._limits.keys import KeyLimits
+from .._values.retry import Retry
+
+NO_RETRY = Retry(0)
+
+
+class Group:
+    """The jobs of one stream, which the stream can stop together.
+
+    The scheduler also counts here what the stream needs to know to decide how far it reads ahead.
+
+    Attributes:
+        store: Called outside the lock with the arguments and the result of a job that has succeeded. The job
+            keeps its slot, and its task stays unsettled, until any future that this returns is done.
+        wake: Called outside the lock when the stream may want to read further.
+        can_read_on: Says whether the stream has more items, and room to read them.
+        stop_reason: Set once no more jobs of the stream may start.
+        lets_started_finish: Even then, a job that has acted on the outside world may go on to its end.
+        held_back: How many of its jobs wait for their key, or for the delay before a retry.
+        held_back_by_key: The same count for each key that has any.
+        size: How many items the stream has read.
+        look_ahead: How many more items than usual the stream should read.
+        depends_on: What its jobs have needed so far. Only a subclass of the scheduler fills this in.
+    """
+
+    def __init__(
+        self,
+        store: Callable[[tuple[Any, ...], object], "Future[Any] | None"] | None,
+        wake: Callable[[], object],
+        can_read_on: Callable[[], bool],
+    ) -> None:
+        self.store = store
+        self.wake = wake
+        self.can_read_on = can_read_on
+        self.stop_reason: str | None = None
+        self.lets_started_finish = False
+        self.held_back = 0
+        self.held_back_by_key: dict[Hashable, int] = {}
+        self.size = 0
+        self.look_ahead = 0
+        self.depends_on: dict[Any, Any] = {}
+
+    def count_held_back(self, key: Hashable, change: int) -> None:
+        self.held_back += change
+        count = self.held_back_by_key.pop(key, 0) + change
+        if count:
+            self.held_back_by_key[key] = count
+
+
+class Bill:
+    """What one attempt costs, and the permits on which that was charged. `set_cost` corrects those."""
+
+    def __init__(self, cost: Cost, permits: list[Permit]) -> None:
+        self.cost = cost
+        self.permits = permits
+        self.gates: tuple[Any, ...] = ()  # Those of the block that has taken it over. Jobs may wait there.
+
+
+class Terms:
+    """Jobs that are added in the same way share one of these, so it is never changed once it is in use.
+
+    A nested job, which is one that runs inside another's attempt, always has terms of its own. The values
+    below are the defaults, so that making or copying one costs only for the fields that are set.
+    """
+
+    priority: float = 0
+    cost: Cost = ONE_START
+    key: Hashable = None
+    key_limits: KeyLimits | None = None  # `None` if the job passes no key's gate.
+    retry: Retry = NO_RETRY
+    has_default_retry = False  # The user gave no `retry`, so its count is no hard bound.
+    timeout: float | None = None
+    deadline: float | None = None
+    is_block = False  # The job has no function. Its caller runs code of its own, as in a `slot()`.
+    is_fired = False  # It was added by `fire`, so nobody will read its result.
+    group: Group | None = None
+    idempotent: bool | None = None  # These two are only passed on, to the rules that judge failures.
+    rerun: bool | None = None
+
+    # The rest is set only for a nested job. The attempts that it names are of the class `Attempt`.
+    parent: Any = None  # The innermost attempt of the same queue that it runs in.
+    seniority = 0  # The number of the outermost job around it, whose place in line it takes.
+    enclosing: tuple[Any, ...] = ()  # All that it runs in, of any queue, innermost first.
+    lenders: tuple[Any, ...] = ()  # The attempts whose slots it may borrow, innermost first.
+    is_borrowing = False  # It has a loan at the gate that is asking its limiters about it just now.
+    bill: Bill | None = None  # That of its parent, if it has taken over the parent's cost.
+
+    is_plain = True  # It has no key, time limit or parent.
+
+    def changed(self, **values: Any) -> "Terms":
+        terms = Terms()
+        terms.__dict__.update(self.__dict__, **values)
+        terms.is_plain = not (terms.key_limits or terms.timeout or terms.parent) and terms.deadline is None
+        return terms
+
+    def nest_in(self, parent: Any) -> None:
+        self.is_plain = False
+        self.parent = parent
+        self.seniority = parent.job.terms.seniority or parent.job.number

@@ -1,0 +1,166 @@
+"""What a server has said to one credential: to wait, that its credit is spent, or what quota it has left.
+
+None of that stops another credential. And a long wait may be about one endpoint only, as a search often has a
+small quota of its own. So while one endpoint is stopped, a single call to another goes as a *trial*. If that
+is served, the stop holds for its own endpoint alone. If it is told to wait too, it holds for them all.
+"""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from .._time.clock import NEVER
+from .._values.errors import GaveUp
+from .backend import Backend
+from .call import Call
+from .hold import STALE_AFTER, Hold, gave_up
+from .outcome import CallOutcome
+from .quotas import StatedQuotas
+
+LONG_STOP = 30.0  # Seconds. A shorter one is not worth a trial.
+REJECTIONS_TO_GIVE_UP = 50  # Fewer in a row may well be about single items.
+REFUSALS_TO_SET_APART = 4
+
+
+class Stop(NamedTuple):
+    """A wait that the server has named, with the reply that named it."""
+
+    until: float
+    cause: CallOutcome | None = None
+    too_long: bool = False
+
+
+_NO_STOP = Stop(-NEVER)
+
+
+class Account:
+    """Attributes:
+    backend: What serves its calls.
+    quotas: Keeps to what its replies state, unless the user has turned that off.
+    hold: Set once the queue has given up on it, until a probe succeeds.
+    calls: How many it has that wait, back off or are in flight.
+    served: How many have been served, and `refused` how many were refused at their first try.
+    """
+
+    def __init__(self, backend: Backend, quotas: StatedQuotas | None) -> None:
+        self.backend = backend
+        self.quotas = quotas
+        self.hold: Hold | None = None
+        self.calls = self.served = self.refused = 0
+        self.used_at = -NEVER
+        self.stop = _NO_STOP  # For all its endpoints.
+        self.latest_stop_ends = -NEVER
+        self.stopped_since = NEVER  # The end of its first stop since a call was served.
+        self.endpoint_stops: dict[Hashable, Stop] = {}
+        self._are_endpoints_apart: bool | None = None
+        self._trial: Call | None = None
+        self._rejections = 0
+        self._excess_refusals = 0.0
+        self._counts_before = (0, 0, 0)
+
+    def stop_for(self, call: Call) -> Stop:
+        own = self.endpoint_stops.get(call.endpoint, _NO_STOP)
+        return own if own.until > self.stop.until else self.stop
+
+    def is_stopped(self, call: Call, now: float) -> bool:
+        is_spent = self.quotas is not None and self.quotas.allows_at(call.demand, now) > now + LONG_STOP
+        return is_spent or self.stop_for(call).until > now
+
+    def refusal(self, call: Call, now: float) -> GaveUp | None:
+        """The error for a call that is not worth its wait."""
+        stop = self.stop_for(call)
+        if stop.cause is not None and stop.too_long and stop.until > now:
+            seconds = stop.cause.wait or stop.until - now
+            reason = f"it asks for a wait of {seconds:.0f} s; to wait that long, raise max_cooldown="
+            return gave_up(reason, stop.cause)
+        return self.hold.refusal() if self.hold else None
+
+    def ready_at(self, call: Call, now: float) -> float:
+        """When a call may go that no stop holds. Raises `GaveUp` if it is not worth waiting."""
+        if self.hold is not None and (probe_at := self.hold.ready_at(call, now)) > now:
+            return probe_at
+        if self.endpoint_stops and self._needs_trial(now):
+            return now if self._trial is None else NEVER
+        return now if self.quotas is None else self.quotas.ready_at(call.demand, now)
+
+    def _needs_trial(self, now: float) -> bool:
+        self.endpoint_stops = {name: stop for name, stop in self.endpoint_stops.items() if stop.until > now}
+        return bool(self.endpoint_stops) and self._are_endpoints_apart is None
+
+    def note_start(self, call: Call, now: float) -> None:
+        self.used_at = now
+        if self.hold is not None:
+            self.hold.note_start(call, now)
+        if self.endpoint_stops and self._needs_trial(now):
+            self._trial = call
+
+    def note_end(self, call: Call, now: float) -> None:
+        """A try is over, whatever it showed."""
+        if self._trial is call:
+            self._trial = None
+        if self.hold is not None and self.hold.probe is call:
+            self.hold.plan_probe(now)
+
+    def note_served(self, call: Call, is_accepted: bool) -> None:
+        """A call may be answered although its credentials are not accepted."""
+        self.served += 1
+        self.stopped_since = NEVER
+        if self._excess_refusals:
+            self._excess_refusals = max(0.0, self._excess_refusals - 0.5)
+        if is_accepted:
+            self._rejections = 0
+            # A call that was under way when the credit ran out does not show that it is back.
+            if self.hold is not None and self.hold.is_probed_by(call):
+                self.hold = None
+        if self._trial is call:
+            self._are_endpoints_apart = True
+            if self.quotas is not None:
+                self.quotas.forget_spent()
+            if self.backend.finder is not None:
+                self.backend.finder.forget()  # It has taken the stop for one of the whole server.
+
+    def note_stop(self, call: Call, stop: Stop, may_be_for_endpoint: bool) -> None:
+        self.latest_stop_ends = stop.until
+        self.stopped_since = min(self.stopped_since, stop.until)
+        is_another_stopped = any(name != call.endpoint for name in self.endpoint_stops)
+        if may_be_for_endpoint and is_another_stopped and call.endpoint not in self.endpoint_stops:
+            self._are_endpoints_apart = None if self._are_endpoints_apart else False
+        if may_be_for_endpoint and self._are_endpoints_apart is not False:
+            self.endpoint_stops[call.endpoint] = stop
+        elif stop.until > self.stop.until:
+            self.stop = stop
+
+    def note_rejection(self, outcome: CallOutcome, now: float) -> None:
+        """The server has turned down the credentials, or asks for payment."""
+        self._rejections += 1
+        tasks = f"{self._rejections} tasks in a row"
+        if self._rejections < REJECTIONS_TO_GIVE_UP:
+            return
+        if outcome.status == 402:
+            self.give_up(now, f"it has asked for payment for {tasks}; add credit", outcome)
+        else:
+            self.give_up(
+                now, f"it has turned down the credentials of {tasks}; check the key or token", outcome
+            )
+
+    def give_up(self, now: float, reason: str, cause: CallOutcome) -> None:
+        self.hold = Hold(now, cause)
+        self.hold.give_up(now, reason)
+
+    def note_refusal(self, all_refused: int, all_served: int) -> bool:
+        """Given the counts of the whole server, says whether this account alone keeps being refused."""
+        if not self._excess_refusals:
+            self._counts_before = all_refused - self.refused, all_served - self.served, self.refused
+        self.refused += 1
+        self._excess_refusals += 1
+        others_refused, others_served, own_refused = self._counts_before
+        others_refused = all_refused + 1 - self.refused - others_refused
+        others_served = all_served - self.served - others_served
+        is_alone = others_refused <= (self.refused - own_refused) / 2 <= others_served / 2
+        return is_alone and self._excess_refusals >= REFUSALS_TO_SET_APART
+
+    def quiet_at(self) -> float:
+        """When a new account would do as well as this one, if nothing more starts."""
+        # One that made the queue give up is kept for longer, so that the log can say when the server is back.
+        stops = (it.until + STALE_AFTER * it.too_long for it in (self.stop, *self.endpoint_stops.values()))
+        given_up_until = self.hold.quiet_at() if self.hold else -NEVER
+        return max(*stops, given_up_until, self.quotas.quiet_at() if self.quotas else -NEVER)

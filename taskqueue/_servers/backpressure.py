@@ -1,0 +1,81 @@
+"""When is another task of use, if tasks send their requests through the queue?
+
+A task's requests wait at their servers, and not at the queue's own gate. So that gate alone would start tasks
+far faster than servers take their requests, and the tasks would pile up and run out of time. Two rules
+prevent that:
+
+1. Tasks hold back while many requests wait, unless they have a higher priority than those. A request stops
+   counting once a task that started after its own has made a request and succeeded. That shows that not all
+   work needs what it waits for, so a stuck host or credential holds up no other.
+2. In return, a task does not count against an automatic cap while it has a request under way. Its server
+   decides how many of those there may be.
+"""
+
+from itertools import islice
+
+from .._scheduling.admission import Admission
+from .._scheduling.job import Attempt, Job
+from .._scheduling.line import Waitlist
+from .gates import RequestGate, ServerGate
+
+BACKLOG = 10  # So many requests may wait, and one more for each that is in flight.
+
+
+class Backpressure:
+    def __init__(self, admission: Admission, requests: RequestGate) -> None:
+        self.held_back = Waitlist()  # The tasks that wait for the backlog to shrink.
+        self.backlog: dict[Job, int] = {}  # The requests that count, each with the serial of its task.
+        self._waiting_for_key: dict[Job, ServerGate] = {}  # The requests of tasks that have a key.
+        self._overtaken_before = 0
+        self._admission = admission
+        self._requests = requests
+
+    def holds_back(self, task: Job) -> Waitlist | None:
+        """Where a task must wait, if it would be of no use now."""
+        if task.terms.parent is not None or task.number < 0:
+            return None  # It is part of work that has begun, or has been brought forward as a probe.
+        most = BACKLOG + self._requests.running
+        gate = task.gates[0]
+        assert isinstance(gate, ServerGate)
+        if gate.backlog >= BACKLOG + gate.running - gate.backlog:
+            return gate.held_back
+        if len(self.backlog) < most:
+            return None
+        as_urgent = (request for request in self.backlog if request.terms.priority >= task.terms.priority)
+        return self.held_back if next(islice(as_urgent, most - 1, None), None) else None
+
+    def note_waiting(self, request: Job, task: Attempt | None) -> None:
+        serial = task.serial if task else self._admission.serials
+        if serial >= self._overtaken_before:
+            self.backlog[request] = serial
+        if task is not None and task.job.terms.key is not None:
+            gate = task.job.gates[0]
+            assert isinstance(gate, ServerGate)
+            self._waiting_for_key[request] = gate
+            gate.backlog += 1
+
+    def note_done_waiting(self, request: Job) -> None:
+        self.backlog.pop(request, None)
+        if self.held_back.heap:
+            self._admission.unpark(self.held_back)
+        if gate := self._waiting_for_key.pop(request, None):
+            gate.backlog -= 1
+            self._admission.unpark(gate.held_back)
+
+    def note_success(self, task: Attempt) -> None:
+        """A task that has made a request has succeeded."""
+        if task.serial > self._overtaken_before:
+            self._overtaken_before = task.serial
+            self.backlog = {
+                request: serial for request, serial in self.backlog.items() if serial > task.serial
+            }
+            self._admission.unpark(self.held_back)
+
+    def count_task(self, task: Job, change: int) -> None:
+        """A task has begun to have requests under way, or has ceased to."""
+        for gate in task.gates:
+            gate.excuse(change)
+        if change > 0:
+            self._admission.reopen(task)
+            if task.terms.group is not None:
+                self._admission.around.reporter.after_unlock.append(task.terms.group.wake)

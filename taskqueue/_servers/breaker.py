@@ -1,0 +1,196 @@
+"""Is the server down, or are only some calls failing? This is a circuit breaker that can tell.
+
+1. A few failures in a row *hold* the server (see `hold.py`), until a later call succeeds. "In a row" goes by
+   the order in which the calls started, since failures come back sooner than successes. If the very first
+   probe succeeds, it was a false alarm, and the next hold takes twice as many failures.
+2. A probe that lasts several times as long as the failures did has got through, and others may follow it.
+3. A failure is a *fault* of its own call if a call that started afterwards succeeds. That does not go for the
+   failures of an outage, which is a hold in which probes have failed too.
+4. A call with several faults is *bad*. Its further failures say nothing about the server.
+
+Bad items often lie together in a job, and then look just like an outage. Only an untried item from further on
+can tell them apart, so the breaker says which call should probe next. How long it is worth waiting is decided
+in `patience.py`.
+"""
+
+import random
+from typing import Literal
+
+from .._time.clock import NEVER
+from .._values.outcome import Kind
+from .call import Call
+from .hold import LONGEST_GAP, STALE_AFTER, Hold
+from .outcome import CallOutcome
+
+FAILURES_TO_HOLD = 3  # Two happen by chance too often.
+MOST_FAILURES_TO_HOLD = 48
+REACHES = (3, 15, 63, 255, 1023, 0)  # How many places ahead in line each untried probe in turn comes from.
+# The gap between probes is this share of the time held so far, so little is lost at the hold's end.
+GAP_SHARE = 0.4
+SHORTEST_GAP = 0.25
+
+
+def gap_after(seconds: float) -> float:
+    """It varies, or probes could keep missing a server that is up for a moment in each minute."""
+    return min(max(SHORTEST_GAP, GAP_SHARE * seconds), LONGEST_GAP * random.uniform(0.6, 1))
+
+
+class Breaker:
+    """Attributes:
+    hold: Set while the server is held.
+    has_answered: The server has served a call, or has refused one.
+    relented_at: When it last served a call that it had refused, which shows that it has a limit.
+    failing_since: When patience began to run, or `NEVER` if nothing has failed since the latest success.
+    is_one_call: All the failures since then are those of one call.
+    is_overdue: Patience has run out, and only untried calls are still to be heard.
+    untried_probes: How many untried calls have failed as probes since then.
+    reach_step: Which of `REACHES` is next. It stays where a probe last succeeded.
+    """
+
+    def __init__(self, has_answered: bool) -> None:
+        self.has_answered = has_answered
+        self.reach_step = 0
+        self.relented_at = -NEVER
+        self.busy_until = -NEVER  # Until when the latest failure explains that nothing is tried.
+        self._serials = 0
+        self._served_serial = 0  # The highest serial of a try that has succeeded.
+        self._served_before = 0  # What that was until then.
+        self._failed: dict[int, bool] = {}  # Later tries that did not, and whether each speaks of the server.
+        # Calls that have failed, each with the latest serial at the time.
+        self._unjudged: dict[Call, int] = {}
+        self._failures_to_hold = FAILURES_TO_HOLD
+        self.recover()
+
+    def recover(self) -> None:
+        self.hold: Hold | None = None
+        self.failing_since = NEVER
+        self.is_one_call = True
+        self.is_overdue = False
+        self.untried_probes = 0
+        self.failed_probes = 0
+        self._first_failed: Call | None = None
+        self._held_since = NEVER
+        self._run_began = 0  # The serial of the first of the failures that led to the hold.
+        self._slowest_failure = 0.0
+
+    def ready_at(self, call: Call, now: float) -> float:
+        """Raises `GaveUp` if the call is not worth its wait."""
+        hold = self.hold
+        if hold is None:
+            return now
+        if hold.gave_up_because is None and hold.probe is not None and now >= hold.probe_at:
+            self.hold = None  # The probe has got through.
+            return now
+        if hold.gave_up_because is None and hold.probe is None and self.is_one_call and not call.failures:
+            return now  # One call's failures are too little to keep another waiting.
+        return hold.ready_at(call, now)
+
+    def note_start(self, call: Call, now: float) -> None:
+        call.serial = self._serials = self._serials + 1
+        hold = self.hold
+        if hold is not None:
+            got_through_after = max(3 * self._slowest_failure, SHORTEST_GAP)
+            hold.note_start(call, now, STALE_AFTER if hold.gave_up_because else got_through_after)
+
+    def note_success(self, call: Call) -> list[Call]:
+        """The server has done its job, if only by saying "not found". Returns the calls that this faults."""
+        self.has_answered = True
+        if call.refusal:
+            self.relented_at = call.began_at
+        if call.serial > self._served_serial:
+            self._served_before = self._served_serial
+            self._served_serial = call.serial
+        if self.failing_since == NEVER and not self._unjudged:
+            return []
+        self._failed = {serial: it for serial, it in self._failed.items() if serial > call.serial}
+        hold = self.hold
+        # A call that set out before the trouble began does not show that it is over.
+        if hold and (not hold.is_probed_by(call) if hold.gave_up_because else call.serial < self._run_began):
+            return []
+        judged = [other for other, serial in self._unjudged.items() if serial < call.serial]
+        for other in judged:
+            del self._unjudged[other]
+            other.overtakes += 1
+            other.faults += not self.failed_probes
+        if self._held_since < NEVER:
+            doubled = min(2 * self._failures_to_hold, MOST_FAILURES_TO_HOLD)
+            self._failures_to_hold = FAILURES_TO_HOLD if self.failed_probes else doubled
+        self.recover()
+        return judged
+
+    def note_end(self, call: Call, now: float) -> None:
+        """A try is over. It may have said nothing about the server, as when it is cancelled."""
+        if self._failed and call.serial > self._served_serial:
+            self._failed.setdefault(call.serial, False)
+        if self.hold is not None and self.hold.probe is call:
+            self.hold.plan_probe(now)
+
+    def note_failure(self, call: Call, outcome: CallOutcome, now: float, is_blameless: bool) -> None:
+        """`is_blameless` says that no item could have caused it."""
+        if call.began_at > self.busy_until + STALE_AFTER:
+            self.failing_since += call.began_at - self.busy_until  # Time with no tries uses up no patience.
+        self.busy_until = max(self.busy_until, now)
+        self.failing_since = min(self.failing_since, now)
+        call.first_failed_serial = min(call.first_failed_serial, call.serial)
+        self._first_failed = self._first_failed or call
+        self.is_one_call &= call is self._first_failed
+        self._slowest_failure = max(self._slowest_failure, outcome.duration)
+        if not is_blameless:
+            self._unjudged.setdefault(call, self._serials)
+        if call.serial > self._served_serial:
+            is_own = call.is_bad or (call.overtakes > 0 and outcome.kind is Kind.REFUSED)
+            self._failed[call.serial] = is_blameless or not is_own
+
+        hold = self.hold
+        if hold is None and self._should_hold(call, outcome, now):
+            self._held_since = min(self._held_since, now)
+            hold = self.hold = Hold(self._held_since, outcome)
+        elif hold is not None and hold.is_probed_by(call):
+            self.failed_probes += 1
+            self.untried_probes += call.is_from_ahead
+            self.reach_step += call.is_from_ahead
+        elif hold is None or hold.probe is not None:
+            return
+        hold.cause = outcome
+        gap = LONGEST_GAP if hold.gave_up_because else gap_after(now - hold.since) - outcome.duration
+        hold.plan_probe(now + gap)
+
+    def _should_hold(self, call: Call, outcome: CallOutcome, now: float) -> bool:
+        if not self._failed.get(call.serial) or (self.is_one_call and outcome.may_be_the_item):
+            return False
+        first = last = call.serial
+        while first - 1 in self._failed:
+            first -= 1
+        while last + 1 in self._failed:
+            last += 1
+        in_a_row = sum(self._failed[serial] for serial in range(first, last + 1))
+        if self._held_since == NEVER:
+            self._run_began = first
+        has_lasted = now >= self.failing_since + LONGEST_GAP
+        return in_a_row >= (FAILURES_TO_HOLD if has_lasted else self._failures_to_hold)
+
+    def is_suspect(self, call: Call) -> bool:
+        """Whether later calls have succeeded since it first failed. A server that is down may let one by."""
+        return call.first_failed_serial < self._served_before
+
+    def forget(self, call: Call) -> None:
+        """Hold nothing against the call."""
+        self._unjudged.pop(call, None)
+        call.faults = call.overtakes = 0
+        call.first_failed_serial = NEVER
+
+    @property
+    def has_looked_far(self) -> bool:
+        # When several slots come free at once, their probes come from the same distance.
+        return self.untried_probes >= len(REACHES) * (2 if self.is_overdue else 1)
+
+    def reach(self, later: int = 0) -> int:
+        """How many places ahead in line the next untried probe should come from, or a later one."""
+        return REACHES[(self.reach_step + later) % len(REACHES)]
+
+    def next_probe(self) -> Literal["untried", "least tried", "most tried"]:
+        """Which call should go next. Some servers refuse each item's first tries, hence the last kind."""
+        turn = self.failed_probes % 3
+        if turn == 2:
+            return "most tried" if self.failed_probes % 2 else "least tried"
+        return "least tried" if turn and self.has_looked_far else "untried"

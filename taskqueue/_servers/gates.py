@@ -1,0 +1,262 @@
+"""The gates that put servers in the executor's way.
+
+A task passes the `ServerGate` of its key, and then the queue's own gate. A request passes the `ServerGate` of
+its host, and then the `RequestGate`. So a request never waits for a slot that tasks hold.
+"""
+
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+from .._limits.automatic import AutoConcurrency, AutoRate
+from .._limits.finder import Finder
+from .._limits.interface import Limit, Limiter
+from .._limits.keys import KeyLimits
+from .._limits.slot_finder import SlotFinder
+from .._scheduling.gates import LimitedGate, Surroundings, in_asking_order
+from .._scheduling.job import Job
+from .._scheduling.keys import KeyGate, Keys
+from .._scheduling.line import Waitlist
+from .._support.log import identity_of
+from .._support.recent import MOST_REMEMBERED, remember
+from .._values.stats import Counters
+from .backend import Backend
+from .call import Call
+from .patience import Patience
+from .server import Server
+
+_ASK_AGAIN_AFTER = 0.05  # Seconds for which a request gives way to an urgent task, before it looks again.
+
+
+class Policy(NamedTuple):
+    """What the user's settings say about every server.
+
+    Attributes:
+        reads_quotas: Whether to keep to the quotas that servers state. `rate=None` turns that off.
+    """
+
+    patience: Patience
+    reads_quotas: bool
+
+
+class TaskCall(Call):
+    """A task, taken for one call. If it turns out to make requests, those are the real calls.
+
+    Attributes:
+        requests: How many requests of its attempt are under way, whether they wait or are in flight.
+        has_requests: The attempt has made one.
+        rejected: A request of the attempt whose credentials were turned down.
+
+    The rest is left for the rules that judge the task, which are in `http/_rules.py`.
+    """
+
+    requests = 0
+    has_requests = False
+    rejected: Call | None = None
+    inputs: Any = None
+    last: Any = None
+    requests_before = 0
+    has_unsafe_request = False
+    has_unsafe_failure = False
+
+
+class ServerGate(KeyGate):
+    """The gate of one key or host. Besides the limits that the user gave for that, it asks its `Server`."""
+
+    server: Server
+    backlog = 0  # For a key of tasks: how many of their requests wait.
+    host: str | None = None
+    trouble_since = 0.0
+    trouble: str | None = None  # What the log has said of it, until it says that it is back.
+    holds_back: Callable[[Job], Waitlist | None] | None = None  # Only the gates of tasks have this.
+
+    def __init__(self, around: Surroundings, counters: Counters, key: Hashable, limits: KeyLimits) -> None:
+        super().__init__(around, counters, key, limits)
+        self.held_back = Waitlist(is_for_key=True)  # The tasks that wait for its backlog to shrink.
+        self._scopes: dict[Hashable, Waitlist] = {}
+        self._sweep_at_size = 0
+
+    def call_of(self, job: Job, now: float) -> Call:
+        """A million tasks may wait, so each gets its call only when it comes to the front."""
+        call: Call | None = job.record
+        if call is None:
+            call = job.record = TaskCall()
+            call.endpoint = identity_of(job.fn)
+            describe_call(call, job)
+            self.server.add(call, now)
+        return call
+
+    def kind_of(self, job: Job) -> Hashable:
+        if self.holds_back is not None:
+            return identity_of(job.fn), job.terms.parent is None
+        call = job.record
+        return call.account, call.endpoint, call.is_repeatable, call.longest_hold
+
+    def blocker(self, job: Job, now: float) -> Waitlist | None:
+        if self.holds_back is not None and (waitlist := self.holds_back(job)):
+            return waitlist
+        wait = self.server.wait_for(job.record or self.call_of(job, now), now)
+        if wait is None:
+            return super().blocker(job, now)
+        if wait.scope not in self._scopes:
+            if len(self._scopes) > self._sweep_at_size:
+                self._scopes = {scope: it for scope, it in self._scopes.items() if it.first()}
+                self._sweep_at_size = 2 * len(self._scopes) + 8
+            self._scopes[wait.scope] = Waitlist(is_for_key=True)
+        return self._scopes[wait.scope].until(wait.until, wait.reason)
+
+    def waitlists(self, job: Job | None = None) -> Iterable[Waitlist]:
+        scopes = self._scopes
+        call: Any = job and job.record
+        if not scopes:
+            return self.parked, self.parked_borrowers
+        if call is None or call.backend.breaker.hold is not None:
+            return self.parked, self.parked_borrowers, *scopes.values()
+        own = (call.account, call.backend, (call.backend, "slots"), call.slots)
+        return self.parked, self.parked_borrowers, *(scopes[scope] for scope in own if scope in scopes)
+
+    def is_refusing(self, now: float) -> bool:
+        """Whether the queue has given up on any of the server's credentials or endpoints."""
+        for account in self.server.accounts.values():
+            stops = (account.stop, *account.endpoint_stops.values())
+            if account.hold or any(stop.too_long and stop.until > now for stop in stops):
+                return True
+        return False
+
+    def quiet_at(self) -> float:
+        return max(super().quiet_at(), self.server.quiet_at())
+
+
+def describe_call(call: Call, job: Job) -> None:
+    terms = call.demand = job.terms
+    call.retries = terms.retry.times
+    call.are_retries_a_bound = not terms.has_default_retry
+
+
+class ServerKeys(Keys):
+    """The gates of tasks' keys. All limits are the gate's, and its server only watches for trouble."""
+
+    most_remembered = MOST_REMEMBERED
+
+    def __init__(
+        self, around: Surroundings, policy: Policy, holds_back: Callable[[Job], Waitlist | None] | None
+    ) -> None:
+        super().__init__(around)
+        self._policy = policy
+        self._holds_back = holds_back
+        # For keys that have been idle: whether their server ever answered, and its rate and limit.
+        self._found: dict[Hashable, tuple[bool, float, float]] = {}
+
+    def _make(self, counters: Counters, key: Hashable, limits: KeyLimits) -> ServerGate:
+        gate = ServerGate(self._around, counters, key, limits)
+        gate.holds_back = self._holds_back
+        found = self._found.pop(key, (False, 0.0, 0.0))
+        new_backend = self._configure(gate, limits, found)
+        reads_quotas = self._policy.reads_quotas or bool(limits.rate)
+        gate.server = Server(new_backend, self._policy.patience, reads_quotas)
+        return gate
+
+    def _configure(
+        self, gate: ServerGate, limits: KeyLimits, found: tuple[bool, float, float]
+    ) -> Callable[[], Backend]:
+        gate.configure(limits.rate, limits.concurrency)
+        for finder in finders_of(gate):
+            finder.recall(*found[1:])
+        return partial(Backend, None, None, self._policy.patience, found[0])
+
+    def _forget(self, gate: Any) -> None:
+        has_answered = any(backend.breaker.has_answered for backend in gate.server.backends.values())
+        paces = [finder.pace for finder in finders_of(gate) if finder.pace]
+        if type(gate.key) in (str, bytes, int, tuple, type(None)):
+            rate, limit = (paces[0].rate, paces[0].limit) if paces else (0.0, 0.0)
+            remember(self._found, gate.key, (has_answered, rate, limit))
+        self._around.reporter.let_go_of(gate.server)  # Its last failure may hold a response.
+        super()._forget(gate)
+
+
+class HostKeys(ServerKeys):
+    """The gates of hosts. Each has the limits that were given for it, and its server finds the others."""
+
+    given_rate: float | None = None  # The queue's. Under it, a host goes slower only after a refusal.
+    finds_caps = True  # False if refusals may be due to the calls of other processes.
+
+    def _configure(
+        self, gate: ServerGate, limits: KeyLimits, found: tuple[bool, float, float]
+    ) -> Callable[[], Backend]:
+        count_apart(gate, limits.rate, limits.concurrency, shares=True)
+        rate = next((limit for limit in limits.rate if isinstance(limit, AutoRate)), None)
+        cap = limits.concurrency if isinstance(limits.concurrency, AutoConcurrency) else None
+        finds_cap = cap is not None and self.finds_caps
+
+        def new_backend() -> Backend:
+            finder = rate.finder(gate, finds_cap, self.given_rate) if rate else None
+            if finder is None and finds_cap:
+                finder = Finder(gate, None, finds_cap=True)
+            if finder is not None:
+                finder.recall(*found[1:])
+            new_slots = partial(SlotFinder, gate, cap.most_slots) if cap else None
+            return Backend(finder, new_slots, self._policy.patience, found[0])
+
+        return new_backend
+
+
+class KeyCounts(Keys):
+    """With nothing attached, a key's limits hold for the requests of its tasks, on a count of their own."""
+
+    def _make(self, counters: Counters, key: Hashable, limits: KeyLimits) -> KeyGate:
+        gate = KeyGate(self._around, counters, key, limits)
+        count_apart(gate, limits.rate, limits.concurrency, shares=False)
+        return gate
+
+
+class RequestGate(LimitedGate):
+    """The queue's limits, as they hold for all requests together.
+
+    Attributes:
+        charged: The limiters of the queue's own gate that count each request but a task's first as well.
+    """
+
+    def __init__(self, around: Surroundings, tasks: LimitedGate) -> None:
+        super().__init__(around, Counters())
+        self.charged: list[Limiter] = []
+        self._tasks = tasks
+        self._behind_urgent = Waitlist()
+
+    def follow(self, rates: tuple[Limit, ...], cap: int | Limit | None) -> None:
+        """The queue's own gate has just been given these limits."""
+        count_apart(self, rates, cap, shares=False)
+        of_tasks = {it: limit for it, limit in self._tasks.limiters.items() if not limit.is_cap}
+        given = {it: limit for it, limit in of_tasks.items() if not limit.is_automatic}
+        # A rate that can have only one count is asked by both, and refunds a task at its first request.
+        shared = {it: limit for it, limit in given.items() if limit.second_count() is None}
+        self.asked = in_asking_order(shared | self.limiters)
+        self.charged = [limiter for limiter in given if limiter not in shared]
+        self.look_again()
+
+    def blocker(self, job: Job, now: float) -> Waitlist | None:
+        # Each request delays the next task, so a flood of them could keep an urgent task out for ever.
+        tasks = self._tasks.parked
+        line = tasks.first() if self.charged and tasks.reason == "rate" else None
+        if line is not None and line.head().terms.priority > job.terms.priority:
+            return self._behind_urgent.until(min(tasks.opens_at, now + _ASK_AGAIN_AFTER), "rate")
+        return super().blocker(job, now)
+
+
+def count_apart(
+    gate: LimitedGate, rates: tuple[Limit, ...], cap: int | Limit | None, *, shares: bool
+) -> None:
+    """Give a gate of requests the limits that were given among these, each with a count apart from tasks'.
+
+    With `shares`, a rate that cannot have a second count is used as it is.
+    """
+    counts = (rate.second_count() or (rate if shares and not rate.is_automatic else None) for rate in rates)
+    gate.is_cap_a_ceiling = isinstance(cap, AutoConcurrency)
+    if isinstance(cap, AutoConcurrency):
+        cap = cap.most_slots
+    gate.configure(tuple(filter(None, counts)), cap.second_count() if isinstance(cap, Limit) else cap)
+
+
+def finders_of(gate: LimitedGate) -> list[Finder]:
+    own = [limiter for limiter in gate.limiters if isinstance(limiter, Finder)]
+    backends = gate.server.all_backends() if hasattr(gate, "server") else ()
+    return own + [backend.finder for backend in backends if backend.finder is not None]

@@ -1,0 +1,51 @@
+"""What the queue can tell a server about the work that is still to come. `patience.py` asks."""
+
+from .._scheduling.job import Job
+from .._scheduling.scheduler import Scheduler
+from .._values.stats import State
+from .hold import LONGEST_GAP
+
+
+class QueueOutlook:
+    """The outlook from one job that has just failed: a request, or a task that is taken for a call."""
+
+    def __init__(self, scheduler: Scheduler, job: Job, now: float, others_served_at: float) -> None:
+        task = job.outermost()
+        self._scheduler = scheduler
+        self._job = job
+        self._task = task if task.gates[-1] is scheduler.gate else None  # A request may belong to none.
+        self._now = now
+        self._others_served_at = others_served_at
+
+    def has_untried(self) -> bool:
+        if self._task is None:
+            return False
+        gate = self._task.gates[0]
+        lines = (line for line in self._scheduler.admission.lines.values() if line.head().gates[0] is gate)
+        return any(job.attempt is None for line in lines for job in line)
+
+    def is_capped_out(self) -> bool:
+        task = self._task
+        if task is None or task is self._job:
+            return False  # A task that is itself the call gives its slot back while it waits.
+        is_full = task.runner.running >= task.runner.slots and task.runner.parked.first() is not None
+        return is_full or any(
+            gate.waiting and gate.running >= gate.slots and not gate.has_automatic_cap for gate in task.gates
+        )
+
+    def is_ending(self) -> bool:
+        group = self._job.outermost().terms.group
+        return self._scheduler.lifecycle.state is State.CLOSED if group is None else not group.can_read_on()
+
+    def size(self) -> int:
+        group = self._job.outermost().terms.group
+        gate = (self._task or self._job).gates[-1]
+        return group.size if group else gate.counters.succeeded + gate.waiting + gate.running
+
+    def is_rest_done(self, since: float) -> bool:
+        # If all servers failed at once it is the network, and much may depend on waiting for that.
+        gate = self._scheduler.gate
+        is_little_left = gate.waiting + gate.running < self.size() / 10
+        return (
+            is_little_left or self._others_served_at > since
+        ) and self._now > self._others_served_at + LONGEST_GAP

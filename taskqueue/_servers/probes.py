@@ -1,0 +1,144 @@
+"""Chooses the job that should test a server in trouble, and brings it to the front of its line.
+
+While a server is held, one call at a time may go to it, as a *probe*. Whichever call is first in line when a
+probe is due goes. So to choose one is to move it to the front.
+
+Bad items often lie together in a job, and a *run* of them looks just like an outage. Only an untried item
+from further on can tell the two apart. The *reach* is how many places ahead in line that item is taken from.
+A request exists only once its task has started, so an untried request is got by starting a task early.
+"""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from .._scheduling.admission import Admission
+from .._scheduling.job import Job
+from .._support.log import identity_of
+from .._time.clock import NEVER
+from .account import LONG_STOP
+from .backpressure import Backpressure
+from .breaker import REACHES, Breaker
+
+
+class Probes:
+    """Attributes:
+    suspected_run: The breaker whose latest hold may have been due to a run, until the line is past that.
+    waits_passed: How many tasks in a row have been started only to see whether they too must wait.
+    """
+
+    def __init__(self, admission: Admission) -> None:
+        self.suspected_run: Breaker | None = None
+        self.waits_passed = 0
+        self._admission = admission
+        self._past_wait: Job | None = None  # The latest of those tasks.
+
+    def choose(
+        self, now: float, failed: Job, breaker: Breaker, is_last_try: bool, is_capped_out: bool
+    ) -> None:
+        """`failed` has just failed at the held server.
+
+        `is_capped_out` says that a given cap keeps other tasks from starting. Only its last try then makes
+        room.
+        """
+        self.suspected_run = breaker
+        backend = failed.record.backend
+        choice = breaker.next_probe()
+        wants_task = is_last_try if is_capped_out else choice == "untried"
+        reaches = breaker.reach(), breaker.reach(later=1)
+        self._read_ahead(failed.outermost(), max(reaches))
+        if wants_task and self.bring_task_forward(now, failed.outermost(), *reaches):
+            return
+        calls = ((job, job.record) for job in self._in_line_with(failed) if job.record)
+        waiting = [job for job, it in calls if it.backend is backend and not it.account.is_stopped(it, now)]
+        untried = [job for job in waiting if job.attempt is None and backend.may_probe(job.record)]
+        tried = [job for job in waiting if job.attempt is not None]
+        if choice == "untried" and untried:
+            self.bring_forward(now, untried[min(breaker.reach(), len(untried) - 1)])
+        elif tried and is_capped_out:
+            # A call can only be let fail when it is tried, and only that frees a slot. So they take turns.
+            self.bring_forward(now, min(tried, key=lambda job: job.record.began_at))
+        elif tried:
+            sign = -1 if choice == "most tried" else 1
+            self.bring_forward(
+                now, min(tried, key=lambda job: (job.record.faults, sign * job.record.failures))
+            )
+
+    def note_success(self, job: Job) -> None:
+        """The run is over once a job succeeds that came in its ordinary turn."""
+        call = job.record
+        breaker: Breaker = call.backend.breaker
+        if breaker is self.suspected_run and not (call.is_from_ahead or breaker.hold):
+            self.suspected_run = None
+            if (group := job.outermost().terms.group) is not None:
+                group.look_ahead = 0
+
+    def follow_up(self, now: float, task: Job) -> None:
+        """A task from further on has succeeded, and has left its slot.
+
+        Under a given cap, the next item of the run would take that slot, which may be the only free one.
+        """
+        has_given_cap = any(gate.cap < NEVER and not gate.has_automatic_cap for gate in task.gates)
+        if self.suspected_run is not None and has_given_cap:
+            self.bring_task_forward(now, task, max(REACHES), 0)
+
+    def look_past_wait(self, now: float, backpressure: Backpressure) -> bool:
+        """Tasks are held back by requests that were told to wait for long. Those further on may not need to.
+
+        Returns whether one has been brought forward.
+        """
+        request = next(iter(backpressure.backlog), None)
+        line = backpressure.held_back.first()
+        last = self._past_wait
+        is_last_undecided = (
+            last is not None and last.task is not None and not (last.record and last.record.requests)
+        )
+        if request is None or line is None or is_last_undecided or self.waits_passed >= len(REACHES):
+            return False
+        if request.record.account.stop_for(request.record).until < now + LONG_STOP:
+            return False
+        reach, next_reach, *_ = (*REACHES, 0)[self.waits_passed :]
+        self._past_wait = self.bring_task_forward(now, line.head(), reach, next_reach)
+        self.waits_passed += 1
+        return True
+
+    def bring_task_forward(self, now: float, like: Job, reach: int, next_reach: int) -> Job | None:
+        """Choose an untried task of the same key and function as `like`, if there is one."""
+        self._read_ahead(like, max(reach, next_reach))
+        if like.terms.is_block:
+            return None
+        gate: Any = like.gates[0]
+        function = gate.call_of(like, now).endpoint
+        alike = (job for job in self._in_line_with(like) if identity_of(job.fn) == function)
+        nearest = list(islice((job for job in alike if job.attempt is None), reach + 1))
+        if not nearest:
+            return None
+        # One that was chosen before, and has yet to start, keeps its turn.
+        chosen = nearest[0] if nearest[0].number < 0 else nearest[-1]
+        self.bring_forward(now, chosen)
+        return chosen
+
+    def bring_forward(self, now: float, job: Job) -> None:
+        """A job whose number is below 0 goes before any priority, and the lowest number goes first."""
+        admission = self._admission
+        line = job.line
+        if line is not None:
+            admission.leave_line(job, line)
+            admission.numbers += 1
+            job.number = -admission.numbers
+            if job.terms.seniority:  # A nested job stands in line by this instead.
+                job.terms.seniority = job.number
+            admission.line_up(now, job)
+
+    def _read_ahead(self, task: Job, reach: int) -> None:
+        """A stream reads few items ahead by itself, so it is told how far the next probes will reach."""
+        group = task.terms.group
+        if group is not None:
+            group.look_ahead = reach + 1
+            self._admission.around.reporter.after_unlock.append(group.wake)
+
+    def _in_line_with(self, job: Job) -> Iterator[Job]:
+        """The first few thousand jobs of each line that leads to the same server."""
+        for line in self._admission.lines.values():
+            if line.head().gates[0] is job.gates[0]:
+                yield from islice(line, 4096)

@@ -1,0 +1,105 @@
+"""The event loop of `VirtualClock.run`. Where a real one would sleep, this one has the clock jump."""
+
+import asyncio
+import selectors
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from .._runners.loops import CloseDetector
+from .._time.clock import NEVER
+
+T = TypeVar("T")
+
+
+class _JumpingSelector(selectors.DefaultSelector):
+    def __init__(self, on_idle: Callable[[float | None], None]) -> None:
+        super().__init__()
+        self._on_idle = on_idle
+
+    def poll(self, seconds: float) -> bool:
+        return bool(super().select(seconds))
+
+    def select(self, timeout: float | None = None) -> Any:
+        if timeout != 0:
+            self._on_idle(timeout)
+        return super().select(0)
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    def __init__(self, now: Callable[[], float], jump: Callable[["VirtualLoop", float], bool]) -> None:
+        self._now = now
+        self._jump = jump
+        self._jumping_selector = _JumpingSelector(self._when_idle)
+        self._executor_calls: set[asyncio.Future[Any]] = set()
+        self._calm_sleepers: list[asyncio.Future[None]] = []
+        self._has_news = False
+        super().__init__(self._jumping_selector)
+        self._own_sockets = len(self._jumping_selector.get_map())
+
+    def run_and_close(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """As `asyncio.run` does."""
+        try:
+            return self.run_until_complete(coroutine)
+        finally:
+            try:
+                if leftovers := asyncio.all_tasks(self):
+                    for task in leftovers:
+                        task.cancel()
+                    self.run_until_complete(asyncio.gather(*leftovers, return_exceptions=True))
+                self.run_until_complete(self.shutdown_asyncgens())
+            finally:
+                self.close()
+
+    def time(self) -> float:
+        return self._now()
+
+    def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> asyncio.TimerHandle:  # type: ignore[override]
+        # A `CloseDetector` would always be due, and this loop never closes unseen.
+        if when == NEVER or isinstance(callback, CloseDetector):
+            return asyncio.TimerHandle(when, callback, args, self, context)
+        self._has_news = True
+        return super().call_at(when, callback, *args, context=context)
+
+    def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
+        self._has_news = True
+        return super().call_soon(callback, *args, context=context)
+
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> asyncio.Future[Any]:  # type: ignore[override]
+        future = super().run_in_executor(executor, func, *args)
+        self._executor_calls.add(future)
+        future.add_done_callback(self._executor_calls.discard)
+        return future
+
+    # What the clock calls
+
+    def executor_calls(self) -> set[asyncio.Future[Any]]:
+        return self._executor_calls
+
+    def poll(self, seconds: float) -> bool:
+        """Wait up to so many real seconds for something to do. Returns whether there is."""
+        return self._jumping_selector.poll(seconds) or self._has_news
+
+    def has_sockets(self) -> bool:
+        return len(self._jumping_selector.get_map()) > self._own_sockets
+
+    async def sleep_until_calm(self, seconds: float) -> None:
+        """Sleep, and then let all that is due at that instant happen first."""
+        await asyncio.sleep(seconds)
+        self._calm_sleepers.append(calm := self.create_future())
+        await calm
+
+    def wake_calm_sleepers(self) -> bool:
+        sleepers = self._calm_sleepers
+        self._calm_sleepers = []
+        for sleeper in sleepers:
+            if not sleeper.done():
+                sleeper.set_result(None)
+        return bool(sleepers)
+
+    def _when_idle(self, timeout: float | None) -> None:
+        self._has_news = False
+        if not self._jump(self, NEVER if timeout is None else self._now() + timeout):
+            raise RuntimeError(
+                "nothing can ever happen: every coroutine waits, and no timer is due. Look for a deadlock, "
+                "a paused queue, or a queue that was not given this clock"
+            )

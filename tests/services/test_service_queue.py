@@ -1,0 +1,118 @@
+"""`service_queue`, on virtual time."""
+
+import asyncio
+import random
+import textwrap
+from collections import Counter
+from datetime import timedelta
+
+import pytest
+
+from taskqueue import GaveUp, service_queue
+from taskqueue.testing import VirtualClock
+from tests.support.scripts import run_python
+
+
+class Busy(Exception):
+    pass
+
+
+class Gone(Exception):
+    pass
+
+
+def run(error_at, items=200, **settings):
+    """Gives each task's outcome, and the time and item of each call. `error_at(now, in_flight, item)`."""
+    clock = VirtualClock()
+    random.seed(0)
+    calls = []
+    in_flight = set()
+
+    async def call(item):
+        calls.append((clock.now(), item))
+        if error := error_at(clock.now(), len(in_flight), item):
+            await asyncio.sleep(0.01)
+            raise error
+        in_flight.add(item)
+        await asyncio.sleep(0.5)
+        in_flight.remove(item)
+        return item
+
+    async def main():
+        async with service_queue(clock=clock, **settings) as queue:
+            tasks = [queue.add_async(call, item) for item in range(items)]
+            return await asyncio.gather(*tasks, return_exceptions=True)
+
+    return clock.run(main()), calls
+
+
+@pytest.mark.parametrize("throttled", [Busy, (KeyError, Busy), lambda error: isinstance(error, Busy)])
+def test_it_finds_a_cap(throttled):
+    results, calls = run(lambda _, busy, item: busy >= 12 and Busy(), 2000, throttled=throttled)
+    assert results == list(range(2000))
+    assert len(calls) < 2000 * 1.06
+    assert calls[-1][0] < 2000 * 0.5 / 12 * 1.2
+
+
+@pytest.mark.parametrize(("error", "settings"), [(ConnectionRefusedError, {}), (Gone, {"down": Gone})])
+def test_it_outlasts_an_outage_with_few_calls(error, settings):
+    results, calls = run(lambda now, *_: 2 < now < 600 and error(), **settings)
+    assert results == list(range(200))
+    assert sum(3 < at < 600 for at, _ in calls) < 120
+    assert calls[-1][0] < 630
+
+
+def test_it_gives_up_when_patience_ends():
+    results, calls = run(lambda now, *_: now > 1 and Gone(), down=Gone, patience=30)
+    assert isinstance(results[-1], GaveUp) and isinstance(results[-1].__cause__, Gone)
+    assert 30 < calls[-1][0] < 45
+
+
+@pytest.mark.parametrize("seconds", [40, 40.0, timedelta(seconds=40)])
+def test_throttled_may_name_a_wait(seconds):
+    results, calls = run(lambda now, *_: 1 < now < 2 and Busy(), throttled=lambda error: seconds)
+    assert results == list(range(200))
+    assert not any(1.2 < at < 41 for at, _ in calls)
+
+
+def test_throttled_is_asked_before_down():
+    _, calls = run(lambda now, *_: now < 1 and Busy(), 1, throttled=lambda error: 40, down=Exception)
+    assert calls[1][0] >= 40
+
+
+def test_any_other_error_is_the_tasks_own():
+    results, calls = run(lambda now, busy, item: item % 2 and ValueError(), throttled=Busy)
+    assert all(isinstance(result, ValueError) for result in results[1::2])
+    assert results[::2] == list(range(0, 200, 2))
+    assert Counter(item for _, item in calls) == Counter(range(200))
+
+
+def test_an_item_that_always_fails_holds_no_other():
+    results, calls = run(lambda now, busy, item: item == 7 and Gone(), down=Gone)
+    assert isinstance(results.pop(7), Gone)
+    assert all(isinstance(result, int) for result in results)
+    assert max(at for at, item in calls if item != 7) < 10
+
+
+def test_a_rule_that_raises_is_logged_and_repeats_nothing(logged):
+    results, calls = run(lambda *_: Busy(), 1, throttled=lambda error: error.code)
+    assert isinstance(results[0], Busy) and len(calls) == 1
+    assert any("`throttled` raised for a Busy" in line for line in logged())
+
+
+@pytest.mark.parametrize("name", ["throttled", "down"])
+@pytest.mark.parametrize("rule", [451, "Busy", int, (Busy, 1)])
+def test_a_rule_must_name_errors(name, rule):
+    with pytest.raises(TypeError, match=name):
+        service_queue(**{name: rule})
+
+
+def test_it_wraps_no_library():
+    program = """
+        import sys
+        from taskqueue import service_queue
+        with service_queue() as queue:
+            queue.add(int).result()
+        print("taskqueue.http" in sys.modules)
+    """
+    assert run_python("-c", textwrap.dedent(program)).stdout.split() == ["False"]
