@@ -29,6 +29,7 @@ class Caller:
 
     attempt: Attempt | None = None  # From when it is granted until the caller gives it back.
     thread = 0  # The id of the caller's thread, once it has lined up.
+    _granted = 0  # The serial of its latest attempt.
     _status: int = UNSETTLED
     _value: Any = None
     _waker: "Wakeup | asyncio.Future[None] | None" = None
@@ -176,7 +177,10 @@ class Caller:
 
     def grant(self, attempt: Attempt) -> bool:
         """Returns true if the caller was not asleep, and so goes ahead at once."""
+        if attempt.serial == self._granted and self.attempt is None:
+            return False  # Recovery from Ctrl-C has offered it again, but its work is over.
         self.attempt = attempt
+        self._granted = attempt.serial
         if self._waker is None:
             return threading.get_ident() == self.thread
         self._wake(self._waker)

@@ -75,7 +75,7 @@ class Engine:
         self.pool.slots = cap if isinstance(cap, int) else MOST_THREADS
         admission = self.scheduler.admission
         for runner in admission.runners:
-            runner.unentered = 0.0  # That was in seconds of the old rate.
+            runner.seconds_not_begun = 0.0  # That was in seconds of the old rate.
             for waitlist in runner.waitlists():
                 admission.unpark(waitlist)
         groups = {attempt.job.terms.group for attempt in admission.attempts}

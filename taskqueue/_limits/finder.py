@@ -224,7 +224,7 @@ class Finder(Limiter):
     def _is_safe(self, start: Start) -> bool:
         if self._is_test(start) or (self.pace and self.pace.shut):
             return False
-        return self._has_limit() or (self.pace is not None and self._owner.in_line < BACKLOG)
+        return self._has_limit() or (self.pace is not None and self._owner.line_length < BACKLOG)
 
     def _is_test(self, start: Start) -> bool:
         """Whether a call goes beyond what the server is known to take, since a limit was found."""

@@ -87,7 +87,7 @@ class OwningGate(Protocol):
     """The queue or the key, as its limiter sees it."""
 
     key: Hashable
-    in_line: float  # How many jobs stood in line with the one that asked last.
+    line_length: float  # How many jobs stood in line with the one that asked last.
     hubs: dict[Hashable, Any]  # Where the limiters of all the queue's keys keep the threads that they share.
 
     def rate_changed(

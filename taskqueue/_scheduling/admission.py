@@ -7,6 +7,10 @@ parked at the gate that last stopped it. Whatever may have opened a gate moves t
 back to `ready`. If that line then gets any further, the next one follows. So jobs start in order, and the
 work for each start does not grow with the number that wait.
 
+A job's `terms` are its options. Its `runner` is the thread pool or event loop that will run it. A job that is
+nested in a running one may borrow that one's slot, and `terms.lenders` are those that it may borrow from. A
+stream is a lazy `map` over many items, and `terms.group` ties its jobs together.
+
 Ctrl-C can land at any call. So a job is put in its new place before it leaves the old one, and `repair.py`
 can then count everything afresh from where the jobs are.
 """
@@ -28,12 +32,13 @@ class Admission:
     """Its methods are called under the queue's lock.
 
     Attributes:
+        around: What the gates share, such as the list of those whose limits have changed.
         gate: That of the queue as a whole.
         lines: Those that have any jobs, by what their jobs have in common.
         backoffs: The jobs that wait out the delay before a retry. They are in no line meanwhile.
         alarms: When to look again at a waitlist, or to review a gate.
         attempts: Those that hold a slot.
-        runners: Those that any job needs.
+        runners: The thread pools and event loops that any job needs.
         paused_at: When the queue was paused, or `NEVER` while jobs may start.
     """
 
@@ -48,8 +53,8 @@ class Admission:
         self.runners: set[Runner] = set()
         self.paused_at = NEVER
         self.waiting = 0  # In lines, or backing off.
-        self.numbers = 0  # Given to jobs so far.
-        self.serials = 0  # Given to attempts so far.
+        self.last_number = 0  # Jobs are numbered as they line up,
+        self.last_serial = 0  # and attempts as they start.
 
     # Waiting
 
@@ -92,7 +97,7 @@ class Admission:
         if head is not None:
             self.ready.push(line, head)
             return
-        line.entry[2] = None
+        line.leave_waitlist()
         del self.lines[line.key]
         self._note_moved_on(line)
         for lender in job.terms.lenders:
@@ -111,7 +116,7 @@ class Admission:
     # Starting
 
     def next_job(self, now: float) -> Job | None:
-        """The first job of the best line that is worth looking at. The caller must park or start it."""
+        """The most urgent job at the front of a line that is ready. The caller must park or start it."""
         changed = self.around.changed
         if self.backoffs.earliest <= now and self.paused_at == NEVER:
             self._end_backoffs(now)
@@ -138,9 +143,10 @@ class Admission:
             waitlist = gate.blocker(job, now)
             if waitlist is not None:
                 return waitlist
-        # A runner that is slow to begin its attempts gets no more, or they would begin in a burst.
+        # Each attempt that a runner has yet to begin stands for some seconds of a rate. If a busy runner were
+        # given more and more of those, they would all begin in one burst.
         runner = job.runner
-        if runner.unentered >= CATCH_UP:
+        if runner.seconds_not_begun >= CATCH_UP:
             return (runner.parked_borrowers if terms.is_borrowing else runner.parked).until(NEVER, "rate")
         if runner.running >= runner.slots and not terms.is_borrowing:
             return runner.parked.until(NEVER, "concurrency")
@@ -160,8 +166,8 @@ class Admission:
 
     def start(self, now: float, job: Job) -> Attempt:
         """Give a job its slots, and charge it. No gate may have objected."""
-        self.serials += 1
-        attempt = Attempt(job, self.serials, now)
+        self.last_serial += 1
+        attempt = Attempt(job, self.last_serial, now)
         if job.attempt is not None:
             attempt.number = job.attempt.number + 1
         # The limiters come first, so that Ctrl-C cannot leave a start that was not paid for.
@@ -198,8 +204,10 @@ class Admission:
         if permits:
             attempt.permits = attempt.unfinished = permits
             attempt.awaits_entry = True
-            job.runner.unentered += attempt.spacing
-        if terms.bill is not None:
+            job.runner.seconds_not_begun += attempt.spacing
+        if (
+            terms.bill is not None
+        ):  # It pays in its parent's place, and `set_cost` must find these permits too.
             attempt.bill = terms.bill
             attempt.bill.permits += permits
 
@@ -221,10 +229,12 @@ class Admission:
     def _stop_expecting(self, attempt: Attempt) -> None:
         runner = attempt.job.runner
         attempt.awaits_entry = False
-        runner.unentered = runner.unentered - attempt.spacing if runner.unentered > attempt.spacing else 0.0
-        # An entry may open a rate's window, but frees no slot.
-        is_full = self.gate.running >= self.gate.slots and self.gate.parked.first() is not None
-        if len(self.lines) > is_full:
+        runner.seconds_not_begun = (
+            runner.seconds_not_begun - attempt.spacing if runner.seconds_not_begun > attempt.spacing else 0.0
+        )
+        # Work that begins may let a rate open, but frees no slot. So a line that waits for one stays parked.
+        waits_for_slot = self.gate.running >= self.gate.slots and self.gate.parked.first() is not None
+        if len(self.lines) > (1 if waits_for_slot else 0):
             self.reopen(attempt.job)
 
     # Ending
@@ -274,15 +284,16 @@ class Admission:
     def _line_up_again(self, now: float, job: Job) -> None:
         assert job.attempt is not None
         if not job.attempt.keeps_place:
-            job.number = self.numbers = self.numbers + 1
+            job.number = self.last_number = self.last_number + 1
         self.line_up(now, job)
 
     def _leave(self, job: Job) -> None:
         job.attempt = None
         if job.terms.lenders:
-            job.terms.lenders = ()  # Or a chain of loans would keep all its links alive.
+            job.terms.lenders = ()  # Or each nested job would keep all those around it alive.
         self.stop_using(job.runner)
         for gate in job.gates:
+            # A key's gate has a `forget`, which a review calls once that key is idle.
             if gate.forget and not (gate.timer or gate.running or gate.waiting):
                 gate.look_again()
 
@@ -359,7 +370,8 @@ class Admission:
             self.alarms.cancel(sleeper.timer)
             sleeper.timer = self.alarms.set(when, sleeper)
 
-    # A stream reads on past those of its items that are held back, so it is told of them.
+    # A stream gives the queue only a few jobs at a time. It is told which of those wait for their key or
+    # for a retry, so that it can add others meanwhile.
 
     def _count_held_back(self, line: Line, job: Job) -> None:
         count = line.size() if line.parked_on is not None and line.parked_on.is_for_key else 0

@@ -1,7 +1,7 @@
 """A gate is something that a job must pass in order to start: the queue's limits, or those of a key.
 
 It has a number of slots, and may have limiters such as rates. It only answers whether a job may pass now.
-`admission.py` asks it, and keeps its counts.
+`admission.py` asks it, and updates its counts of running and waiting jobs.
 """
 
 from collections.abc import Callable, Hashable, Iterable
@@ -19,7 +19,7 @@ from .reporter import Reporter
 class Gate:
     """Slots, and the lines that wait for them."""
 
-    slots = NEVER
+    slots = NEVER  # That is infinity.
     running = 0  # The slots in use.
 
     def __init__(self, is_for_key: bool = False) -> None:
@@ -56,18 +56,19 @@ class Surroundings:
 
 
 class LimitedGate(Gate):
-    """A gate with limiters and a cooldown. To its limiters it is an `OwningGate`."""
+    """A gate with limiters and a cooldown. Limits that processes share are called remote."""
 
     key: Hashable = None
     label = "one key"  # What the log calls it, as a key may be a secret.
     waiting = 0  # The jobs that have yet to pass it, including those that wait out the delay before a retry.
-    in_line: float = 0
+    line_length: float = 0  # That of the job that asked last. It tells limiters whether there is a backlog.
     cooldown_until = -NEVER
     timer: Timer | None = None  # When it is reviewed, if nothing happens before.
     forget: "Callable[[Any], None] | None" = None  # Called once it is idle, if it is that of a key.
-    least_slots = 0  # An automatic cap does not shrink below this. See `stall.py`.
-    is_cap_a_ceiling = False  # Its cap is only the most that an automatic one may grow to.
-    twin: "LimitedGate | None" = None  # Another gate, whose jobs ask some of this one's limiters too.
+    least_slots = 0  # An automatic cap is kept this high while its tasks wait for one another.
+    is_cap_a_ceiling = False  # Its cap is no limit that the user gave, but the most for an automatic one.
+    # A queue that carries requests has a second gate for those, which asks some of this one's limiters too.
+    twin: "LimitedGate | None" = None
     _excused = 0  # How many of its running jobs do not count against an automatic cap.
     _most_slots = 0.0  # How far they may raise `slots`.
     _given_cap: int | Limit | None = None
@@ -89,7 +90,7 @@ class LimitedGate(Gate):
     def blocker(self, job: Job, now: float) -> Waitlist | None:
         """Where a job must wait although there is a slot for it, or `None` if it may pass now."""
         terms = job.terms
-        self.in_line = job.line.size() if job.line else 0
+        self.line_length = job.line.size() if job.line else 0
         waitlist = self.parked_borrowers
         if not terms.is_borrowing:
             # Nobody passes a job that is waiting here, so cheap jobs cannot starve a costly one.
@@ -150,6 +151,11 @@ class LimitedGate(Gate):
         self._limits = limits
 
     def count_slots(self) -> None:
+        """Work out `cap` and `slots` afresh.
+
+        An automatic cap may be stretched in two ways: to `spare_slots` to end a deadlock, and to
+        `most_with_excused` by jobs that only wait for something else.
+        """
         given = self._given_cap
         if isinstance(given, Limit):
             found = min(limiter.slots for limiter in self.limiters)
@@ -173,9 +179,10 @@ class LimitedGate(Gate):
         given = self._given_cap
         return isinstance(given, Limit) and self.running >= self.slots and self.cap < given.spare_slots
 
-    # What its limiters call. `OwningGate` describes these.
+    # What its limiters call
 
     def look_again(self) -> None:
+        """Its answers may have changed, so have the jobs that wait here asked about again."""
         self._around.changed[self] = None
         if self.twin is not None:
             self.twin.look_again()
@@ -202,6 +209,7 @@ class LimitedGate(Gate):
         self._around.error = self._around.error or error
 
     def startable(self) -> int:
+        """How many waiting jobs have a free slot. A remote limit reserves no more starts than that."""
         has_borrower = self.parked_borrowers.first() is not None
         count = int(min(self.waiting, max(0, self.slots - self.running) + has_borrower))
         return count + (self.twin.startable() if self.twin else 0)

@@ -99,6 +99,9 @@ class Line:
             if len(self._gaps) > self.size():
                 self.sweep()
 
+    def leave_waitlist(self) -> None:
+        self.entry[2] = None  # To blank an item of a heap is cheaper than to remove it.
+
     def size(self) -> int:
         return len(self._ordinary) + len(self._ranked) - len(self._gaps)
 

@@ -56,7 +56,7 @@ def _place_jobs(scheduler: Scheduler) -> list[Job]:
         for job in list(line):
             job.line = job.task and line
         line.sweep()
-        line.entry[2] = None
+        line.leave_waitlist()
         if line.size():
             admission.ready.push(line, line.head())
         else:
@@ -84,7 +84,7 @@ def _count_jobs(scheduler: Scheduler, waiting: list[Job]) -> None:
         attempts = [attempt for attempt in admission.attempts if attempt.job.runner is runner]
         moved_here = [it for it in admission.attempts if it.runner is runner and it not in attempts]
         runner.running = sum(attempt.runner is runner for attempt in admission.attempts)
-        runner.unentered = sum(attempt.spacing for attempt in attempts if attempt.awaits_entry)
+        runner.seconds_not_begun = sum(attempt.spacing for attempt in attempts if attempt.awaits_entry)
         runner.jobs = len(attempts) + len(moved_here)
         runner.jobs += sum(job.runner is runner for job in (*waiting, *scheduler.blocked))
 

@@ -5,8 +5,11 @@
 `enter` is skipped when no limit or timeout counts from that moment. A failure that will be retried is not
 settled, and `release` lines it up again.
 
-A *command* is a method that takes the time. The engine runs each under the queue's lock, and then calls
-`dispatch`. No user code runs here: it is left in `after_unlock`, which the engine runs once it has let go.
+A job is a task, or a *block*: code that its own caller runs once it has a slot, as in `with queue.slot()`.
+
+A *command* is a method whose first argument is `now`. The engine runs each under the queue's lock, and then
+calls `dispatch`, unless the command has replied `NOTHING_TO_START`. No user code runs here: it is left in
+`after_unlock`, which the engine runs once it has let go.
 
 The scheduler does not know what its jobs do. A subclass that does may give jobs more gates, and may judge
 their failures itself. The methods that are meant for that say so.
@@ -42,10 +45,10 @@ class Scheduler:
     Attributes:
         blocked: The jobs that wait for room under `max_size`. Each has what its `put` waits on, and whether
             it was added by a running task.
-        expiries: Timeouts and deadlines, which lead to user code and so are ended only by the alarm.
+        expiries: Timeouts and deadlines. They lead to user code, so only the engine's timer thread ends them.
         idle_waiters: Who waits for the queue to be idle, and whether a failure of the queue is theirs too.
         wake_at: When to dispatch again, if nothing happens before.
-        calm_until: Until then, nothing is due or out of the ordinary, so a plain task may spare the dispatch.
+        calm_until: Until then, nothing is due or out of the ordinary, so a command may skip the dispatch.
         takes_any_job: It is running, and has no `max_size`.
     """
 
@@ -89,8 +92,9 @@ class Scheduler:
     ) -> Reply | None:
         """If the job is refused, its task has the error.
 
-        `adder` is the attempt that adds it, if any. If the queue is full, a job with `room` is blocked rather
-        than refused, and so is one that its own caller runs. `room` is settled once it no longer is.
+        `adder` is the running attempt that adds it, if any. Then it is a *follow-up*, which even a queue that
+        is shutting down takes. If the queue is at its `max_size`, a job with `room` waits for room and is not
+        refused, and so does one that runs on its caller's thread. `room` is settled when that wait is over.
         """
         job.task = task
         job.runner = runner
@@ -147,10 +151,12 @@ class Scheduler:
         admission = self.admission
         job.gates = self.gates_for(now, job)
         parent = job.terms.parent
+        # A task's first block is where its real work happens, so the rates charge that block and not the
+        # task.
         if parent is not None and job.terms.is_block and not (parent.is_taken_over or parent.is_over):
             costs.take_over(now, parent, job)
             admission.reopen(parent.job)
-        job.number = admission.numbers = admission.numbers + 1
+        job.number = admission.last_number = admission.last_number + 1
         job.queued_at = now
         if not admission.waiting and self._may_start_at_once(now, job):
             self.start(now, job)
@@ -346,7 +352,8 @@ class Scheduler:
             room, _ = self.blocked.pop(job, (None, False))
             if room is not None:
                 self.settle_latch(room)
-            job.runner.jobs += state is states.NEW
+            if state is states.NEW:  # It was refused before it was counted among its runner's jobs.
+                job.runner.jobs += 1
             self.admission.stop_using(job.runner)
         self.after_unlock.append(job.drop_arguments)
 
@@ -394,6 +401,7 @@ class Scheduler:
         interrupt: bool = True,
         is_logged: bool = False,
     ) -> None:
+        """`is_logged` says that the log has the error already. Otherwise it gets it if nobody reads it."""
         if job.task is not None:
             self.reporter.failed(job, error, outcome, now, is_logged)
             if interrupt:
@@ -406,7 +414,7 @@ class Scheduler:
         self.fail(now, job, error, is_logged=True)
 
     def cancel_if_stream_stopped(self, now: float, job: Job) -> None:
-        """For a job that would have to start. A nested one takes its task along, which could not end well."""
+        """For a job that has yet to start. If it is nested, its task cannot succeed, and is cancelled too."""
         outermost = job.outermost()
         group = outermost.terms.group
         if group is not None and group.stop_reason is not None:
@@ -459,7 +467,7 @@ class Scheduler:
         self.fail(now, job, error)
 
     def refused_by_deadline(self, attempt: Attempt) -> list[object]:
-        """The limiters that take any failure for "too fast", and so a missed deadline too."""
+        """The adaptive limiters that have no rule of the user's, and so take any failure for "too fast"."""
         limiters = (permit.limiter for permit in attempt.permits)
         return [limiter for limiter in limiters if limiter.hears_refusals and limiter.on is None]
 
@@ -536,6 +544,6 @@ class Scheduler:
         return None
 
     def watch(self, now: float) -> None:
-        """Called every few seconds while there is work. Nothing else would log that a given limit binds."""
+        """Called every few seconds while there is work. It logs which limit holds the work back."""
         if self.admission.waiting and (stats := self.snapshots.of_queue(now)).limited_by:
             self.reporter.limited(stats, self.snapshots.describe_limit(stats), now)

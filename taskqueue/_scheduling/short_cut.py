@@ -27,7 +27,7 @@ def add(scheduler: Scheduler, now: float, job: Job, task: Promise, runner: Runne
         job.task = task
         job.runner = runner
         job.gates = scheduler.only_gate
-        job.number = admission.numbers = admission.numbers + 1
+        job.number = admission.last_number = admission.last_number + 1
         job.queued_at = now
         if line.push_if_like_last(job):
             job.state = WAITING
@@ -70,7 +70,7 @@ def succeed(scheduler: Scheduler, now: float, attempt: Attempt, value: object) -
             and gate.running == gate.slots
         ):
             return _finish_in_full(scheduler, now, attempt, value)
-        started = Attempt(following, admission.serials + 1, now)
+        started = Attempt(following, admission.last_serial + 1, now)
         if gate.asked:
             admission.take_permits(now, started)
     elif attempt.permits or scheduler.idle_waiters or not scheduler.takes_any_job:
@@ -91,7 +91,7 @@ def succeed(scheduler: Scheduler, now: float, attempt: Attempt, value: object) -
         admission.stop_using(runner)
         return NOTHING_TO_START
     admission.attempts[started] = None
-    admission.serials += 1
+    admission.last_serial += 1
     admission.waiting -= 1
     gate.waiting -= 1
     gate.counters.started += 1
@@ -99,7 +99,7 @@ def succeed(scheduler: Scheduler, now: float, attempt: Attempt, value: object) -
     following.attempt = started
     following.state = STARTING if started.awaits_entry else RUNNING
 
-    if admission.waiting:
+    if line.size() > 1:
         line.remove(following)
         line.entry[0] = rank_of(line.head())
     else:
@@ -116,7 +116,7 @@ def _finish_in_full(scheduler: Scheduler, now: float, attempt: Attempt, value: o
 
 def _pass_limiters(scheduler: Scheduler, now: float, ended: Attempt, following: Job) -> bool:
     """Tell the limiters of one attempt's success. Returns whether they let the next job start at once."""
-    if ended.is_taken_over or ended.runner.unentered >= CATCH_UP:
+    if ended.is_taken_over or ended.runner.seconds_not_begun >= CATCH_UP:
         return False
     permits = ended.permits
     ended.permits = ended.unfinished = ()

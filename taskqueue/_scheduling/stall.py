@@ -58,7 +58,7 @@ class StallWatch:
             self._timers.set(now + STALL_SECONDS, partial(self._look, self._progress()))
 
     def _progress(self) -> tuple[int, int]:
-        return self._admission.serials, len(self._admission.attempts)
+        return self._admission.last_serial, len(self._admission.attempts)
 
     def _look(self, earlier_progress: tuple[int, int], now: float) -> None:
         self._is_timer_set = False

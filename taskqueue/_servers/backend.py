@@ -91,10 +91,10 @@ class Backend:
         self.served += 1
         if call.lessons:
             self.trusts_refusals = True
-        if call.overtakes > 1 and call.refusal:
+        if call.times_overtaken > 1 and call.last_refusal:
             self._trusted_retries = TRUSTED_RETRIES
         for overtaken in self.breaker.note_success(call):
-            if overtaken.overtakes == OVERTAKES_TO_RETRACT and not self._trusted_retries:
+            if overtaken.times_overtaken == OVERTAKES_TO_RETRACT and not self._trusted_retries:
                 for start in overtaken.lessons:
                     self.trusts_refusals &= not start.limiter.retract(start)
 
@@ -113,7 +113,9 @@ class Backend:
         remember(self._repeatable, call.endpoint, is_repeatable and self._repeatable.get(call.endpoint, True))
         if outcome.kind not in TROUBLE:
             call.backoffs += 1
-            return outcome.retry_in if call.are_retries_a_bound or call.backoffs <= call.retries else None
+            return (
+                outcome.retry_in if call.are_retries_a_bound or call.backoffs <= call.most_retries else None
+            )
 
         breaker = self.breaker
         patience = self._patience
@@ -144,7 +146,7 @@ class Backend:
             # Another call goes first when the wait is over, in case it was meant for this one alone.
             delay = outcome.wait + gap_after(0) * (len(self.calls) > 1 or outlook.has_untried())
             return min(delay, max(0.0, call.account.stopped_since + self._patience.long - now))
-        may_be_bad = outcome.kind is Kind.REFUSED and call.overtakes and not outlook.is_capped_out()
+        may_be_bad = outcome.kind is Kind.REFUSED and call.times_overtaken and not outlook.is_capped_out()
         if self.breaker.hold is not None and not may_be_bad:
             return 0.0  # The hold does the waiting.
         call.backoffs += 1
@@ -159,7 +161,7 @@ class Backend:
             return min(backoff, gap_after(age))  # Bad luck must not make it wait ever longer.
         if not self.breaker.is_one_call or call.faults or outlook.is_capped_out():
             return min(backoff, time_left, NEVER if call.is_bad else LONGEST_GAP)
-        is_last = call.backoffs >= call.retries and time_left <= self._patience.for_bad_calls
+        is_last = call.backoffs >= call.most_retries and time_left <= self._patience.for_bad_calls
         return time_left if is_last else min(backoff, time_left)
 
     def _let_fail(self, now: float, call: Call, verdict: Verdict) -> None:

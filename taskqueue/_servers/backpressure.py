@@ -45,7 +45,7 @@ class Backpressure:
         return self.held_back if next(islice(as_urgent, most - 1, None), None) else None
 
     def note_waiting(self, request: Job, task: Attempt | None) -> None:
-        serial = task.serial if task else self._admission.serials
+        serial = task.serial if task else self._admission.last_serial
         if serial >= self._overtaken_before:
             self.backlog[request] = serial
         if task is not None and task.job.terms.key is not None:

@@ -8,9 +8,9 @@
    failures of an outage, which is a hold in which probes have failed too.
 4. A call with several faults is *bad*. Its further failures say nothing about the server.
 
-Bad items often lie together in a job, and then look just like an outage. Only an untried item from further on
-can tell them apart, so the breaker says which call should probe next. How long it is worth waiting is decided
-in `patience.py`.
+An *item* is one input of a batch. Bad items are often neighbours, and then look just like an outage. Only an
+untried item from further on can tell them apart, so the breaker says which call should probe next. How long
+it is worth waiting is decided in `patience.py`.
 """
 
 import random
@@ -24,7 +24,8 @@ from .outcome import CallOutcome
 
 FAILURES_TO_HOLD = 3  # Two happen by chance too often.
 MOST_FAILURES_TO_HOLD = 48
-REACHES = (3, 15, 63, 255, 1023, 0)  # How many places ahead in line each untried probe in turn comes from.
+# How many waiting items each untried probe in turn skips. The last one is the item at the front.
+REACHES = (3, 15, 63, 255, 1023, 0)
 # The gap between probes is this share of the time held so far, so little is lost at the hold's end.
 GAP_SHARE = 0.4
 SHORTEST_GAP = 0.25
@@ -41,9 +42,9 @@ class Breaker:
     has_answered: The server has served a call, or has refused one.
     relented_at: When it last served a call that it had refused, which shows that it has a limit.
     failing_since: When patience began to run, or `NEVER` if nothing has failed since the latest success.
-    is_one_call: All the failures since then are those of one call.
-    is_overdue: Patience has run out, and only untried calls are still to be heard.
-    untried_probes: How many untried calls have failed as probes since then.
+    is_one_call: All the failures since that time are those of one call.
+    is_overdue: Patience has run out, and a few untried calls get a last chance. The backend sets this.
+    untried_probes: How many untried calls have failed as probes since `failing_since`.
     reach_step: Which of `REACHES` is next. It stays where a probe last succeeded.
     """
 
@@ -51,10 +52,10 @@ class Breaker:
         self.has_answered = has_answered
         self.reach_step = 0
         self.relented_at = -NEVER
-        self.busy_until = -NEVER  # Until when the latest failure explains that nothing is tried.
-        self._serials = 0
+        self.busy_until = -NEVER  # The end of the latest failure, or of the backoff after it.
+        self._last_serial = 0
         self._served_serial = 0  # The highest serial of a try that has succeeded.
-        self._served_before = 0  # What that was until then.
+        self._served_before = 0  # The highest one before that.
         self._failed: dict[int, bool] = {}  # Later tries that did not, and whether each speaks of the server.
         # Calls that have failed, each with the latest serial at the time.
         self._unjudged: dict[Call, int] = {}
@@ -86,7 +87,7 @@ class Breaker:
         return hold.ready_at(call, now)
 
     def note_start(self, call: Call, now: float) -> None:
-        call.serial = self._serials = self._serials + 1
+        call.serial = self._last_serial = self._last_serial + 1
         hold = self.hold
         if hold is not None:
             got_through_after = max(3 * self._slowest_failure, SHORTEST_GAP)
@@ -95,7 +96,7 @@ class Breaker:
     def note_success(self, call: Call) -> list[Call]:
         """The server has done its job, if only by saying "not found". Returns the calls that this faults."""
         self.has_answered = True
-        if call.refusal:
+        if call.last_refusal:
             self.relented_at = call.began_at
         if call.serial > self._served_serial:
             self._served_before = self._served_serial
@@ -110,7 +111,7 @@ class Breaker:
         judged = [other for other, serial in self._unjudged.items() if serial < call.serial]
         for other in judged:
             del self._unjudged[other]
-            other.overtakes += 1
+            other.times_overtaken += 1
             other.faults += not self.failed_probes
         if self._held_since < NEVER:
             doubled = min(2 * self._failures_to_hold, MOST_FAILURES_TO_HOLD)
@@ -136,9 +137,9 @@ class Breaker:
         self.is_one_call &= call is self._first_failed
         self._slowest_failure = max(self._slowest_failure, outcome.duration)
         if not is_blameless:
-            self._unjudged.setdefault(call, self._serials)
+            self._unjudged.setdefault(call, self._last_serial)
         if call.serial > self._served_serial:
-            is_own = call.is_bad or (call.overtakes > 0 and outcome.kind is Kind.REFUSED)
+            is_own = call.is_bad or (call.times_overtaken > 0 and outcome.kind is Kind.REFUSED)
             self._failed[call.serial] = is_blameless or not is_own
 
         hold = self.hold
@@ -170,18 +171,19 @@ class Breaker:
         return in_a_row >= (FAILURES_TO_HOLD if has_lasted else self._failures_to_hold)
 
     def is_suspect(self, call: Call) -> bool:
-        """Whether later calls have succeeded since it first failed. A server that is down may let one by."""
+        """Whether two later calls have succeeded since it first failed. One could be luck in an outage."""
         return call.first_failed_serial < self._served_before
 
     def forget(self, call: Call) -> None:
         """Hold nothing against the call."""
         self._unjudged.pop(call, None)
-        call.faults = call.overtakes = 0
+        call.faults = call.times_overtaken = 0
         call.first_failed_serial = NEVER
 
     @property
     def has_looked_far(self) -> bool:
-        # When several slots come free at once, their probes come from the same distance.
+        # Once patience has run out, several calls fail at once. The probes that take their slots have the
+        # same reach, so it takes more of them to try every reach.
         return self.untried_probes >= len(REACHES) * (2 if self.is_overdue else 1)
 
     def reach(self, later: int = 0) -> int:

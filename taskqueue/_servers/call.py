@@ -19,11 +19,9 @@ class Call:
     endpoint: Hashable = None  # Calls to one endpoint are expected to behave alike.
     is_repeatable: bool | None = None  # Whether it is safe to send twice, if that is known beforehand.
     is_nested = False  # Its caller has another call under way, which cannot end before this one does.
-    retries = 0
-    are_retries_a_bound = False  # If not, only its own faults count against `retries`.
-    longest_hold = (
-        NEVER  # The seconds for which it waits on a server that is down, if less than the patience.
-    )
+    most_retries = 0
+    are_retries_a_bound = False  # If not, only its own faults count against `most_retries`.
+    longest_hold = NEVER  # The seconds that it waits for a server that is down, if less than the patience.
 
     # Where the server has put it. The classes are in `account.py`, `backend.py` and `slot_finder.py`.
     account: Any = None
@@ -44,13 +42,17 @@ class Call:
 
     # Its failures so far.
     failures = 0
-    refusal: object = False  # What kind of refusal the latest was, if it was one.
-    overtakes = 0  # After how many of them a call that started later has succeeded.
+    last_refusal: object = False  # What kind of refusal the latest was, if it was one.
+    times_overtaken = 0  # After how many of them a call that started later has succeeded.
     faults = 0  # The same, if there was no outage in between.
     backoffs = 0  # The retries for which it has waited by itself, and not in a hold.
     first_failed_at = NEVER
     first_failed_serial = NEVER
     lessons: tuple[Any, ...] = ()  # The permits that finders gave its first try, if that has failed.
+
+    @property
+    def has_started(self) -> bool:
+        return self.serial > 0
 
     @property
     def is_bad(self) -> bool:

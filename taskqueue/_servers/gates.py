@@ -129,7 +129,7 @@ class ServerGate(KeyGate):
 
 def describe_call(call: Call, job: Job) -> None:
     terms = call.demand = job.terms
-    call.retries = terms.retry.times
+    call.most_retries = terms.retry.times
     call.are_retries_a_bound = not terms.has_default_retry
 
 

@@ -8,8 +8,16 @@ minutes where waiting could save little:
 3. The server has never answered, not even with a refusal.
 4. All other work is done, and this server had only a small part of it.
 
-Each decision is made as a call fails, and only if that try began after the patience had ended. So trouble
-that is over by then costs nothing.
+A server is given up only after a try that began once its patience had ended. So trouble that is over by then
+costs nothing. But a single call may fail sooner, if it spends its retries while others succeed.
+
+The words for a call that has failed, from the least blame to the most:
+
+- It was *overtaken* if a call that started after its failure has succeeded.
+- It is a *suspect* if two such calls have.
+- It has a *fault* for each time that it was overtaken with no outage in between, and is *bad* if it has two.
+
+A *job* here is a whole batch, and an *item* is one of its inputs.
 """
 
 from collections.abc import Collection
@@ -33,7 +41,7 @@ class Patience(NamedTuple):
 
     Attributes:
         long: The usual one.
-        short: That of the four cases above. If the user gave a patience, both are that.
+        short: That of the four cases above. A patience that the user gives replaces both.
         named_wait: The longest wait that a server may ask for.
     """
 
@@ -82,59 +90,72 @@ def verdict_on(
     patience: Patience,
     outlook: Outlook,
 ) -> Verdict:
-    """`calls` are all that the server has now, and `served` is how many it has served."""
-    waited = call.began_at - breaker.failing_since
+    """A try of `call` has just failed. `calls` are all that the server has, and it has `served` so many."""
     is_capped_out = outlook.is_capped_out()
-    # A refusal may be a limit's after all, so it blames a call only if that keeps other work out.
-    has_had_time = (
-        call.began_at >= max(call.first_failed_at, breaker.relented_at) + patience.for_bad_calls / 2
-    )
-    may_blame = outcome.kind is not Kind.REFUSED or (is_capped_out and has_had_time)
-    if call.faults and not outcome.never_left and (breaker.hold is None or breaker.is_one_call):
-        has_had_patience = call.began_at >= call.first_failed_at + patience.long
-        if call.is_bad and may_blame and call.faults >= call.retries:
-            return Verdict.CALL_FAILS
-        if has_had_patience and (call.failures > call.retries or outcome.wait):
-            return Verdict.CALL_FAILS
-    if (
-        call.is_bad
-        and is_capped_out
-        and may_blame
-        and call.failures > call.retries
-        and not outcome.never_left
-    ):
+    if not outcome.never_left and _is_to_blame(call, outcome, breaker, patience, is_capped_out):
         return Verdict.CALL_FAILS
+    waited = call.began_at - breaker.failing_since
     if waited < min(patience.for_bad_calls, patience.long):
         return Verdict.RETRY
 
-    is_to_blame = (call.overtakes >= FAULTS_OF_A_BAD_CALL and is_capped_out) or (
-        call.is_bad and breaker.hold is None
-    )
-    if may_blame and is_to_blame and not outcome.never_left:
-        return Verdict.CALL_FAILS
+    # Calls that were told to wait say nothing about the server's health.
     calls = [other for other in calls if other is call or not other.account.is_stopped(other, call.began_at)]
-    has_untried = outlook.has_untried() or any(not other.serial for other in calls)
-    in_doubt = sum(not breaker.is_suspect(other) for other in calls)
+    has_untried = outlook.has_untried() or any(not other.has_started for other in calls)
+    maybe_good = sum(not breaker.is_suspect(other) for other in calls)
+    is_long_over = waited >= patience.long
     if outcome.may_be_the_item and not has_untried:
-        # If many have failed at a server that has never answered, those yet to be read would too.
-        are_few = in_doubt <= max(FEW_CALLS, SMALL_PART * outlook.size() * breaker.has_answered)
-        is_time_up = waited >= patience.long or (waited >= patience.short and outlook.is_ending())
-        if breaker.is_one_call or not in_doubt or (are_few and is_time_up):
+        # Cases 1 and 2. If a server has never answered, the size of the job makes no number of failures few.
+        few = max(FEW_CALLS, SMALL_PART * outlook.size()) if breaker.has_answered else FEW_CALLS
+        is_time_up = is_long_over or (waited >= patience.short and outlook.is_ending())
+        if breaker.is_one_call or not maybe_good or (maybe_good <= few and is_time_up):
             return Verdict.FAILING_CALLS_FAIL
-
-    is_hopeless = waited >= patience.long
-    if is_hopeless and outcome.may_be_the_item and not (in_doubt or is_capped_out):
+    if is_long_over and outcome.may_be_the_item and not (maybe_good or is_capped_out):
         return (
             Verdict.FAILING_CALLS_FAIL
-        )  # No untried call could go, so nothing shows that the server is down.
-    if waited >= patience.short and not (outcome.kind is Kind.REFUSED and not outcome.is_vague):
+        )  # Only suspects were tried, so nothing shows that the server is down.
+
+    is_hopeless = is_long_over
+    is_clear_refusal = outcome.kind is Kind.REFUSED and not outcome.is_vague
+    if waited >= patience.short and not is_clear_refusal:
+        # Cases 3 and 4.
         is_small_part = served + len(calls) < SMALL_PART * outlook.size()
         is_hopeless |= not breaker.has_answered
         is_hopeless |= is_small_part and outlook.is_ending() and outlook.is_rest_done(breaker.failing_since)
     if not is_hopeless:
         return Verdict.RETRY
-    # The calls that have failed may all be bad, so untried ones have the last word.
-    if has_untried and (not breaker.has_looked_far if breaker.is_overdue else is_capped_out):
-        return Verdict.CALL_FAILS
-    is_still_looking = has_untried and outcome.may_be_the_item and not breaker.has_looked_far
-    return Verdict.RETRY if is_still_looking and waited < patience.long else Verdict.GIVE_UP
+
+    # The calls that have failed may all be bad, so some untried ones are sent before the server is given up.
+    is_still_looking = has_untried and not breaker.has_looked_far
+    if (has_untried and is_capped_out and not breaker.is_overdue) or (
+        is_still_looking and breaker.is_overdue
+    ):
+        return Verdict.CALL_FAILS  # That frees its slot for an untried call.
+    if is_still_looking and outcome.may_be_the_item and not is_long_over:
+        return Verdict.RETRY
+    return Verdict.GIVE_UP
+
+
+def _is_to_blame(
+    call: Call, outcome: CallOutcome, breaker: Breaker, patience: Patience, is_capped_out: bool
+) -> bool:
+    """Whether the call has failed for long enough while others succeeded."""
+    is_server_well = breaker.hold is None or breaker.is_one_call
+    has_spent_retries = call.failures > call.most_retries
+    has_had_patience = call.began_at >= call.first_failed_at + patience.long
+    if call.faults and is_server_well and has_had_patience and (has_spent_retries or outcome.wait):
+        return True
+
+    if outcome.kind is Kind.REFUSED:
+        # It may have met a limit after all. So it fails sooner only if it takes a slot that others need, and
+        # no refused call has been served for as long as a plain pool would have kept trying.
+        since = max(call.first_failed_at, breaker.relented_at)
+        if not is_capped_out or call.began_at < since + patience.for_bad_calls / 2:
+            return False
+    if call.is_bad and is_server_well and call.faults >= call.most_retries:
+        return True
+    if call.is_bad and is_capped_out and has_spent_retries:
+        return True
+    if call.began_at < breaker.failing_since + min(patience.for_bad_calls, patience.long):
+        return False
+    was_overtaken_often = call.times_overtaken >= FAULTS_OF_A_BAD_CALL
+    return (was_overtaken_often and is_capped_out) or (call.is_bad and breaker.hold is None)

@@ -124,8 +124,8 @@ class Probes:
         line = job.line
         if line is not None:
             admission.leave_line(job, line)
-            admission.numbers += 1
-            job.number = -admission.numbers
+            admission.last_number += 1
+            job.number = -admission.last_number
             if job.terms.seniority:  # A nested job stands in line by this instead.
                 job.terms.seniority = job.number
             admission.line_up(now, job)

@@ -2,11 +2,16 @@
 
     add -> wait_for -> start -> finish -> release, and round again if it is retried -> remove
 
-A server decides and does nothing. It has no lock, it is told the time, and it knows nothing of the tasks that
-its calls belong to. Each call must satisfy two parts of it:
+This class only makes decisions. It does no I/O, has no lock, is told the time, and knows nothing of the tasks
+that its calls belong to. Each call must satisfy two parts of it:
 
 - its `Account`, which has what the server has said to that credential: waits, quotas and credit;
 - that account's `Backend`, which knows whether the server is up, and finds its limits.
+
+A *stop* is a wait that the server has named, as with `Retry-After`. A *hold* is the queue's own pause while
+the server seems to be down, in which single calls go as *probes*. A *refusal* is a reply such as 429, and is
+*vague* if it may also mean that the server is down, as a bare 503 does. A *lesson* is what limits learn from
+a try.
 """
 
 from collections.abc import Callable, Hashable
@@ -20,7 +25,7 @@ from .._values.outcome import Kind
 from .._values.stats import Reason
 from .account import LONG_STOP, Account, Stop
 from .backend import Backend
-from .call import Call
+from .call import FAULTS_OF_A_BAD_CALL, Call
 from .hold import LONGEST_GAP, STALE_AFTER, gave_up
 from .outcome import TROUBLE, CallOutcome
 from .patience import Outlook, Patience
@@ -75,7 +80,8 @@ class Server:
         """`None` says that the call may go now. Raises `GaveUp` if it is not worth waiting."""
         account: Account = call.account
         backend = account.backend
-        if call.backend is not backend:  # Its account has been set apart, so its faults were none.
+        # Its credential has proved to have limits of its own, and has got a backend of its own for those.
+        if call.backend is not backend:
             call.backend.remove(call)
             backend.add(call)
 
@@ -190,19 +196,19 @@ class Server:
         account: Account = call.account
         backend: Backend = call.backend
         refusal = outcome.kind is Kind.REFUSED and (outcome.status, outcome.is_vague)
-        if call.refusal and call.refusal != refusal:
+        if call.last_refusal and call.last_refusal != refusal:
             backend.breaker.forget(call)  # It has met a limit so far, and now meets something else.
-        call.refusal = refusal
+        call.last_refusal = refusal
         call.failures += 1
         call.first_failed_at = min(call.first_failed_at, now)
         if account.hold is not None and account.hold.is_probed_by(call):
-            account.hold = None  # It was given up for its credit, and the server says no more of that.
-        # No item can keep a server that serves others from taking its connection.
+            account.hold = None  # The probe has failed for another reason, so the credit is no longer spent.
+        # A call that got no connection cannot be to blame. But a task may have called some other server.
         outcome.never_left &= call.host is not None or (self.served > 0 and outcome.host == self.host)
         backend.breaker.has_answered |= outcome.kind is Kind.REFUSED
         backend.breaker.note_failure(call, outcome, now, is_blameless=outcome.never_left)
-        if call.overtakes and backend.doubts(outcome):
-            outcome.doubt = call.overtakes  # It might have failed under any load.
+        if call.times_overtaken and backend.doubts(outcome):
+            outcome.doubt = call.times_overtaken  # Others get past it, so it may fail under any load.
             return outcome
 
         if outcome.kind is Kind.REFUSED:
@@ -210,7 +216,8 @@ class Server:
                 account.backend = self._new_backend()
             self._refused += 1
         if not backend.trusts_refusals and outcome.is_answered:
-            outcome.doubt = 2  # Bad items lie together, so this is likely to be one more.
+            # Calls that always fail are often neighbours in a batch, so this is taken for one more of them.
+            outcome.doubt = FAULTS_OF_A_BAD_CALL
             return outcome
         if outcome.wait and any(
             it is not account and it.used_at > now - STALE_AFTER for it in self.accounts.values()
@@ -227,7 +234,9 @@ class Server:
         reset = max((quota.reset or 0.0 for quota in spent), default=0.0) if self._reads_quotas else 0.0
         seconds = max(outcome.wait or 0.0, reset)
         may_be_for_endpoint = seconds > LONG_STOP or any(quota.is_named for quota in spent)
+        # Only a request is known to have one endpoint and one host. A task may call anything.
         may_be_for_endpoint &= call.host is not None and not outcome.is_global
+        # A call that keeps being told to wait, while others are served, sits that out alone.
         if call.is_on_its_own or not (seconds and (outcome.wait or may_be_for_endpoint)):
             return
         account: Account = call.account
@@ -271,7 +280,7 @@ class Server:
         call.account.calls -= 1
         call.backend.remove(call)
 
-    # Looking on
+    # Questions and upkeep
 
     def refusal(self, call: Call, now: float) -> GaveUp | None:
         """The error that a call like this one would get, if the queue has given up."""

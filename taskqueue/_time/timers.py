@@ -17,11 +17,11 @@ class Timers(Generic[T]):
     def __init__(self) -> None:
         self.earliest = NEVER
         self._heap: list[Timer] = []
-        self._serials = count()
+        self._last_serial = count()
         self._blanks = 0
 
     def set(self, when: float, item: T) -> Timer:
-        timer = [when, next(self._serials), item]
+        timer = [when, next(self._last_serial), item]
         if when < self.earliest:
             self.earliest = when
         heappush(self._heap, timer)

@@ -10,7 +10,7 @@ from typing import Any
 from .._support.log import logger
 from ._imports import when_imported
 from ._request import Attachment
-from ._wanted import CLIENTS_FIELD, Pattern, add_host, drop_those_gone, others_with
+from ._wanted import CLIENTS_FIELD, Pattern, add_host, others_with
 
 # The module that a library's classes are in, and the file of `_clients` that wraps them.
 _LIBRARIES = {
@@ -43,7 +43,6 @@ def attach(queue: Any, target: object, key: Callable[[Any], Hashable] | None) ->
     if isinstance(target, str):
         pattern = Pattern(target)
         _wrap(*_LIBRARIES)
-        queue._engine.after_winding_up.add(drop_those_gone)
         _warn_of_lost_limits(queue, pattern)
         add_host(pattern, Attachment(queue, key))
         return

@@ -17,7 +17,7 @@ from .._values.retry import Retry
 from ._attach import attach, wrap_all
 from ._request import carrier_in_task
 from ._rules import HttpRules
-from ._wanted import stop_watching_tasks, watch_tasks
+from ._wanted import drop_those_gone, stop_watching_tasks, watch_tasks
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -33,14 +33,15 @@ class HttpQueue(ServerQueue):
     def _adopt(self, engine: Engine) -> None:
         super()._adopt(engine)
         watch_tasks(engine.attempts, carrier_in_task)
+        engine.after_winding_up.add(drop_those_gone)
         engine.after_winding_up.add(partial(stop_watching_tasks, engine.attempts))
 
     def attach(self, client: Client, *, key: Callable[[Any], Hashable] | None = None) -> Client:
         """Send every request of a client, or to a host, through this queue. Returns its argument.
 
         Each request is paced and retried by itself, on its caller's thread or asyncio task. The client keeps
-        its settings. The latest `attach` wins, and that of a host ends when its queue does. From now on the
-        queue carries only what is attached, but from anywhere in the process.
+        its settings. The latest `attach` wins, and that of a host lasts until its queue is shut down. From
+        now on the queue carries only what is attached, but from anywhere in the process.
 
         Args:
             client: A host such as `"api.github.com"`, `"localhost:8000"` or `"*.amazonaws.com"`, or a URL,

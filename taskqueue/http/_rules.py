@@ -1,7 +1,8 @@
 """How an `http_queue` judges its tasks, and above all whether it runs one again.
 
 A task that has made a request is not run again. Its requests are retried one by one, and the function may
-have done anything in between. Only `rerun=True` or a `Retry` with an `on` allows more.
+have done anything in between. Only `rerun=True` or a `Retry` with an `on` allows more. The one exception is a
+task that has made only GETs, when the body of one breaks off after it was handed over.
 
 A task in which no request was seen, as with gRPC or an executor, is taken for one call. It is judged by the
 server's reply or the client's error that it returns or raises.
@@ -98,7 +99,8 @@ class HttpRules(Rules):
         elif is_bare_error:
             _take_for_tasks_own(outcome)
         elif attempt.has_side_effects:
-            has_only_gets = notes.has_requests and not notes.has_unsafe_request
+            may_have_sent_more = notes.has_unsafe_request or _seen.ownerless_count > notes.requests_before
+            has_only_gets = notes.has_requests and not may_have_sent_more
             is_cut = outcome.kind in _CUT_SHORT and outcome.status is None and not outcome.never_left
             outcome.is_repeatable = has_only_gets and is_cut and rerun is None and idempotent is not False
         else:

@@ -7,8 +7,8 @@ import sys
 
 from tests.support.scripts import ROOT
 
-NAMES = ["speed", "pacing", "scheduling", "unknown_limits", "in_flight", "simulation", "fleet"]
-NAMES += ["sharing", "attach", "sdks", "outage", "troubles", "journal"]
+NAMES = ["speed", "pacing", "scheduling", "unknown_limits", "real_limiters", "in_flight", "simulation"]
+NAMES += ["fleet", "sharing", "attach", "sdks", "outage", "troubles", "journal"]
 
 if __name__ == "__main__":
     sys.path.append(str(ROOT / "docs" / "examples"))

@@ -31,13 +31,13 @@ def limited_app(limit):
 
 
 @contextmanager
-def gunicorn(factory, *options):
+def gunicorn(factory, *options, module=__name__):
     """Yields the URL of the application that `factory`, a call written as text, makes."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url, fd = f"http://127.0.0.1:{listener.getsockname()[1]}/", listener.fileno()
         command = [sys.executable, "-m", "gunicorn", f"--bind=fd://{fd}", "--log-level=error", "--preload"]
         with subprocess.Popen(
-            [*command, *options, f"{__name__}:{factory}"], cwd=ROOT, pass_fds=[fd]
+            [*command, *options, f"{module}:{factory}"], cwd=ROOT, pass_fds=[fd]
         ) as process:
             try:
                 urlopen(url + "ready", timeout=60).close()

@@ -19,7 +19,7 @@ from .attached import until
 from .clients import PATIENCE, urlopen
 from .fakes import ConnectError
 from .jobs import httpx, now, run_attached
-from .server import Answer
+from .server import CUT, Answer
 
 LARGE = Answer(200, body=b"x" * 100_000)
 
@@ -296,3 +296,19 @@ def test_the_log_of_a_fired_task_shows_no_secret_of_its_url(caplog, way):
     ours = [logging.Formatter().format(record) for record in caplog.records if record.name == "taskqueue"]
     assert any("api.example" in line for line in ours)
     assert not any("PASSWORD" in line or "SECRET" in line for line in ours)
+
+
+@pytest.mark.parametrize("through", ["a thread", "a task"])
+def test_a_task_whose_download_is_cut_is_not_run_again_if_it_has_had_a_post_sent(server, through):
+    orders = server.script(200)
+    page = server.script(CUT, 200)
+
+    def work():
+        with ThreadPoolExecutor(1) as pool:
+            executor = pool if through == "a thread" else queue
+            executor.submit(contextvars.Context().run, read, orders.url, b"order").result()
+        return read(page.url)
+
+    with http_queue() as queue:
+        assert queue.add(work).exception(PATIENCE) is not None
+    assert (orders.hits, page.hits) == (1, 1)

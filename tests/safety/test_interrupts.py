@@ -7,6 +7,8 @@ import gc
 import itertools
 import signal
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from inspect import CO_GENERATOR
 
@@ -211,3 +213,32 @@ def test_a_cancel_from_a_signal_handler_needs_no_later_call_to_take_effect(step)
         return signals
 
     assert sum(1 for _ in itertools.takewhile(is_reached, itertools.count())) > 5
+
+
+def test_recovery_does_not_run_a_wrapped_call_again_while_its_failure_is_being_judged():
+    judging = threading.Event()
+    recovered = threading.Event()
+    slots_in_use = []
+
+    def slow_rule(failure):
+        judging.set()
+        recovered.wait(PATIENCE)
+
+    def interrupted(now):
+        raise KeyboardInterrupt
+
+    queue = TaskQueue(1, retry=1, cooldown_from=slow_rule)
+
+    @queue.wrap
+    def work():
+        slots_in_use.append(queue.pending)
+        return 1 / (len(slots_in_use) - 1)
+
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(work)
+        assert judging.wait(PATIENCE)
+        with pytest.raises(KeyboardInterrupt):
+            queue._engine.lock.run(interrupted)
+        recovered.set()
+        assert call.result(PATIENCE) == 1
+    assert slots_in_use == [1, 1]

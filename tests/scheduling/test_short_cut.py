@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from taskqueue import AdaptiveRate, AutoRate, Rate, TaskQueue, current
+from taskqueue import AdaptiveRate, AutoRate, Backoff, Rate, Retry, TaskQueue, current
 from taskqueue._scheduling import short_cut
 from taskqueue._scheduling.scheduler import Scheduler
 from taskqueue.testing import VirtualClock
@@ -19,8 +19,9 @@ def play(seed):
     rate = draw.choice(
         [None, None, "1000/s", Rate(3, 2, evenly_spaced=False), AutoRate(), AdaptiveRate(1, 9, 1)]
     )
+    retry = draw.choice([1, Retry(1, backoff=Backoff.fixed(3))])
     queue = TaskQueue(
-        draw.randint(1, 3), rate=rate, retry=1, max_size=draw.choice([None, None, 9]), clock=clock
+        draw.randint(1, 3), rate=rate, retry=retry, max_size=draw.choice([None, None, 9]), clock=clock
     )
     views = [queue] * 6 + [queue.options(priority=1), queue.options(retry=0)]
     rare = [queue.options(key="k"), queue.options(timeout=2), queue.options(deadline=5)]
@@ -82,3 +83,20 @@ def test_a_random_program_goes_the_same_with_and_without_them(monkeypatch, first
     for seed, seen in zip(seeds, with_them, strict=True):
         assert play(seed) == seen, f"seed {seed}"
     assert len(long_ways) - 2 * times_with_them > 50, "the short cut was hardly taken"
+
+
+def test_the_last_job_in_line_gets_its_slot_while_another_backs_off():
+    clock = VirtualClock()
+    errors = [Boom()]
+
+    async def work(seconds):
+        await asyncio.sleep(seconds)
+        if errors:
+            raise errors.pop()
+
+    async def main():
+        async with TaskQueue(1, retry=Retry(1, backoff=Backoff.fixed(5)), clock=clock) as queue:
+            await asyncio.gather(*(queue.add_async(work, 0.1) for _ in range(4)))
+
+    clock.run(main())
+    assert clock.now() == pytest.approx(5.2)

@@ -48,6 +48,12 @@ def nginx_with_cap(cap: int, upstream: str) -> AbstractContextManager[str]:
     return _running(zone, f"limit_conn everyone {cap}; proxy_pass {upstream};", None)
 
 
+def nginx_that_delays(rate: int, burst: int, upstream: str) -> AbstractContextManager[str]:
+    """Yield a URL that passes `rate` requests a second on to `upstream`, and keeps `burst` more waiting."""
+    zone = f"limit_req_zone $server_port zone=everyone:1m rate={rate}r/s;"
+    return _running(zone, f"limit_req zone=everyone burst={burst}; proxy_pass {upstream};", None)
+
+
 @contextmanager
 def _running(zone: str, location: str, port: int | None) -> Iterator[str]:
     program = require("nginx")
