@@ -1,48 +1,13 @@
 """Everything that `rate=` and `concurrency=` accept, turned into limits."""
 
-import re
-import unicodedata
 from collections.abc import Sequence
-from fractions import Fraction
-from functools import lru_cache
 from typing import TypeAlias
 
 from .._support import checks
-from .fixed import Rate
 from .interface import Limit
 
 RateLike: TypeAlias = str | Limit | Sequence[str | Limit]
 ConcurrencyLike: TypeAlias = int | str | Limit
-
-_SECONDS = {
-    word: Fraction(seconds)
-    for words, seconds in [
-        ("ms msec millisecond milliseconds", "0.001"),
-        ("s sec secs second seconds", "1"),
-        ("m min mins minute minutes", "60"),
-        ("h hr hrs hour hours", "3600"),
-        ("d day days", "86400"),
-        ("w wk week weeks", "604800"),
-    ]
-    for word in words.split()
-}
-# A separator only counts before three digits: "1,5/s" could mean two things, so it is refused.
-_NUMBER = r"(?:[1-9]\d{0,2}(?:[,_ ]\d{3})+|\d+)(?:\.\d+)?|\.\d+"
-_RATE = re.compile(
-    rf"""(?P<count>{_NUMBER}) (?P<thousands>\ ?k\b)? \s*
-    (?: (?P<acronym>[a-z]p (?P<initial>[smhd]))
-      | (?P<noun>[a-z]+(?:\ [a-z]+)??)?? \s* (?: / | \b(?:per|every|each|in|an?)\b ) \s*
-        (?P<periods>{_NUMBER})? \s* (?P<period>[a-z]+) \.?
-    )""",
-    re.VERBOSE,
-)
-# Words for what is started. Any other might change the meaning, as "tokens" or "million" would.
-_STARTS = re.compile(
-    r"[rq]p[smhd]|api|http|web|queries|retries|(search|fetch|batch)(es)?|(req|request|call|query|task|job|start"
-    r"|time|hit|op|operation|item|page|url|message|msg|email|mail|event|transaction|read|write|get|post|upload"
-    r"|download|file|image|record|row|attempt|lookup|completion|prompt|connection|action|run)s?"
-)
-_LONGEST_STRETCH = 1000  # A fraction's window is made at most this many times longer, to hold whole starts.
 
 
 def parse_concurrency(concurrency: object) -> int | Limit | None:
@@ -67,37 +32,8 @@ def parse_limit(rate: object) -> Limit:
     if isinstance(rate, Limit) and not rate.is_cap:
         return rate
     if isinstance(rate, str):
-        return _parse_text(rate)
+        from .rate_text import parse_text  # Its patterns and fractions take long to load.
+
+        return parse_text(rate)
     hint = f': it has no unit, so write "{rate}/s" or "{rate}/min"' if type(rate) in (int, float) else ""
     raise TypeError(f'rate must be a string such as "100/min", a Rate or a list of them, not {rate!r}{hint}')
-
-
-@lru_cache(maxsize=256)
-def _parse_text(typed: str) -> Limit:
-    text = " ".join(unicodedata.normalize("NFKC", typed).lower().split())
-    if text == "auto":
-        from .automatic import AutoRate
-
-        return AutoRate()
-    match = _RATE.fullmatch(text)
-    period = match and _SECONDS.get(match["period"] or match["initial"])
-    if not match or not period:
-        raise ValueError(f'rate must be a count and a period, as in "100/min" or "10 per 5s", not {typed!r}')
-    for word in (match["noun"] or match["acronym"] or "").split():
-        if not _STARTS.fullmatch(word):
-            raise ValueError(
-                f"rate must count starts when it is a string, and {word!r} in {typed!r} may mean something "
-                'else: leave it out, or for another unit write Rate(90_000, per=60, unit="tokens")'
-            )
-    count = _exact(match["count"]) * (1000 if match["thousands"] else 1)
-    per = _exact(match["periods"] or "1") * period
-    if not count or not per:
-        raise ValueError(f"rate must have a count and a period above 0, not {typed!r}")
-    if count < 1:
-        return Rate(1, float(per / count))
-    starts = count.limit_denominator(_LONGEST_STRETCH).numerator
-    return Rate(starts, float(f"{float(per * starts / count):.15g}"))
-
-
-def _exact(digits: str) -> Fraction:
-    return Fraction(re.sub("[,_ ]", "", digits))

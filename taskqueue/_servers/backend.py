@@ -29,6 +29,7 @@ class Backend:
     finder: Finds its rate and its cap from refusals, unless the user has turned that off.
     calls: Those that wait, back off or are in flight.
     served: How many calls it has served.
+    working: The endpoints whose latest call was served.
     trusts_refusals: False from when a bad call has misled the finder, until a call that failed succeeds.
     """
 
@@ -44,6 +45,7 @@ class Backend:
         self.breaker = Breaker(has_answered)
         self.calls: dict[Call, None] = {}
         self.served = 0
+        self.working: dict[Hashable, None] = {}
         self.trusts_refusals = True
         self.slots: dict[Hashable, SlotFinder | None] = {}
         self.open_replies: set[Call] = set()  # The calls whose body is being read.
@@ -89,6 +91,8 @@ class Backend:
 
     def note_success(self, call: Call) -> None:
         self.served += 1
+        if call.endpoint not in self.working:
+            remember(self.working, call.endpoint, None, MOST_ENDPOINTS)
         if call.lessons:
             self.trusts_refusals = True
         if call.times_overtaken > 1 and call.last_refusal:
@@ -117,6 +121,7 @@ class Backend:
                 outcome.retry_in if call.are_retries_a_bound or call.backoffs <= call.most_retries else None
             )
 
+        self.working.pop(call.endpoint, None)
         breaker = self.breaker
         patience = self._patience
         verdict = verdict_on(call, outcome, breaker, self.calls, self.served, patience, outlook)

@@ -15,7 +15,9 @@ from .outcome import CallOutcome, Quota
 
 OVERTAKING = 0.05  # Seconds within which calls may swap places on their way to the server.
 ROUNDING = 1.0  # Most servers give a reset in whole seconds.
-SHORTEST_WINDOW = 3.0  # Seconds. A window of one second can look that long, once it is rounded up.
+# Seconds. A window of one second can look that long: its end is rounded up, and is compared with a `Date`
+# that is rounded down and may have been cached for a second.
+SHORTEST_WINDOW = 4.1
 UNSTATED_RESET = 1.0  # Seconds between tries when nothing remains, and the server does not say for how long.
 RECENT_REPLIES = 8  # A quota applies while most of about this many replies state it.
 MOST_QUOTAS = 32

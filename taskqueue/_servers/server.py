@@ -29,7 +29,7 @@ from .call import FAULTS_OF_A_BAD_CALL, Call
 from .hold import LONGEST_GAP, STALE_AFTER, gave_up
 from .outcome import TROUBLE, CallOutcome
 from .patience import Outlook, Patience
-from .quotas import StatedQuotas
+from .quotas import SHORTEST_WINDOW, StatedQuotas
 
 _REJECTIONS = (401, 402)
 
@@ -140,7 +140,10 @@ class Server:
             )
             raise gave_up(reason, hold.cause)
         may_probe = hold.is_probed_by(call) or backend.may_probe(call)
-        if until <= now and may_probe:
+        # The failures may all be those of one endpoint. So a call to one that has worked so far need not
+        # wait.
+        is_elsewhere = call.endpoint in backend.working and hold.probe is None and not hold.gave_up_because
+        if may_probe and (until <= now or is_elsewhere):
             return None
         until = until if until > now else now + LONGEST_GAP
         return Wait(min(until, ends_at), "outage", (backend, may_probe, call.longest_hold))
@@ -230,7 +233,8 @@ class Server:
 
     def _note_wait(self, call: Call, outcome: CallOutcome, now: float) -> None:
         """A quota that is spent is a wait too, if it may be that of one endpoint."""
-        spent = [it for it in outcome.quotas if it.remaining < 1 and it.reset and not it.is_bucket]
+        windows = (it for it in outcome.quotas if not it.is_bucket and (it.reset or 0) > SHORTEST_WINDOW)
+        spent = [it for it in windows if it.remaining < 1]
         reset = max((quota.reset or 0.0 for quota in spent), default=0.0) if self._reads_quotas else 0.0
         seconds = max(outcome.wait or 0.0, reset)
         may_be_for_endpoint = seconds > LONG_STOP or any(quota.is_named for quota in spent)

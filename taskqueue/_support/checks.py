@@ -3,10 +3,9 @@
 import inspect
 import math
 from datetime import timedelta
-from decimal import Decimal
 from functools import partial
 from inspect import CO_COROUTINE
-from numbers import Real
+from numbers import Number
 from types import BuiltinFunctionType, FunctionType
 from typing import TypeAlias
 
@@ -14,10 +13,10 @@ Duration: TypeAlias = float | timedelta
 
 
 def number(name: str, value: object, allowed: str = "a finite number") -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float | Real | Decimal):
+    if isinstance(value, bool | complex) or not isinstance(value, int | float | Number):
         raise TypeError(f"{name} must be {allowed}, not {value!r}")
     try:
-        result = float(value)
+        result = float(value)  # type: ignore[arg-type]
     except OverflowError:
         result = math.inf
     if not math.isfinite(result):
@@ -117,6 +116,6 @@ def is_async(fn: object) -> bool:
 
 
 def optional_flag(name: str, value: object) -> bool | None:
-    if value is not None and not isinstance(value, bool):
+    if not isinstance(value, bool | None):
         raise TypeError(f"{name} must be True, False or None, not {value!r}")
     return value

@@ -1,4 +1,4 @@
-"""Turning what a call returned or raised into an `CallOutcome`, and the public questions about a failure."""
+"""Turning what a call returned or raised into a `CallOutcome`, and the public questions about a failure."""
 
 from collections.abc import Callable
 

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import random
 from collections import Counter, deque
+from email.utils import formatdate
 
 import pytest
 
@@ -361,3 +362,52 @@ def test_the_dead_hosts_of_a_crawl_that_is_sorted_by_host_cost_no_other_pages(is
     assert len(ended) == 1500 - 50 - 50 - 29
     assert ended[-1] < 60
     assert took < 200
+
+
+def test_a_window_of_a_second_whose_stated_reset_is_rounded_up_is_used_in_full():
+    window = {"ends": 0.0, "left": 0}
+
+    def answer(at, request):
+        if at >= window["ends"]:
+            window.update(ends=at + 1, left=15)
+        window["left"] -= 1
+        headers = {
+            "Date": formatdate(1_800_000_000 + at - 0.9, usegmt=True),
+            "X-RateLimit-Limit": "15",
+            "X-RateLimit-Remaining": str(max(0, window["left"])),
+            "X-RateLimit-Reset": str(1_800_000_000 + window["ends"] + 1),
+            "Retry-After": "1",
+        }
+        return httpx.Response(200 if window["left"] >= 0 else 429, headers=headers)
+
+    (errors, took), _ = run_attached(fetch_all(items(1800)), answer)
+    assert not failed(errors)
+    assert took < 120 / 0.8
+
+
+@pytest.mark.parametrize("up_from", [7, 31, 52])
+def test_a_server_that_is_up_for_three_seconds_in_each_minute_loses_nothing(up_from):
+    def answer(at, request):
+        return 200 if at < 1 or up_from <= at % 60 < up_from + 3 else httpx.ConnectError
+
+    (errors, _), _ = run_attached(fetch_all(items(1000)), answer, latency=0.3)
+    assert len(errors) == 1000 and not failed(errors)
+
+
+@pytest.mark.parametrize("place", ["params", "headers"])
+def test_a_key_that_is_told_to_wait_holds_no_other_wherever_it_stands(place):
+    name = {"params": "api_key", "headers": "X-Auth-Token"}[place]
+
+    def answer(at, request):
+        is_spent = "spent" in (request.url.params.get(name), request.headers.get(name)) and at < 1800
+        return httpx.Response(429, headers={"Retry-After": "1800"}) if is_spent else 200
+
+    async def job(queue, client):
+        async def fetch(key):
+            (await client.get("/", **{place: {name: key}})).raise_for_status()
+            return now()
+
+        return await asyncio.gather(*(queue.add_async(fetch, key) for key in ["spent", "fresh"] * 50))
+
+    times, _ = run_attached(job, answer)
+    assert max(times[1::2]) < 30 and min(times[::2]) > 1800
