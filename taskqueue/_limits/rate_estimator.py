@@ -227,7 +227,8 @@ class RateEstimator:
         calls_then, length_then = self._last_window
         alike = ALIKE_IF_VAGUE if shut.is_vague else ALIKE
         is_alike = calls_then / alike <= calls <= calls_then * alike and length <= 2 * length_then
-        just_before = bisect_left(self._recent, shut.began) - bisect_left(self._recent, shut.began - 1)
+        # The first refusals may have gone uncounted, so this goes by the last call that was accepted.
+        just_before = len(self._recent) - bisect_left(self._recent, self._recent[-1] - RECENT_SECONDS)
         is_lockout_again = just_before >= self._lockout_rate
         is_window = is_alike and (self._was_alike if shut.is_vague else not is_lockout_again)
         if self._rate_before_window:  # Pacing has changed the counts, but a window keeps its average.

@@ -125,7 +125,8 @@ class Account:
         if may_be_for_endpoint and is_another_stopped and call.endpoint not in self.endpoint_stops:
             self._are_endpoints_apart = None if self._are_endpoints_apart else False
         if may_be_for_endpoint and self._are_endpoints_apart is not False:
-            self.endpoint_stops[call.endpoint] = stop
+            earlier = self.endpoint_stops.get(call.endpoint, _NO_STOP)
+            self.endpoint_stops[call.endpoint] = stop if stop.until > earlier.until else earlier
         elif stop.until > self.stop.until:
             self.stop = stop
 
