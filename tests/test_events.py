@@ -73,7 +73,7 @@ def test_limits_holds_and_giving_up_are_events_too(clock):
     first = {event.kind: event for event in reversed(events)}
     assert (first["limit_changed"].limit, first["limit_changed"].value, first["held"].delay) == ("rate", 4, 2)
     assert first["held"].failure.value.status_code == 429
-    assert [event.kind for event in events][-2:] == ["gave_up", "failed"]
+    assert [event.kind for event in events if event.kind != "retrying"][-2:] == ["gave_up", "failed"]
 
 
 def test_a_long_run_logs_a_readable_amount_and_no_secret(clock, caplog):

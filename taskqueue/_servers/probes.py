@@ -19,6 +19,7 @@ from .._time.clock import NEVER
 from .account import LONG_STOP
 from .backpressure import Backpressure
 from .breaker import REACHES, Breaker
+from .jobs import is_request
 
 
 class Probes:
@@ -41,6 +42,10 @@ class Probes:
         `is_capped_out` says that a given cap keeps other tasks from starting. Only its last try then makes
         room.
         """
+        # No item can keep a connection from being made, so the first in line will do. But if the call is a
+        # request, tasks from further on are still of use, as they may call other hosts.
+        if breaker.hold is not None and breaker.hold.cause.never_left and not is_request(failed):
+            return
         self.suspected_run = breaker
         backend = failed.record.backend
         choice = breaker.next_probe()

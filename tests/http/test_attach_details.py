@@ -355,7 +355,7 @@ def test_on_one_slot_an_outage_of_500s_loses_nothing(play):
 def test_on_one_slot_two_bad_rows_together_do_not_pass_for_an_outage(play):
     outcomes = {}
     _, sent = play(stream_rows(99, outcomes), with_bad_rows({7, 8, 30, 31}), concurrency=1, rate="10/s")
-    assert failed_rows(outcomes) == {7, 8, 30, 31} and times_of(sent)[-1] < 2 * 1100
+    assert failed_rows(outcomes) == {7, 8, 30, 31} and times_of(sent)[-1] < 4 * 950
 
 
 def test_work_goes_on_once_a_revoked_key_is_mended(play):

@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 
 from taskqueue import Backoff, GaveUp, KeyLimits, Retry, TaskQueue, current, http_queue
+from tests.http.fakes import ConnectError
 from tests.support.tasks import PATIENCE, Boom
 
 
@@ -205,7 +206,7 @@ def crawl(clock, hosts, dead, count):
     async def fetch(n):
         await asyncio.sleep(1)
         if n % hosts in dead and n % hosts in served:
-            raise ConnectionRefusedError
+            raise ConnectError
         served.add(n % hosts)
 
     async def main():
