@@ -57,6 +57,8 @@ EXPECTED = (Flaky, TaskTimeout, GaveUp, QueueClosed, cf.CancelledError)
 
 
 class InBlock:
+    """Work in its caller's own coroutine: a `slot()` block, or a wrapped call."""
+
     def __init__(self):
         self.loop = asyncio.get_running_loop()
 
@@ -157,7 +159,7 @@ class Round:
         return await self.own_work(token, failures)
 
     async def child(self):
-        await self.on_loop(object(), 0)
+        await self.on_loop(InBlock(), 0)
 
     async def own_work(self, token, failures):
         async with self.queue.slot():  # It may not work beside a nested call that has borrowed its slot.
@@ -297,7 +299,8 @@ class Round:
         self.prove_that_every_slot_is_free()
         self.queue.shutdown()
         assert not self.faults, self.faults
-        assert self.queue.size == self.queue.pending == len(self.at_work()) == 0
+        left = self.queue.size, self.queue.pending, self.at_work()
+        assert left == (0, 0, []), left
         for task, token, _ in self.accepted:
             assert task.done(), "a task was lost"
             if not task.cancelled():
