@@ -3,6 +3,7 @@
 import errno
 import os
 import sqlite3
+import sysconfig
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
@@ -18,6 +19,9 @@ from .schema import APPLICATION_ID, VERSION, Damaged, Row
 
 ROWS_PER_WRITE = 128  # Old releases of SQLite take at most 999 parameters in a statement.
 _LOCK_PATIENCE = 1.0  # A process that was just killed, or a stream just left, may still be letting go.
+# A connection keeps the file locked until its last statement is freed. Free-threaded Python may leave that
+# to the thread that made the statement, which can be idle for good.
+_CACHED_STATEMENTS = 0 if sysconfig.get_config_var("Py_GIL_DISABLED") else 128
 _FIND = "SELECT encoding, result, checksum FROM results WHERE maker = ? AND item = ? AND copy = ?"
 
 
@@ -108,7 +112,12 @@ class Store:
         # SQLite takes no host in a URI, so the server of a Windows share must be part of the path.
         address = f"file:{'' if location.startswith('///') else '//'}{location}?mode={mode}"
         return sqlite3.connect(
-            address, uri=True, timeout=_LOCK_PATIENCE, isolation_level=None, check_same_thread=False
+            address,
+            uri=True,
+            timeout=_LOCK_PATIENCE,
+            isolation_level=None,
+            check_same_thread=False,
+            cached_statements=_CACHED_STATEMENTS,
         )
 
     def _check_without_writing(self) -> None:
