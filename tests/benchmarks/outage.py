@@ -28,9 +28,13 @@ def main():
     sent, served, stop_now = [], [], threading.Semaphore(0)
     counting, may_go = threading.Lock(), threading.Event()
 
+    class Counting(httpx.HTTPTransport):
+        def handle_request(self, request):
+            sent.append(time.monotonic())
+            return super().handle_request(request)
+
     def fetch(_):
         may_go.wait()  # Only for the instant in which nginx is killed, so that the last items cannot slip by.
-        sent.append(time.monotonic())
         client.get(f"http://127.0.0.1:{port}/").raise_for_status()
         with counting:
             served.append(time.monotonic())
@@ -38,7 +42,7 @@ def main():
                 may_go.clear()
                 stop_now.release()
 
-    with httpx.Client(trust_env=False) as client, http_queue() as queue:
+    with httpx.Client(transport=Counting(), trust_env=False) as client, http_queue() as queue:
         tasks, outages = [queue.add(fetch, item) for item in range(ITEMS)], []
         for _ in STOP_AFTER:
             with nginx(RATE, burst=10, port=port):
