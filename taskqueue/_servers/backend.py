@@ -4,6 +4,7 @@ A server has one for each model. Its credentials share that, unless one of them 
 own.
 """
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 
 from .._limits.finder import Finder
@@ -20,7 +21,8 @@ from .patience import Outlook, Patience, Verdict, verdict_on
 
 BACKOFF = Backoff.exponential(0.25, max_delay=30, jitter=0.5)
 OVERTAKES_TO_RETRACT = 4  # If others get past a call so often, what it has taught about limits is forgotten.
-TRUSTED_RETRIES = 6  # So many refusals of such calls are believed, each time that one of them has succeeded.
+# Each time that such a call succeeds after all, so many more failures of the kind that it had are believed.
+TRUSTED_RETRIES = 6
 MOST_ENDPOINTS = 1000
 
 
@@ -51,7 +53,7 @@ class Backend:
         self.open_replies: set[Call] = set()  # The calls whose body is being read.
         self._new_slots = new_slots
         self._patience = patience
-        self._trusted_retries = 0
+        self._trusted_retries: Counter[Kind | None] = Counter()
         # For endpoints that have failed: whether each was retried.
         self._repeatable: dict[Hashable, bool] = {}
 
@@ -95,10 +97,11 @@ class Backend:
             remember(self.working, call.endpoint, None, MOST_ENDPOINTS)
         if call.lessons:
             self.trusts_refusals = True
-        if call.times_overtaken > 1 and call.last_refusal:
-            self._trusted_retries = TRUSTED_RETRIES
+        if call.times_overtaken > 1:
+            self._trusted_retries[call.last_trouble] = TRUSTED_RETRIES
         for overtaken in self.breaker.note_success(call):
-            if overtaken.times_overtaken == OVERTAKES_TO_RETRACT and not self._trusted_retries:
+            is_trusted = self._trusted_retries[overtaken.last_trouble] > 0
+            if overtaken.times_overtaken == OVERTAKES_TO_RETRACT and not is_trusted:
                 for start in overtaken.lessons:
                     self.trusts_refusals &= not start.limiter.retract(start)
 
@@ -107,8 +110,8 @@ class Backend:
 
         Under a tight limit, that happens to most calls. It shows when such calls succeed after all.
         """
-        is_trusted = outcome.kind is Kind.REFUSED and self._trusted_retries > 0
-        self._trusted_retries -= is_trusted
+        is_trusted = self._trusted_retries[outcome.kind] > 0
+        self._trusted_retries[outcome.kind] -= is_trusted
         return not is_trusted
 
     def retry_in(self, call: Call, outcome: CallOutcome, now: float, outlook: Outlook) -> float | None:

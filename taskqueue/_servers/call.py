@@ -5,6 +5,7 @@ from typing import Any
 
 from .._limits.interface import Demand, Permit
 from .._time.clock import NEVER
+from .._values.outcome import Kind
 
 # A call that has this many faults keeps failing while others succeed. Any call may get one by bad luck.
 FAULTS_OF_A_BAD_CALL = 2
@@ -43,6 +44,7 @@ class Call:
     # Its failures so far.
     failures = 0
     last_refusal: object = False  # What kind of refusal the latest was, if it was one.
+    last_trouble: Kind | None = None  # The kind of its latest failure that spoke of the server.
     times_overtaken = 0  # After how many of them a call that started later has succeeded.
     faults = 0  # The same, if there was no outage in between.
     backoffs = 0  # The retries for which it has waited by itself, and not in a hold.

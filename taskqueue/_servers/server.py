@@ -202,6 +202,7 @@ class Server:
         if call.last_refusal and call.last_refusal != refusal:
             backend.breaker.forget(call)  # It has met a limit so far, and now meets something else.
         call.last_refusal = refusal
+        call.last_trouble = outcome.kind
         call.failures += 1
         call.first_failed_at = min(call.first_failed_at, now)
         if account.hold is not None and account.hold.is_probed_by(call):

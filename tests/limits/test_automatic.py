@@ -96,6 +96,13 @@ def test_a_window_that_is_shown_by_a_prompt_5xx_is_not_flooded(status):
     assert stats.rate == pytest.approx(16, rel=0.2)
 
 
+@pytest.mark.parametrize("status", [502, 504])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_quick_bucket_that_is_shown_by_a_5xx_loses_nothing(status, seed):
+    api = Api(0.011, refusal_latency=0.011, limiter=TokenBucket(4.6, 15), refusal_status=status)
+    finish(api, 690, within=170, refused=0.2, seed=seed)
+
+
 def test_a_504_above_a_rate_loses_nothing():
     finish(Api(limiter=SlidingWindow(2, 1), refusal_status=504), 200, within=120, refused=0.09)
 
