@@ -14,10 +14,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from http.client import HTTPConnection
 from multiprocessing import get_context
 from statistics import median
 from typing import NamedTuple
-from urllib.request import urlopen
+from urllib.request import HTTPHandler, build_opener
 
 import aiolimiter
 import tenacity
@@ -33,26 +34,47 @@ LATENCY, SLOTS, RUNS = 0.05, 32, 3
 STAGES = [(100, 15), (40, 15), (150, 15)]
 
 
-class Client:
-    """Adds the latency, which loopback lacks, and records when each answer came."""
+class Client(HTTPHandler):
+    """Adds the latency, which loopback lacks, and records when each answer came.
+
+    It does so on the connection, as the queue repeats a request unseen by its caller.
+    """
 
     def __init__(self, url, timeout):
+        super().__init__()
         self.url, self.timeout, self.began = url, timeout, time.monotonic()
         self.successes, self.refusals = [], []
+        self._opener = build_opener(self)
+        self._connection = type("Recorded", (RecordedConnection,), {"client": self})
 
     def now(self):
         return time.monotonic() - self.began
 
+    def http_open(self, request):
+        return self.do_open(self._connection, request)
+
     def get(self, _=None):
-        answers = self.refusals  # Timeouts too.
+        with self._opener.open(self.url, timeout=self.timeout) as response:
+            response.read()
+        return response
+
+
+class RecordedConnection(HTTPConnection):
+    client: Client
+
+    def connect(self):
+        time.sleep(LATENCY)  # Any later, it would keep a worker of the server waiting.
+        super().connect()
+
+    def getresponse(self):
+        answers = self.client.refusals  # Timeouts too.
         try:
-            with urlopen(self.url, timeout=self.timeout) as response:
-                response.read()
-            answers = self.successes
+            response = super().getresponse()
+            if response.status == 200:
+                answers = self.client.successes
             return response
         finally:
-            time.sleep(LATENCY)
-            answers.append(self.now())
+            answers.append(self.client.now())
 
 
 def ours(client, count, **options):
