@@ -8,7 +8,7 @@ TEST_EXTRA ?= test
 # Many tests wait for a subprocess or a server, so there are more workers than cores. WORKERS=0 is for a debugger.
 WORKERS ?= 3
 PYTEST = -m pytest --numprocesses $(WORKERS) --dist worksteal
-CLIENT_TESTS = $(patsubst %,tests/http/test_%.py,hosts signing sdks sdk_credentials)
+CLIENT_TESTS = tests/http/contract $(patsubst %,tests/http/test_%.py,signing sdks sdk_credentials)
 OPERATIONS ?= 1500000
 
 .PHONY: demo test test-valkey test-oldest-redis test-oldest-clients lint bench coverage soak soak-one mutate clean

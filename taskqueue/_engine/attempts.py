@@ -91,6 +91,8 @@ class Attempts:
             outcome = self._classifier.classify(attempt, value, error, may_retry)
             if outcome.error is not None:
                 self._discard_if_retried(attempt, outcome)
+            elif terms.group is not None and attempt.lacks_reply:
+                terms.group.has_hidden_failure = True  # The result may be a stopgap, so it is not stored.
             elif terms.group is not None and terms.group.store and self._store(attempt, outcome, value):
                 return None
             elif terms.timeout is None and not self._reporter.listeners:

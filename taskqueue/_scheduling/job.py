@@ -144,6 +144,7 @@ class Attempt:
     bill: Bill | None = None  # Made when its cost is first corrected or taken over.
     is_taken_over = False  # A block inside it has taken over its start.
     has_side_effects = False  # It was seen to act on the outside world.
+    lacks_reply = False  # The queue gave up on a call of it, and it has made no successful one since.
     has_sent = False  # Some work that it has handed to the queue has started.
     retry_in: float | None = None  # If it has failed and is retried: how many seconds after its release.
     keeps_place = False  # Its retry returns to its old place in line, and not to the back.

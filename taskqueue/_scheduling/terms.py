@@ -23,6 +23,7 @@ class Group:
         can_read_on: Says whether the stream has more items, and room to read them.
         stop_reason: Set once no more jobs of the stream may start.
         lets_started_finish: Even then, a job that has acted on the outside world may go on to its end.
+        has_hidden_failure: A job has returned a result although the queue had given up on a call of it.
         held_back: How many of its jobs wait for their key, or for the delay before a retry.
         held_back_by_key: The same count for each key that has any.
         size: How many items the stream has read.
@@ -41,6 +42,7 @@ class Group:
         self.can_read_on = can_read_on
         self.stop_reason: str | None = None
         self.lets_started_finish = False
+        self.has_hidden_failure = False
         self.held_back = 0
         self.held_back_by_key: dict[Hashable, int] = {}
         self.size = 0

@@ -53,6 +53,7 @@ class Account:
         self.endpoint_stops: dict[Hashable, Stop] = {}
         self._are_endpoints_apart: bool | None = None
         self._trial: Call | None = None
+        self.was_accepted = False
         self._rejections = 0
         self._excess_refusals = 0.0
         self._counts_before = (0, 0, 0)
@@ -107,6 +108,7 @@ class Account:
         if self._excess_refusals:
             self._excess_refusals = max(0.0, self._excess_refusals - 0.5)
         if is_accepted:
+            self.was_accepted = True
             self._rejections = 0
             # A call that was under way when the credit ran out does not show that it is back.
             if self.hold is not None and self.hold.is_probed_by(call):
@@ -131,13 +133,15 @@ class Account:
             self.stop = stop
 
     def note_rejection(self, outcome: CallOutcome, now: float) -> None:
-        """The server has turned down the credentials, or asks for payment."""
+        """The server has turned down the credentials, asks for payment, or does not know the model."""
         self._rejections += 1
         tasks = f"{self._rejections} tasks in a row"
         if self._rejections < REJECTIONS_TO_GIVE_UP:
             return
         if outcome.status == 402:
             self.give_up(now, f"it has asked for payment for {tasks}; add credit", outcome)
+        elif outcome.status == 404:
+            self.give_up(now, f"it has not found the model for {tasks}; check its name", outcome)
         else:
             self.give_up(
                 now, f"it has turned down the credentials of {tasks}; check the key or token", outcome

@@ -56,7 +56,6 @@ class TaskCall(Call):
     inputs: Any = None
     last: Any = None
     requests_before = 0
-    has_unsafe_request = False
     has_unsafe_failure = False
 
 

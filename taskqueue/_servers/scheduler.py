@@ -168,10 +168,6 @@ class ServerScheduler(Scheduler):
         if is_request(job):
             return
         super().note_added_by(now, adder, job)
-        around = adder if job.terms.parent is None else None
-        while around is not None:  # The new task may send anything, and would be added again by a second run.
-            around.job.record.has_unsafe_request = True
-            around = around.job.terms.parent
         probe = adder.job.record.probe
         # The probe may wait for this job, so it is a part of it.
         if probe is not None and job.line is not None:

@@ -172,7 +172,10 @@ class Server:
             self.served += 1
             self.host = outcome.host
             self._told_to_wait = None
-            account.note_served(call, is_accepted=outcome.status not in _REJECTIONS)
+            is_unknown_model = outcome.status == 404 and call.model is not None and not account.was_accepted
+            account.note_served(call, is_accepted=outcome.status not in _REJECTIONS and not is_unknown_model)
+            if is_unknown_model:
+                account.note_rejection(outcome, now)
             call.backend.note_success(call)
         if outcome.quotas or outcome.wait:
             self._note_wait(call, outcome, now)

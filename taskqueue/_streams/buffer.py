@@ -203,9 +203,10 @@ class Buffer(Generic[Item, T]):
 
     def _task_settled(self, task: Task[T]) -> None:
         """Under the queue's lock."""
-        if task._status == RAISED and self.error is None:
+        has_hidden_failure = self._group.has_hidden_failure
+        if (task._status == RAISED or has_hidden_failure) and self.error is None:
             engine = self.engine
-            has_untried = self.is_reading or not has_run(task)
+            has_untried = has_hidden_failure or self.is_reading or not has_run(task)
             if error := engine.scheduler.reason_to_stop(
                 engine.settings.clock.now(), self._group, has_untried
             ):

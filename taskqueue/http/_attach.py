@@ -8,8 +8,9 @@ from types import ModuleType
 from typing import Any
 
 from .._support.log import logger
+from ._attachment import Attachment
+from ._foreign import host_of
 from ._imports import when_imported
-from ._request import Attachment
 from ._wanted import CLIENTS_FIELD, Pattern, add_host, others_with
 
 # The module that a library's classes are in, and the file of `_clients` that wraps them.
@@ -40,8 +41,8 @@ _left_alone: set[str] = set()  # The libraries that the log has warned of.
 
 
 def attach(queue: Any, target: object, key: Callable[[Any], Hashable] | None) -> None:
-    if isinstance(target, str):
-        pattern = Pattern(target)
+    if isinstance(target, str) or host_of(target):  # Clients have classes of their own for URLs.
+        pattern = Pattern(str(target))
         _wrap(*_LIBRARIES)
         _warn_of_lost_limits(queue, pattern)
         add_host(pattern, Attachment(queue, key))

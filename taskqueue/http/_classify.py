@@ -8,8 +8,9 @@ from .._values.errors import TaskFailed
 from .._values.failure import Failure
 from .._values.outcome import Kind
 from ._connection import FINAL, Meaning, meaning_of
+from ._hidden_errors import error_inside
 from ._quotas import stated_quotas
-from ._refusals import REFUSED, behind_gateway, is_global, judge, refusal_wait
+from ._refusals import REFUSED, is_global, judge, refusal_wait
 from ._reply import Reply, read_reply, status_of
 from ._route import Route, route_of
 
@@ -120,7 +121,7 @@ def fill_in(
     outcome.method = route.method
     meaning = None
     if reply is not None:
-        reply = behind_gateway(reply) if route.method == "POST" else reply
+        reply = error_inside(reply, route)
         outcome.status = reply.status
         outcome.is_answered = True
         outcome.quotas = stated_quotas(reply.headers)

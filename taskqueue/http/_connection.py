@@ -26,6 +26,7 @@ _CLIENT_BUSY = Meaning(Kind.CLIENT_BUSY, may_be_done=False)
 
 # The nearest class of an error decides.
 _MEANINGS = {
+    "taskqueue.GaveUp": FINAL,  # It may also be any client's connection error.
     "builtins.ConnectionRefusedError": _NOT_CONNECTED,
     "builtins.ConnectionError": BROKEN,
     "builtins.TimeoutError": TIMED_OUT,
@@ -89,7 +90,7 @@ _NO_ROUTE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNRE
 _NO_SOCKET = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS)
 _TLS_BREAK = re.compile("EOF|BAD_RECORD_MAC|DECRYPTION_FAILED|SSLSyscall|SSLZeroReturn|SSLWant")
 _AFTER_HANDSHAKE = frozenset({"httpx.ReadError", "httpx.WriteError", "aiohttp.ClientPayloadError"})
-_TUNNEL_FAULT = re.compile(r"(?:Tunnel connection failed: )?50[234]\b")
+_TUNNEL_FAULT = re.compile(r"(Tunnel connection failed: |Socket error: )?50[234]\b")
 
 
 def causes(error: BaseException) -> list[BaseException]:
@@ -162,8 +163,14 @@ def _meaning_of_unlisted(error: BaseException, is_wrapped: bool) -> Meaning:
     if code in _NO_SOCKET:
         # Outside a client's error it may come from opening a file, after the request.
         return _CLIENT_BUSY._replace(may_be_done=not is_wrapped)
-    if (is_wrapped or "httpx.ProxyError" in lineage(error)) and _TUNNEL_FAULT.match(str(error)):
+    classes = lineage(error)
+    if (fault := _TUNNEL_FAULT.match(str(error))) and (
+        fault[1] or is_wrapped or "httpx.ProxyError" in classes
+    ):
         return _NOT_CONNECTED
+    # httpx takes it for a mistake of its own if a server has ended an HTTP/2 connection that it still uses.
+    if "httpx.LocalProtocolError" in classes and "ConnectionState.CLOSED" in str(error):
+        return _NOT_CONNECTED if "SEND_HEADERS" in str(error) else BROKEN
     return BROKEN if code in _NO_ROUTE else FINAL
 
 

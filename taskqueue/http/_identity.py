@@ -15,7 +15,19 @@ _CREDENTIAL_NAME = re.compile(
     r"(?:authorization|auth|appid|(?:.*[-_]|api|app|access|auth)?token|(?:.*(?:api|app|access|auth|subscription)[-_]?)?key)"
 )
 # Only a request for inference is asked for its model. In any other body, that field may be a car's.
-INFERENCE_PATHS = ("/completions", "/embeddings", "/embed", "/rerank", "/v1/messages", "/chat", "/responses")
+INFERENCE_PATHS = (
+    "/completions",
+    "/embeddings",
+    "/embed",
+    "/rerank",
+    "/v1/messages",
+    "/chat",
+    "/responses",
+    "/api/generate",
+    "/count_tokens",
+    "/input_tokens",
+    "/moderations",
+)
 _MODEL_IN_PATH = re.compile(
     r"/openai/deployments/([^/]+)/"  # Azure
     r"|/models/([^/:]+):\w+$"  # Gemini, Vertex

@@ -15,7 +15,7 @@ from .._support import checks
 from .._support.checks import Duration
 from .._values.retry import Retry
 from ._attach import attach, wrap_all
-from ._request import carrier_in_task
+from ._attachment import carrier_in_task
 from ._rules import HttpRules
 from ._wanted import drop_those_gone, stop_watching_tasks, watch_tasks
 

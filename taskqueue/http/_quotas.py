@@ -54,6 +54,9 @@ def _field_quotas(headers: Mapping[str, str]) -> Iterator[Quota]:
         if (window := _WINDOW_WORDS.get(last_word)) is None:
             counted = scope
             window = _stated_window(fields, limit, headers)
+        elif (count := counted.rpartition("-")[2]).isdecimal():  # As in Mistral's `req-10-second`.
+            counted = counted.removesuffix(count).removesuffix("-")
+            window *= int(count) or 1
         # Those who name what they count (OpenAI, Anthropic, Groq) keep buckets.
         is_bucket = bool(counted) and window is None
         if is_bucket and not remaining and not reset:  # Empty and full at once is Azure's "unknown".
@@ -129,7 +132,9 @@ def _quota(
     is_bucket: bool,
     counted: str,
 ) -> Quota:
-    unit = None if counted in ("", "request", "requests") else counted[:_LONGEST_NAME].replace("-", "_")
+    unit = (
+        None if counted in ("", "req", "request", "requests") else counted[:_LONGEST_NAME].replace("-", "_")
+    )
     if limit is not None and limit < remaining:
         limit = None
     return Quota(name[:_LONGEST_NAME], remaining, limit, reset, window, is_bucket, unit)

@@ -3,8 +3,6 @@
 import json
 import re
 from collections.abc import Container
-from contextlib import suppress
-from dataclasses import replace
 from typing import NamedTuple
 
 from .._servers.outcome import Quota
@@ -13,6 +11,7 @@ from ._connection import BROKEN, FINAL, TIMED_OUT, Meaning
 from ._quotas import lone_reset
 from ._reply import Reply
 from ._times import number, plausible, seconds_until
+from ._wording import Wording
 
 REFUSED = Meaning(Kind.REFUSED, may_be_done=False)
 SERVER_ERROR = Meaning(Kind.SERVER_ERROR)
@@ -44,55 +43,35 @@ class _Sign(NamedTuple):
 
 _EVENT = 0  # Stands for the status of an error inside a stream.
 _ERRORS = range(400, 600)
-_DAILY = r"quota_?id\W+\w{0,80}perday|limit '[^']{0,80} per day|daily (?:quota|limit) (?:exceeded|reached)"
 _SECONDARY_LIMIT = "secondary rate limit"
 
-# The first that fits decides.
+# What the general rules of `_wording.py` would miss or get wrong. The first that fits decides.
 _SIGNS = (
     # Alibaba has OpenAI's code for spent credit, but means a limit by the second or minute.
     _Sign(_EXHAUSTED, (403, 429), phrase="free allocated quota exceeded"),
     _Sign(REFUSED, (429, _EVENT), phrase="allocated quota exceeded"),
     _Sign(REFUSED, (429, _EVENT), "insufficient_quota", domain=".aliyuncs.com"),
-    # OpenAI, Anthropic
-    _Sign(
-        _EXHAUSTED,
-        (400, 402, 403, 429, _EVENT),
-        "insufficient_quota credit_balance_exhausted billing_hard_limit_reached "
-        "organization_spend_limit_exceeded project_spend_limit_exceeded organization_usage_limit_exceeded "
-        "enforced_spend_limit_reached contract_spend_limit_reached",
-        "credit balance is too low|reached your specified api usage limits",
-    ),
-    # Google
-    _Sign(_EXHAUSTED, (403, 429), "dailyLimitExceeded", _DAILY),
+    # Google names a wait of some seconds even for a daily quota.
+    _Sign(_EXHAUSTED, (403, 429), phrase=r"quota_?id\W+\w{0,80}perday|limit '[^']{0,80} per day"),
     _Sign(_EXHAUSTED, (403,), phrase=r"youtube\.quota\W+reason\W+quotaexceeded"),
-    # DeepSeek, Hugging Face. A bare 402 may be one declined card.
-    _Sign(_EXHAUSTED, (402,), phrase="insufficient balance|your monthly included credits"),
-    # OpenRouter, HubSpot, X
-    _Sign(_EXHAUSTED, (429,), phrase=r'free-models-per-day|policyname\W+daily"|usagecapexceeded'),
     # Salesforce, whose code for this also stands for too many requests at once.
     _Sign(_EXHAUSTED, (403,), phrase="totalrequests limit exceeded"),
     # One request is larger than the whole limit: OpenAI, Groq, gRPC.
     _Sign(FINAL, (413, 429, _EVENT), "request_too_large", "request too large|message larger than max"),
     # GitHub, which may ban those who go on within a minute.
     _Sign(REFUSED, (403, 429), phrase=_SECONDARY_LIMIT, wait=60.0),
-    # Google
-    _Sign(REFUSED, (403,), "rateLimitExceeded userRateLimitExceeded RATE_LIMIT_EXCEEDED RESOURCE_EXHAUSTED"),
-    # AWS
+    _Sign(REFUSED, (403,), "RESOURCE_EXHAUSTED"),
+    # AWS. Its `LimitExceededException` is a hard quota at many services, so there the message decides.
     _Sign(
         REFUSED,
         _ERRORS,
-        "BandwidthLimitExceeded EC2ThrottledException LimitExceededException PriorRequestNotComplete "
+        "BandwidthLimitExceeded EC2ThrottledException PriorRequestNotComplete "
         "ProvisionedThroughputExceededException RequestLimitExceeded RequestThrottled "
         "RequestThrottledException SlowDown ThrottledException Throttling ThrottlingException "
         "TooManyRequestsException TransactionInProgressException",
     ),
     # OpenAI, Anthropic
-    _Sign(
-        REFUSED,
-        (_EVENT,),
-        "rate_limit_error rate_limit_exceeded slow_down too_many_requests service_unavailable_error",
-        "overloaded",
-    ),
+    _Sign(REFUSED, (_EVENT,), "rate_limit_error slow_down service_unavailable_error", "overloaded"),
     _Sign(SERVER_ERROR, (_EVENT,), "api_error server_error timeout_error"),
 )
 # A code is a whole value in JSON or XML, so an error that merely quotes the user's text has none.
@@ -100,8 +79,6 @@ _CODE = re.compile(
     r'(?:(?:code|type|reason|status|error)"\s{0,9}:\s{0,9}"|<code>)(?:[\w.]{1,80}#)?(\w{1,60})["<]'
 )
 _GRAPHQL_REFUSALS = ("RATE_LIMITED", "RATE_LIMIT", "THROTTLED")  # GitHub, Shopify
-GRAPHQL_TELLTALE = b'"error'  # It also finds the error that a gateway passes on.
-_ONLY_AN_ERROR = re.compile(r'\s*\{\s*"error"\s*:\s*\{')
 
 _MILLISECOND_HEADERS = ("retry-after-ms", "x-ms-retry-after-ms", "x-amz-retry-after")
 _WAIT_IN_BODY = re.compile(r"retry_?delay\W{1,20}(?:seconds: )?([0-9]{1,9}(?:\.[0-9]{1,9})?)", re.IGNORECASE)
@@ -114,6 +91,8 @@ def judge(reply: Reply, quotas: tuple[Quota, ...], host: str | None) -> tuple[Me
         return (REFUSED, refusal_wait(reply, quotas)) if _is_graphql_refusal(reply.body) else (None, None)
     sign = _sign_in(reply, host)
     meaning = sign.meaning if sign else _meaning_of_status(reply, quotas)
+    if sign is None or (meaning is REFUSED and not sign.phrase and not sign.domain):
+        meaning = _meaning_of_words(reply, quotas, meaning)
     advice = reply.headers.get("x-should-retry", "").lower()
     if advice == "true" and meaning is None:
         meaning = SERVER_ERROR
@@ -125,16 +104,6 @@ def judge(reply: Reply, quotas: tuple[Quota, ...], host: str | None) -> tuple[Me
         return meaning, _named_wait(reply, quotas)
     wait = refusal_wait(reply, quotas)
     return meaning, sign.wait if wait is None and sign else wait
-
-
-def behind_gateway(reply: Reply) -> Reply:
-    """A gateway such as OpenRouter answers 200 early, and then gives the real status as its error's code."""
-    if reply.status == 200 and not reply.is_event and _ONLY_AN_ERROR.match(reply.body):
-        with suppress(ValueError, LookupError, TypeError, RecursionError):
-            status = json.loads(reply.body)["error"]["code"]
-            if type(status) is int and status in _BY_STATUS:
-                return replace(reply, status=status)
-    return reply
 
 
 def is_global(reply: Reply) -> bool:
@@ -162,10 +131,29 @@ def refusal_wait(reply: Reply, quotas: tuple[Quota, ...]) -> float | None:
 def _meaning_of_status(reply: Reply, quotas: tuple[Quota, ...]) -> Meaning | None:
     if reply.status in _REFUSED_WITH_A_WAIT and _named_wait(reply, quotas) is not None:
         return REFUSED
-    if reply.status == 403 and any(quota.remaining < 1 for quota in quotas):
+    is_spent = any(quota.remaining < 1 for quota in quotas)
+    if reply.status == 403 and is_spent:
+        return REFUSED
+    if _may_be_refusal(reply) and (is_spent or not quotas) and _named_wait(reply, quotas) is not None:
         return REFUSED
     is_fault = 500 <= reply.status < 600 and reply.status not in _ABOUT_THE_REQUEST
     return _BY_STATUS.get(reply.status, FINAL if is_fault else None)
+
+
+def _may_be_refusal(reply: Reply) -> bool:
+    """A 404 is an answer, and after a 408 the request may have been carried out."""
+    return reply.is_event or (reply.status < 500 and reply.status not in (404, 408))
+
+
+def _meaning_of_words(reply: Reply, quotas: tuple[Quota, ...], meaning: Meaning | None) -> Meaning | None:
+    """`meaning` is what the reply would mean if it said nothing."""
+    if not reply.body or not _may_be_refusal(reply):
+        return meaning
+    words = Wording(reply)
+    if meaning is None and words.says_limit_was_reached():
+        meaning = REFUSED
+    has_wait = _named_wait(reply, quotas) is not None or _WAIT_IN_BODY.search(reply.body)
+    return _EXHAUSTED if not has_wait and words.says_used_up(is_refusal=meaning is REFUSED) else meaning
 
 
 def _named_wait(reply: Reply, quotas: tuple[Quota, ...]) -> float | None:

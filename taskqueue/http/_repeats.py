@@ -1,4 +1,4 @@
-"""Which POSTs are safe to send again, and how often if they may have been paid for."""
+"""Which POSTs and PATCHes are safe to send again, and how often if they may have been paid for."""
 
 import json
 import re
@@ -10,20 +10,27 @@ from ._identity import INFERENCE_PATHS
 PAID_SENDS = 3
 BOTOCORES_HEADER = "amz-sdk-invocation-id"
 
-_INFERENCE = re.compile(
-    f"({'|'.join(INFERENCE_PATHS)}|:generateContent|:streamGenerateContent|:embedContent)$"
-    r"|/model/.+/(invoke|converse)[\w-]*$"
+# These paths say by themselves that a model is asked. The others do so only with a `model` in the body.
+_OF_A_MODEL = re.compile(
+    r":(?:(?:stream)?(?:GenerateContent|RawPredict)|predict|(?:batch)?EmbedContents?|countTokens)$"  # Google
+    r"|/model/.+/(?:invoke|converse|count-tokens)[\w-]*$"  # Bedrock
+    r"|/v1/moderations$",
+    re.IGNORECASE,
 )
+# With any of these in a call, the server keeps something or acts on the world.
+_SIDE_EFFECTS = ("background", "conversation", "conversation_id", "mcp_servers")
 _TOOLS_THAT_THE_CALLER_RUNS = ("function", "custom")
 
 
-def is_safe_post(exchange: Exchange, model: str | None) -> bool:
+def is_for_model(path: str, model: str | None) -> bool:
+    return (model is not None and path.endswith(INFERENCE_PATHS)) or _OF_A_MODEL.search(path) is not None
+
+
+def is_safe_anyway(exchange: Exchange, is_for_model: bool) -> bool:
     """It has a key by which the server knows a repeat, or it only asks a model for an answer."""
-    if "idempotency-key" in map(str.lower, exchange.request.headers):
-        return True
-    if model is None or not _INFERENCE.search(exchange.path):
-        return False
-    return not exchange.path.endswith("/responses") or _changes_nothing(exchange.body())
+    return "idempotency-key" in map(str.lower, exchange.request.headers) or (
+        is_for_model and _changes_nothing(exchange)
+    )
 
 
 def paid_sends(exchange: Exchange) -> int:
@@ -31,9 +38,12 @@ def paid_sends(exchange: Exchange) -> int:
     return 1 if BOTOCORES_HEADER in exchange.request.headers else PAID_SENDS
 
 
-def _changes_nothing(body: bytes) -> bool:
+def _changes_nothing(exchange: Exchange) -> bool:
+    if not exchange.path.endswith(INFERENCE_PATHS):
+        return True
     with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        call = json.loads(body)
-        tools = call.get("tools") or ()
-        return not call.get("conversation") and all(it["type"] in _TOOLS_THAT_THE_CALLER_RUNS for it in tools)
+        call = json.loads(exchange.body())
+        tools = call.get("tools") if exchange.path.endswith("/responses") else None
+        has_own_tools = all(tool["type"] in _TOOLS_THAT_THE_CALLER_RUNS for tool in tools or ())
+        return has_own_tools and not any(map(call.get, _SIDE_EFFECTS))
     return False

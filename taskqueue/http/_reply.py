@@ -26,7 +26,8 @@ class Reply:
     status: int
     headers: Mapping[str, str] = field(default_factory=dict)  # Names are in lower case.
     body: str = ""
-    is_event: bool = False  # The status was 200, and the body is an error that came inside the stream.
+    is_event: bool = False  # The status was 200, and the body is an error that came inside that.
+    sent: tuple[object, ...] = ()  # The request's address and body, as far as they are known.
 
 
 def status_of(response: object) -> int | None:
@@ -63,7 +64,15 @@ def read_reply(result: object) -> Reply | None:
     if status < 300 and _is_stream_error(result):
         return Reply(status, headers, _error_body(result), is_event=True)
     body = held_body(response).decode(errors="replace")
-    return Reply(status, headers, body or (_error_body(result) if isinstance(result, BaseException) else ""))
+    if not body and isinstance(result, BaseException):
+        body = _error_body(result)
+    return Reply(status, headers, body, sent=_sent_for(response) if status >= 400 else ())
+
+
+def _sent_for(response: object) -> tuple[object, ...]:
+    request = attribute(response, "request")
+    url = attribute(request, "url") or attribute(response, "url")
+    return url, attribute(request, "_content") or attribute(request, "body")
 
 
 def lower_headers(headers: object) -> dict[str, str]:

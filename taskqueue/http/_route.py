@@ -22,12 +22,14 @@ class Route(NamedTuple):
     method: That of the last request.
     is_idempotent: That request and any that were redirected to it are known to be safe to repeat.
     was_answered: One of those earlier requests may have been carried out.
+    is_for_model: It is known to be a call of a model.
     """
 
     method: str | None
     host: str | None
     is_idempotent: bool
     was_answered: bool = False
+    is_for_model: bool = False
 
 
 def note_route(error: BaseException, route: Route) -> None:

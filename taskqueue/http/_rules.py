@@ -1,8 +1,7 @@
 """How an `http_queue` judges its tasks, and above all whether it runs one again.
 
 A task that has made a request is not run again. Its requests are retried one by one, and the function may
-have done anything in between. Only `rerun=True` or a `Retry` with an `on` allows more. The one exception is a
-task that has made only GETs, when the body of one breaks off after it was handed over.
+have done anything in between. Only `rerun=True` or a `Retry` with an `on` allows more.
 
 A task in which no request was seen, as with gRPC or an executor, is taken for one call. It is judged by the
 server's reply or the client's error that it returns or raises.
@@ -26,14 +25,13 @@ from ._close import close_response
 from ._connection import is_bare
 from ._foreign import host_of
 from ._given_up import note_given_up, was_given_up
+from ._hidden_errors import ERROR_TELLTALE
 from ._inputs import inputs_of, put_back
 from ._quotas import TELLTALE
-from ._refusals import GRAPHQL_TELLTALE
 from ._reply import MOST_BODY, response_in
 
 _RAW_TELLTALE = TELLTALE.encode()
 _SUCCEEDED = Kind.SUCCEEDED
-_CUT_SHORT = (Kind.UNREACHABLE, Kind.TIMED_OUT)
 _DATA_TYPES = frozenset({str, bytes, int, float, bool, type(None), dict, list, tuple})
 _TASKS_TO_WARN = 10  # If so many end and nothing that is attached has had a request, it is probably misspelt.
 
@@ -74,7 +72,7 @@ class HttpRules(Rules):
             raise error from notes.last.failure.error
         notes.inputs = inputs_of(job.fn, job.args, job.kwargs)
         notes.requests_before = _seen.ownerless_count
-        notes.has_unsafe_request = notes.has_unsafe_failure = False
+        notes.has_unsafe_failure = False
 
     def read(self, attempt: Attempt, value: object, error: BaseException | None) -> CallOutcome:
         if self.missed_hosts is not None:
@@ -99,10 +97,7 @@ class HttpRules(Rules):
         elif is_bare_error:
             _take_for_tasks_own(outcome)
         elif attempt.has_side_effects:
-            may_have_sent_more = notes.has_unsafe_request or _seen.ownerless_count > notes.requests_before
-            has_only_gets = notes.has_requests and not may_have_sent_more
-            is_cut = outcome.kind in _CUT_SHORT and outcome.status is None and not outcome.never_left
-            outcome.is_repeatable = has_only_gets and is_cut and rerun is None and idempotent is not False
+            outcome.is_repeatable = False
         else:
             outcome.is_repeatable &= rerun is None and not self._may_have_sent(attempt, outcome.host)
         if notes.inputs:
@@ -173,15 +168,15 @@ def _ordinary_success(value: Any) -> CallOutcome | None:
 
 
 def says_no_more(response: Any) -> bool:
-    """A quick look at a good response: it states no quota, and holds no refusal in its body."""
+    """A quick look at a good response: it states no quota or wait, and holds no refusal in its body."""
     if hasattr(response.headers, "_list"):  # httpx decodes slowly.
         for _, name, _ in response.headers._list:
-            if _RAW_TELLTALE in name:
+            if _RAW_TELLTALE in name or name == b"retry-after":
                 return False
-    elif TELLTALE in "".join(response.headers).lower():
+    elif TELLTALE in "".join(response.headers).lower() or "retry-after" in response.headers:
         return False
     body = getattr(response, "_content", None) or b""
-    return len(body) > MOST_BODY or GRAPHQL_TELLTALE not in body
+    return len(body) > MOST_BODY or ERROR_TELLTALE not in body
 
 
 class _OwnRule:

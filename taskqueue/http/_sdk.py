@@ -21,7 +21,6 @@ from ._clients.signing import resolved
 # their own retries in another.
 LANGUAGE_HEADER = "x-stainless-lang"
 RETRY_COUNT_HEADER = "x-stainless-retry-count"
-USUAL_RETRIES = 2
 OUR_ERRORS = (CancelledError, DeadlockError, GaveUp, QueueClosed, TaskTimeout)
 _AWS_SIGNATURE = re.compile(r"AWS4-.*SignedHeaders=([^,\s]+)")
 
@@ -33,14 +32,17 @@ class Call:
     Attributes:
         provider: Makes its bearer token, unless that is fixed.
         prepare: Its last step before a request is sent, in which a client for AWS signs that.
+        admin_key: A fixed token that some of its client's calls use in place of the provider's.
+        request: Its latest.
         is_known: Its SDK tells where it begins and ends. One that is only built like these does not.
         is_under_way: The SDK has not returned, so it will itself retry a body that breaks off.
         final_error: What a request of it ended with, if the SDK is not to try again.
     """
 
-    max_retries: int = USUAL_RETRIES
     provider: Callable[[], Any] | None = None
     prepare: Callable[[Any], Any] | None = None
+    admin_key: str | None = None
+    request: Any = None
     is_known: bool = True
     is_under_way: bool = False
     final_error: BaseException | None = None
@@ -55,6 +57,7 @@ def call_of(request: Any) -> Call:
     if call is None or not (call.is_known or request.headers.get(RETRY_COUNT_HEADER, "0") != "0"):
         call = Call(is_known=False)
         CALL.set(call)
+    call.request = request if call.is_known else None
     if call.final_error is not None:
         raise call.final_error
     return call

@@ -43,6 +43,12 @@ def seconds_until(text: str, headers: Mapping[str, str]) -> float | None:
     return _until(_moment(text), headers)
 
 
+def seconds_between(earlier: str, later: str) -> float | None:
+    start = _moment(earlier[:_LONGEST_TEXT])
+    end = _moment(later[:_LONGEST_TEXT])
+    return None if start is None or end is None else end - start
+
+
 def plausible(seconds: float) -> float | None:
     return round(seconds, 6) if seconds <= LONGEST_WAIT else None  # Less than a microsecond is no time.
 

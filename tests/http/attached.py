@@ -71,6 +71,10 @@ class Driver:
         response = self.wait(self.send(method, url, stream=False, **options))
         return getattr(response, "status_code", None) or response.status, self.read(response)
 
+    def download(self, url):
+        """The body, read by a caller who streams."""
+        return self.read(self.open("GET", url))
+
     def pieces(self, *pieces):
         async def later():
             for piece in pieces:
@@ -227,12 +231,13 @@ class Botocore(Driver):
 
     package = "botocore"
 
-    def __init__(self, proxy=None, authority=None):
+    def __init__(self, timeout=PATIENCE, proxy=None, authority=None):
         self._session = _aws_session(self.package)
         self._exceptions = pytest.importorskip("botocore.exceptions")
         self.errors = self._exceptions.BotoCoreError
         config = pytest.importorskip("botocore.config").Config(
             retries={"total_max_attempts": 1},
+            read_timeout=timeout,
             proxies={"http": proxy, "https": proxy} if proxy else {},
             s3={"addressing_style": "path"},
             request_checksum_calculation="when_required",

@@ -17,6 +17,8 @@ class Answer:
     headers: dict[str, str] = field(default_factory=dict)
     body: bytes = b"{}"
     rest_after: threading.Event | None = None  # If given, the body's last byte waits for it.
+    cut_after: int | None = None  # The connection is closed after so many bytes of the body.
+    stalls: bool = False  # It is kept open instead, until the client gives up.
 
 
 DROP = "close the connection without an answer"
@@ -54,6 +56,7 @@ class Server(ThreadingHTTPServer):
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.endpoints: list[Endpoint] = []
         self.tunnels: list[str] = []
+        self.tunnels_to_refuse = 0
         self.connections: dict[int, socket.socket] = {}  # By the client's port.
         self.lock = threading.Lock()
 
@@ -109,12 +112,10 @@ class _Handler(BaseHTTPRequestHandler):
             endpoint.ports.append(self.client_address[1])
             step = step(self.headers) if callable(step) else step
         endpoint.arrived.release()
-        if isinstance(step, str):
-            self.close_connection = True
-            if step == HANG:
-                self.rfile.read()  # Until the client gives up.
-            elif step == CUT:
-                self._send(Answer(200, {"Content-Length": "1000"}))
+        if step == CUT:
+            self._send(Answer(200, cut_after=1))
+        elif isinstance(step, str):
+            self._hang_up(after_client=step == HANG)
         else:
             self._send(Answer(step) if isinstance(step, int) else step)
 
@@ -123,11 +124,20 @@ class _Handler(BaseHTTPRequestHandler):
     def do_CONNECT(self) -> None:
         self.server.tunnels.append(self.path)
         self.close_connection = True
+        if self.server.tunnels_to_refuse:
+            self.server.tunnels_to_refuse -= 1
+            self._send(Answer(503))
+            return
         with socket.create_connection(("127.0.0.1", int(self.path.rpartition(":")[2]))) as target:
             self.send_response_only(200)
             self.end_headers()
             threading.Thread(target=_relay, args=(target, self.connection), daemon=True).start()
             _relay(self.connection, target)
+
+    def _hang_up(self, after_client: bool) -> None:
+        self.close_connection = True
+        if after_client:
+            self.rfile.read()
 
     def _read_body(self) -> bytes:
         if self.headers["Transfer-Encoding"] != "chunked":
@@ -147,7 +157,11 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in (usual | answer.headers).items():
             self.send_header(name, value)
         self.end_headers()
-        if is_chunked:
+        if answer.cut_after is not None:
+            start = answer.body[: answer.cut_after]
+            self.wfile.write(b"%x\r\n%s\r\n" % (len(start), start) if is_chunked and start else start)
+            self._hang_up(after_client=answer.stalls)
+        elif is_chunked:
             self.wfile.write(b"%x\r\n%s\r\n0\r\n\r\n" % (len(answer.body), answer.body))
         elif answer.rest_after is None:
             self.wfile.write(answer.body)

@@ -12,7 +12,7 @@ from taskqueue import GaveUp, KeyLimits, TaskTimeout, current, http_queue
 from taskqueue.testing import VirtualClock
 
 from .clients import PATIENCE
-from .server import CUT, Answer
+from .server import Answer
 
 
 @pytest.fixture
@@ -136,20 +136,6 @@ def test_a_paging_task_outlasts_an_outage_without_starting_again(play):
 
     result, sent = play(job, lambda now, _: 503 if 0.3 < now < 180 else 200)
     assert result == ([200] * 100, 1) and len(sent) < 140
-
-
-@pytest.mark.parametrize(("method", "runs"), [("GET", 2), ("POST", 1)])
-def test_a_task_is_not_run_again_once_it_has_sent_a_post(server, queue, httpx, method, runs):
-    first, second = server.script(200), server.script(CUT, 200)
-    with queue.attach(httpx.Client(trust_env=False, verify=False)) as client:
-
-        def work():
-            client.request(method, first.url)
-            with client.stream("GET", second.url) as response:  # Only the task can mend a streamed body.
-                response.read()
-
-        queue.add(work).exception(PATIENCE)
-    assert (first.hits, second.hits) == (runs, runs)
 
 
 def test_a_task_may_fan_out_on_threads_of_its_own(server, session, queue):

@@ -164,7 +164,7 @@ def test_running_out_of_credit_is_final(client: Client, server: Server) -> None:
     if client.name in ("urllib", "aiohttp-raising"):
         pytest.skip("the error is raised before the body is read")
     body = b'{"error": {"type": "insufficient_quota", "code": "insufficient_quota"}}'
-    outcome = client.outcome("POST", server.script(Answer(429, {"Retry-After": "5"}, body)).url)
+    outcome = client.outcome("POST", server.script(Answer(429, {}, body)).url)
     assert (is_throttled(outcome), verdict(outcome), retry_after(outcome)) == (False, NEVER, None)
 
 

@@ -38,8 +38,6 @@ def test_a_post_that_may_be_done_is_sent_once(
 
 @pytest.mark.parametrize("step", [500, DROP, CUT])
 def test_a_get_is_repeated(client: Client, server: Server, queue: TaskQueue, step: Step) -> None:
-    if (client.name, step) == ("urllib", CUT):
-        pytest.skip("nothing tells the first method once urlopen has returned")
     endpoint = server.script(step, 200)
     assert status(client.run(queue, "GET", endpoint.url).result()) == 200
     assert endpoint.hits == 2

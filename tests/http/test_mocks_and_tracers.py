@@ -21,7 +21,12 @@ MOCKED = b"mocked"
 def never_attached():
     """A library is wrapped only once in a process. Undo that, so that a tool can really come first."""
     for owner, name in list(wrapping._wrapped):
-        if owner.__module__.partition(".")[0] in ("httpx", "requests", "urllib3", "aiohttp"):
+        if getattr(owner, "__module__", owner.__name__).partition(".")[0] in (
+            "httpx",
+            "requests",
+            "urllib3",
+            "aiohttp",
+        ):
             setattr(owner, name, inspect.unwrap(getattr(owner, name)))
             wrapping._wrapped.remove((owner, name))
             del wrapping._originals[owner, name]

@@ -136,9 +136,11 @@ def test_a_reply(name):
     assert outcome.value is response and outcome.error is None
 
 
-@pytest.mark.parametrize(("status", "kind"), [(401, Kind.UNAUTHORIZED), (404, Kind.FAILED)])
-def test_a_raised_status_holds_nothing(server, status, kind):
-    url = server.script(Answer(status, {"Retry-After": "3599"})).url
+@pytest.mark.parametrize(
+    ("status", "headers", "kind"), [(401, {}, Kind.UNAUTHORIZED), (404, {"Retry-After": "3599"}, Kind.FAILED)]
+)
+def test_a_raised_status_holds_nothing(server, status, headers, kind):
+    url = server.script(Answer(status, headers)).url
     outcome = read(Client.named("httpx-raising").outcome("GET", url))
     assert (outcome.kind, outcome.wait, outcome.is_repeatable) == (kind, None, False)
 
@@ -258,7 +260,7 @@ def test_a_refusal_crosses_a_process_pool(server, pool, name):
     ],
 )
 def test_the_users_own_refusal(answer, kind, wait):
-    outcome = read(post(420, Retry_After=3), throttled=lambda _: answer)
+    outcome = read(post(202, Retry_After=3), throttled=lambda _: answer)
     assert (outcome.kind, outcome.wait, outcome.is_repeatable) == (kind, wait, kind is Kind.REFUSED)
 
 

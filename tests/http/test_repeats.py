@@ -86,8 +86,8 @@ def test_a_key_or_inference_makes_a_post_repeatable(queue, server, send, path, h
 def test_what_may_be_paid_for_is_sent_three_times(queue, server, send, step, path, headers):
     endpoint = server.script(step)
     assert post(queue, send, endpoint.url + path, headers=headers, timeout=0.1 if step == HANG else 30)
-    # With these two it is the task that reads the body, and a task is never run again.
-    sends = 1 if step == CUT and send.__name__ in ("with_aiohttp", "with_urllib") else 3
+    # These two hand over a reply before its body has come, unless it is a model's, which may hide an error.
+    sends = 1 if (step, path) == (CUT, "") and send.__name__ in ("with_aiohttp", "with_urllib") else 3
     assert all(endpoint.arrived.acquire(timeout=5) for _ in range(sends))  # A timeout may come first.
     assert endpoint.hits == sends
 
@@ -101,6 +101,21 @@ def test_what_may_be_paid_for_is_sent_three_times(queue, server, send, step, pat
         ("/responses", ASKING | {"tools": [{"type": "function"}]}, 2),
         ("/responses", ASKING | {"tools": [{"type": "mcp"}]}, 1),
         ("/responses", ASKING | {"conversation": "1"}, 1),
+        ("/responses", ASKING | {"background": True}, 1),
+        ("/responses", ASKING | {"background": False}, 2),
+        ("/v1/messages", ASKING | {"mcp_servers": [{"url": "https://tools.example"}]}, 1),
+        ("/v1/chat", ASKING | {"conversation_id": "1"}, 1),
+        ("/v1beta/models/small:batchEmbedContents", {}, 2),
+        ("/v1beta/models/small:countTokens", {}, 2),
+        ("/v1beta/models/small:batchGenerateContent", {}, 1),
+        ("/v1/publishers/google/models/small:predict", {}, 2),
+        ("/v1/publishers/anthropic/models/small:rawPredict", {}, 2),
+        ("/v1/publishers/google/models/small:predictLongRunning", {}, 1),
+        ("/api/generate", ASKING, 2),
+        ("/api/generate", {"report": 1}, 1),
+        ("/v1/messages/count_tokens", ASKING, 2),
+        ("/v1/moderations", {"input": "Hello"}, 2),
+        ("/v1/fine_tuning/jobs", ASKING, 1),
         ("/chat", {"text": "Hello"}, 1),
         ("/functions/small/invoke", ASKING, 1),
     ],
@@ -156,3 +171,10 @@ def test_botocore_resends_inference_as_its_own_settings_say(queue, server, monke
     client = session.client("bedrock-runtime", endpoint_url=endpoint.url, config=config)
     assert queue.add(client.invoke_model, modelId="small", body=b"{}").exception() is not None
     assert (endpoint.hits, queue.stats().requests.started) == (2, 2)
+
+
+@pytest.mark.parametrize(("headers", "hits"), [(KEY, 2), ({}, 1)])
+def test_a_key_makes_a_patch_repeatable(queue, server, session, headers, hits):
+    endpoint = server.script(500, 200)
+    session.patch(endpoint.url, headers=headers)
+    assert endpoint.hits == hits

@@ -1,6 +1,7 @@
 """SDKs make their credentials after the wait and for each attempt, against a server that checks their age."""
 
 import asyncio
+import inspect
 import os
 import threading
 import time
@@ -159,3 +160,16 @@ def test_aiobotocore():
     with checking("X-Signed-At") as (url, statuses):
         reply = asyncio.run(main(url))
     assert (statuses, reply["ResponseMetadata"]["RetryAttempts"]) == ([429, 200], 0)
+
+
+def test_an_admin_call_is_retried_with_the_admins_key(server):
+    openai = pytest.importorskip("openai")
+    endpoint = server.script(429, 200)
+    if "admin_api_key" not in inspect.signature(openai.OpenAI).parameters:
+        pytest.skip("this version has no admin's key")
+    with (
+        openai.OpenAI(api_key=lambda: "project", admin_api_key="admin", base_url=endpoint.url) as llm,
+        http_queue(rate=None, retry=Retry(1, backoff=Backoff.fixed(0))) as queue,
+    ):
+        queue.attach(llm).admin.organization.users.retrieve("1")
+    assert [headers["Authorization"] for headers in endpoint.headers] == ["Bearer admin"] * 2

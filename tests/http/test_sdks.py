@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import os
 
 import pytest
@@ -160,3 +161,128 @@ def test_spent_credit_stops_a_long_stream_within_one_round(sdk, is_attached):
                 served += task.exception() is None
     assert served == 20 and 1 <= api.counts["unpaid"] <= 8
     assert next(items) < 5000
+
+
+def make_batch(llm):
+    if hasattr(llm, "chat"):
+        return llm.batches.create(input_file_id="1", endpoint="/v1/embeddings", completion_window="24h")
+    return llm.post(
+        "/v1/messages/batches", body={"requests": [{"params": {"model": "small"}}]}, cast_to=object
+    )
+
+
+def start_tuning(llm):
+    return llm.post("/fine_tuning/jobs", body={"model": "small", "training_file": "1"}, cast_to=object)
+
+
+@pytest.mark.parametrize("call", [make_batch, start_tuning])
+@pytest.mark.parametrize("max_retries", [0, 2])
+def test_the_queue_adds_no_retry_to_a_post_with_side_effects(sdk, server, call, max_retries):
+    endpoint = server.script(504)
+    with client_of(sdk, endpoint.url, max_retries=max_retries) as llm, http_queue(**QUICKLY) as queue:
+        assert isinstance(queue.add(call, llm).exception(), sdk.APIStatusError)
+    assert endpoint.hits == 1 + max_retries
+
+
+def test_a_post_with_side_effects_is_sent_again_after_a_refusal(sdk, server):
+    endpoint = server.script(429, 200)
+    with client_of(sdk, endpoint.url, max_retries=0) as llm, http_queue(**QUICKLY) as queue:
+        assert queue.add(make_batch, llm).exception() is None
+    assert endpoint.hits == 2
+
+
+@pytest.mark.parametrize("max_retries", [0, 2, 5])
+def test_a_models_call_that_meets_504s_is_sent_three_times(run, server, max_retries):
+    endpoint = server.script(504)
+    run(endpoint.url, {"retry": Retry(9, backoff=Backoff.fixed(0))}, max_retries=max_retries)
+    assert endpoint.hits == 3
+
+
+EMPTY_MESSAGE = {"id": "1", "choices": [{"message": {"role": "assistant", "content": ""}}]}
+
+
+@pytest.mark.parametrize("beside", [{}, EMPTY_MESSAGE], ids=["alone", "beside an empty message"])
+def test_a_gateways_refusal_inside_a_200_is_one(run, server, beside):
+    refusal = Answer(200, body=json.dumps(beside | {"error": {"code": 429}}).encode())
+    task, stats = run(server.script(refusal, Answer(200, body=b'{"id": "reply"}')).url)
+    assert (task.result().id, stats.throttled) == ("reply", 1)
+
+
+def events(*data):
+    body = "".join(f"data: {json.dumps(it)}\n\n" for it in data)
+    return Answer(200, {"Content-Type": "text/event-stream"}, body.encode())
+
+
+ASKING = {"model": "small", "stream": True}
+CREATED = {"type": "response.created", "response": {"id": "1", "error": None}}
+DELTA = {"type": "response.output_text.delta", "delta": "Hello"}
+FAILED = {"type": "response.failed", "response": {"error": {"code": "server_error", "message": "Sorry"}}}
+LIMITED = {"type": "error", "code": "rate_limit_exceeded", "message": "Please try again"}
+INVALID = {"type": "error", "code": "invalid_prompt", "message": "No"}
+
+
+@pytest.mark.parametrize("sdk", ["openai"], indirect=True)
+@pytest.mark.parametrize(
+    ("first", "hits", "refusals"),
+    [
+        ((FAILED,), 2, 0),
+        ((CREATED, FAILED), 2, 0),
+        ((LIMITED,), 2, 1),
+        ((INVALID,), 1, 0),
+        ((DELTA, FAILED), 1, 0),
+    ],
+)
+def test_an_error_that_begins_a_stream_is_the_requests_own(sdk, server, first, hits, refusals):
+    endpoint = server.script(events(*first), events(CREATED, DELTA))
+    # This is what `responses.create` does, which old versions lack.
+    options = {"body": ASKING, "cast_to": object, "stream": True, "stream_cls": sdk.Stream[object]}
+    with client_of(sdk, endpoint.url) as llm, http_queue(**QUICKLY) as queue:
+        task = queue.add(lambda: [event["type"] for event in llm.post("/responses", **options)])
+    assert (endpoint.hits, queue.stats().throttled) == (hits, refusals)
+    assert hits == 1 or task.result() == [CREATED["type"], DELTA["type"]]
+
+
+def test_a_clients_base_url_can_be_attached(sdk, server):
+    endpoint = server.script(429, 200)
+    with client_of(sdk, endpoint.url, max_retries=0) as llm, http_queue(**QUICKLY) as queue:
+        queue.attach(llm.base_url)
+        create(llm, "Hello")
+    assert endpoint.hits == 2
+
+
+def test_giving_up_is_also_the_sdks_connection_error(sdk):
+    with MockLlm(credit=0).serving() as api, client_of(sdk, api.url) as llm, http_queue() as queue:
+        queue.add(ask, queue.attach(llm), "Hello").exception()
+        with pytest.raises(sdk.APIConnectionError, match="credit") as raised:
+            ask(llm, "Hello")
+    assert isinstance(raised.value, GaveUp)
+
+
+def test_a_backup_is_called_once_the_primary_is_given_up(sdk, refusing_url):
+    def answer(text):
+        try:
+            return ask(primary, text)
+        except sdk.APIError:
+            return ask(backup, text)
+
+    texts = [str(number) for number in range(40)]
+    with (
+        MockLlm().serving() as api,
+        client_of(sdk, refusing_url) as primary,
+        client_of(sdk, api.url) as backup,
+        http_queue(patience=1) as queue,
+    ):
+        assert sorted(task.result() for _, task in queue.stream(answer, texts)) == sorted(texts)
+
+
+def test_a_refusal_inside_a_200_is_not_stored_once_the_retries_are_spent(sdk, server, tmp_path):
+    refusal = Answer(200, body=b'{"error": {"code": 429}}')
+    endpoint = server.script(*[refusal] * 4, Answer(200, body=b'{"id": "reply"}'))
+
+    def ask_for_id(text):
+        return create(llm, text).id
+
+    with client_of(sdk, endpoint.url) as llm, http_queue(**QUICKLY) as queue:
+        for expected in (None, "reply"):
+            ((_, task),) = queue.stream(ask_for_id, ["Hello"], journal=tmp_path / "answers")
+            assert task.result() == expected

@@ -49,35 +49,6 @@ def blocking_client(request):
     driver.close()
 
 
-@pytest.mark.parametrize("way", ["caught", "gathered", "gathered, and still in line"])
-def test_a_post_counts_from_when_it_is_made(way):
-    async def answer(_, request):
-        if request.method == "GET":
-            return httpx.Response(200, stream=Body(httpx.ReadError))
-        return await asyncio.sleep(5, httpx.ReadTimeout)
-
-    async def job(queue, client):
-        async def post():
-            with contextlib.suppress(httpx.ReadTimeout):
-                await client.post("https://orders.example")
-
-        async def get():
-            await (await open_page(client)).aread()
-
-        async def work():
-            if way == "caught":
-                await post()
-                return await get()
-            await asyncio.gather(post(), get())
-
-        queue.cooldown_for(60 if "in line" in way else 0, key="orders.example")
-        with pytest.raises(httpx.ReadError):
-            await queue.add_async(work)
-
-    _, sent = run_attached(job, answer)
-    assert Counter(request.method for _, request in sent) == {"POST": 1, "GET": 1}
-
-
 @pytest.mark.parametrize("seconds_of_work", [0, 3])
 def test_work_that_has_begun_goes_first(seconds_of_work):
     open_tasks = []

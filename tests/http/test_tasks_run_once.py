@@ -8,6 +8,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from http.client import IncompleteRead
 
 import pytest
 
@@ -298,17 +299,14 @@ def test_the_log_of_a_fired_task_shows_no_secret_of_its_url(caplog, way):
     assert not any("PASSWORD" in line or "SECRET" in line for line in ours)
 
 
-@pytest.mark.parametrize("through", ["a thread", "a task"])
-def test_a_task_whose_download_is_cut_is_not_run_again_if_it_has_had_a_post_sent(server, through):
-    orders = server.script(200)
-    page = server.script(CUT, 200)
+def test_a_task_whose_download_cannot_be_resumed_is_not_run_again(server):
+    first = server.script(200)
+    page = server.script(CUT, Answer(200, body=b"[]"))
 
     def work():
-        with ThreadPoolExecutor(1) as pool:
-            executor = pool if through == "a thread" else queue
-            executor.submit(contextvars.Context().run, read, orders.url, b"order").result()
+        read(first.url)
         return read(page.url)
 
     with http_queue() as queue:
-        assert queue.add(work).exception(PATIENCE) is not None
-    assert (orders.hits, page.hits) == (1, 1)
+        assert isinstance(queue.add(work).exception(PATIENCE), IncompleteRead)
+    assert (first.hits, page.hits) == (1, 2)

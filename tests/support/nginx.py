@@ -18,7 +18,7 @@ error_log error.log crit;
 events {{ worker_connections 1000; }}
 http {{
     access_log off;
-    keepalive_requests 1000000;
+    keepalive_requests {requests_per_connection};
     client_body_temp_path body;
     proxy_temp_path proxy;
     fastcgi_temp_path fastcgi;
@@ -26,7 +26,7 @@ http {{
     scgi_temp_path scgi;
     {zone}
     server {{
-        listen 127.0.0.1:{port};
+        listen 127.0.0.1:{port} {protocol};
         location / {{ {location} }}
     }}
 }}
@@ -54,13 +54,30 @@ def nginx_that_delays(rate: int, burst: int, upstream: str) -> AbstractContextMa
     return _running(zone, f"limit_req zone=everyone burst={burst}; proxy_pass {upstream};", None)
 
 
+def nginx_with_http2(requests_per_connection: int) -> AbstractContextManager[str]:
+    """Yield a URL that speaks HTTP/2 in the clear, and ends each connection after so many requests."""
+    return _running("", "empty_gif;", None, "http2", requests_per_connection)
+
+
+def nginx_with_files(folder: Path) -> AbstractContextManager[str]:
+    return _running("", f"root {folder}; sendfile on;", None)
+
+
 @contextmanager
-def _running(zone: str, location: str, port: int | None) -> Iterator[str]:
+def _running(
+    zone: str, location: str, port: int | None, protocol: str = "", requests_per_connection: int = 1_000_000
+) -> Iterator[str]:
     program = require("nginx")
     with tempfile.TemporaryDirectory(prefix="taskqueue-nginx-") as name:
         home = Path(name)
         port = port or free_port()
-        config = _CONFIG.format(zone=zone, location=location, port=port)
+        config = _CONFIG.format(
+            zone=zone,
+            location=location,
+            port=port,
+            protocol=protocol,
+            requests_per_connection=requests_per_connection,
+        )
         (home / "nginx.conf").write_text(config)
         command = [str(program), "-p", name, "-c", "nginx.conf", "-e", "error.log"]
         with subprocess.Popen(command, stdin=subprocess.DEVNULL) as process:

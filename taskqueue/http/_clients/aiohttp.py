@@ -8,10 +8,8 @@ only while a request is really out.
 
 import asyncio
 import copy
-import weakref
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -20,10 +18,11 @@ from aiohttp.helpers import TimeoutHandle, sentinel
 from yarl import URL
 
 from ..._values.errors import TaskTimeout
+from .._body import Body, Source
 from .._foreign import host_of
-from .._reply import MOST_BODY
 from .._wanted import carrier_for, is_carried, may_be_wanted
-from .exchange import Exchange, Release, credential_in
+from .aiohttp_streams import tap
+from .exchange import Exchange, credential_in
 from .signing import note_for, resolved
 from .wrapping import require_fields, unknown_version, wrap_method
 
@@ -37,7 +36,7 @@ def wrap(module: ModuleType) -> None:
     session = module.ClientSession
     if "_middlewares" not in session.ATTRS:
         raise unknown_version(session, "it must be 3.12.1 or later")
-    require_fields(module.StreamReader, "_buffer", "_cursor", "_eof_callbacks", "_size")
+    require_fields(module.StreamReader, "_buffer", "_eof_callbacks", "_http_chunk_splits", "_wait")
     for name in _METHODS:
         wrap_method(session, name, _through_a_queue)
     wrap_method(session, "_request", _for_direct_callers)
@@ -159,6 +158,7 @@ class _Middleware:
 
 class _Exchange(Exchange):
     library = "aiohttp"
+    decodes = True
 
     def __init__(self, request: Any, handler: Handler, total: float | None, maker: object) -> None:
         self.request = request
@@ -191,31 +191,40 @@ class _Exchange(Exchange):
         return self._total and max(1e-9, self._total - (self._loop.time() - self._sent_at))
 
     async def send(self) -> Any:
+        request = self.request
+        if getattr(request._session, "closed", False):
+            # This is what a new request gets. Its connector's error would be retried.
+            raise RuntimeError("Session is closed")
+        headers = request.headers
+        if self.more_headers:
+            request.headers = headers.copy()
+            request.headers.update(self.more_headers)
         self.sends = 0
         self._sent_at = self._loop.time()
         timeout = TimeoutHandle(self._loop, self._total)
         alarm = timeout.start()
         try:
             with timeout.timer():
-                response = await self._handler(self.request)
+                response = await self._handler(request)
         finally:
+            request.response = None  # The body keeps the request, which must not keep the response alive.
+            if self.more_headers:
+                request.headers = headers
             if alarm is not None:
                 alarm.cancel()
-        if (left := self.time_left()) and self.is_open(response):
+        is_open = response.connection is not None and response.status != _SWITCHING_PROTOCOLS
+        if (left := self.time_left()) and is_open:
             alarm = self._loop.call_later(left, response.content.set_exception, asyncio.TimeoutError())
             response.connection.add_callback(alarm.cancel)
         return response
 
-    async def peek(self, response: Any) -> Any:
-        content = response.content
-        start = b""
-        with suppress(aiohttp.ClientError, asyncio.TimeoutError, OSError):  # The reader raises it again.
-            while len(start) < MOST_BODY and (chunk := await content.readany()):
-                start += chunk
-        if start:  # As `unread_data` does, which is deprecated.
-            content._buffer.appendleft(start)
-            content._size += len(start)
-            content._cursor -= len(start)
+    def tap(self, response: Any, body_of: Callable[[Source], Body]) -> Body | None:
+        is_complete = response.connection is None and self.more_headers is None
+        # A WebSocket keeps its connection, but is no request in flight.
+        return None if is_complete or response.status == _SWITCHING_PROTOCOLS else tap(response, body_of)
+
+    def holding(self, response: Any, start: bytes) -> Any:
+        response.content.take_in_what_is_ahead()
         return response
 
     async def discard(self, response: Any) -> None:
@@ -234,14 +243,9 @@ class _Exchange(Exchange):
                 return False
         return _can_replay(self.request.body)
 
-    def is_open(self, response: Any) -> bool:
-        """A WebSocket keeps its connection, but is no request in flight."""
-        return response.connection is not None and response.status != _SWITCHING_PROTOCOLS
-
-    def hand_over(self, response: Any, release: Release) -> None:
-        content = response.content
-        response.connection.add_callback(lambda: release(content.exception()))
-        _watch_for_drop(response, release)
+    def connection_error(self) -> tuple[type[Exception], dict[str, Any]]:
+        fields = {"_conn_key": self.request.connection_key, "_os_error": OSError("the queue has given up")}
+        return aiohttp.ClientConnectorError, fields
 
 
 def _can_replay(body: Any) -> bool:
@@ -249,29 +253,3 @@ def _can_replay(body: Any) -> bool:
     if isinstance(body, aiohttp.MultipartWriter):
         return all(_can_replay(part) for part, _, _ in body)
     return not (isinstance(body, aiohttp.AsyncIterablePayload) or getattr(body, "consumed", False))
-
-
-def _watch_for_drop(response: Any, release: Callable[[], None]) -> None:
-    """The connection keeps an unread response alive, so it must hold it weakly for a drop to be seen."""
-    callbacks = getattr(response.content, "_eof_callbacks", [])
-    if response._response_eof in callbacks:
-        callbacks[callbacks.index(response._response_eof)] = partial(_end_if_alive, weakref.ref(response))
-        response._on_drop = release
-        kind: Any = type(response)
-        response.__class__ = _watched(kind)
-
-
-def _end_if_alive(reference: Callable[[], Any]) -> None:
-    if (response := reference()) is not None:
-        response._response_eof()
-
-
-@cache
-def _watched(kind: Any) -> type:
-    def on_drop(response: Any) -> None:
-        response._on_drop()
-        if not response.closed:
-            # The caller may have kept `content`, so the connection takes the response back, as before.
-            response.content.on_eof(response._response_eof)
-
-    return type(kind.__name__, (kind,), {"__del__": on_drop, "__module__": kind.__module__, "__slots__": ()})

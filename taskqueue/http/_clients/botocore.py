@@ -1,10 +1,16 @@
 """botocore and aiobotocore. They send through urllib3 and aiohttp, and this tells those how to sign."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import ModuleType
 from typing import Any
 
+from botocore.exceptions import BotoCoreError, EndpointConnectionError
+
+from ..._values.errors import GaveUp
+from .._given_up import as_client_error
 from .._repeats import BOTOCORES_HEADER
 from .signing import NOTE, Note, Signed
 from .wrapping import wrap_method
@@ -17,6 +23,7 @@ def wrap(module: ModuleType) -> None:
     endpoint = module.AioEndpoint if is_async else module.Endpoint
     wrap_method(endpoint, "create_request", _keeping_recipe_async if is_async else _keeping_recipe)
     wrap_method(endpoint, "_send", _with_note_async if is_async else _with_note)
+    wrap_method(endpoint, "_send_request", _with_own_error_async if is_async else _with_own_error)
 
 
 def _keeping_recipe(create: Any) -> Any:
@@ -42,6 +49,9 @@ def _with_note(send: Any) -> Any:
         token = NOTE.set(_note_of(endpoint, request))
         try:
             return send(endpoint, request)
+        except BotoCoreError as error:
+            _raise_if_given_up(error)
+            raise
         finally:
             NOTE.reset(token)
 
@@ -54,10 +64,44 @@ def _with_note_async(send: Any) -> Any:
         NOTE.set(_note_of(endpoint, request))
         try:
             return await send(endpoint, request)
+        except BotoCoreError as error:
+            _raise_if_given_up(error)
+            raise
         finally:
             NOTE.set(before)  # `reset` raises if the garbage collector is closing this coroutine.
 
     return wrapper
+
+
+def _raise_if_given_up(error: Any) -> None:
+    """botocore would retry its own error, so until its retries are behind, this is a plain `GaveUp`."""
+    if isinstance(cause := error.kwargs.get("error"), GaveUp):
+        raise GaveUp(str(cause), cause.value) from cause.__cause__
+
+
+def _with_own_error(send_request: Any) -> Any:
+    def wrapper(endpoint: Any, *args: Any, **kwargs: Any) -> Any:
+        with _as_connection_error(endpoint):
+            return send_request(endpoint, *args, **kwargs)
+
+    return wrapper
+
+
+def _with_own_error_async(send_request: Any) -> Any:
+    async def wrapper(endpoint: Any, *args: Any, **kwargs: Any) -> Any:
+        with _as_connection_error(endpoint):
+            return await send_request(endpoint, *args, **kwargs)
+
+    return wrapper
+
+
+@contextmanager
+def _as_connection_error(endpoint: Any) -> Iterator[None]:
+    try:
+        yield
+    except GaveUp as error:
+        fields = {"kwargs": {"endpoint_url": endpoint.host}}
+        raise as_client_error(error, EndpointConnectionError, fields) from error.__cause__
 
 
 def _note_of(endpoint: Any, request: Any) -> Note:

@@ -1,15 +1,14 @@
 """What the life of a request (`../_request.py`) needs from each client."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Protocol
 
+from typing_extensions import Self
+
+from .._body import Body, Source
 from .._identity import is_credential
-
-
-class Release(Protocol):
-    def __call__(self, error: BaseException | None = None) -> None:
-        """`error` is what reading the body ended with."""
 
 
 class Exchange(ABC):
@@ -29,7 +28,9 @@ class Exchange(ABC):
         is_blocking: Its caller is a thread, and no asyncio task.
         may_run_callers_code: It is blocking, or its body may come from a generator.
         is_for_sdk: An SDK made it that has retries of its own.
-        is_reading_body: `send` has got the headers, and reads the body as its caller would do next.
+        is_streamed: Its caller reads the reply's body bit by bit, or may decide not to read it.
+        decodes: The client undoes a `Content-Encoding` before the queue can see the body.
+        more_headers: If this asks for the rest of a body that broke off: the headers to add for that.
     """
 
     library: str
@@ -42,18 +43,35 @@ class Exchange(ABC):
     is_blocking = False
     may_run_callers_code = True
     is_for_sdk = False
-    is_reading_body = False
+    is_streamed = True
+    decodes = False
+    more_headers: Mapping[str, str] | None = None
 
     async def renew(self) -> None:
         """The request has waited, or is sent again. Make its credentials afresh."""
 
-    @abstractmethod
-    async def send(self) -> Any:
-        """Send the request once, and give the response. If that is streamed, its body is still to come."""
+    def again(self, more_headers: Mapping[str, str]) -> Self:
+        """The same request, to ask for the rest of its reply's body. The caller keeps the first response."""
+        twin = copy.copy(self)
+        twin.more_headers = more_headers
+        twin.is_streamed = True
+        return twin
 
     @abstractmethod
-    async def peek(self, response: Any) -> Any:
-        """Give a response that holds the start of the body. The caller can still read all of it."""
+    async def send(self) -> Any:
+        """Send the request once, and give the response as soon as its headers have come."""
+
+    @abstractmethod
+    def tap(self, response: Any, body_of: Callable[[Source], Body]) -> Body | None:
+        """Make the response read from `body_of` its own source. Gives `None` if nothing is left to read."""
+
+    async def load(self, response: Any, body: Body) -> None:
+        """Read the whole body, as a caller who does not stream would do next. A break may be raised."""
+        await body.read_all_ahead()
+
+    @abstractmethod
+    def holding(self, response: Any, start: bytes) -> Any:
+        """A response to judge, which holds the start of the body. `start` is as the source gave it."""
 
     @abstractmethod
     async def discard(self, response: Any) -> None:
@@ -68,12 +86,8 @@ class Exchange(ABC):
         """Make the body ready to be sent again, and say whether that could be done."""
 
     @abstractmethod
-    def is_open(self, response: Any) -> bool:
-        """Whether the response still has its connection."""
-
-    @abstractmethod
-    def hand_over(self, response: Any, release: Release) -> None:
-        """Have `release` called, once or more, when the connection is released or the response dropped."""
+    def connection_error(self) -> tuple[type[Exception], dict[str, Any]]:
+        """What the client raises if it gets no connection, and the attributes that such an error has."""
 
 
 class Carrier(Protocol):

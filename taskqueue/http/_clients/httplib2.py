@@ -9,7 +9,6 @@ from typing import Any
 
 from .._reply import MOST_BODY
 from .._wanted import carrier_for, host_at, is_carried, may_be_wanted
-from .exchange import Release
 from .plain import Answer, BlockingExchange, Request
 from .wrapping import wrap_method
 
@@ -87,14 +86,14 @@ class _Exchange(BlockingExchange):
             raise
         return Answer(response.status, response, (response, content), content[:MOST_BODY])
 
-    async def peek(self, response: Answer) -> Answer:
+    def tap(self, response: Answer, body_of: object) -> None:
+        """It has read the body, so one that breaks off is retried whole."""
+
+    def holding(self, response: Answer, start: bytes) -> Answer:
         return response
 
     async def discard(self, response: Answer) -> None:
         """It holds no connection."""
 
-    def is_open(self, response: Answer) -> bool:
-        return False
-
-    def hand_over(self, response: Answer, release: Release) -> None:
-        release()
+    def connection_error(self) -> tuple[type[Exception], dict[str, Any]]:
+        return ConnectionRefusedError, {}

@@ -6,17 +6,21 @@ redirect included, through the queue: below the client's hooks, and above its tr
 
 import copy
 import weakref
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
+from ..._support.compat import running_loop
+from ..._support.log import logger
+from .._body import Body, Source
 from .._identity import is_credential
 from .._reply import MOST_BODY
 from .._sdk import CALL, LANGUAGE_HEADER
 from .._wanted import CLIENTS_FIELD, carrier_for, is_carried, may_be_wanted
-from .exchange import Carrier, Exchange, Release, position_of, seek_back
+from .exchange import Carrier, Exchange, position_of, seek_back
+from .httpx_streams import AsyncSource, SyncSource, stream_class
 from .signing import resolved
 from .wrapping import is_streamed_by_caller, require_fields, wrap_method
 
@@ -101,7 +105,15 @@ class _SyncClient(_Client):
 
 class _AsyncClient(_Client):
     def carry(self, carrier: Carrier, send: Any, request: Any) -> Any:
+        if running_loop() is None:
+            _warn_of_other_event_loop()
+            return send(request)
         return carrier.send(_AsyncExchange(self, send, request))
+
+
+@cache
+def _warn_of_other_event_loop() -> None:
+    logger.warning("httpx requests that do not run on asyncio, as with trio, are neither paced nor retried")
 
 
 class _BelowCache:
@@ -138,6 +150,7 @@ class _Exchange(Exchange):
         self._send = send
         self.request = request
         self.host = call.host
+        self.is_streamed = call.is_streamed
         self.path, _, self.query = request.url.raw_path.decode().partition("?")
         self.credential = b""
         for _, name, value in request.headers._list:  # The public ways decode, slowly.
@@ -158,8 +171,10 @@ class _Exchange(Exchange):
     def _provider_of(self, request: Any) -> Any:
         """A hop of a redirect may have been stripped of its token."""
         sdk_call = CALL.get()
-        is_first_hop = request is self._call.first_request
-        return sdk_call.provider if sdk_call and is_first_hop and "authorization" in request.headers else None
+        if sdk_call is None or request is not self._call.first_request:
+            return None
+        is_providers = request.headers.get("authorization") not in (None, f"Bearer {sdk_call.admin_key}")
+        return sdk_call.provider if is_providers else None
 
     async def renew(self) -> None:
         if self._provider is not None:
@@ -201,30 +216,37 @@ class _Exchange(Exchange):
         self.request.stream = type(stream)(self._source)  # httpx2 refuses to read one twice.
         return True
 
-    def is_open(self, response: Any) -> bool:
-        return not (response.is_closed or getattr(response.stream, "is_over", False))
+    def _request_to_send(self) -> Any:
+        if not self.more_headers:
+            return self.request
+        request = _copy_of(self.request)
+        request.headers.update(self.more_headers)
+        return request
 
-    def hand_over(self, response: Any, release: Release) -> None:
-        self._body_of(response).release = release
-
-    def _body_of(self, response: Any) -> "_Body":
+    def tap(self, response: Any, body_of: Callable[[Source], Body]) -> Body | None:
+        # A mock's response is closed from the start, but its stream can still give the rest of a body.
+        if response.is_closed and self.more_headers is None:
+            return None
         stream = response.stream
-        if not isinstance(stream, _Body):
-            # httpx's stream refers back to its response, which would then outlive its last use.
-            if getattr(stream, "_response", None) is response:
-                stream._response = weakref.proxy(response)
-            stream = response.stream = _body_class(self._httpx, self.is_blocking)(stream)
-        return stream
+        # httpx's stream refers back to its response, which would then outlive its last use.
+        if getattr(stream, "_response", None) is response:
+            stream._response = weakref.proxy(response)
+        body = body_of(SyncSource(stream) if self.is_blocking else AsyncSource(stream))
+        response.stream = stream_class(self._httpx, self.is_blocking)(body, stream)
+        return body
 
-    def _copy(self, response: Any, start: list[bytes]) -> Any:
-        def made(content: bytes) -> Any:
-            status = response.status_code
-            headers = response.headers
-            return self._httpx.Response(status, headers=headers, content=content, request=self.request)
-
-        with suppress(self._httpx.DecodingError):
-            return made(b"".join(start)[:MOST_BODY])
+    def holding(self, response: Any, start: bytes) -> Any:
+        if not response.is_closed:
+            with suppress(self._httpx.DecodingError):
+                status = response.status_code
+                content = start[:MOST_BODY]
+                return self._httpx.Response(
+                    status, headers=response.headers, content=content, request=self.request
+                )
         return response
+
+    def connection_error(self) -> tuple[type[Exception], dict[str, Any]]:
+        return self._httpx.ConnectError, {"_request": self.request}
 
 
 class _SyncExchange(_Exchange):
@@ -243,28 +265,10 @@ class _SyncExchange(_Exchange):
         return request
 
     async def send(self) -> Any:
-        response = self._send(self.request)
-        if not self._call.is_streamed and response.status_code < 300:
-            self.is_reading_body = True
-            try:
-                response.read()
-            except BaseException:
-                response.close()
-                raise
-        return response
+        return self._send(self._request_to_send())
 
-    async def peek(self, response: Any) -> Any:
-        if response.is_closed:
-            return response
-        body = self._body_of(response)
-        body.rest = iter(body.stream)
-        with body:
-            for chunk in body.rest:
-                if body.keep(chunk):
-                    break
-            else:
-                body.close()
-        return self._copy(response, body.start)
+    async def load(self, response: Any, body: Body) -> None:
+        response.read()
 
     async def discard(self, response: Any) -> None:
         response.close()
@@ -284,116 +288,10 @@ class _AsyncExchange(_Exchange):
         return request
 
     async def send(self) -> Any:
-        response = await self._send(self.request)
-        if not self._call.is_streamed and response.status_code < 300:
-            self.is_reading_body = True
-            try:
-                await response.aread()
-            except BaseException:
-                await response.aclose()
-                raise
-        return response
+        return await self._send(self._request_to_send())
 
-    async def peek(self, response: Any) -> Any:
-        if response.is_closed:
-            return response
-        body = self._body_of(response)
-        body.rest = aiter(body.stream)
-        with body:
-            async for chunk in body.rest:
-                if body.keep(chunk):
-                    break
-            else:
-                await body.aclose()
-        return self._copy(response, body.start)
+    async def load(self, response: Any, body: Body) -> None:
+        await response.aread()
 
     async def discard(self, response: Any) -> None:
         await response.aclose()
-
-
-class _Body:
-    """A response's stream, which hands on what was read ahead, and says when it is closed or dropped."""
-
-    rest: Any = None
-    is_over = False  # The connection has been released, though the start may be unread.
-    release: Release | None = None
-    _error: Exception | None = None
-    _size = 0
-
-    def __init__(self, stream: Any) -> None:
-        self.stream = stream
-        self.start: list[bytes] = []
-
-    def keep(self, chunk: bytes) -> bool:
-        """Returns whether that is enough."""
-        self.start.append(chunk)
-        self._size += len(chunk)
-        return self._size >= MOST_BODY
-
-    def __enter__(self) -> None:
-        """An error in reading ahead is kept for whoever reads that far."""
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        self._error = error if isinstance(error, Exception) else None
-        return self._error is not None
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__.get("stream"), name)  # httpx2 keeps `elapsed` there.
-
-    def _give_back(self, error: Exception | None = None) -> None:
-        if (release := self.release) is not None:
-            self.release = None
-            release(error)
-
-    __del__ = _give_back
-
-
-class _SyncBody(_Body):
-    def __iter__(self) -> Iterator[bytes]:
-        try:
-            yield from self.start
-            if self._error is not None:
-                raise self._error
-            yield from self.rest or self.stream
-        except Exception as error:
-            self._give_back(error)  # The connection is gone, whether or not the caller closes the response.
-            raise
-
-    def close(self) -> None:
-        was_over = self.is_over
-        self.is_over = True
-        try:
-            if not was_over:
-                self.stream.close()
-        finally:
-            self._give_back()
-
-
-class _AsyncBody(_Body):
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        self.rest = self.rest or aiter(self.stream)
-        try:
-            for chunk in self.start:
-                yield chunk
-            if self._error is not None:
-                raise self._error
-            async for chunk in self.rest:
-                yield chunk
-        except Exception as error:
-            self._give_back(error)
-            raise
-
-    async def aclose(self) -> None:
-        was_over = self.is_over
-        self.is_over = True
-        try:
-            if not was_over:
-                await self.stream.aclose()
-        finally:
-            self._give_back()
-
-
-@cache
-def _body_class(httpx: ModuleType, is_blocking: bool) -> type[_Body]:
-    bases = (_SyncBody, httpx.SyncByteStream) if is_blocking else (_AsyncBody, httpx.AsyncByteStream)
-    return type("AttachedStream", bases, {})

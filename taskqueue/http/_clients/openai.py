@@ -1,39 +1,47 @@
 """openai and anthropic. They send through httpx, and this tells of the call that a request is part of."""
 
+import sys
+from functools import partial
 from types import ModuleType
 from typing import Any
 
+from ..._values.errors import GaveUp
+from .._foreign import package_of
+from .._given_up import as_client_error
 from .._sdk import CALL, OUR_ERRORS, Call
 from .wrapping import require_fields, wrap_method
 
 _PROVIDERS = ("_azure_ad_token_provider", "_api_key_provider")
+_NO_DETAILS = dict.fromkeys(("body", "code", "param", "type"))
 
 
 def wrap(module: ModuleType) -> None:
     require_fields(module.SyncAPIClient, "_prepare_request")
-    wrap_method(module.SyncAPIClient, "request", _as_a_call)
-    wrap_method(module.AsyncAPIClient, "request", _as_a_call_async)
+    package = package_of(module.__name__)
+    wrap_method(module.SyncAPIClient, "request", partial(_as_a_call, package))
+    wrap_method(module.AsyncAPIClient, "request", partial(_as_a_call_async, package))
 
 
-def _as_a_call(request: Any) -> Any:
+def _as_a_call(package: str, request: Any) -> Any:
     def wrapper(client: Any, cast_to: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
-        with _Calling(client, options):
+        with _Calling(package, client, options):
             return request(client, cast_to, options, *args, **kwargs)
 
     return wrapper
 
 
-def _as_a_call_async(request: Any) -> Any:
+def _as_a_call_async(package: str, request: Any) -> Any:
     async def wrapper(client: Any, cast_to: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
-        with _Calling(client, options):
+        with _Calling(package, client, options):
             return await request(client, cast_to, options, *args, **kwargs)
 
     return wrapper
 
 
 class _Calling:
-    def __init__(self, client: Any, options: Any) -> None:
-        self._call = Call(options.get_max_retries(client.max_retries), is_under_way=True)
+    def __init__(self, package: str, client: Any, options: Any) -> None:
+        self._package = package
+        self._call = Call(is_under_way=True, admin_key=getattr(client, "admin_api_key", None))
         if not _has_own_authorization(client, options):
             providers = (getattr(client, name, None) for name in _PROVIDERS)
             self._call.provider = next(filter(None, providers), None)
@@ -48,10 +56,16 @@ class _Calling:
         CALL.set(self._before)  # `reset` raises if the garbage collector is closing a coroutine.
         self._call.is_under_way = False
         self._call.final_error = None
-        if type(error).__name__ in ("APIConnectionError", "APITimeoutError"):
-            assert error is not None
-            if isinstance(ours := error.__cause__, OUR_ERRORS):
-                raise ours from ours.__cause__
+        if error is None:
+            return
+        is_wrapped = type(error).__name__ in ("APIConnectionError", "APITimeoutError")
+        ours = error.__cause__ if is_wrapped else error
+        if isinstance(ours, GaveUp):
+            sdk = sys.modules[self._package]
+            fields = {"message": str(ours), "request": self._call.request, **_NO_DETAILS}
+            raise as_client_error(ours, sdk.APIConnectionError, fields) from ours.__cause__
+        if is_wrapped and isinstance(ours, OUR_ERRORS):
+            raise ours from ours.__cause__
 
 
 def _has_own_authorization(client: Any, options: Any) -> bool:

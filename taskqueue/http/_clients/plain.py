@@ -1,16 +1,11 @@
 """Stand-ins for the libraries that have no object for a request, or none that holds a reply's body."""
 
-import io
 import json
-import sys
-import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
-from .exchange import Exchange, Release, credential_in, position_of, seek_back
+from .exchange import Exchange, credential_in, position_of, seek_back
 
 _IN_MEMORY = (bytes, bytearray, memoryview, str, list, tuple, type(None))
 
@@ -70,55 +65,3 @@ class BlockingExchange(Exchange):
 
 def path_and_query(url: str) -> str:
     return urlsplit(url)._replace(scheme="", netloc="").geturl()
-
-
-class Rest(io.RawIOBase):
-    """A body whose start is read ahead. An error in that is kept for whoever reads that far."""
-
-    def __init__(self, read: Callable[[int], bytes], close: Callable[[], None], most: int) -> None:
-        self._read = read
-        self._close = close
-        self._error: Exception | None = None
-        self.start = b""
-        try:
-            while len(self.start) < most and (chunk := read(most - len(self.start))):
-                self.start += chunk
-        except Exception as error:
-            self._error = error
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        if self.start:
-            chunk = self.start[: len(buffer)]
-            self.start = self.start[len(buffer) :]
-        elif self._error is not None:
-            raise self._error
-        else:
-            chunk = self._read(len(buffer))
-        buffer[: len(chunk)] = chunk
-        return len(chunk)
-
-    read1 = io.RawIOBase.read
-
-    def close(self) -> None:
-        super().close()
-        self._close()
-
-
-def release_after(response: Any, methods: tuple[str, ...], release: Release) -> None:
-    """Call `release` after any of these methods of the response, or when that is dropped."""
-    on_drop = weakref.finalize(response, release)
-    on_drop.atexit = False
-    for name in methods:
-        setattr(response, name, partial(_call_then, weakref.WeakMethod(getattr(response, name)), release))
-
-
-def _call_then(method: "weakref.WeakMethod[Callable[[], None]]", release: Release) -> None:
-    failure = sys.exc_info()[1]  # urllib3 lets go of the connection while it raises.
-    try:
-        if (bound := method()) is not None:
-            bound()
-    finally:
-        release(failure if type(failure).__module__.startswith("urllib3") else None)

@@ -3,6 +3,7 @@
 An attached session may have adapters of any kind, so there the queue steps in around the adapter.
 """
 
+import time
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -12,12 +13,14 @@ from typing import Any, NamedTuple
 import requests
 import urllib3
 
+from ..._values.errors import GaveUp
+from .._body import Body, Source
 from .._foreign import host_of, lineage
+from .._given_up import make_client_error
 from .._wanted import carrier_for, may_be_wanted
-from .exchange import Release
-from .plain import BlockingExchange, release_after
+from .plain import BlockingExchange
 from .signing import NOTE, Note, Signed
-from .urllib3 import SESSION, read_ahead
+from .urllib3 import SESSION, decoded, elapsed_of, note_elapsed, tap
 from .wrapping import is_streamed_by_caller, wrap_method
 
 
@@ -33,6 +36,35 @@ _signings: weakref.WeakKeyDictionary[Any, _Signing] = weakref.WeakKeyDictionary(
 def wrap(module: ModuleType) -> None:
     wrap_method(module.PreparedRequest, "prepare_auth", _keeping_auth)
     wrap_method(module.adapters.HTTPAdapter, "request_url", _with_note)
+    wrap_method(module.sessions, "dispatch_hook", _with_true_elapsed)
+    wrap_method(module.ConnectionError, "__init__", _keeping_gave_up)
+
+
+def _with_true_elapsed(dispatch_hook: Any) -> Any:
+    """A session has just timed its adapter, and so the waits in the queue and a body that was read ahead."""
+
+    def wrapper(key: str, hooks: Any, hook_data: Any, **options: Any) -> Any:
+        if (elapsed := elapsed_of(getattr(hook_data, "raw", None))) is not None:
+            hook_data.elapsed = elapsed
+        return dispatch_hook(key, hooks, hook_data, **options)
+
+    return wrapper
+
+
+def _keeping_gave_up(initialize: Any) -> Any:
+    """An adapter wraps the errors of urllib3 in one of its own, which must still be a `GaveUp`."""
+
+    def wrapper(error: Any, *args: Any, **options: Any) -> None:
+        initialize(error, *args, **options)
+        if args and isinstance(args[0], GaveUp):
+            make_client_error(error, args[0])
+
+    return wrapper
+
+
+def _has_hooks(request: Any) -> bool:
+    """A hook for responses runs before the body is read, and may decide against reading it."""
+    return bool(request.hooks.get("response"))
 
 
 # Signing
@@ -60,7 +92,8 @@ def _with_note(request_url: Any) -> Any:
             signing = _signings.get(request)
             sign = signing and (lambda: _sign(reference()))
             is_for = partial(_is_for, reference)
-            NOTE.set(Note(is_for, reference, signing and signing.auth, sign, None, is_streamed_by_caller()))
+            is_streamed = is_streamed_by_caller() or _has_hooks(request)
+            NOTE.set(Note(is_for, reference, signing and signing.auth, sign, None, is_streamed))
         return request_url(adapter, request, proxies)
 
     return wrapper
@@ -167,11 +200,10 @@ class _Exchange(BlockingExchange):
     def __init__(self, send_once: Callable[[Any], Any], request: Any, is_streamed: bool) -> None:
         super().__init__(request, request.path_url, request.body)
         self._send_once = send_once
-        self._is_streamed = is_streamed
+        self.is_streamed = is_streamed or _has_hooks(request)
         self._signing = _signings.get(request)
         self.maker = self._signing and self._signing.auth
         self._signed = request
-        self._raw: Any = None  # The response that has the connection.
 
     async def renew(self) -> None:
         if self._signing is not None:
@@ -179,28 +211,41 @@ class _Exchange(BlockingExchange):
             self._signed.url, self._signed.headers = _sign(self.request)
 
     async def send(self) -> Any:
-        response = self._send_once(self._signed)
-        self._raw = response.raw
-        if not self._is_streamed and response.status_code < 300:
-            self.is_reading_body = True
-            _ = response.content
+        request = self._signed
+        if self.more_headers:
+            request = request.copy()
+            request.headers.update(self.more_headers)
+        started = time.perf_counter()
+        response = self._send_once(request)
+        note_elapsed(response.raw, started)
         return response
 
-    async def peek(self, response: Any) -> Any:
-        if response._content is not False or not isinstance(response.raw, urllib3.HTTPResponse):
+    def tap(self, response: Any, body_of: Callable[[Source], Body]) -> Body | None:
+        if not isinstance(response.raw, urllib3.HTTPResponse):
+            return None
+        return tap(response.raw, body_of, partial(_hang_up, weakref.ref(response.raw)))
+
+    async def load(self, response: Any, body: Body) -> None:
+        _ = response.content
+
+    def holding(self, response: Any, start: bytes) -> Any:
+        if response._content is not False:
             return response
-        response.raw, start = read_ahead(response.raw)
         copy = requests.Response()
-        vars(copy).update(vars(response), _content=start, _content_consumed=True)
+        vars(copy).update(vars(response), _content=decoded(start, response.raw), _content_consumed=True)
         return copy
 
     async def discard(self, response: Any) -> None:
         if response.raw is not None:
             response.close()
 
-    def is_open(self, response: Any) -> bool:
-        return getattr(self._raw, "connection", None) is not None
+    def connection_error(self) -> tuple[type[Exception], dict[str, Any]]:
+        return requests.ConnectionError, {"request": self.request, "response": None}
 
-    def hand_over(self, response: Any, release: Release) -> None:
-        release_after(self._raw, ("release_conn", "close"), release)
-        self._raw = None
+
+def _hang_up(raw_reference: Callable[[], Any]) -> None:
+    """The pool gets its connection back, as the request for the rest of the body may be waiting for one."""
+    raw = raw_reference()
+    if raw is not None and raw.connection is not None:
+        raw.connection.close()
+        raw.release_conn()

@@ -5,26 +5,31 @@ A pool's `_make_request` is one attempt on the wire, below urllib3's own retries
 
 import inspect
 import io
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
+from datetime import timedelta
 from functools import partial
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import urllib3
+from typing_extensions import Self
 
 from ..._values.errors import TaskTimeout
+from .._body import Body, Source
 from .._foreign import host_of
 from .._reply import MOST_BODY
 from .._wanted import carrier_for, host_at, is_carried, may_be_wanted
-from .exchange import Release
-from .plain import Answer, BlockingExchange, Request, Rest, path_and_query, release_after
+from .http_client import ResponseSource, has_unread_body, twin_reading
+from .plain import Answer, BlockingExchange, Request, path_and_query
 from .signing import Note, note_for
 from .wrapping import unknown_version, wrap_method
 
 # An attached session that leaves its request to this file.
 SESSION: ContextVar[object] = ContextVar("taskqueue.session", default=None)
+_ELAPSED = "_taskqueue_elapsed"
 
 
 def wrap(module: ModuleType) -> None:
@@ -33,6 +38,7 @@ def wrap(module: ModuleType) -> None:
         raise unknown_version(pool, "it must be 2.0 or later")
     wrap_method(pool, "_make_request", _through_a_queue)
     wrap_method(module.Retry, "increment", _letting_our_timeout_out)
+    wrap_method(module.HTTPSConnectionPool, "_prepare_proxy", _connecting_later)
 
 
 def _letting_our_timeout_out(increment: Any) -> Any:
@@ -43,6 +49,18 @@ def _letting_our_timeout_out(increment: Any) -> Any:
             if isinstance(cause, TaskTimeout):
                 raise cause
         return increment(*args, **options)
+
+    return wrapper
+
+
+def _connecting_later(prepare_proxy: Any) -> Any:
+    """A pool opens a proxy's tunnel before the queue sees the request. Each attempt does that instead."""
+
+    def wrapper(pool: Any, connection: Any) -> None:
+        session = SESSION.get()
+        if may_be_wanted(session) and carrier_for(host_at(pool.scheme, pool.host, pool.port), session):
+            connection = SimpleNamespace(set_tunnel=connection.set_tunnel, connect=lambda: None)
+        prepare_proxy(pool, connection)
 
     return wrapper
 
@@ -60,15 +78,17 @@ def _through_a_queue(make_request: Any) -> Any:
         headers = options.get("headers") or {}
         request = Request(method, url if is_for_proxy else f"{pool.scheme}://{host}{url}", headers)
         keeps_connection = options.pop("response_conn", None) is not None
-        send = partial(make_request, pool, connection, method)
+        send = partial(make_request, pool, method=method)
         exchange = _Exchange(send, pool, connection, request, url, options, note_for(headers))
         token = SESSION.set(None)  # Its body or its signer may make requests of their own.
         try:
             response = carrier.send_blocking(exchange).result
         finally:
             SESSION.reset(token)
-        if keeps_connection:
-            exchange.leave_connection()
+        if keeps_connection and isinstance(response, urllib3.HTTPResponse) and not response.isclosed():
+            response._connection = connection
+        elif keeps_connection:
+            pool._put_conn(connection)
         return response
 
     return wrapper
@@ -95,12 +115,20 @@ class _Exchange(BlockingExchange):
         self._connection = connection
         self._is_tunnelled = getattr(connection, "_tunnel_host", None) is not None
         self._target = target
-        self._options = options
+        self._preloads = options.get("preload_content", True)
+        self._options = {**options, "preload_content": False}
         self._note = note
-        self._raw: Any = None
+        self.is_streamed = not self._preloads and (note is None or note.is_streamed)
         if note is not None:
             self.request = note.request() or request
             self.maker = note.maker
+
+    def again(self, more_headers: Mapping[str, str]) -> Self:
+        """The first response has the pool's connection, and may have given it back. So this has its own."""
+        twin = super().again(more_headers)
+        twin._connection = self._pool._new_conn()
+        twin._preloads = False
+        return twin
 
     async def renew(self) -> None:
         if not getattr(self._connection, "is_connected", True):  # The server has hung up meanwhile.
@@ -109,32 +137,45 @@ class _Exchange(BlockingExchange):
             return
         signed = self._note.sign()
         for_proxy = {name: value for name, value in self._options["headers"].items() if _is_for_proxy(name)}
-        self._options["headers"] = {**signed.headers, **for_proxy}
+        self._options = {**self._options, "headers": {**signed.headers, **for_proxy}}
         self._target = path_and_query(signed.url) if self._target[0] == "/" else signed.url
 
     async def send(self) -> Answer:
+        connection = self._connection
+        options = self._options
+        if self.more_headers:
+            options = {**options, "headers": urllib3.HTTPHeaderDict(options.get("headers"))}
+            options["headers"].update(self.more_headers)
         try:
-            if self._is_tunnelled and self._connection.is_closed:
-                self._pool._prepare_proxy(self._connection)  # A closed connection forgets its tunnel.
-            raw = self._raw = self._send(self._target, **self._options)
-            if not isinstance(raw, urllib3.HTTPResponse):  # It is vcrpy's, which is all in memory.
-                return Answer(raw.status, raw.headers, raw)
-            if self._note is None or self._note.is_streamed or raw.status >= 300:
-                return Answer(raw.status, raw.headers, raw, raw._body or b"")
-            self.is_reading_body = True
-            return Answer(raw.status, raw.headers, with_body(io.BytesIO(raw.read(decode_content=False)), raw))
+            if self._is_tunnelled and connection.is_closed:
+                self._pool._prepare_proxy(connection)  # A closed connection forgets its tunnel.
+            started = time.perf_counter()
+            raw = self._send(connection, url=self._target, **options)
+            note_elapsed(raw, started)
+            is_loaded_later = raw.status < 300 and has_unread_body(getattr(raw, "_fp", None))
+            if self._preloads and not is_loaded_later and isinstance(raw, urllib3.HTTPResponse):
+                raw._body = raw.read()
         except BaseException:
-            self._connection.close()
+            _hang_up(connection)
             raise
+        return Answer(raw.status, raw.headers, raw, getattr(raw, "_body", None) or b"")
 
-    async def peek(self, response: Answer) -> Answer:
-        if isinstance(self._raw, urllib3.HTTPResponse) and not self._options.get("preload_content", True):
-            response.result, response._content = read_ahead(response.result)
+    def tap(self, response: Answer, body_of: Callable[[Source], Body]) -> Body | None:
+        return tap(response.result, body_of, partial(_hang_up, self._connection))
+
+    async def load(self, response: Answer, body: Body) -> None:
+        if self._preloads:
+            response._content = response.result._body = response.result.read()
+        else:
+            await body.read_all_ahead()  # The library above words a break in its own way, when it reads.
+
+    def holding(self, response: Answer, start: bytes) -> Answer:
+        response._content = response._content or decoded(start, response.result)
         return response
 
     async def discard(self, response: Answer) -> None:
-        if self.is_open(response):
-            self._raw.close()
+        response.result.close()
+        if self.more_headers is not None:
             self._connection.close()
 
     def rewind(self) -> bool:
@@ -145,50 +186,43 @@ class _Exchange(BlockingExchange):
             return True
         return False
 
-    def is_open(self, response: object) -> bool:
-        return isinstance(self._raw, urllib3.HTTPResponse) and not self._raw.isclosed()
-
-    def hand_over(self, response: Answer, release: Release) -> None:
-        release_after(self._raw, ("release_conn", "close"), release)
-
-    def leave_connection(self) -> None:
-        if self.is_open(None):
-            self._raw._connection = self._connection
-        else:
-            self._pool._put_conn(self._connection)
-        self._raw = None
+    def connection_error(self) -> tuple[type[Exception], dict[str, Any]]:
+        return urllib3.exceptions.MaxRetryError, {"pool": self._pool, "url": self._target, "reason": None}
 
 
 def _is_for_proxy(header: str) -> bool:
     return header.lower().startswith("proxy-")
 
 
-def read_ahead(raw: Any) -> tuple[Any, bytes]:
-    """Gives a response that still has the whole body, and the start of that, decoded."""
+def _hang_up(connection: Any) -> None:
+    """The pool blames the proxy for any error of a connection that does not remember having reached it."""
+    had_reached_proxy = getattr(connection, "has_connected_to_proxy", False)
+    connection.close()
+    connection._has_connected_to_proxy = had_reached_proxy
 
-    def close() -> None:
-        raw.close()
-        raw.release_conn()
 
-    rest = Rest(partial(raw.read, decode_content=False), close, MOST_BODY)
-    start = b""
+def note_elapsed(raw: Any, started: float) -> None:
+    """requests tells its caller how long the headers took to come."""
+    if isinstance(raw, urllib3.HTTPResponse):
+        vars(raw)[_ELAPSED] = timedelta(seconds=time.perf_counter() - started)
+
+
+def elapsed_of(raw: Any) -> timedelta | None:
+    """It is given once, as a cache may answer with the same object later."""
+    return vars(raw).pop(_ELAPSED, None) if isinstance(raw, urllib3.HTTPResponse) else None
+
+
+def tap(raw: Any, body_of: Callable[[Source], Body], hang_up: Callable[[], None]) -> Body | None:
+    if not has_unread_body(getattr(raw, "_fp", None)):
+        return None
+    body = body_of(ResponseSource(raw._fp, hang_up))
+    raw._fp = raw._original_response = twin_reading(raw._fp, body, checks_length=False)
+    return body
+
+
+def decoded(start: bytes, raw: Any) -> bytes:
     with suppress(urllib3.exceptions.HTTPError):
-        start = with_body(io.BytesIO(rest.start), raw).read(MOST_BODY, decode_content=True)
-    return with_body(rest, raw), start
-
-
-def with_body(body: Any, like: Any) -> Any:
-    return urllib3.HTTPResponse(
-        body,
-        like.headers,
-        like.status,
-        like.version,
-        reason=like.reason,
-        preload_content=False,
-        decode_content=like.decode_content,
-        original_response=like._original_response,
-        pool=like._pool,
-        retries=like.retries,
-        enforce_content_length=False,
-        request_url=like.url,
-    )
+        file = io.BytesIO(start)
+        twin = urllib3.HTTPResponse(file, raw.headers, preload_content=False, enforce_content_length=False)
+        return bytes(twin.read(MOST_BODY))
+    return b""

@@ -8,11 +8,11 @@ from typing import Any
 from ..._support.compat import variables_of_caller
 
 # There is no lock, which a fork could copy while it is held. Threads that race wrap the same original.
-_originals: dict[tuple[type, str], Any] = {}
-_wrapped: set[tuple[type, str]] = set()
+_originals: dict[tuple[Any, str], Any] = {}
+_wrapped: set[tuple[Any, str]] = set()
 
 
-def wrap_method(owner: type, name: str, wrapper_of: Callable[[Any], Any]) -> None:
+def wrap_method(owner: Any, name: str, wrapper_of: Callable[[Any], Any]) -> None:
     """Choose a method that mocks and tracers leave alone. When they stop, they put back what they found."""
     if (owner, name) not in _wrapped:
         require_fields(owner, name)
@@ -29,14 +29,14 @@ def is_streamed_by_caller() -> bool:
     return bool(variables_of_caller(2).get("stream", True))
 
 
-def require_fields(owner: type, *names: str) -> None:
+def require_fields(owner: Any, *names: str) -> None:
     for name in names:
         if not hasattr(owner, name):
             raise unknown_version(owner, f"its {owner.__name__} has no `{name}`")
 
 
-def unknown_version(owner: type, because: str) -> RuntimeError:
-    package = owner.__module__.partition(".")[0]
+def unknown_version(owner: Any, because: str) -> RuntimeError:
+    package = getattr(owner, "__module__", owner.__name__).partition(".")[0]
     version = getattr(sys.modules.get(package), "__version__", "")
     return RuntimeError(
         f"attach() does not know this version of {package} {version}: {because}. "

@@ -4,86 +4,23 @@ import asyncio
 import gc
 import gzip
 import io
-import os
 import subprocess
 import sys
 import weakref
-from contextlib import ExitStack
 
 import pytest
 
-from taskqueue import Backoff, Retry, TaskTimeout, http_queue
+from taskqueue import TaskTimeout, http_queue
 from taskqueue.http._connection import causes
 from taskqueue.testing import VirtualClock
+from tests.http.attached import OTHER_DRIVERS, until
+from tests.http.clients import PATIENCE
+from tests.http.server import CUT, DROP, Answer
 
-from .attached import DRIVERS, OTHER_DRIVERS, until
-from .clients import PATIENCE
-from .server import CUT, DROP, Answer, serving
+from .libraries import AWS, libraries, seen_by
 
 PAYLOAD = b"the whole payload"
 STORED = Answer(200, body=b"")  # botocore takes any other answer to an upload for an error.
-THRICE = Retry(2, backoff=Backoff.fixed(0))
-LIBRARIES = DRIVERS | OTHER_DRIVERS
-AWS = ("botocore", "aiobotocore")
-NEED_EXTRAS = ("httplib2", *AWS)
-
-
-def libraries(*, but=()):
-    names = (name for name in LIBRARIES if name not in but)
-    params = [pytest.param(name, marks=[pytest.mark.slow] * (name in NEED_EXTRAS)) for name in names]
-    return pytest.mark.parametrize("library", params)
-
-
-@pytest.fixture(autouse=True)
-def loopback_only(monkeypatch):
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
-
-
-@pytest.fixture
-def stack():
-    with ExitStack() as stack:
-        yield stack
-
-
-@pytest.fixture
-def attach(stack):
-    """Gives a new queue, to which that host or client is attached."""
-
-    def attach(target, **settings):
-        queue = http_queue(**{"rate": None, "retry": THRICE} | settings)
-        stack.callback(queue.abort)
-        assert queue.attach(target) is target
-        return queue
-
-    return attach
-
-
-@pytest.fixture
-def connect(stack, library):
-    def connect(**options):
-        driver = LIBRARIES[library](**options)
-        stack.callback(driver.close)
-        return driver
-
-    return connect
-
-
-@pytest.fixture
-def client(connect):
-    return connect()
-
-
-@pytest.fixture(scope="module")
-def other():
-    with serving() as other:
-        yield other
-
-
-def seen_by(queue):
-    requests = queue.stats().requests
-    return requests.started if requests else 0
 
 
 def run_python(code, *args):
@@ -245,7 +182,7 @@ def test_a_streamed_body_that_breaks_off_raises_for_its_reader(attach, client, s
     with pytest.raises(client.errors):
         client.read(response)
     until(lambda: queue.pending == 0)
-    assert endpoint.hits == 1
+    assert endpoint.hits == (3 if status == 200 else 1)
 
 
 @libraries(but=["httplib2"])
@@ -521,3 +458,18 @@ def test_a_queue_that_has_ended_is_not_kept_for_its_host():
     del queue
     gc.collect()
     assert kept() is None
+
+
+@pytest.mark.slow
+def test_httpx_on_trio_passes_untouched_with_one_warning(server):
+    pytest.importorskip("trio")
+    code = """
+import logging, sys, httpx, taskqueue, trio
+logging.basicConfig(stream=sys.stdout, format="%(levelname)s")
+url = taskqueue.http_queue().attach(sys.argv[1])
+async def main():
+    async with httpx.AsyncClient(verify=False) as client:
+        print([(await client.get(url)).status_code for _ in range(2)])
+trio.run(main)
+"""
+    assert run_python(code, server.script(429, 200).url) == "WARNING\n[429, 200]"

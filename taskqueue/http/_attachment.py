@@ -1,0 +1,67 @@
+"""What takes the requests of a client, a host or a queue's own tasks through that queue."""
+
+import re
+from collections.abc import Callable, Coroutine, Hashable
+from types import SimpleNamespace
+from typing import Any
+
+from .._engine.options import Options
+from .._runners.running import enclosing
+from .._scheduling.job import Attempt
+from .._scheduling.lifecycle import ENDED, FINAL
+from .._scheduling.terms import Terms
+from ._body import run_blocking
+from ._clients.exchange import Carrier, Exchange
+from ._request import RetryLoop
+
+# Clouds keep their credentials at these addresses, and an SDK expects to learn at once that there are none.
+_LINK_LOCAL = re.compile(r"169\.254\.\d+\.\d+(:|$)|\[(fe[89ab].:|fd00:ec2:)|metadata\.google\.internal\b")
+_NO_OPTIONS = Options(Terms(), {})  # A request takes all its terms from the task around it.
+_MOST_HOSTS_NAMED = 10
+
+
+class Attachment:
+    """What carries the requests of one client or host through a queue.
+
+    Attributes:
+        queue: Has the `_engine`, which a fork replaces, and the `_options`.
+        key: The user's function that says whose limits a request counts against.
+    """
+
+    def __init__(self, queue: Any, key: Callable[[Any], Hashable] | None) -> None:
+        self.queue = queue
+        self.key = key
+
+    def has_ended(self) -> bool:
+        """A queue that was shut down still carries requests until its last task has ended."""
+        engine = self.queue._engine
+        scheduler = engine.scheduler
+        state = scheduler.lifecycle.state
+        if state not in ENDED or (state not in FINAL and scheduler.gate.running + scheduler.gate.waiting):
+            return False
+        return not any(supervisor is engine.attempts for supervisor, _, _ in enclosing())
+
+    def is_gone(self) -> bool:
+        scheduler = self.queue._engine.scheduler
+        admission = scheduler.admission
+        return scheduler.lifecycle.state in ENDED and not (admission.waiting or admission.attempts)
+
+    def send_blocking(self, exchange: Exchange) -> Any:
+        return run_blocking(self.send(exchange))
+
+    def send(self, exchange: Exchange) -> Coroutine[Any, Any, Any]:
+        """Gives the last response, or raises the client's last error or the queue's own."""
+        return RetryLoop(self.queue, self.key, exchange).send()
+
+
+def carrier_in_task(attempts: Any, attempt: Attempt, host: str, carrier: Carrier | None) -> Carrier | None:
+    """A task of an `http_queue` is making a request. `carrier` is whatever has a better claim to that."""
+    engine = attempts.owner
+    rules = engine.settings.classifier.rules
+    if carrier is None and engine.settings.carries_all and not _LINK_LOCAL.match(host):
+        return Attachment(SimpleNamespace(_engine=engine, _options=_NO_OPTIONS), None)
+    is_ours = isinstance(carrier, Attachment) and carrier.queue._engine is engine
+    missed = rules.missed_hosts
+    if not is_ours and missed is not None and len(missed) < _MOST_HOSTS_NAMED:
+        missed[host] = None
+    return carrier

@@ -1,0 +1,101 @@
+"""The body of a reply, on its way from the connection to the caller.
+
+Every adapter takes an unread body off its client's response as a `Source`, and has the response read from a
+`Body` instead. So this is the one place that sees each piece go by, whichever client asks for it, and that
+knows when a request is over.
+
+The methods are coroutines so that one piece of logic serves all clients. With the source of a blocking client
+they never suspend, and `run_blocking` runs them.
+"""
+
+from collections import deque
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+class Source(Protocol):
+    async def read(self) -> bytes:
+        """Give the next piece, or nothing at the end. Raise if the body breaks off."""
+
+    async def close(self) -> None:
+        """Let go of the connection, whether or not the body is whole."""
+
+
+class Body:
+    """Attributes:
+    ahead: The pieces that were read ahead, and that the caller has yet to get.
+    error: What broke the body off. The caller gets it after those pieces.
+    is_over: The connection has been let go.
+    on_end: Called once, with `error`, when the body has ended, or is closed or dropped.
+    """
+
+    error: Exception | None = None
+    is_over = False
+    on_end: Callable[[Exception | None], None] | None = None
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self.ahead: deque[bytes] = deque()
+
+    async def read(self) -> bytes:
+        if not self.ahead and not self.is_over:
+            await self._fetch()
+        if self.ahead:
+            return self.ahead.popleft()
+        if self.error is not None:
+            raise self.error
+        return b""
+
+    async def read_all_ahead(self) -> None:
+        while not self.is_over:
+            await self._fetch()
+
+    async def peek(self, is_enough: Callable[[bytes], bool]) -> bytes:
+        """Give the start of the body, which the caller can still read. It never raises for a break."""
+        start = b""
+        pieces_seen = 0
+        while not is_enough(start) and (pieces_seen < len(self.ahead) or not self.is_over):
+            if pieces_seen == len(self.ahead):
+                await self._fetch()
+            else:
+                start += self.ahead[pieces_seen]
+                pieces_seen += 1
+        return start
+
+    async def _fetch(self) -> None:
+        try:
+            piece = await self._source.read()
+        except Exception as error:
+            self.error = error
+            piece = b""
+        if piece:
+            self.ahead.append(piece)
+        else:
+            await self.close()
+
+    async def close(self) -> None:
+        if not self.is_over:
+            self.is_over = True
+            try:
+                await self._source.close()
+            finally:
+                self.tell_of_end()
+
+    def tell_of_end(self) -> None:
+        """An adapter may call this early, if its client has let go of the connection by itself."""
+        on_end = self.on_end
+        self.on_end = None
+        if on_end is not None:
+            on_end(self.error)
+
+    __del__ = tell_of_end
+
+
+def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
+    try:
+        coroutine.send(None)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+    raise AssertionError("a blocking client's request has suspended")
