@@ -59,8 +59,9 @@ def nginx_with_http2(requests_per_connection: int) -> AbstractContextManager[str
     return _running("", "empty_gif;", None, "http2", requests_per_connection)
 
 
-def nginx_with_files(folder: Path) -> AbstractContextManager[str]:
-    return _running("", f"root {folder}; sendfile on;", None)
+def nginx_with_files(folder: Path, has_versions: bool) -> AbstractContextManager[str]:
+    no_versions = 'etag off; max_ranges 0; add_header Last-Modified "";'
+    return _running("", f"root {folder}; sendfile on; {'' if has_versions else no_versions}", None)
 
 
 @contextmanager

@@ -63,6 +63,8 @@ class _ContentSource:
 class _NoFlowControl:
     """Stands for the protocol of a `_Reader`, which asks for each piece and so need not pause anything."""
 
+    _reading_paused = False
+
     def pause_reading(self) -> None: ...
 
     def resume_reading(self, resume_parser: bool = True) -> None: ...

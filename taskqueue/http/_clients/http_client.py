@@ -13,7 +13,7 @@ from typing import Any
 
 from .._body import Body, run_blocking
 
-_PIECE = 256 * 1024
+_PIECE = 1024 * 1024  # Each piece is copied once more than it is bare, and large reads make up for that.
 _LONGEST_CHUNK = 1024 * 1024
 
 

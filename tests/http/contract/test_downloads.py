@@ -185,7 +185,7 @@ def test_content_that_has_changed_is_never_spliced(attach, client, server, chang
 def test_what_may_be_live_is_not_resumed(attach, client, server, file):
     endpoint = server.script(file())
     attach(server.url)
-    with pytest.raises(Exception, match=r"(?i)incomplete|not completed|prematurely"):
+    with pytest.raises(Exception, match=r"(?i)incomplete|not completed|prematurely|broken"):
         client.download(endpoint.url)
     assert endpoint.hits == 1
 

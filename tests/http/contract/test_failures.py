@@ -98,7 +98,11 @@ def test_a_request_that_has_waited_opens_one_tunnel(attach, connect, other, priv
 
 
 @libraries()
-def test_a_proxy_that_is_busy_is_asked_again(attach, connect, other, private):
+def test_a_proxy_that_is_busy_is_asked_again(attach, connect, other, private, library):
+    if library == "httplib2":
+        pytest.importorskip(
+            library, minversion="0.22"
+        )  # Before that, it fails in its own handling of the error.
     server, certificate = private
     attach(server.url)
     other.tunnels_to_refuse = 2
