@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ._limits.automatic import AutoConcurrency, AutoRate
     from ._limits.strategies import Decision, Observation, aimd, linear
     from ._servers.service import service_queue
+    from ._streams.journal.public import Journal
     from .http import HttpQueue, http_queue
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "Failure",
     "GaveUp",
     "HttpQueue",
+    "Journal",
     "KeyLimits",
     "Observation",
     "QueueClosed",
@@ -59,6 +61,7 @@ _LOADED_LATE = {
     "AdaptiveRate": "._limits.adaptive",
     **dict.fromkeys(("AutoConcurrency", "AutoRate"), "._limits.automatic"),
     **dict.fromkeys(("Decision", "Observation", "aimd", "linear"), "._limits.strategies"),
+    "Journal": "._streams.journal.public",
     "service_queue": "._servers.service",
     **dict.fromkeys(("HttpQueue", "http_queue", "http"), ".http"),
 }

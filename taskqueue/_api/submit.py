@@ -16,7 +16,6 @@ from collections.abc import (
     Mapping,
 )
 from contextvars import copy_context
-from os import PathLike
 from typing import TYPE_CHECKING, Any, ParamSpec, TypedDict, TypeVar, cast, overload
 
 from .._engine.engine import Engine
@@ -38,8 +37,7 @@ if TYPE_CHECKING:  # Streams and their journal are loaded when they are first us
     from typing_extensions import Unpack
 
     from .._streams.async_stream import AsyncStream
-    from .._streams.journal.changes import IfChanged
-    from .._streams.journal.journal import Codec
+    from .._streams.options import StreamOptions
     from .._streams.stream import Stream
 
 P = ParamSpec("P")
@@ -224,44 +222,20 @@ class Submitter:
         self,
         fn: Callable[[Item], Coroutine[Any, Any, T]],
         items: Iterable[Item],
-        *,
-        ordered: bool = False,
-        progress: bool = False,
-        total: int | None = None,
-        buffersize: int | None = None,
-        journal: str | PathLike[str] | None = None,
-        id: Callable[[Item], object] | None = None,
-        codec: Codec | None = None,
-        if_changed: IfChanged = "stop",
+        **options: Unpack[StreamOptions[Item]],
     ) -> Stream[Item, T]: ...
     @overload
     def stream(
         self,
         fn: Callable[[Item], T],
         items: Iterable[Item],
-        *,
-        ordered: bool = False,
-        progress: bool = False,
-        total: int | None = None,
-        buffersize: int | None = None,
-        journal: str | PathLike[str] | None = None,
-        id: Callable[[Item], object] | None = None,
-        codec: Codec | None = None,
-        if_changed: IfChanged = "stop",
+        **options: Unpack[StreamOptions[Item]],
     ) -> Stream[Item, T]: ...
     def stream(
         self,
         fn: Callable[[Item], Any],
         items: Iterable[Item],
-        *,
-        ordered: bool = False,
-        progress: bool = False,
-        total: int | None = None,
-        buffersize: int | None = None,
-        journal: str | PathLike[str] | None = None,
-        id: Callable[[Item], object] | None = None,
-        codec: Codec | None = None,
-        if_changed: IfChanged = "stop",
+        **options: Unpack[StreamOptions[Item]],
     ) -> Stream[Item, Any]:
         """Call `fn(item)` for each item, and yield `(item, task)` as each task is done.
 
@@ -278,6 +252,8 @@ class Submitter:
             codec: Has `dumps` and `loads`, as `pickle` does, for results that the journal cannot keep.
             if_changed: For a journal whose results were made by other code or data than `fn` now has:
                 "stop" raises, "keep" adopts them, and "redo" makes them again.
+            version: Plain data that stands for `fn`. The journal then compares only this.
+            replay: Run `fn` for every item on every run, and let the journal answer only its calls of models.
 
         Raises:
             GaveUp: The queue gave up on every server that the stream has used.
@@ -286,80 +262,37 @@ class Submitter:
         from .._streams.settings import stream_settings
         from .._streams.stream import Stream
 
-        checks.task_function(fn)
         if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
             raise TypeError(f"items must be an iterable (stream_async takes async ones too), not {items!r}")
-        settings = stream_settings(
-            self,
-            fn,
-            is_async(fn),
-            items,
-            ordered,
-            progress,
-            total,
-            buffersize,
-            journal,
-            id,
-            codec,
-            if_changed,
-        )
-        return Stream(settings, iter(items))
+        return Stream(stream_settings(self, fn, is_async(fn), items, options), iter(items))
 
     @overload
     def stream_async(
         self,
         fn: Callable[[Item], Awaitable[T]],
         items: Iterable[Item] | AsyncIterable[Item],
-        *,
-        ordered: bool = False,
-        progress: bool = False,
-        total: int | None = None,
-        buffersize: int | None = None,
-        journal: str | PathLike[str] | None = None,
-        id: Callable[[Item], object] | None = None,
-        codec: Codec | None = None,
-        if_changed: IfChanged = "stop",
+        **options: Unpack[StreamOptions[Item]],
     ) -> AsyncStream[Item, T]: ...
     @overload
     def stream_async(
         self,
         fn: Callable[[Item], T],
         items: Iterable[Item] | AsyncIterable[Item],
-        *,
-        ordered: bool = False,
-        progress: bool = False,
-        total: int | None = None,
-        buffersize: int | None = None,
-        journal: str | PathLike[str] | None = None,
-        id: Callable[[Item], object] | None = None,
-        codec: Codec | None = None,
-        if_changed: IfChanged = "stop",
+        **options: Unpack[StreamOptions[Item]],
     ) -> AsyncStream[Item, T]: ...
     def stream_async(
         self,
         fn: Callable[[Item], Any],
         items: Iterable[Item] | AsyncIterable[Item],
-        *,
-        ordered: bool = False,
-        progress: bool = False,
-        total: int | None = None,
-        buffersize: int | None = None,
-        journal: str | PathLike[str] | None = None,
-        id: Callable[[Item], object] | None = None,
-        codec: Codec | None = None,
-        if_changed: IfChanged = "stop",
+        **options: Unpack[StreamOptions[Item]],
     ) -> AsyncStream[Item, Any]:
         """`stream` for `async for`. It calls `fn` on the loop, and `items` may be an async iterable."""
         from .._streams.async_stream import AsyncStream
         from .._streams.settings import stream_settings
 
-        checks.task_function(fn)
         if not isinstance(items, Iterable | AsyncIterable) and not hasattr(items, "__getitem__"):
             raise TypeError(f"items must be an iterable or an async iterable, not {items!r}")
-        settings = stream_settings(
-            self, fn, True, items, ordered, progress, total, buffersize, journal, id, codec, if_changed
-        )
-        return AsyncStream(settings, items)
+        return AsyncStream(stream_settings(self, fn, True, items, options), items)
 
     def wrap(self, fn: Function) -> Function:
         """A decorator that sends every call of `fn` through the queue, waiting for room if need be.

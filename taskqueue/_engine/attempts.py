@@ -72,7 +72,7 @@ class Attempts:
             or self._reads_successes
             or self._reporter.listeners
             or job.state is not RUNNING
-            or (terms.group is not None and terms.group.store)
+            or (terms.group is not None and terms.group.on_no_result)
         ):
             following = self._report_in_full(attempt, value, error, worker)
         else:
@@ -86,17 +86,22 @@ class Attempts:
         job = attempt.job
         terms = job.terms
         outcome = PLAIN_SUCCESS  # It is not looked at, as the task has its outcome already.
+        group = terms.group
         if job.state is RUNNING:
             may_retry = self._scheduler.lifecycle.allows_retries
             outcome = self._classifier.classify(attempt, value, error, may_retry)
             if outcome.error is not None:
+                _tell_of_no_result(attempt, has_failed=not (attempt.lacks_reply or outcome.is_final))
                 self._discard_if_retried(attempt, outcome)
-            elif terms.group is not None and attempt.lacks_reply:
-                terms.group.has_hidden_failure = True  # The result may be a stopgap, so it is not stored.
-            elif terms.group is not None and terms.group.store and self._store(attempt, outcome, value):
+            elif group is not None and attempt.lacks_reply:
+                group.has_hidden_failure = True  # The result may be a stopgap, so it is not stored.
+                _tell_of_no_result(attempt)
+            elif group is not None and group.store and self._store(attempt, outcome, value):
                 return None
             elif terms.timeout is None and not self._reporter.listeners:
                 job.drop_arguments()
+        else:
+            _tell_of_no_result(attempt)
         following: Attempt | None = self._lock.run_pair(self._finish_as_classified, attempt, outcome, worker)
         if job.state is DONE:
             job.drop_arguments()
@@ -132,6 +137,7 @@ class Attempts:
 
     def report_cancelled(self, attempt: Attempt, reason: object) -> None:
         """The coroutine ended by cancellation, whether ours or not."""
+        _tell_of_no_result(attempt)
         self._lock.run(self._scheduler.finish, attempt, reason, None)
         if attempt.job.state is DONE:
             attempt.job.drop_arguments()
@@ -158,3 +164,9 @@ class Attempts:
             doomed = [it for it in scheduler.admission.attempts if it.runner is runner]
             self._lock.after_unlock += [partial(runner.discard, attempt) for attempt in doomed]
         return len(jobs)
+
+
+def _tell_of_no_result(attempt: Attempt, has_failed: bool = False) -> None:
+    group = attempt.job.terms.group
+    if group is not None and group.on_no_result is not None:
+        group.on_no_result(attempt, has_failed)

@@ -22,6 +22,7 @@ class Rules:
     """What a queue knows of its tasks' results. This one knows nothing, and `http_queue` has a subclass."""
 
     is_plain = True  # Whatever is returned is a success, and any failure may mean "too fast".
+    sees_requests = False
 
     def prepare(self, attempt: Attempt) -> None:
         """The attempt is about to call its function. Raises if it must not."""

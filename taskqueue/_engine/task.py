@@ -46,6 +46,7 @@ class Task(LeanFuture[T]):
     __slots__ = ("_attempts", "_callbacks", "_job", "_owner", "_sleepers", "_status", "_value")
     _value: Any  # The result, the `Raised`, or the reason for cancelling.
     _attempts: int
+    reused = False  # Its result came from a journal.
 
     def __init__(self, owner: OwningQueue, job: Job | None = None) -> None:
         self._owner = owner

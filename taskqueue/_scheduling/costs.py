@@ -1,6 +1,6 @@
 """Correcting what an attempt has been charged by its rates."""
 
-from .._limits.interface import ONE_START, Cost
+from .._limits.interface import ONE_START, Cost, Permit
 from .job import Attempt, Job
 from .terms import Bill
 
@@ -31,12 +31,23 @@ def take_over(now: float, parent: Attempt, block: Job) -> None:
         bill.gates += block.gates
     asked = [limiter for gate in block.gates for limiter in gate.asked]
     for permit in [permit for permit in parent.unfinished if permit.limiter in asked]:
-        if takes_cost:
-            permit.limiter.adjust(permit, {unit: 0 for unit in bill.cost if unit is not None}, now)
-            bill.permits.remove(permit)
-        permit.limiter.refund(permit, now)
-        permit.limiter.finish(permit, None, now)
-        parent.unfinished = [other for other in parent.unfinished if other is not permit]
+        _refund(now, parent, permit, with_units=takes_cost)
+
+
+def refund(now: float, attempt: Attempt) -> None:
+    """The attempt has done nothing that its limits are there for."""
+    for permit in attempt.unfinished:
+        _refund(now, attempt, permit, with_units=True)
+
+
+def _refund(now: float, attempt: Attempt, permit: Permit, with_units: bool) -> None:
+    if with_units:
+        bill = _bill_of(attempt)
+        permit.limiter.adjust(permit, {unit: 0 for unit in bill.cost if unit is not None}, now)
+        bill.permits.remove(permit)
+    permit.limiter.refund(permit, now)
+    permit.limiter.finish(permit, None, now)
+    attempt.unfinished = [other for other in attempt.unfinished if other is not permit]
 
 
 def _bill_of(attempt: Attempt) -> Bill:

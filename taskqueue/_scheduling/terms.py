@@ -19,6 +19,8 @@ class Group:
     Attributes:
         store: Called outside the lock with the arguments and the result of a job that has succeeded. The job
             keeps its slot, and its task stays unsettled, until any future that this returns is done.
+        on_no_result: Called outside the lock with an attempt whose function has ended in any other way, and
+            with whether that was a failure of its own.
         wake: Called outside the lock when the stream may want to read further.
         can_read_on: Says whether the stream has more items, and room to read them.
         stop_reason: Set once no more jobs of the stream may start.
@@ -38,6 +40,7 @@ class Group:
         can_read_on: Callable[[], bool],
     ) -> None:
         self.store = store
+        self.on_no_result: Callable[[Any, bool], None] | None = None
         self.wake = wake
         self.can_read_on = can_read_on
         self.stop_reason: str | None = None

@@ -15,6 +15,7 @@ from .._limits.finder import Finder, Start
 from .._limits.interface import Limit
 from .._limits.keys import KeyLimits
 from .._limits.slot_finder import SlotFinder
+from .._scheduling import costs
 from .._scheduling.gates import LimitedGate, Surroundings
 from .._scheduling.job import Attempt, Job, Promise, Runner
 from .._scheduling.lifecycle import ENDED
@@ -136,9 +137,8 @@ class ServerScheduler(Scheduler):
             return gate, self.requests
         return gate, self._key_counts.gate_of(task.job.terms.key, call.key_limits), self.requests
 
-    def _note_request(self, now: float, request: Job, task: Attempt) -> None:
+    def _note_request_in(self, now: float, around: Attempt | None) -> None:
         """The tasks around a request are no calls themselves, so their own limits have nothing to find."""
-        around = request.terms.parent
         while around is not None and not around.job.record.has_requests:
             around.job.record.has_requests = True
             for permit in [it for it in around.unfinished if isinstance(it.limiter, Finder | SlotFinder)]:
@@ -147,6 +147,13 @@ class ServerScheduler(Scheduler):
                 permit.limiter.finish(permit, _SUCCESS, now)
                 around.unfinished = [other for other in around.unfinished if other is not permit]
             around = around.job.terms.parent
+
+    def note_kept_reply(self, now: float, task: Attempt) -> None:
+        self._note_request_in(now, task)
+        self.admission.reopen(task.job)
+
+    def _note_request(self, now: float, request: Job, task: Attempt) -> None:
+        self._note_request_in(now, request.terms.parent)
         self._count_request(task, 1)
         if task.job.terms.group is not None:
             _note_dependency(task.job.terms.group, request.record)
@@ -240,6 +247,8 @@ class ServerScheduler(Scheduler):
         job = attempt.job
         call = job.record
         gate: Any = job.gates[0]
+        if not is_request(job) and call.has_requests and not attempt.is_taken_over:
+            costs.refund(now, attempt)  # A journal has answered all its requests.
         breaker = call.backend.breaker
         is_calm = breaker.failing_since == NEVER and call.account.hold is None
         if outcome.kind is not Kind.SUCCEEDED and not call.failures:

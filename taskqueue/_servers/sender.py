@@ -82,6 +82,12 @@ class Sender(Caller):
         call: Call = self.job.record
         return call.began_at > call.added_at
 
+    def note_kept_reply(self) -> None:
+        """A journal has answered the request, so it is not sent."""
+        task = self.job.record.task
+        if task is not None and not task.job.record.has_requests and not self._engine.lock.is_inherited:
+            self._engine.lock.run(self._scheduler.note_kept_reply, self.job.terms.parent)
+
     def record(self, outcome: CallOutcome) -> bool:
         """Tell of a failure, and keep the slot. Returns whether a retry follows the `release`."""
         engine = self._engine

@@ -14,7 +14,7 @@ from .._engine.task import Task
 from .._support.compat import running_loop
 from .._support.wakeup import set_unless_done
 from .buffer import Buffer
-from .journal.journal import Journal
+from .journal.journal import Identity, StreamJournal
 from .settings import StreamSettings
 
 Item = TypeVar("Item")
@@ -86,7 +86,7 @@ class AsyncStream(Generic[Item, T]):
             self._reader.stop()
 
 
-async def _journal_closed(journal: Journal | None) -> None:
+async def _journal_closed(journal: StreamJournal | None) -> None:
     if journal is not None:
         await asyncio.to_thread(journal.wait_until_closed)
 
@@ -99,7 +99,7 @@ class _Reader(Generic[Item, T]):
         self._items = items
         self._task: asyncio.Task[None] | None = None
         self._resumed: asyncio.Future[None] | None = None  # While it waits for room.
-        self._unchecked: deque[tuple[Item, bytes]] = deque()  # Read, but not yet looked up in the journal.
+        self._unchecked: deque[tuple[Item, Identity]] = deque()  # Read, but not yet looked up in the journal.
         self._look_ups: asyncio.Task[None] | None = None
 
     def resume(self) -> None:
@@ -167,13 +167,13 @@ class _Reader(Generic[Item, T]):
                             self._look_ups = asyncio.ensure_future(self._look_up(journal, loop))
         return False
 
-    async def _look_up(self, journal: Journal, loop: object) -> None:
+    async def _look_up(self, journal: StreamJournal, loop: object) -> None:
         """The items that are read during one trip to the journal share the next."""
         unchecked = self._unchecked
         try:
             while unchecked:
-                fingerprints = [fingerprint for _, fingerprint in unchecked]
-                for entry in await asyncio.to_thread(list, map(journal.look_up, fingerprints)):
+                identities = [identity for _, identity in unchecked]
+                for entry in await asyncio.to_thread(list, map(journal.look_up, identities)):
                     if self._buffer.is_closed:
                         return
                     self._buffer.add(unchecked.popleft()[0], loop, entry)

@@ -11,16 +11,18 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from contextvars import copy_context
+from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from .._engine.task import Latch, Task
 from .._scheduling import controls
-from .._scheduling.job import EMPTY_CONTEXT, NO_KEYWORDS, Job
+from .._scheduling.job import EMPTY_CONTEXT, NO_KEYWORDS, Attempt, Job
 from .._scheduling.states import NEW, RAISED, RETURNED
 from .._scheduling.terms import Group
 from .._support.log import logger, name_of
 from .._values.errors import GaveUp
-from .journal.journal import Entry
+from .._values.kept_calls import KEPT_CALLS
+from .journal.journal import Entry, StreamJournal
 from .read_ahead import MOST_UNYIELDED, ReadAhead
 from .settings import StreamSettings
 from .tally import Tally, has_run
@@ -47,6 +49,11 @@ class _StreamTask(Task[T]):
             on_settled(self)
             self._on_settled = None
         return callbacks
+
+
+class _ReusedTask(Task[T]):
+    __slots__ = ()
+    reused = True
 
 
 class Buffer(Generic[Item, T]):
@@ -82,6 +89,7 @@ class Buffer(Generic[Item, T]):
         self._reused = 0  # Of the tasks, those that came from the journal.
         self._misses: int | None = None  # In a row, once it reads on only for the stored results.
         if self.journal is not None:
+            group.on_no_result = partial(_note_no_result, self.journal)
             self.journal.on_failure = self._journal_failed
             self.journal.on_takeover = self._give_journal_away
 
@@ -110,7 +118,10 @@ class Buffer(Generic[Item, T]):
             self._tally.reused += 1
             self._reused += 1
             return
-        job = Job(self._fn, args, NO_KEYWORDS, copy_context() or EMPTY_CONTEXT, options.fixed, loop)
+        context = copy_context()
+        if entry is not None:
+            context.run(KEPT_CALLS.set, entry.calls)
+        job = Job(self._fn, args, NO_KEYWORDS, context or EMPTY_CONTEXT, options.fixed, loop)
         if not self._shares_options or engine.settings.checks_every_task:
             try:
                 job.terms = options.for_task(engine, args, {})
@@ -175,7 +186,7 @@ class Buffer(Generic[Item, T]):
         self._blocked = blocked
 
     def _add_settled(self, args: Args, status: int, value: object, job: Job | None = None) -> None:
-        task: Task[T] = Task(self.engine, job)
+        task: Task[T] = (_ReusedTask if status == RETURNED else Task)(self.engine, job)
         task._settle(status, value)
         self._in_turn.append(task)
         self._tasks[task] = args
@@ -258,8 +269,7 @@ class Buffer(Generic[Item, T]):
             self._taken += 1
             if args is not None:
                 del self._tasks[task]
-                if self._reused and task.__class__ is Task:
-                    self._reused -= 1
+                self._reused -= task.reused
                 if is_yielded:
                     self._tally.yielded += 1
                     if is_unrun:
@@ -314,8 +324,6 @@ class Buffer(Generic[Item, T]):
     def finish(self) -> None:
         """Everything has been yielded. Raises what stopped the stream, if anything did."""
         error = self.error
-        if self.journal is not None:
-            self.journal.note_alterations(is_last=True)
         if error is self._journal_failure:
             self._journal_failure = None
         self.close(error)
@@ -341,6 +349,7 @@ class Buffer(Generic[Item, T]):
         group.stop_reason = _CLOSED
         is_early = isinstance(cause, GaveUp) or not self._tally.is_complete()
         account = self._tally.describe(tasks) if is_early else None
+        running = [self._entries.get(id(args)) for task, args in list(self._tasks.items()) if task.running()]
         if not engine.lock.is_inherited and (jobs := [job for task in tasks if (job := task._job)]):
             engine.lock.run(controls.cancel_all, engine.scheduler, jobs, _CLOSED)
         self._tasks = {}
@@ -351,7 +360,8 @@ class Buffer(Generic[Item, T]):
         group.store = None
         group.can_read_on = bool
         if self.journal is not None:
-            self.journal.close()
+            may_look = not (engine.lock.is_inherited or engine.lock.is_held_here())
+            self.journal.close(filter(None, running), may_look=may_look, was_idle=then_raise is not None)
         if self._progress is not None:
             self._progress.close()
         if account is not None and not engine.lock.is_inherited:
@@ -368,3 +378,8 @@ class Buffer(Generic[Item, T]):
 
 def _was_stopped(task: Task[Any]) -> bool:
     return task.cancel_reason is _STOPPED or task.cancel_reason is _CLOSED
+
+
+def _note_no_result(journal: StreamJournal, attempt: Attempt, has_failed: bool) -> None:
+    calls: Any = attempt.job.context.get(KEPT_CALLS)
+    journal.note_no_result(calls, has_failed, is_thread=attempt.runner.loop is None)

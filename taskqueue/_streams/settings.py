@@ -1,6 +1,6 @@
 """The arguments of `stream` and `stream_async`, checked."""
 
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -8,9 +8,12 @@ from typing import Any, Protocol
 from .._engine.engine import Engine
 from .._engine.options import Options
 from .._support import checks
-from .journal.changes import IfChanged
-from .journal.journal import Codec, Journal
+from .journal.journal import StreamJournal
 from .progress import Progress
+
+_OF_STREAM = ("ordered", "progress", "total", "buffersize", "journal")
+_OF_JOURNAL = {"id": None, "codec": None, "if_changed": "stop", "replay": False, "version": None}
+_TABLES = ("DataFrame", "LazyFrame", "Table")
 
 
 class Queue(Protocol):
@@ -31,33 +34,21 @@ class StreamSettings:
     buffersize: int | None
     total: int | None
     progress: Progress | None  # Not yet started.
-    journal: Journal | None  # Not yet opened.
+    journal: StreamJournal | None  # Not yet opened.
 
 
 def stream_settings(
-    queue: Queue,
-    fn: Callable[[Any], Any],
-    is_on_loop: bool,
-    items: object,
-    ordered: bool,
-    progress: bool,
-    total: int | None,
-    buffersize: int | None,
-    journal: object,
-    id: Callable[[Any], object] | None,
-    codec: Codec | None,
-    if_changed: IfChanged,
+    queue: Queue, fn: Callable[[Any], Any], is_on_loop: bool, items: object, given: Mapping[str, Any]
 ) -> StreamSettings:
-    checks.flag("ordered", ordered)
-    checks.flag("progress", progress)
-    if total is not None:
-        total = checks.count("total", total, least=0)
-    elif isinstance(items, Sized):
-        with suppress(TypeError, OverflowError, NotImplementedError):  # Some have `__len__` but no length.
-            total = len(items)
-    for name, is_given in (("id", id), ("codec", codec), ("if_changed", if_changed != "stop")):
-        if journal is None and is_given:
-            raise TypeError(f"{name} can be given only with journal=, the path of a file")
+    checks.task_function(fn)
+    for name in given.keys() - {*_OF_STREAM, *_OF_JOURNAL}:
+        raise TypeError(f"a stream's options are {', '.join([*_OF_STREAM, *_OF_JOURNAL])}, and not {name!r}")
+    _check_items(items)
+    is_ordered = given.get("ordered", False)
+    has_progress = given.get("progress", False)
+    checks.flag("ordered", is_ordered)
+    checks.flag("progress", has_progress)
+    total = _total_of(items, given.get("total"))
     engine = queue._engine
     return StreamSettings(
         queue,
@@ -65,9 +56,44 @@ def stream_settings(
         queue._options,
         fn,
         is_on_loop,
-        ordered,
-        checks.optional_count("buffersize", buffersize),
+        is_ordered,
+        checks.optional_count("buffersize", given.get("buffersize")),
         total,
-        Progress(engine, total) if progress else None,
-        None if journal is None else Journal(journal, fn, id, codec, if_changed, engine.name),
+        Progress(engine, total) if has_progress else None,
+        _journal_of(engine, fn, given),
     )
+
+
+def _check_items(items: object) -> None:
+    if any(kind.__name__ in _TABLES for kind in type(items).__mro__) and hasattr(items, "columns"):
+        raise TypeError(
+            "items is a whole table, and a loop over that gives its columns. Pass one column, as in "
+            'frame["text"], or its rows, as in frame.to_dict("records") or, with polars, frame.to_dicts()'
+        )
+
+
+def _total_of(items: object, total: object) -> int | None:
+    if total is not None:
+        return checks.count("total", total, least=0)
+    with suppress(TypeError, OverflowError, NotImplementedError):  # Some have `__len__` but no length.
+        return len(items) if isinstance(items, Sized) else None
+    return None
+
+
+def _journal_of(engine: Engine, fn: object, given: Mapping[str, Any]) -> StreamJournal | None:
+    chosen = {
+        name: given[name]
+        for name, default in _OF_JOURNAL.items()
+        if not _is(given.get(name, default), default)
+    }
+    if given.get("journal") is None:
+        for name in chosen:
+            raise TypeError(f"{name} can be given only with journal=, the path of a file")
+        return None
+    if chosen.get("replay") and not engine.settings.classifier.rules.sees_requests:
+        raise TypeError("replay=True needs an http_queue, as only that sees the calls that it would keep")
+    return StreamJournal(engine, fn, given["journal"], **chosen)
+
+
+def _is(value: object, default: object) -> bool:
+    return type(value) is type(default) and value == default

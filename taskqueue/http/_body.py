@@ -23,6 +23,13 @@ class Source(Protocol):
         """Let go of the connection, whether or not the body is whole."""
 
 
+class BodyListener(Protocol):
+    def hear(self, piece: bytes) -> None: ...
+
+    def hear_end(self, has_ended: bool) -> None:
+        """`has_ended` is false if the body broke off, or its reader left."""
+
+
 class Body:
     """Attributes:
     ahead: The pieces that were read ahead, and that the caller has yet to get.
@@ -35,8 +42,9 @@ class Body:
     is_over = False
     on_end: Callable[[Exception | None], None] | None = None
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, listener: BodyListener | None = None) -> None:
         self._source = source
+        self._listener = listener
         self.ahead: deque[bytes] = deque()
 
     async def read(self) -> bytes:
@@ -72,7 +80,10 @@ class Body:
             piece = b""
         if piece:
             self.ahead.append(piece)
+            if self._listener is not None:
+                self._listener.hear(piece)
         else:
+            self._tell_listener_of_end(has_ended=self.error is None)
             await self.close()
 
     async def close(self) -> None:
@@ -81,7 +92,7 @@ class Body:
             try:
                 await self._source.close()
             finally:
-                self.tell_of_end()
+                self._note_left()
 
     def tell_of_end(self) -> None:
         """An adapter may call this early, if its client has let go of the connection by itself."""
@@ -90,7 +101,17 @@ class Body:
         if on_end is not None:
             on_end(self.error)
 
-    __del__ = tell_of_end
+    def _tell_listener_of_end(self, has_ended: bool) -> None:
+        listener = self._listener
+        self._listener = None
+        if listener is not None:
+            listener.hear_end(has_ended)
+
+    def _note_left(self) -> None:
+        self._tell_listener_of_end(has_ended=False)
+        self.tell_of_end()
+
+    __del__ = _note_left
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:

@@ -17,6 +17,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
+from ._answers import EVENT_STREAM, media_type_of
 from ._body import Source
 from ._connection import meaning_of
 from ._given_up import note_given_up
@@ -165,7 +166,7 @@ def resumable(
         is_streamed: The caller gets the body bit by bit. If not, the whole request can be retried instead.
         is_decoded: The source has undone the `Content-Encoding`, so its positions are not the server's.
     """
-    if headers.get("content-type", "").lower().startswith("text/event-stream"):
+    if media_type_of(headers) == EVENT_STREAM:
         return source
     content = Content.of(status, headers)
     ranges = headers.get("accept-ranges", "").lower()

@@ -10,15 +10,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from ._answers import EVENT_STREAM, media_type_of, parsed, server_sent_events
 from ._clients.exchange import Exchange
 from ._reply import MOST_BODY, Reply
 from ._route import Route
 
 ERROR_TELLTALE = b'"error'  # A short body without this has no error in it.
 
-_EVENT_STREAM = "text/event-stream"
-_END_OF_EVENT = re.compile(r"\r\n\r\n|\n\n|\r\r")
-_DATA_LINE = re.compile(r"^data:(.*)", re.MULTILINE)
 _PREAMBLE = ("ping", "response.created", "response.in_progress")  # These come before the model is asked.
 _ERROR_STATUS = re.compile(r"[45]\d\d")
 _NOT_DATA = ("error", "errors", "warnings", "usage")
@@ -33,8 +31,8 @@ def how_far_to_peek(
     exchange: Exchange, headers: Mapping[str, str], is_for_model: bool, has_own_rule: bool
 ) -> Callable[[bytes], bool] | None:
     """For a 200 that may hide an error: a function that says whether enough of its start has been read."""
-    media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
-    if media_type == _EVENT_STREAM and is_for_model:
+    media_type = media_type_of(headers)
+    if media_type == EVENT_STREAM and is_for_model:
         # Compressed events cannot be told apart, and waiting for more would hold up the first.
         return bool if headers.get("content-encoding") and not exchange.decodes else _has_first_event
     if not media_type.endswith(("/json", "+json")):
@@ -51,10 +49,10 @@ def error_inside(reply: Reply, route: Route) -> Reply:
     """The reply that the error in a 200 stands for, or else the same reply."""
     if reply.status != 200 or reply.is_event:
         return reply
-    if route.is_for_model and reply.headers.get("content-type", "").lower().startswith(_EVENT_STREAM):
+    if route.is_for_model and media_type_of(reply.headers) == EVENT_STREAM:
         error = _error_of_event(next(_events(reply.body), None))
     else:
-        document = _parsed(reply.body) if ERROR_TELLTALE.decode() in reply.body else {}
+        document = parsed(reply.body) if ERROR_TELLTALE.decode() in reply.body else {}
         error = _lone_error(document)
         if error and len(document) > 1 and not (route.is_for_model or "retry-after" in reply.headers):
             return reply  # It may be the record of a job that has failed.
@@ -75,11 +73,8 @@ def _has_first_event(start: bytes) -> bool:
 
 def _events(text: str) -> Iterator[object]:
     """The data of each whole event, without those that say nothing of the answer."""
-    for event in _END_OF_EVENT.split(text)[:-1]:
-        if lines := _DATA_LINE.findall(event):
-            data = _parsed("".join(lines))
-            if not (isinstance(data, dict) and data.get("type") in _PREAMBLE):
-                yield data
+    events = server_sent_events(text)
+    return (it for it in events if not (isinstance(it, dict) and it.get("type") in _PREAMBLE))
 
 
 def _error_of_event(data: Any) -> object:
@@ -110,10 +105,3 @@ def _is_empty_choice(choice: object) -> bool:
         return False
     parts = (choice, choice.get("message"), choice.get("delta"))
     return not any(isinstance(part, dict) and any(map(part.get, _ANSWERS)) for part in parts)
-
-
-def _parsed(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None

@@ -19,6 +19,7 @@ _OF_A_MODEL = re.compile(
 )
 # With any of these in a call, the server keeps something or acts on the world.
 _SIDE_EFFECTS = ("background", "conversation", "conversation_id", "mcp_servers")
+_MAY_HAVE_SIDE_EFFECTS = re.compile(rb'"(?:background|conversation|mcp_servers|tools)')
 _TOOLS_THAT_THE_CALLER_RUNS = ("function", "custom")
 
 
@@ -26,11 +27,9 @@ def is_for_model(path: str, model: str | None) -> bool:
     return (model is not None and path.endswith(INFERENCE_PATHS)) or _OF_A_MODEL.search(path) is not None
 
 
-def is_safe_anyway(exchange: Exchange, is_for_model: bool) -> bool:
-    """It has a key by which the server knows a repeat, or it only asks a model for an answer."""
-    return "idempotency-key" in map(str.lower, exchange.request.headers) or (
-        is_for_model and _changes_nothing(exchange)
-    )
+def has_idempotency_key(exchange: Exchange) -> bool:
+    """The server knows a repeat by that."""
+    return "idempotency-key" in map(str.lower, exchange.request.headers)
 
 
 def paid_sends(exchange: Exchange) -> int:
@@ -38,9 +37,12 @@ def paid_sends(exchange: Exchange) -> int:
     return 1 if BOTOCORES_HEADER in exchange.request.headers else PAID_SENDS
 
 
-def _changes_nothing(exchange: Exchange) -> bool:
+def only_asks(exchange: Exchange) -> bool:
+    """Whether a call for a model changes nothing at its server."""
     if not exchange.path.endswith(INFERENCE_PATHS):
         return True
+    if not _MAY_HAVE_SIDE_EFFECTS.search(exchange.body()):
+        return bool(exchange.body())
     with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         call = json.loads(exchange.body())
         tools = call.get("tools") if exchange.path.endswith("/responses") else None

@@ -92,12 +92,12 @@ def lower_headers(headers: object) -> dict[str, str]:
     return lowered
 
 
-def held_body(response: object) -> bytes:
+def held_body(response: object, most: int | None = MOST_BODY) -> bytes:
     """The start of a body that the client already holds. The public accessors would wait for the network."""
     body = attribute(response, "_content") or attribute(response, "_body")
     if body is None and "aiohttp.ClientResponse" in lineage(response):
-        body = b"".join(islice(attribute(response, "content", "_buffer") or (), 4))
-    return body[:MOST_BODY] if isinstance(body, bytes) else b""
+        body = b"".join(islice(attribute(response, "content", "_buffer") or (), 4 if most else None))
+    return body[:most] if isinstance(body, bytes) else b""
 
 
 def _error_body(error: object) -> str:

@@ -20,16 +20,18 @@ from .._servers.sender import RequestCall, Sender
 from .._support.compat import contexts_awaiting
 from .._time.clock import NEVER
 from .._values.errors import GaveUp
+from .._values.kept_calls import KEPT_CALLS
 from .._values.outcome import Kind
 from . import _hidden_errors, _identity, _repeats, _sdk
-from ._body import Body, Source
+from ._body import Body, BodyListener, Source
 from ._classify import fill_in
 from ._clients.exchange import Exchange
 from ._connection import meaning_of
 from ._download import Download, resumable
 from ._foreign import host_of
 from ._given_up import as_client_error, note_given_up, was_given_up
-from ._reply import read_reply
+from ._model_call import ModelCall
+from ._reply import lower_headers, read_reply
 from ._route import IDEMPOTENT_METHODS, Route, note_route
 from ._rules import HttpRules, says_no_more
 from ._wanted import CARRIED
@@ -45,6 +47,7 @@ class RetryLoop:
     _is_fresh = False
     _needs_renewal = False
     _body: Body | None = None  # Of the latest response, if that had one to read.
+    _model_call: ModelCall | None = None
     _paid_sends = NEVER  # How many more times it may go unanswered.
     _tries_for_rest = 0  # Those that have asked for the rest of its body.
 
@@ -65,6 +68,9 @@ class RetryLoop:
         call.endpoint = _identity.endpoint_of(exchange.path)
         model = _model_of(exchange) if request.method == "POST" else None
         self._is_for_model = request.method == "POST" and _repeats.is_for_model(exchange.path, model)
+        self._only_asks = self._is_for_model and _repeats.only_asks(exchange)
+        if self._only_asks and exchange.body() and (kept := KEPT_CALLS.get()) is not None:
+            self._model_call = ModelCall(exchange, self._host, kept)
         if key_of is not None:
             key = check_key(key_of(request))
             call.host = None  # The user has said whose limit it is, so no endpoint is set apart.
@@ -84,7 +90,7 @@ class RetryLoop:
             return self._idempotent
         if exchange.request.method in IDEMPOTENT_METHODS:
             return True
-        if _repeats.is_safe_anyway(exchange, self._is_for_model):
+        if self._only_asks or _repeats.has_idempotency_key(exchange):
             self._paid_sends = _repeats.paid_sends(exchange)
             self._idempotent = True
         return bool(self._idempotent)
@@ -99,6 +105,9 @@ class RetryLoop:
         """Gives the last response, or raises the client's last error or the queue's own."""
         sender = self._sender
         exchange = self._exchange
+        if self._model_call is not None and (kept := await self._model_call.kept_response()) is not None:
+            sender.note_kept_reply()
+            return kept
         if exchange.may_run_callers_code:
             _HOLDING.set((*self._holding, sender))
         response = None
@@ -173,7 +182,12 @@ class RetryLoop:
         """Read as much of the body as it takes to tell how the request went."""
         exchange = self._exchange
         status = _status_of(response)
-        body = self._body = exchange.tap(response, partial(self._body_of, status, response.headers))
+        listener = None
+        if self._model_call is not None and status == 200:
+            listener = self._model_call.listener(lower_headers(response.headers))
+        body = self._body = exchange.tap(response, partial(self._body_of, status, response.headers, listener))
+        if body is None and listener is not None:
+            listener.hear_all(exchange.content_of(response), has_ended=True)
         if body is not None and status < 300:
             await self._load(response, status, body)
         is_enough = self._how_far_to_peek(response, status)
@@ -185,7 +199,7 @@ class RetryLoop:
             return _success_at(self._host, status)
         return self._read(response, None)
 
-    def _body_of(self, status: int, headers: Any, source: Source) -> Body:
+    def _body_of(self, status: int, headers: Any, listener: BodyListener | None, source: Source) -> Body:
         exchange = self._exchange
         if status < 300 and exchange.request.method == "GET" and self._idempotent is not False:
             source = resumable(
@@ -196,7 +210,7 @@ class RetryLoop:
                 is_streamed=exchange.is_streamed,
                 is_decoded=exchange.decodes,
             )
-        return Body(source)
+        return Body(source, listener)
 
     async def _load(self, response: Any, status: int, body: Body) -> None:
         if not self._exchange.is_streamed:
@@ -324,7 +338,7 @@ class _Resumption(RetryLoop):
             del self._download  # It will hold this object.
         return self
 
-    def _body_of(self, status: int, headers: Any, source: Source) -> Body:
+    def _body_of(self, status: int, headers: Any, listener: BodyListener | None, source: Source) -> Body:
         self._rest = Body(source)
         return self._rest
 

@@ -43,6 +43,7 @@ class HttpRules(Rules):
     """
 
     is_plain = False
+    sees_requests = True
 
     def __init__(
         self,

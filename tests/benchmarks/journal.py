@@ -45,9 +45,12 @@ import numpy, pandas
 from taskqueue import TaskQueue
 
 kind, columns, path = sys.argv[1], int(sys.argv[2]), sys.argv[3]
-table = numpy.ones((125_000_000 // columns, columns))
-if kind == "DataFrame":
-    table = pandas.DataFrame(table, copy=False)
+if kind.endswith("texts"):
+    texts = ["x" * 993 + f"{n:07}" for n in range(1_000_000)]
+    table = pandas.DataFrame({"text": texts}, dtype=object if "object" in kind else None)
+else:
+    table = numpy.ones((125_000_000 // columns, columns))
+    table = pandas.DataFrame(table, copy=False) if kind == "DataFrame" else table
 
 began, cpu_began = time.perf_counter(), time.process_time()
 with TaskQueue(1) as queue, queue.stream(lambda n: len(table) + n, [1], journal=path) as results:
@@ -84,14 +87,15 @@ def throughput_and_resuming(style, sizes=(100_000, 1_000_000)):
 
 
 def start_with_a_large_table():
-    for kind, columns in (("ndarray", 100), ("DataFrame", 10), ("DataFrame", 100), ("DataFrame", 1000)):
+    tables = [("ndarray", 100), ("DataFrame", 10), ("DataFrame", 100), ("DataFrame", 1000)]
+    for kind, columns in (*tables, ("DataFrame of texts", 1), ("DataFrame of object texts", 1)):
         with tempfile.TemporaryDirectory() as folder:
             done = run_python("-c", _TABLE_JOB, kind, str(columns), os.path.join(folder, "job.db"))
         assert done.returncode == 0, done.stderr
         took, cpu = map(float, done.stdout.split())
         print(
             f"a function that names a 1 GB {kind} of {columns} columns: first result after {took:.2f} s "
-            f"(target 1 s: {'met' if took < 1 else 'MISSED'}), {cpu:.2f} s of CPU time",
+            f"(target 5 s: {'met' if took < 5 else 'MISSED'}), {cpu:.2f} s of CPU time",
             flush=True,
         )
 

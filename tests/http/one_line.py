@@ -25,11 +25,11 @@ RATE = 6  # What the queue is given.
 AT_ONCE = 2
 _SERVED_BEFORE_LIMIT = 11  # Until then, only the queue holds a client back.
 _SERVED_BEFORE_OUTAGE = 13
-_OFFLINE = {
+OFFLINE = {
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-    "HF_HUB_OFFLINE": "1",
+    "HF_HUBOFFLINE": "1",
     "LANGSMITH_TRACING": "false",
     "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
@@ -355,7 +355,7 @@ def _stay_on_loopback():
         return look_up(host, *args, **kwargs)
 
     socket.getaddrinfo = only_loopback
-    os.environ.update(_OFFLINE)
+    os.environ.update(OFFLINE)
 
 
 def run_all(outage):

@@ -4,11 +4,13 @@ To compare versions of Python, print recipes with each: python -m tests.streams.
 """
 
 import json
+import os
 import runpy
 import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 from taskqueue._streams.journal.recipe import Recipe
 
@@ -204,7 +206,7 @@ class Label(pydantic.BaseModel):
 
 class Labeller:
     def __init__(self):
-        self.client = openai.OpenAI(api_key="key-1", base_url="http://127.0.0.1:1")
+        self.client = openai.OpenAI(api_key="key-1", base_url="http://127.0.0.1:1", max_retries=0)
         self.bar = tqdm.tqdm(total=5, file=io.StringIO())
         self.model = "small"
         self.output = "a.csv"
@@ -276,7 +278,170 @@ def fn(index):
         ],
         needs=("pandas",),
     ),
+    "outside": Program(
+        """
+import os, pathlib
+
+HERE = pathlib.Path(__file__).parent
+os.environ.update(JOB_MODEL="small", JOB_OTHER="unused", JOB_API_KEY="key-1")
+(HERE / "prompt.txt").write_text("Label")
+(HERE / "prompts").mkdir(exist_ok=True)
+(HERE / "prompts" / "style.txt").write_text("terse")
+EXAMPLES = HERE / "examples.txt"
+EXAMPLES.write_text("good and bad")
+FOLDER = HERE / "prompts"
+OPENAI_KEY = "sk-aaaaaaaaaaaaaaaaaaaaaa"
+GITHUB_TOKEN = "ghp_bbbbbbbbbbbbbbbbbbbbb"
+SORT_KEY = "name"
+MODEL = "primary"
+
+def fn(text):
+    global MODEL
+    if text is None:
+        MODEL = "backup"
+    files = open("prompt.txt").read(), EXAMPLES.read_text(), (FOLDER / "style.txt").read_text()
+    return files, os.environ["JOB_MODEL"], os.getenv("JOB_API_KEY"), OPENAI_KEY, GITHUB_TOKEN, SORT_KEY, MODEL
+""",
+        [
+            ('"Label"', '"Sort"', "the file 'prompt.txt'"),
+            ("good and bad", "good", "the file in EXAMPLES"),
+            ('"terse"', '"wordy"', "the file 'style.txt'"),
+            ('"small"', '"large"', "JOB_MODEL"),
+            ('"name"', '"size"', "SORT_KEY"),
+            ('"primary"', '"other"', "MODEL"),
+            ('"unused"', '"used"'),
+            ("key-1", "key-2"),
+            ("sk-aaa", "sk-ccc"),
+            ("ghp_bbb", "ghp_ccc"),
+        ],
+    ),
+    "an import": Program(
+        """
+import importlib, pathlib, sys
+
+HERE = pathlib.Path(__file__).parent
+(HERE / "job_prompts.py").write_text("PROMPT = 'Label'; STYLE = 'terse'; UNUSED = 1")
+sys.path.insert(0, str(HERE))
+sys.modules.pop("job_prompts", None)
+importlib.invalidate_caches()
+
+def fn(text):
+    import json
+    import job_prompts as prompts
+    from job_prompts import PROMPT
+    return json.dumps([PROMPT, prompts.STYLE])
+""",
+        [("'Label'", "'Sort'", "PROMPT"), ("'terse'", "'wordy'", "STYLE"), ("UNUSED = 1", "UNUSED = 2")],
+    ),
+    "what a run alters": Program(
+        """
+import collections
+
+rows = [{"text": "first"}, {"text": "second"}]
+cache = {}
+stats = collections.Counter()
+last = "none"
+open("log.txt", "a").close()
+
+def fn(text):
+    global last
+    last = text
+    stats[last] += 1
+    with open("log.txt", "a") as log, open("new.txt", "a") as new:
+        log.write(text), new.write(text)
+    return cache.setdefault(text, rows[0]["text"])
+
+def in_the_loop(text):
+    rows[0]["label"] = text
+""",
+        [('"first"', '"other"', "rows")],
+    ),
+    "large data": Program(
+        """
+words = {f"word {n}" for n in range(30_000)}
+sizes = {word: [len(word)] for word in words}
+texts = [f"text {n}" for n in range(100_000)]
+texts[12_345] = "odd"
+book = "a" * 9_000_001 + "b" + "a" * 9_000_000
+
+def fn(text):
+    return len(words), len(sizes), len(texts), len(book)
+""",
+        [('"odd"', '"even"', "texts"), ('"b"', '"c"', "book"), ("word {n}", "word {n or -1}", "words")],
+    ),
+    "configurations": Program(
+        """
+import configparser, jinja2, omegaconf, openai
+
+template = jinja2.Template("Label {{ text }}{% if text %} briefly{% endif %}")
+config = omegaconf.OmegaConf.create({"llm": {"model": "small", "stop": ["END"]}, "workers": 4, "todo": "???"})
+whole = omegaconf.OmegaConf.create({"seed": 1, "todo": "???"})
+parser = configparser.ConfigParser()
+parser.read_dict({"model": {"temperature": "0.5"}})
+client = openai.AzureOpenAI(
+    api_key="key-1", api_version="1", azure_endpoint="http://127.0.0.1:1", azure_deployment="one"
+)
+
+def fn(text):
+    return template.render(text=text), config.llm.model, config.llm.stop, whole, parser["model"], client.chat
+""",
+        [
+            ("Label {{", "Sort {{", "template"),
+            ("if text", "if not text", "template"),
+            ('"small"', '"large"', "config.llm.model"),
+            ('"END"', '"STOP"', "config.llm.stop"),
+            ('"seed": 1', '"seed": 2', "whole['seed']"),
+            ("0.5", "0.9", "temperature"),
+            ('"one"', '"two"', "client"),
+            ('"workers": 4', '"workers": 8'),
+            ("key-1", "key-2"),
+        ],
+        needs=("jinja2", "omegaconf", "openai"),
+    ),
+    "large tables": Program(
+        """
+import datasets, pandas, polars, pyarrow
+
+def columns(odd):
+    return {"text": [odd if n == 7001 else f"text {n}" for n in range(12_000)], "number": range(12_000)}
+
+by_pandas = pandas.DataFrame(columns("one"))
+of_objects = pandas.Series(columns("two")["text"], dtype=object)
+by_polars = polars.DataFrame(columns("three")).with_columns(kind=polars.col("text").cast(polars.Categorical))
+by_arrow = pyarrow.table(columns("four"))
+dataset = datasets.Dataset.from_dict(columns("five"))
+
+def fn(text):
+    return by_pandas.text[1], of_objects[1], by_polars[1], by_arrow[1], dataset[1]
+""",
+        [
+            ('"one"', '"1"', "by_pandas"),
+            ('"two"', '"2"', "of_objects"),
+            ('"three"', '"3"', "by_polars"),
+            ('"four"', '"4"', "by_arrow"),
+            ('"five"', '"5"', "dataset"),
+        ],
+        needs=("datasets", "polars"),
+    ),
 }
+
+# With this after it, a program can be run for some items.
+RUN = """
+import asyncio, contextlib, os, taskqueue
+
+def work(text):
+    with contextlib.suppress(Exception):
+        if asyncio.iscoroutine(result := fn(text)):
+            asyncio.run(result)
+
+def run(items, dies_at=None):
+    with taskqueue.TaskQueue(1) as queue:
+        for text, _ in queue.stream(work, items, journal="job.db", buffersize=1):
+            globals().get("in_the_loop", str)(text)
+            if text == dies_at:
+                os.kill(os.getpid(), 9)
+    return queue.stats().started
+"""
 
 
 def recipe_of(text):
@@ -284,7 +449,13 @@ def recipe_of(text):
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "job.py")
         script.write_text(text + "\nrecipe = Recipe(fn)\n")
-        return runpy.run_path(str(script), {"Recipe": Recipe}, "__main__")["recipe"]
+        before = os.getcwd()
+        os.chdir(folder)
+        try:
+            with mock.patch.dict(os.environ), mock.patch.object(sys, "path", sys.path.copy()):
+                return runpy.run_path(str(script), {"Recipe": Recipe}, "__main__")["recipe"]
+        finally:
+            os.chdir(before)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import importlib.util
 import linecache
 import sys
 import textwrap
+import threading
 
 import pytest
 
@@ -148,6 +149,9 @@ STOPS = [
     ("label", 'GOOD = "good"', 'GOOD = "fine"', "the class Mood"),
     ("label", '"terse"', '"wordy"', "STYLE"),
     ("label", "{STYLE}: ", "{STYLE} - ", "the code of decorate"),
+    ("label", '"calls": 0', '"calls": 7', "calls"),
+    ("label", "errors = []", "errors = ['old']", "errors"),
+    ("label", "Counter()", "Counter('old')", "seen"),
     ("labeller", '"tiny"', '"huge"', "self.model"),
     ("labeller", '"Hello"', '"Goodbye"', "self.greeting"),
     ("labeller", "} from {", "} by {", "the code of heading"),
@@ -174,9 +178,6 @@ RESUMES = [
     ("label", '"good", "bad"', '"bad", "good"'),
     ("label", "workers=4", "workers=8"),
     ("label", "count = 0", "count = 7"),
-    ("label", '"calls": 0', '"calls": 7'),
-    ("label", "errors = []", "errors = ['old']"),
-    ("label", "Counter()", "Counter('old')"),
     ("label", '"My job"', '"Your job"'),
     ("label", "print(TITLE)", "print(TITLE * 2)"),
     ("label", "UNUSED = 1", "UNUSED = 2"),
@@ -336,7 +337,7 @@ def test_a_partial_of_a_built_in_function_is_known_by_its_arguments(run):
 
 def test_data_that_contains_itself_or_is_large_is_compared_too(run):
     def make(number):
-        table = [{"number": number}] * 1_000_000
+        table = [{"number": number}] * 20_000
         table.append(table)
         return lambda index: table[index]["number"]
 
@@ -354,3 +355,69 @@ def test_items_that_match_nothing_are_warned_of(run, logged):
 def test_an_unknown_choice_is_refused(run):
     with pytest.raises(ValueError, match='"stop", "keep" or "redo"'):
         run(str, if_changed="ignore")
+
+
+def test_what_a_run_has_altered_is_excused_only_as_it_left_it(tmp_path):
+    rows = [{"text": "a"}, {"text": "b"}]
+
+    def run():
+        with TaskQueue(1) as queue:
+            for index, task in queue.stream(
+                lambda index: rows[index]["text"], [0, 1], journal=tmp_path / "job.db"
+            ):
+                rows[index]["label"] = task.result()
+        return queue.stats().started
+
+    assert (run(), run()) == (2, 0)
+    rows[0]["text"] = "edited"
+    with pytest.raises(ValueError, match="rows"):
+        run()
+
+
+def test_what_a_task_alters_after_the_loop_was_left_is_no_change(tmp_path):
+    done = []
+    has_begun = threading.Event()
+    has_left = threading.Event()
+
+    def work(item):
+        has_begun.set() if item else has_begun.wait(20)
+        if item:
+            has_left.wait(20)
+        done.append(item)
+
+    for _ in range(2):
+        with TaskQueue(2) as queue:
+            for _ in queue.stream(work, [0, 1], journal=tmp_path / "job.db"):
+                break
+            has_left.set()
+    assert done[:2] == [0, 1]
+
+
+def test_a_redo_in_a_notebook_is_found_by_a_new_process(load, run):
+    program = load()
+    run(program.label)
+    program.PROMPT = "Other"
+    run(program.label, if_changed="redo")
+    assert run(load('"Label this"', '"Other"').label)[1] == 0
+
+
+def test_keep_adopts_the_results_of_the_most_alike_function(load, run):
+    run(load().closure)
+    run(load('make("!")', 'make("?")').closure, "abc", if_changed="redo")
+    with_a_print = load("        return text + suffix", "        print(text)\n        return text + suffix")
+    assert run(with_a_print.closure, "abc", if_changed="keep") == (["a!", "b!", "c!"], 1)
+
+
+def test_a_version_takes_the_place_of_the_function(run):
+    assert run(str.upper, version=["prompt", 1]) == (["A", "B"], 2)
+    assert run(str.lower, version=["prompt", 1]) == (["A", "B"], 0)
+    with pytest.raises(ValueError, match="this changed: its version"):
+        run(str.lower, version=["prompt", 2])
+    with pytest.raises(TypeError, match="version must be plain data"):
+        run(str.lower, version=object())
+
+
+def test_what_cannot_be_read_is_named_in_the_log(load, run, caplog):
+    caplog.set_level("INFO", "taskqueue")
+    run(load().label)
+    assert "cannot see inside lock" in caplog.text

@@ -114,8 +114,8 @@ def test_a_folder_is_refused_and_so_is_a_missing_one(tmp_path):
 
 def test_a_later_version_is_refused(path, assert_refused):
     fill(path)
-    change(path, "PRAGMA user_version = 3")
-    assert_refused(ValueError, "format version 3")
+    change(path, "PRAGMA user_version = 4")
+    assert_refused(ValueError, "format version 4")
 
 
 @pytest.mark.parametrize("make", [fill, fill_and_die])

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 import pytest
 
 from tests.streams.labelling import EXAMPLE, reviews_and_api, start_example
+from tests.streams.programs import PROGRAMS, RUN
 
 for package in ("openai", "pandas"):
     pytest.importorskip(package)
@@ -82,3 +83,14 @@ def test_a_notebook_is_killed_resumed_and_edited(tmp_path):
         with start_example(tmp_path, api) as script:
             assert script.wait() == 0
         assert len(api.billed) == paid
+
+
+def test_each_program_of_the_table_runs_again_unchanged(tmp_path):
+    with reviews_and_api(tmp_path, 0) as api, Notebook(tmp_path, api) as notebook:
+        for number, program in enumerate(PROGRAMS.values()):
+            (folder := tmp_path / str(number)).mkdir()
+            assert notebook.run(f"%reset -f\n%cd {folder}\n__file__ = '{folder}/job.py'") is None
+            assert notebook.run(program.text + RUN) is None
+            assert notebook.run("assert (run('a'), run('ab')) == (1, 1)") is None
+            assert notebook.run(program.text + RUN) is None
+            assert notebook.run("assert run('ab') == 0") is None

@@ -1,6 +1,7 @@
 """A journal never costs what was stored."""
 
 import asyncio
+import importlib
 import random
 import shutil
 import sqlite3
@@ -11,9 +12,10 @@ from zlib import crc32
 
 import pytest
 
-from taskqueue import GaveUp, TaskQueue, http_queue
+from taskqueue import GaveUp, Journal, TaskQueue, http_queue
 from taskqueue.testing import VirtualClock
 from tests.http.fakes import Response
+from tests.streams import format_2_job
 from tests.support.scripts import run_script
 
 
@@ -194,8 +196,13 @@ def test_format_1_opens_whole_after_a_crash_and_warns_once(path, logged):
 @pytest.mark.parametrize("statement", ["ALTER TABLE", "INSERT OR REPLACE INTO results", "DROP", "COMMIT"])
 def test_a_migration_that_is_killed_loses_nothing(path, statement):
     write_format_1(path, 300)
+    kill_while_opening(path, statement, "hex")
+    assert calls_to_finish(path, 300) == 0
+
+
+def kill_while_opening(path, statement, function):
     done = run_script(f"""
-        import sqlite3
+        import sqlite3, tests.streams.format_2_job as job
         connect = sqlite3.connect
 
         def connect_and_watch(*args, **options):
@@ -205,7 +212,47 @@ def test_a_migration_that_is_killed_loses_nothing(path, statement):
             return db
 
         sqlite3.connect = connect_and_watch
-        TaskQueue(1).stream(hex, [], journal={str(path)!r})
+        TaskQueue(1).stream({function}, [], journal={str(path)!r})
     """)
     assert done.returncode == -9
-    assert calls_to_finish(path, 300) == 0
+
+
+# Format 2
+
+
+@pytest.fixture
+def old_job(path):
+    for ending in ("", "-wal"):
+        shutil.copy(Path(__file__).with_name(f"journal_v2.db{ending}"), f"{path}{ending}")
+    return importlib.reload(format_2_job)
+
+
+def test_format_2_opens_whole_after_a_crash_and_names_what_it_cannot_check(path, old_job, logged):
+    for _ in range(2):
+        results = results_of(path, old_job.label, range(10))
+        assert results == {number: old_job.Label(f"Label {number} 3") for number in range(10)}
+    assert old_job.errors == []
+    assert ["did not record" in message and "TABLE" in message for message in logged()] == [True]
+    old_job.TABLE[-1] = 0
+    with pytest.raises(ValueError, match="TABLE"):
+        results_of(path, old_job.label)
+
+
+@pytest.mark.parametrize("edit", ["PROMPT = 'Sort'", "SETTINGS['temperature'] = 1", "SETTINGS['seed'] = 1"])
+def test_what_format_2_has_recorded_is_still_compared(path, old_job, edit):
+    exec(edit, vars(old_job))
+    with pytest.raises(ValueError, match=edit.partition(" ")[0].replace("[", r"\[")):
+        results_of(path, old_job.label)
+
+
+@pytest.mark.parametrize("statement", ["ALTER TABLE", "CREATE TABLE failures", "INSERT OR REPLACE", "COMMIT"])
+def test_nor_does_a_migration_from_format_2_lose_anything(path, old_job, statement):
+    kill_while_opening(path, statement, "job.label")
+    assert (len(results_of(path, old_job.label, range(10))), old_job.errors) == (10, [])
+
+
+def test_a_file_of_either_format_can_be_read(path, old_job):
+    write_format_1(first := path.with_name("first.db"), 300)
+    assert (len(Journal(first)), Journal(first).get(255)) == (300, "0xff")
+    assert len(Journal(path)) == 10
+    assert (len(results_of(path, old_job.label, range(10))), old_job.errors) == (10, [])

@@ -1,65 +1,128 @@
 """Comparing a function's recipe with those that made a journal's results."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
-from .recipe import NAME, Recipe
+from .recipe import FILE, NAME, VERSION, Recipe
 
 IfChanged = Literal["stop", "keep", "redo"]
 _MOST_NAMED = 5
+_MOST_LEFT = 5000
 _INSIDE = (".", "[", " column ")
 
 
-class Maker(NamedTuple):
+@dataclass
+class Maker:
     """One version of the function, as the file has it.
 
     Attributes:
-        parts: Its recipe. Format 1 kept only the name.
-        altered: The names of the parts that its runs have altered.
+        parts: Its recipe, as that was before any run had altered it. Format 1 kept only the name.
+        left: A mark for each state in which one of its runs has left a part. Such a state is no change.
+        ignored: The names of the parts that are not compared: the files that its runs have written.
+        is_old: An earlier format recorded it, which read less, and ignored all that a run had altered.
     """
 
     number: int
     parts: Mapping[str, str]
-    altered: frozenset[str] = frozenset()
+    left: list[str] = field(default_factory=list)
+    ignored: set[str] = field(default_factory=set)
+    is_old: bool = False
+    has_results: bool = False
 
-    @property
-    def is_only_named(self) -> bool:
-        return "" in self.altered
+    def changes(self, recipe: Recipe) -> list[str]:
+        left = set(self.left)
+        return [
+            name
+            for name in differences(self.parts, recipe.parts)
+            if self.can_compare(name, recipe) and _mark(name, recipe.parts) not in left
+        ]
 
-    def changes(self, parts: Mapping[str, str], altered: Iterable[str]) -> list[str]:
-        if self.is_only_named:
-            return [] if parts[NAME] == self.parts[NAME] else [NAME]
-        ignored = self.altered.union(altered)
-        insides = tuple(name + mark for name in ignored for mark in _INSIDE)
-        changed = (
-            it for it in differences(self.parts, parts) if it not in ignored and not it.startswith(insides)
-        )
-        # A column that is new is how results are written back.
-        return [name for name in changed if name in self.parts or " column " not in name]
+    def can_compare(self, name: str, recipe: Recipe) -> bool:
+        is_in_both = name in self.parts and name in recipe.parts
+        if self.is_old:
+            return self._is_read_as_before(name, recipe, is_in_both)
+        if name.startswith(FILE):  # One that has come or gone is a run's output.
+            return is_in_both and name not in self.ignored
+        if name == NAME:
+            return VERSION not in recipe.parts
+        return name in self.parts or " column " not in name  # A new column is how results are written back.
+
+    def _is_read_as_before(self, name: str, recipe: Recipe, is_in_both: bool) -> bool:
+        if name in self.ignored or name in recipe.read_anew:
+            return False
+        if name.startswith(tuple(other + mark for other in self.ignored for mark in _INSIDE)):
+            return False
+        table = name.rpartition("[")[0]
+        return is_in_both or (table in self.parts and table in recipe.parts and table not in recipe.read_anew)
+
+    def succeeded_by(self, recipe: Recipe, number: int) -> "Maker":
+        """The maker of a changed function. In a notebook, that starts from what earlier runs have left."""
+        if self.is_old:
+            return Maker(number, recipe.parts)
+        parts = dict(recipe.parts)
+        left = set(self.left)
+        for name in differences(self.parts, recipe.parts):
+            if _mark(name, recipe.parts) in left:
+                parts.pop(name, None)
+                parts.update({name: self.parts[name]} if name in self.parts else {})
+        return replace(self, number=number, parts=parts, left=self.left.copy(), ignored=self.ignored.copy())
+
+    def note_left(self, marks: Iterable[str]) -> None:
+        self.left = list(dict.fromkeys([*self.left, *marks]))[-_MOST_LEFT:]
 
 
 def differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
     return [name for name in {**old, **new} if old.get(name) != new.get(name)]
 
 
-def altered_between(start: Recipe, now: Recipe) -> set[str]:
-    """What has changed during a run. Code and text are left out, as those may be the user's edits."""
-    altered = set()
-    for name in set(differences(start.parts, now.parts)) - start.texts:
-        table = name.partition("[")[0]
-        # A dict that began empty is the run's own, whichever entries it comes to have.
-        began_empty = not any(other.startswith(f"{table}[") for other in start.parts)
-        altered.add(table if began_empty else name)
-    return {name for name in altered if not name.startswith(("the code of ", "the class "))}
+def _mark(name: str, parts: Mapping[str, str]) -> str:
+    """The name is hidden too, as a run may use the user's data for the keys of a dict."""
+    return hashlib.blake2s(ascii((name, parts.get(name))).encode(), digest_size=8).hexdigest()
 
 
-def stop_error(path: str, maker: Maker, parts: Mapping[str, str], changes: list[str]) -> ValueError:
+def altered_between(start: Recipe, now: Recipe) -> dict[str, str]:
+    """What has changed during a run, with a mark for its present state.
+
+    Code is left out, and so is text that the function cannot assign to, as those are the user's edits.
+    """
+    return {
+        name: _mark(name, now.parts)
+        for name in differences(start.parts, now.parts)
+        if not name.startswith(("the code of ", "the class ", FILE))
+        and (name not in start.texts or "[" in name or start.may_assign(name))
+    }
+
+
+def choose_maker(path: str, makers: list[Maker], recipe: Recipe, if_changed: IfChanged) -> Maker:
+    """`makers` has the last to be used first. A new maker has the number 0."""
+    if not makers:
+        return Maker(0, recipe.parts)
+    # Going back to an earlier prompt and adding a `print` must not adopt the results of a later prompt.
+    with_results = [it for it in makers if it.has_results]
+    nearest = min(with_results or makers, key=lambda it: len(it.changes(recipe)))
+    changes = nearest.changes(recipe)
+    if not changes and not nearest.is_old:
+        return nearest
+    if changes and with_results and if_changed == "stop":
+        raise _stop_error(path, nearest, recipe, changes)
+    is_adopted = not changes or if_changed == "keep"
+    return nearest.succeeded_by(recipe, nearest.number if is_adopted else 0)
+
+
+def listed(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
+
+
+def _stop_error(path: str, maker: Maker, recipe: Recipe, changes: list[str]) -> ValueError:
+    function = recipe.parts[NAME]
     if NAME in changes:
-        what = f"holds results of the function {maker.parts[NAME]!r}, not of {parts[NAME]!r}"
+        what = f"holds results of the function {maker.parts[NAME]!r}, not of {function!r}"
     else:
-        more = f" and {len(changes) - _MOST_NAMED} more" if len(changes) > _MOST_NAMED else ""
-        named = ", ".join(changes[:_MOST_NAMED])
-        what = f"holds results that {parts[NAME]!r} made before this changed: {named}{more}"
+        named = listed([VERSION] if VERSION in changes else changes)
+        what = f"holds results that {function!r} made before this changed: {named}"
     return ValueError(
         f'the journal {path!r} {what}. Pass if_changed="keep" to go on with those results, or '
         'if_changed="redo" to make them again, which keeps the old ones in the file'

@@ -1,34 +1,34 @@
-"""A digest of any data, in bounded time. What is large is sampled. What is not data counts by its class."""
+"""A digest of any data, however large. What is not data counts by its class."""
 
 import argparse
 import dataclasses
 import hashlib
-import math
+import json
 import os
 import re
 import string
 import typing
 from collections import ChainMap, UserDict, UserList, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping, MutableSequence
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property
-from itertools import islice
 from pathlib import PurePath
 from types import MappingProxyType, MemberDescriptorType, ModuleType, SimpleNamespace, UnionType
 from typing import Any
 
-from . import plain
+from . import libraries, plain
 from .classes import Classes, loaded, short_name
 
-MOST_MEMBERS = 10_000  # Of one collection.
-MOST_VALUES = 50_000  # Of one variable, however they are nested.
-MOST_BYTES = 8 << 20  # Of one text or array.
-MOST_CELLS = 1_000_000  # Of a DataFrame that is not compared column by column.
+# Format 2 sampled what is larger than these. So the way in which such data is read now must not be compared
+# with that, and is free to be a quicker one.
+_MANY = 10_000
+_MANY_BYTES = 8 << 20
 _DEEPEST = 30
 _SECRET = re.compile(
     r"(^token|api_key|access_key|access_token|secret|password|authorization)$", re.IGNORECASE
 )
+_RANDOM_KEY = re.compile(r"[^\s/]{20,}")
 _RECORDS = (argparse.Namespace, SimpleNamespace, string.Template, ChainMap, UserDict, UserList)
 _FIELD_DETAILS = ("default", "description", "alias", "title", "examples", "json_schema_extra", "metadata")
 _CLASSES = Classes()
@@ -36,6 +36,24 @@ _CLASSES = Classes()
 
 def is_secret(name: object) -> bool:
     return isinstance(name, str) and _SECRET.search(name.replace("-", "_").lstrip("_")) is not None
+
+
+def is_random_key(name: object, value: object) -> bool:
+    """A name such as `OPENAI_KEY` may also be a column's or a tokenizer's, so the value decides."""
+    if not (isinstance(name, str) and isinstance(value, str)):
+        return False
+    return name.lower().endswith(("_key", "_token", "-key", "-token")) and bool(_RANDOM_KEY.fullmatch(value))
+
+
+def pairs_of(mapping: Any) -> list[tuple[Any, Any]]:
+    """A configuration raises for an entry that has no value yet."""
+    if isinstance(mapping, dict):
+        return list(mapping.items())
+    pairs = []
+    for key in list(mapping):
+        with suppress(Exception):
+            pairs.append((key, mapping[key]))
+    return pairs
 
 
 def name_of_callable(fn: object) -> str:
@@ -93,63 +111,85 @@ class Digest:
 
     Args:
         is_own: Whether a class is the user's.
-        follow: Is given each function and class that is met.
         folder: That of the program. Paths inside it count from there, so that it may be moved.
+
+    Attributes:
+        callables: The functions and classes that were met.
+        has_unread: An object was met whose inside is unknown.
+        is_read_anew: Format 2 would have given another digest.
     """
 
-    def __init__(
-        self, is_own: Callable[[Any], bool], follow: Callable[[Any], None], folder: PurePath
-    ) -> None:
+    has_unread = False
+    is_read_anew = False
+
+    def __init__(self, is_own: Callable[[Any], bool], folder: PurePath) -> None:
+        self.callables: list[Any] = []
         self._is_own = is_own
-        self._follow = follow
         self._folder = os.path.join(folder, "")
-        self._values_left = MOST_VALUES
-        self._bytes_left = 8 * MOST_BYTES
+        self._values = 0
         self._inside: set[int] = set()
+        # Large data that is shared is read once, or a graph of objects would take for ever.
+        self._known: dict[int, tuple[object, int, str]] = {}
 
     def of(self, value: Any) -> str:
-        return hashlib.blake2s(ascii(self._outline(value)).encode(), digest_size=12).hexdigest()
+        digest = _short_hash(self._outline(value))
+        self.is_read_anew |= self._values > _MANY
+        return digest
 
     def _outline(self, value: Any) -> Any:
-        self._values_left -= 1
+        self._values += 1
         if value is None or type(value) is bool or type(value) is float:
             return value
         if type(value) is str and len(value) < 1000:
             return value.removeprefix(self._folder)
         if type(value) is int:
             return [hex(value)]  # Python refuses to write a very long number in decimal.
-        if id(value) in self._inside or len(self._inside) > _DEEPEST or self._values_left < -MOST_VALUES:
+        if id(value) in self._inside or len(self._inside) > _DEEPEST:
             return ...
+        if id(value) in self._known:
+            _, size, digest = self._known[id(value)]
+            self._values += size
+            return digest
+        values_before = self._values
         self._inside.add(id(value))
         try:
-            return self._outline_of_large(value)
+            outline = self._outline_of_large(value)
         except Exception:  # A proxy may raise at any touch.
-            return short_name(type(value))
+            self.has_unread = True
+            outline = short_name(type(value))
         finally:
             self._inside.discard(id(value))
+        if (size := self._values - values_before) > _MANY:
+            outline = _short_hash(outline)
+            self._known[id(value)] = value, size, outline
+        return outline
 
     def _outline_of_large(self, value: Any) -> Any:
         if isinstance(value, Enum):
             return self._outline(type(value)), value.name, self._outline(value.value)
         if isinstance(value, str | bytes | bytearray):
-            return isinstance(value, str), self._hash_of_text(value)
+            data = value.encode("utf-8", "surrogatepass") if isinstance(value, str) else value
+            return isinstance(value, str), (len(value), self._hash(data))
         if (fields := fields_of(value, self._is_own)) is not None:
             return self._outline([type(value), fields])
-        if isinstance(value, dict | MappingProxyType):
-            pairs = (pair for pair in self._sample(value.items(), len(value)) if not is_secret(pair[0]))
+        if isinstance(value, dict | list | tuple) and len(value) > _MANY:
+            with suppress(TypeError, ValueError):  # JSON cannot sort its keys, or it contains itself.
+                return self._hash_of_many(value)
+        if isinstance(value, Mapping) and value is not os.environ:
+            self.is_read_anew |= not isinstance(value, dict | MappingProxyType)
+            pairs = (pair for pair in pairs_of(value) if not self._is_secret(*pair))
             return "dict", sorted(ascii([self._outline(key), self._outline(it)]) for key, it in pairs)
-        if isinstance(value, set | frozenset):  # A sample of a large one would differ from run to run.
-            members = list(value) if len(value) <= MOST_MEMBERS else []
-            return "set", len(value), sorted(ascii(self._outline(member)) for member in members)
-        if isinstance(value, list | tuple | deque):
-            return len(value), [self._outline(member) for member in self._sample(value, len(value))]
+        if isinstance(value, set | frozenset):
+            return "set", len(value), sorted(ascii(self._outline(member)) for member in list(value))
+        if isinstance(value, tuple | MutableSequence):
+            self.is_read_anew |= not isinstance(value, list | tuple | deque)
+            return len(value), [self._outline(member) for member in list(value)]
         if isinstance(value, loaded("numpy", "ndarray")):
             return value.shape, str(value.dtype), self._outline_of_array(value)
         if isinstance(value, (loaded("pandas", "Series"), loaded("pandas", "Index"))):
             return len(value), self._outline_of_column(value)
         if isinstance(value, loaded("pandas", "DataFrame")):
-            rows = value.iloc[:: 1 + value.size // MOST_CELLS]
-            return value.shape, self._outline([rows.index, *self._sample(rows.items(), rows.shape[1])])
+            return value.shape, self._outline([value.index, *value.items()])
         return self._outline_of_other(value)
 
     def _outline_of_other(self, value: Any) -> Any:
@@ -162,49 +202,57 @@ class Digest:
         if isinstance(value, range | slice):
             return repr(value)
         if callable(value):
-            self._follow(value)
+            self.callables.append(value)
+        if not isinstance(value, type) and (
+            shown := libraries.contents_of(value) or libraries.settings_of(value)
+        ):
+            self.is_read_anew = True
+            return short_name(type(value)), self._outline(shown)
+        if callable(value):
             return name_of_callable(value)
         if callable(inner := attributes_of(value).get("func")):  # As in a step of a LangChain chain.
             return self._outline([type(value), inner])
         if not hasattr(type(value), "get_secret_value"):
             with suppress(plain.NotPlain):
                 return plain.fingerprint(value, _CLASSES)
+            self.has_unread = True
         return short_name(type(value))
 
+    def _is_secret(self, key: object, value: object) -> bool:
+        if is_random := is_random_key(key, value) and not is_secret(key):
+            self.is_read_anew = True
+        return is_random or is_secret(key)
+
     def _outline_of_column(self, column: Any) -> Any:
-        sample = getattr(column, "iloc", column)[:: self._step(len(column))]
-        if sample.dtype.kind in ("m", "M"):
-            return self._outline(sample.to_numpy(f"{sample.dtype.kind}8[us]"))  # Timestamps are slow to make.
-        return self._outline(sample.to_numpy())
+        if column.dtype.kind in ("m", "M"):
+            return self._outline(column.to_numpy(f"{column.dtype.kind}8[us]"))  # Timestamps are slow to make.
+        self._values += len(column) if len(column) > _MANY else 0
+        if len(column) > _MANY and getattr(column.dtype, "storage", None) == "pyarrow":
+            return libraries.hash_of_table(column.array.__arrow_array__())
+        return self._outline(column.to_numpy())
 
     def _outline_of_array(self, array: Any) -> Any:
         if array.dtype.hasobject:
-            return self._outline(array.flat[:: self._step(array.size)].tolist())
-        step = 1 if array.nbytes <= self._most_bytes() else self._step(array.size)
-        return self._hash(array.flat[::step].tobytes())
+            return self._outline(array.ravel().tolist())
+        return self._hash(array.ravel().view("u1"))
 
-    def _hash_of_text(self, text: Any) -> tuple[int, str]:
-        sample = text[:: 1 + len(text) // self._most_bytes()]
-        return len(text), self._hash(
-            sample.encode("utf-8", "surrogatepass") if isinstance(text, str) else sample
-        )
+    def _hash_of_many(self, members: Any) -> str:
+        self._values += len(members)
+        encode = json.JSONEncoder(sort_keys=True, default=lambda it: ascii(self._outline(it))).encode
+        if isinstance(members, dict):
+            return self._hash(encode(members).encode())
+        digest = hashlib.sha256()
+        for start in range(0, len(members), _MANY):
+            digest.update(encode(members[start : start + _MANY]).encode())
+        return digest.hexdigest()
 
-    def _hash(self, data: bytes) -> str:
-        self._bytes_left -= len(data)
+    def _hash(self, data: Any) -> str:
+        self.is_read_anew |= len(data) >= _MANY_BYTES
         return hashlib.sha256(data).hexdigest()
 
-    def _most_bytes(self) -> int:
-        return MOST_BYTES if self._bytes_left > 0 else 1000
 
-    def _step(self, size: int) -> int:
-        most = min(MOST_MEMBERS, max(10, self._values_left // 4))
-        step = max(1, -(-size // most))
-        while size and math.gcd(step, size) > 1:  # Or it might meet only one column of an array.
-            step += 1
-        return step
-
-    def _sample(self, members: Iterable[Any], size: int) -> list[Any]:
-        return list(islice(members, 0, None, self._step(size)))
+def _short_hash(outline: object) -> str:
+    return hashlib.blake2s(ascii(outline).encode(), digest_size=12).hexdigest()
 
 
 def _parts_of_hint(value: Any) -> object:

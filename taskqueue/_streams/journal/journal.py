@@ -1,196 +1,209 @@
 """A journal as a stream uses it: items and results go in, and rows never show."""
 
 import os
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from datetime import datetime
-from typing import Any, NamedTuple, Protocol, get_args
-from weakref import WeakValueDictionary
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from ..._support import checks
 from ..._support.log import logger
-from . import plain
-from .changes import IfChanged, Maker, altered_between, stop_error
-from .classes import Classes, UnknownClass
-from .recipe import Recipe, stable_name
+from . import outside, plain
+from .alterations import Alterations, left_after_closing
+from .calls import CallLog, ItemCalls
+from .changes import IfChanged, Maker, choose_maker, listed
+from .classes import Classes
+from .recipe import Recipe, digest_of_item, stable_name
+from .results import PLAIN, Codec, Results, check_codec
 from .schema import Row
-from .store import Store
+from .store import Store, path_of
 from .writer import Writer
 
-_PLAIN = "plain data, a dataclass, a named tuple, a pydantic model, or a value of NumPy or pandas"
 _MISSES_TO_WARN = 100
-_SHARE_FOR_LOOKS = 0.02  # Of the time, for looking at what the run has altered.
 
-_open_journals: "WeakValueDictionary[tuple[int, str], Journal]" = WeakValueDictionary()
+open_journals: "WeakValueDictionary[tuple[int, str], StreamJournal]" = WeakValueDictionary()
+_paths_by_queue: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 
 
-class Codec(Protocol):
-    """Turns results into bytes or text and back, as the modules `pickle` and `json` do."""
+class Identity(NamedTuple):
+    """Attributes:
+    fingerprint: That of an item, or of its id.
+    content: That of the item itself, if it has an id.
+    file: The item, if it is a path.
+    """
 
-    def dumps(self, value: Any, /) -> bytes | str: ...
-
-    def loads(self, data: Any, /) -> Any: ...
+    fingerprint: bytes
+    content: bytes
+    file: Path | None
 
 
 class Entry(NamedTuple):
-    """One copy of an item, and the row of its result if an earlier run stored one."""
+    """One copy of an item. It has a `row` if an earlier run stored its result, and otherwise any `calls`."""
 
-    fingerprint: bytes
+    identity: Identity
     copy: int
     row: Row | None
+    calls: ItemCalls | None
 
 
-class Journal:
+class StreamJournal:
     """Making one only checks the arguments. `open`, `look_up` and `wait_until_closed` block."""
 
     on_failure: Callable[[Exception], None] | None = None  # Hears of each result that could not be kept.
     on_takeover: Callable[[], None] | None = None  # Closes its stream.
     is_awaited = False  # Its stream's consumer is waiting for a result.
+    unmatched = 0  # The stored results that no item has been matched with so far.
+    writer: Writer | None = None
 
     def __init__(
         self,
-        path: object,
+        queue: Any,
         fn: object,
-        id: Callable[[Any], object] | None,
-        codec: Codec | None,
-        if_changed: IfChanged,
-        queue_name: str,
+        path: object,
+        *,
+        id: Callable[[Any], object] | None = None,
+        codec: Codec | None = None,
+        if_changed: IfChanged = "stop",
+        version: object = None,
+        replay: bool = False,
+        keeps_calls: bool = True,
     ) -> None:
-        if not isinstance(path, str | bytes | os.PathLike) or not os.fspath(path):
-            raise TypeError(f"journal must be the path of a file, such as 'results.db', not {path!r}")
         checks.hook("id", id)
-        if codec is not None and not all(callable(getattr(codec, name, None)) for name in ("dumps", "loads")):
-            raise TypeError(f"codec must have dumps and loads, as the module pickle does, not {codec!r}")
+        checks.flag("replay", replay)
+        check_codec(codec)
         if if_changed not in get_args(IfChanged):
             raise ValueError(f'if_changed must be "stop", "keep" or "redo", not {if_changed!r}')
-        self.unmatched = 0  # The stored results that no item has been matched with so far.
-        self.path = os.path.realpath(os.path.expanduser(os.fsdecode(path)))
+        self.path = path_of(path)
+        self._queue = queue
         self._fn = fn
         self._function = stable_name(fn)
-        self._if_changed = if_changed
+        self._if_changed: IfChanged = "redo" if replay else if_changed
         self._id = id
         self._codec = codec
-        self._queue_name = queue_name
-        self._writer: Writer | None = None
+        self._version = version
+        self._replays = replay
+        # A codec may be there to encrypt, and kept calls would hold the same answers in the clear.
+        self._keeps_calls = keeps_calls and (replay or codec is None)
+        self._alterations: Alterations | None = None
         self._is_closed = False
         self._has_reused = False
-        self._is_unchecked = False  # It is of format 1, so nothing is known of what made its results.
+        self._unchecked: list[str] = []  # The parts that an earlier format did not record as this one does.
         self._looked_up = 0
-        self._next_look_at = 0.0
+
+    # Opening and closing
 
     def open(self) -> None:
-        self._recipe = recipe = Recipe(self._fn)
-        self._classes = Classes(recipe.home, recipe.classes)
-        self._read = plain.reader(self._classes)
         self._take_over_from_idle_stream()
-        self._store = Store(self.path, self._choose_maker)
-        self._maker = self._store.maker
-        self.unmatched = self._store.size
-        _open_journals[os.getpid(), self.path] = self
+        self._recipe = recipe = Recipe(self._fn, self._version)
+        self._classes = Classes(recipe.home, recipe.classes)
+        self._results = Results(self.path, self._classes, self._codec)
+        self.store = store = Store(self.path, self._choose_maker, recipe.home)
+        left_after_closing.pop(self.path, None)
+        self.unmatched = 0 if self._replays else store.size
+        open_journals[os.getpid(), self.path] = self
         try:
-            self._writer = Writer(self._store, f"{self._queue_name}-journal", self._fail)
+            writer = Writer(store, f"{self._queue.name}-journal", self._fail)
         except BaseException:
-            self._store.close()
+            store.close()
             raise
+        self._call_log = CallLog(writer.write, self._queue.name, self.path, expects_calls=self._replays)
+        if self._version is None:
+            self._alterations = Alterations(self._fn, recipe, store.maker, writer.write)
+        self.writer = writer
         if self._is_closed:  # Its stream was closed from another thread meanwhile.
-            self._writer.close()
+            writer.close()
+
+        # A job that streams its items in several parts has no reason to find those of an earlier part.
+        paths = _paths_by_queue.setdefault(self._queue, set())
+        self._expects_matches = self.path not in paths
+        paths.add(self.path)
+        if recipe.unread and not self._replays:
+            message = "%r: the journal cannot see inside %s, and so will not notice a change there"
+            logger.info(message, self._queue.name, listed(sorted(recipe.unread)))
 
     def _take_over_from_idle_stream(self) -> None:
-        other = _open_journals.get((os.getpid(), self.path))
+        other = open_journals.get((os.getpid(), self.path))
         if other is not None and not other.is_awaited:
             if close_its_stream := other.on_takeover:
                 close_its_stream()
-            other.wait_until_closed()
+            if other.writer is not None:
+                other.writer.wait_until_closed()
 
-    def _choose_maker(self, makers: list[Maker]) -> Maker:
-        parts = self._recipe.parts
-        altered = frozenset(self._recipe.altered)
-        chosen = next((it for it in makers if not it.changes(parts, altered)), None)
-        if chosen is not None and not chosen.is_only_named:
-            # Its own parts stay, or a column that was written back would count from now on.
-            return chosen._replace(altered=chosen.altered | altered)
-        if chosen is None and makers and self._if_changed == "stop":
-            raise stop_error(self.path, makers[0], parts, makers[0].changes(parts, altered))
-        if chosen is None and makers and self._if_changed == "keep":
-            chosen = makers[0]
-        if chosen is None:
-            return Maker(0, parts, altered.union(*(it.altered for it in makers)) - {""})
-        self._is_unchecked = chosen.is_only_named
-        return Maker(chosen.number, parts, (altered | chosen.altered) - {""})
+    def _choose_maker(self, makers: list[Maker]) -> tuple[Maker, bool]:
+        """Also says whether the function has changed since the last run."""
+        recipe = self._recipe
+        if makers:
+            makers[0].note_left(left_after_closing.get(self.path, ()))
+        maker = choose_maker(self.path, makers, recipe, self._if_changed)
+        for old in makers:
+            if old.is_old and old.number == maker.number:
+                self._unchecked = [name for name in recipe.parts if not old.can_compare(name, recipe)]
+                self._unchecked += ["its settings"] * (len(old.parts) == 1)  # Format 1 had only the name.
+        return maker, bool(makers and makers[0].changes(recipe))
 
-    def note_alterations(self, *, is_last: bool = False) -> None:
-        """What has changed since the run began is the run's doing.
+    def note_alterations(self) -> None:
+        if self._alterations is not None and not self._is_closed:
+            self._alterations.look_now_and_then()
 
-        Call it only while the consumer is in the stream. Once that has left, a change may be the user's.
-        """
-        began = time.monotonic()
-        if self._writer is None or self._is_closed or (began < self._next_look_at and not is_last):
-            return
-        altered = altered_between(self._recipe, Recipe(self._fn))
-        if not altered <= self._maker.altered:
-            self._maker = self._maker._replace(altered=self._maker.altered | altered)
-            self._writer.write(self._maker)
-        self._next_look_at = began + (time.monotonic() - began) / _SHARE_FOR_LOOKS
-
-    def close(self) -> None:
+    def close(self, running: Iterable[Entry], *, may_look: bool, was_idle: bool) -> None:
+        """The file stays open for the replies that the tasks of the `running` entries are waiting for."""
         self._is_closed = True
         self.on_takeover = None
         self.on_failure = None
-        if self._writer is not None:
-            self._writer.close()
+        if self.writer is None:
+            return
+        try:
+            if self._alterations is not None and may_look:
+                self._alterations.note_end(was_idle)
+        finally:
+            callers = [entry.calls for entry in running if entry.calls is not None]
+            self.writer.close(lambda: any(calls.is_running for calls in callers))
+        self._call_log.report()
 
     def wait_until_closed(self) -> None:
-        if self._writer is not None:
-            self._writer.wait_until_closed()
+        """It does not wait for replies that are still to come."""
+        if self.writer is not None and not self.writer.expects_more():
+            self.writer.wait_until_closed()
 
-    def identify(self, item: object) -> bytes:
+    # Items
+
+    def identify(self, item: object) -> Identity:
         try:
-            return plain.fingerprint(item if self._id is None else self._id(item), self._classes)
+            fingerprint = plain.fingerprint(item if self._id is None else self._id(item), self._classes)
         except plain.NotPlain as found:
             source = "the item has" if self._id is None else "id= returned"
             raise TypeError(
                 f"the journal cannot recognise an item for {self._function!r}, as {source} {found}. "
-                f"Pass an id= that returns {_PLAIN}, such as id=lambda row: row.number"
+                f"Pass an id= that returns {PLAIN}, such as id=lambda row: row.number"
             ) from None
+        content = b"" if self._id is None else digest_of_item(item, self._classes)
+        return Identity(fingerprint, content, item if isinstance(item, Path) else None)
 
-    def look_up(self, fingerprint: bytes) -> Entry:
+    def look_up(self, identity: Identity) -> Entry:
         """Call it once for each item, in the order of the input, as it counts the copies."""
-        entry = Entry(fingerprint, *self._store.find(fingerprint))
+        store = self.store
+        fingerprint = identity.fingerprint
+        copy = store.count_copy(fingerprint, identity.content)
+        row = store.find(fingerprint, copy) if self.unmatched else None
         self._looked_up += 1
-        self.unmatched -= entry.row is not None
-        if self._looked_up == _MISSES_TO_WARN and 0 < self.unmatched == self._store.size:
+        self.unmatched -= row is not None
+        if self._looked_up == _MISSES_TO_WARN and 0 < self.unmatched == store.size and self._expects_matches:
             logger.warning(
                 "%r: none of the first %d items is among the %d results in the journal %r, so the items may "
                 "have changed, as a new column changes every row; id= says what to know an item by",
-                *(self._queue_name, _MISSES_TO_WARN, self.unmatched, self.path),
+                *(self._queue.name, _MISSES_TO_WARN, self.unmatched, self.path),
             )
-        return entry
+        if row is not None and identity.file is not None and outside.has_changed(identity.file, row.file):
+            row = None
+        if row is not None or not self._keeps_calls:
+            return Entry(identity, copy, row, None)
+        calls = ItemCalls(self._call_log, fingerprint, copy, *store.find_calls(fingerprint, copy))
+        return Entry(identity, copy, None, calls)
 
     def load(self, row: Row) -> Any:
-        """The result that a row holds."""
-        if row.encoding != "plain" and self._codec is None:
-            raise ValueError(
-                f"the journal {self.path!r} has results from a codec: pass the same codec= again"
-            )
-        try:
-            if row.encoding == "plain" or self._codec is None:
-                value = self._read(row.result)
-            else:
-                is_text = row.encoding == "codec-text"
-                value = self._codec.loads(
-                    row.result.decode("utf-8", "surrogatepass") if is_text else row.result
-                )
-        except UnknownClass as missing:
-            raise ValueError(
-                f"a result in the journal {self.path!r} needs {missing}, which the program has not imported. "
-                'Import it before the stream starts, or pass if_changed="redo" if it has changed'
-            ) from None
-        except Exception as error:
-            raise ValueError(
-                f"a result in the journal {self.path!r} cannot be read back ({type(error).__name__}): "
-                "use the codec= and the classes that wrote it, or move the journal away to start afresh"
-            ) from error
+        value = self._results.decode(row)
         if not self._has_reused:
             self._has_reused = True
             self._log_reuse()
@@ -198,46 +211,49 @@ class Journal:
 
     def _log_reuse(self) -> None:
         message = "%r: reusing results of %r from the journal %r, begun %s"
-        details = (self._queue_name, self._function, self.path, _local_time(self._store.created))
-        if self._is_unchecked:
-            logger.warning(f"{message}; delete it if the function or its settings have changed", *details)
+        details = (self._queue.name, self._function, self.path, _local_time(self.store.created))
+        if self._unchecked:
+            advice = "an earlier release did not record %s, so delete it if the function has changed there"
+            logger.warning(f"{message}; {advice}", *details, listed(self._unchecked))
         else:
             logger.info(message, *details)
 
+    # Tasks that end
+
     def save(self, entry: Entry, value: object) -> Future[None] | None:
         """Encodes the value at once. Any future is done when it is in the file, or is known not to be."""
-        assert self._writer is not None
+        assert self.writer is not None
+        if self._alterations is not None:
+            self._alterations.note_written_files()
+        if entry.calls is not None:
+            entry.calls.note_end(has_succeeded=True, has_rejected=False)
+        if self._replays:
+            self._wake_closing_writer()
+            return entry.calls.last_write if entry.calls else None
+        fingerprint, _, file = entry.identity
         try:
-            row = Row(entry.fingerprint, entry.copy, *self._encode(value))
+            encoding, result = self._results.encode(value, self._function)
         except Exception as error:
             self._fail(error)
             return None
-        return self._writer.write(row)
+        state = "" if file is None else outside.state_of(file)
+        return self.writer.write(Row(fingerprint, entry.copy, encoding, result, state))
+
+    def note_no_result(self, calls: ItemCalls | None, has_rejected: bool, is_thread: bool) -> None:
+        """A task has ended in another way. It `has_rejected` its answers if it failed by its own doing."""
+        if self._is_closed and is_thread and self._alterations is not None:
+            self._alterations.note_late_task(self.path)
+        if calls is not None:
+            calls.note_end(has_succeeded=False, has_rejected=has_rejected)
+        self._wake_closing_writer()
+
+    def _wake_closing_writer(self) -> None:
+        if self._is_closed and self.writer is not None:
+            self.writer.wake()
 
     def _fail(self, error: Exception) -> None:
         if on_failure := self.on_failure:
             on_failure(error)
-
-    def _encode(self, value: object) -> tuple[str, bytes]:
-        refusal = f"the journal cannot keep a result of {self._function!r}"
-        if self._codec is None:
-            try:
-                return "plain", plain.dumps(value, self._classes)
-            except plain.NotPlain as found:
-                raise TypeError(
-                    f"{refusal}, as it has {found}. Either return {_PLAIN}, "
-                    "or pass a codec= with dumps and loads, such as codec=pickle"
-                ) from None
-        try:
-            data = self._codec.dumps(value)
-        except Exception as error:
-            advice = "return something that it can encode, or pass another codec="
-            raise TypeError(f"{refusal}, as codec.dumps raised {type(error).__name__}: {advice}") from error
-        if isinstance(data, str):
-            return "codec-text", data.encode("utf-8", "surrogatepass")
-        if isinstance(data, bytes | bytearray | memoryview):
-            return "codec-bytes", bytes(data)
-        raise TypeError(f"{refusal}: codec.dumps must return bytes or text, not {type(data).__qualname__}")
 
 
 def _local_time(stamp: str) -> str:

@@ -9,7 +9,7 @@ import sys
 from collections import namedtuple
 from collections.abc import Callable
 from enum import Enum
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from types import GenericAlias
 from typing import Any, TypeVar
 from uuid import UUID
@@ -35,7 +35,8 @@ def take_apart(value: Any, classes: Classes, is_identity: bool) -> tuple[str, An
         fields = {
             it.name: getattr(value, it.name) for it in dataclasses.fields(kind) if hasattr(value, it.name)
         }
-        return "$dataclass", [classes.name_of(kind), fields]
+        others = {} if is_identity else _other_attributes(value, fields)
+        return "$dataclass", [classes.name_of(kind), fields, *([others] if others else [])]
     if _is_secret(kind):
         return "$secret", [classes.name_of(kind), value.get_secret_value()]
     if _is_url(kind):
@@ -53,6 +54,17 @@ def put_together(tag: str, content: Any, classes: Classes) -> Any:
     if tag == "$path":
         return (_PATHS | {"Path": pathlib.Path})[content[0]](content[1])
     return UUID(content) if tag == "$uuid" else tables.put_together(tag, content)
+
+
+def _other_attributes(instance: object, fields: dict[str, Any]) -> dict[str, Any]:
+    """Those that a `__post_init__` has set, for example. A cached property makes its own again."""
+    return {
+        name: value
+        for name, value in getattr(instance, "__dict__", {}).items()
+        if name not in fields
+        and not name.endswith("__")
+        and not isinstance(getattr(type(instance), name, None), cached_property)
+    }
 
 
 def _is_named_tuple(kind: type) -> bool:
@@ -131,13 +143,17 @@ def _with_arguments(classes: Classes, origin: Any, own_name: str, arguments: lis
         return origin
 
 
-def _dataclass(classes: Classes, name: str, fields: dict[str, Any]) -> Any:
+def _dataclass(
+    classes: Classes, name: str, fields: dict[str, Any], others: dict[str, Any] | None = None
+) -> Any:
     kind = classes.find(name, dataclasses.is_dataclass)
     if not fields.keys() <= {field.name for field in dataclasses.fields(kind)}:
         raise UnknownClass(f"{kind.__name__} with the fields that it had")
     instance = object.__new__(kind)
     for field, value in fields.items():
         object.__setattr__(instance, field, value)
+    if others:
+        vars(instance).update(others)
     return instance
 
 

@@ -32,6 +32,10 @@ class OwnCode:
         place = about.get("__file__") or next(iter(about.get("__path__", ())), None)
         if place is None:
             return package not in sys.stdlib_module_names and package not in sys.modules
+        return self.has_place(package, place)
+
+    def has_place(self, package: str, place: str) -> bool:
+        """`place` is the file or the folder of a module of that package."""
         if "site-packages" in place or "dist-packages" in place:
             return package == self._package
         return package != "taskqueue" and not os.path.realpath(place).startswith(_STANDARD_LIBRARY)

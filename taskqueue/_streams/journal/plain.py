@@ -67,6 +67,8 @@ def _to_json(value: Any, depth: int, is_sorted: bool, classes: Classes) -> Any:
         return {"$dict": sorted(pairs, key=_write) if is_sorted else pairs}
     if kind not in (list, tuple, set, frozenset):
         parts = objects.take_apart(value, classes, is_identity=is_sorted)
+        if parts is None and isinstance(value, str) and not is_sorted:
+            return str.__str__(value)  # LangChain's parser gives a subclass. A result may come back as text.
         if parts is None:
             raise NotPlain(f"an object of type {kind.__qualname__}")
         return {parts[0]: _to_json(parts[1], depth, is_sorted, classes)}

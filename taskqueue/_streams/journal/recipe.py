@@ -4,27 +4,33 @@ A *recipe* has a digest for each such part, under a name that an error can show.
 """
 
 import inspect
+import os
 import re
 import sys
+import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial, partialmethod
-from pathlib import Path
-from types import FunctionType, MethodType, ModuleType
+from importlib.util import resolve_name
+from pathlib import Path, PurePath
+from types import FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
-from . import declarations, source
-from .classes import loaded, short_name
-from .digest import Digest, attributes_of, fields_of, is_secret, name_of_callable
+from . import declarations, outside, plain, source
+from .classes import Classes, loaded, short_name
+from .digest import Digest, attributes_of, fields_of, is_random_key, is_secret, name_of_callable, pairs_of
 from .own_code import OwnCode
 
 NAME = "its name"
+VERSION = "its version"
+FILE = "the file "  # The name of a file's part begins with this.
 # Beyond these, a value is one part, and is not split into its entries.
 _MOST_ENTRIES = 100
 _MOST_PARTS = 2000
 _DEEPEST = 4
+_LONGEST_PATH = 500
 _KEY = re.compile(r"[\w-]{1,40}")  # Any other may be the user's data, and must not be stored.
 _MISSING: Any = object()
 
@@ -38,33 +44,68 @@ def stable_name(fn: object) -> str:
     return name_of_callable(fn)
 
 
+def digest_of_item(item: object, classes: Classes) -> bytes:
+    """It tells items apart even if they are no plain data, as far as they can be read."""
+    try:
+        return plain.fingerprint(item, classes)
+    except plain.NotPlain:
+        return Digest(OwnCode(None).has, Path()).of(item).encode()
+
+
 class Recipe:
-    """Making one calls none of the functions that it reads, and never raises.
+    """Making one calls none of the functions that it reads. It raises only for a `version` that will not do.
 
     Attributes:
         parts: The digests, by name.
-        altered: The names of what the code itself assigns to or adds to.
         texts: The names of the parts that are text, as a prompt or a model is.
+        unread: The names of the parts that hold an object whose inside is unknown.
+        read_anew: The names of the parts that format 2 did not read in this way.
+        files: For each part that is a file, its path and its stamp.
         classes: The user's classes that were met.
         home: The module of the function.
+        seconds: How long it took to make.
     """
 
-    def __init__(self, fn: Any) -> None:
+    def __init__(self, fn: Any, version: object = None) -> None:
+        began = time.monotonic()
         self.parts: dict[str, str] = {NAME: stable_name(fn)}
-        self.altered: set[str] = set()
         self.texts: set[str] = set()
+        self.unread: set[str] = set()
+        self.read_anew: set[str] = set()
+        self.files: dict[str, tuple[Path, outside.Stamp]] = {}
         self.classes: list[type] = []
         root = _innermost(fn)
         self.home = str(getattr(root, "__module__", None))
         # A client's method is no reason to read its library.
-        self._is_own = OwnCode(self.home.partition(".")[0] if type(root) is FunctionType else None).has
+        self._own_code = OwnCode(self.home.partition(".")[0] if type(root) is FunctionType else None)
+        self._is_own = self._own_code.has
         self._folder = Path(getattr(sys.modules.get(self.home), "__file__", None) or ".").absolute().parent
+        self._assigned: set[str] = set()
+        self._paths: dict[str, str] = {}  # Text that may name a file, by the name that its part would have.
         self._seen: dict[tuple[object, ...], object] = {}
         self._steps: deque[Callable[[], None]] = deque()
-        self._follow("self", fn)
+        if version is None:
+            self._follow("self", fn)
+        else:
+            self._add_version(version)
         while self._steps:
             with suppress(Exception):  # A proxy may raise at any touch. That must hide no other part.
                 self._steps.popleft()()
+        self._add_files()
+        self._seen.clear()
+        self.seconds = time.monotonic() - began
+
+    def may_assign(self, name: str) -> bool:
+        """Whether any of the code assigns to a variable or an attribute that is called as this part is."""
+        return _last_word(name) in self._assigned
+
+    def _add_version(self, version: object) -> None:
+        try:
+            self.parts[VERSION] = plain.fingerprint(version, Classes(self.home)).hex()
+        except plain.NotPlain as found:
+            raise TypeError(
+                f"version must be plain data, such as a number or a text, but has {found}"
+            ) from None
 
     def _later(self, step: Callable[..., None], *arguments: object) -> None:
         self._steps.append(partial(step, *arguments))
@@ -76,9 +117,18 @@ class Recipe:
         return is_new
 
     def _put(self, name: str, value: object) -> None:
-        digest = Digest(self._is_own, partial(self._follow, name), self._folder).of(value)
+        reader = Digest(self._is_own, self._folder)
+        digest = reader.of(value)
+        for fn in reader.callables:
+            self._follow(name, fn)
+        if reader.is_read_anew:
+            self.read_anew.add(name)
+        if reader.has_unread:
+            self.unread.add(name)
         if isinstance(value, str) and value:
             self.texts.add(name)
+        if isinstance(value, str | PurePath):
+            self._paths[f"{FILE}in {name}"] = str(value)
         known = self.parts.get(name, digest)  # Two modules may use one name.
         self.parts[name] = "+".join(sorted({*known.split("+"), digest}))
 
@@ -141,9 +191,23 @@ class Recipe:
                 self._later(self._add_inherited, name, fn, owner, attributes[0])
             elif first in variables and not is_secret(first):
                 self._later(self._add_chain, *variables[first], attributes)
-        for first, *steps in reading.altered:
-            if first in variables:
-                self._later(self._note_altered, *variables[first], steps)
+            for bound, (module, member) in reading.imports.items():
+                if [first, *attributes][: bound.count(".") + 1] == bound.split("."):
+                    self._later(self._add_import, fn, module, member, attributes[bound.count(".") :])
+        self._assigned |= source.operands_of(fn.__code__, "STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
+        literals = [it for it in source.operands_of(fn.__code__, "LOAD_CONST") if type(it) is str]
+        self._paths |= {f"{FILE}{text!r}": text for text in literals}
+        if any("environ" in chain or "getenv" in chain for chain in reading.chains):
+            for text in filter(os.environ.__contains__, filter(str.isidentifier, literals)):
+                self._add_data(f"the environment's {text}", os.environ[text])
+
+    def _add_import(self, fn: FunctionType, module: str, member: str | None, attributes: list[str]) -> None:
+        module = resolve_name(module, fn.__globals__.get("__package__"))
+        found = outside.own_module(module, self._own_code)
+        if found is not None and member is not None and not hasattr(found, member):
+            outside.own_module(f"{module}.{member}", self._own_code)
+        if found is not None:
+            self._add_chain(module, found, [member, *attributes] if member else attributes)
 
     def _add_inherited(self, name: str, fn: FunctionType, owner: object, attribute: str) -> None:
         bases = (owner if isinstance(owner, type) else type(owner)).__mro__
@@ -177,11 +241,19 @@ class Recipe:
         elif isinstance(value, type):
             self._add_class_member(name, value, attribute, rest)
         elif (fields := fields_of(value, self._is_own)) is None:
-            self._add_data(name, value)
+            self._add_entry_or_whole(name, value, attribute, rest)
         elif attribute in fields:
             self._add_chain(f"{name}.{attribute}", fields[attribute], rest)
         else:
             self._add_member(name, value, attribute, rest)
+
+    def _add_entry_or_whole(self, name: str, value: Any, attribute: str, rest: list[str]) -> None:
+        """A library's configuration may give its entries as attributes."""
+        is_entry = _is_library_mapping(value) and not hasattr(type(value), attribute) and attribute in value
+        if is_entry:
+            self._add_chain(f"{name}.{attribute}", value[attribute], rest)
+        else:
+            self._add_data(name, value)
 
     def _add_class_member(self, name: str, kind: type, attribute: str, rest: list[str]) -> None:
         """A class may be only a place for settings, of which one is used."""
@@ -205,10 +277,15 @@ class Recipe:
 
     def _add_data(self, name: str, value: Any, depth: int = 0) -> None:
         """A record's fields are parts of their own, so that the run may alter one and not the others."""
-        if value is _MISSING or is_secret(re.split(r"[.\[]", name)[-1].strip("']")):
+        if value is _MISSING or value is os.environ or is_secret(_last_word(name)):
             return
         if not self._is_new(name, value):
             return
+        if is_random_key(_last_word(name), value):
+            self.read_anew.add(name)
+            value = None
+        if _is_library_mapping(value) and fields_of(value, self._is_own) is None:
+            self.read_anew.add(name)
         may_split = depth < _DEEPEST and len(self.parts) + len(self._steps) < _MOST_PARTS
         entries = self._entries_of(value) if may_split else None
         if entries is None:
@@ -225,21 +302,39 @@ class Recipe:
             if value.shape[1] > _MOST_ENTRIES or not value.columns.is_unique:
                 return None
             return {".index": value.index} | {f" column {name!r}": column for name, column in value.items()}
-        if not isinstance(value, dict) or len(value) > _MOST_ENTRIES:
+        if not (isinstance(value, dict) or _is_library_mapping(value)) or len(value) > _MOST_ENTRIES:
             return None
-        pairs = list(value.items())
+        pairs = pairs_of(value)
         if all(isinstance(key, str) and _KEY.fullmatch(key) for key, _ in pairs):
             return {f"[{key!r}]": entry for key, entry in pairs}
         return None
 
-    def _note_altered(self, name: str, value: Any, steps: list[str]) -> None:
-        for step in steps:
-            if step != source.COLLECTS:
-                name += step if step.startswith("[") else f".{step}"
-                value = inspect.getattr_static(value, step, None)
-            elif not isinstance(value, list | set | deque):
-                return  # A method's name proves nothing unless it is a collection's.
-        self.altered.add(name)
+    # Files
+
+    def _add_files(self) -> None:
+        """A name counts from the working folder, the program's own, or any that the function names."""
+        texts = {name: text for name, text in self._paths.items() if 0 < len(text) < _LONGEST_PATH}
+        named = (text for text in texts.values() if os.path.isdir(text) and text.strip("/."))
+        folders = [Path(), self._folder, *map(Path, sorted(named))]
+        for name, text in texts.items():
+            for path in (folder / text for folder in folders):
+                stamp = outside.stamp_of(path)
+                if (
+                    stamp is not None
+                    and stamp[0] < outside.MOST_BYTES
+                    and (content := outside.content_of(path))
+                ):
+                    self.parts[name] = content
+                    self.files[name] = path.absolute(), stamp
+                    break
+
+
+def _last_word(name: str) -> str:
+    return re.split(r"[.\[ ]", name)[-1].strip("']")
+
+
+def _is_library_mapping(value: object) -> bool:
+    return isinstance(value, Mapping) and not isinstance(value, dict | MappingProxyType)
 
 
 def _innermost(fn: Any) -> Any:
@@ -276,7 +371,8 @@ def _cells_of(fn: FunctionType) -> dict[str, Any]:
 
 def _variables_of(fn: FunctionType) -> Variables:
     code = fn.__code__
-    outer = {name: fn.__globals__.get(name, _MISSING) for name in source.globals_of(code)} | _cells_of(fn)
+    names = source.operands_of(code, "_GLOBAL", "LOAD_NAME")
+    outer = {name: fn.__globals__.get(name, _MISSING) for name in names} | _cells_of(fn)
     defaults = dict(zip(reversed(_parameters_of(fn)), reversed(fn.__defaults__ or ()), strict=False))
     defaults |= fn.__kwdefaults__ or {}
     # `__file__` and `__name__` change when the file is moved.

@@ -6,11 +6,12 @@ import zlib
 from datetime import datetime, timezone
 from typing import NamedTuple
 
+from ..._values.kept_calls import KeptReply
 from .changes import Maker
 from .recipe import NAME
 
 APPLICATION_ID = int.from_bytes(b"tskq", "big")
-VERSION = 2
+VERSION = 3
 
 _ABOUT = "CREATE TABLE about (name TEXT PRIMARY KEY, value TEXT NOT NULL)"
 _MAKERS = (
@@ -21,6 +22,15 @@ _RESULTS = (
     "CREATE TABLE results (maker INTEGER NOT NULL, item BLOB NOT NULL, copy INTEGER NOT NULL,"
     " encoding TEXT NOT NULL, result BLOB NOT NULL, checksum INTEGER NOT NULL,"
     " PRIMARY KEY (maker, item, copy))"
+)
+_FROM_2_TO_3 = (
+    "ALTER TABLE results ADD COLUMN file TEXT NOT NULL DEFAULT ''",
+    "CREATE TABLE calls (item BLOB NOT NULL, copy INTEGER NOT NULL, request BLOB NOT NULL,"
+    " number INTEGER NOT NULL, serial BLOB NOT NULL, headers TEXT NOT NULL, body BLOB NOT NULL,"
+    " checksum INTEGER NOT NULL, PRIMARY KEY (item, copy, request, number))",
+    "CREATE TABLE failures (item BLOB NOT NULL, copy INTEGER NOT NULL, times INTEGER NOT NULL,"
+    " rejected BLOB NOT NULL, PRIMARY KEY (item, copy))",
+    "PRAGMA user_version = 3",
 )
 _DAMAGED = -1  # No checksum has this value.
 
@@ -34,39 +44,76 @@ class Row(NamedTuple):
     copy: int
     encoding: str
     result: bytes
+    file: str = ""  # If the item is a path: the state in which its task left that file.
 
     def checksum(self, maker: int) -> int:
         """It covers the key, so a damaged index cannot pass one item's result off as another's."""
-        return zlib.crc32(
-            self.result, zlib.crc32(f"{maker} {self.item.hex()} {self.copy} {self.encoding} ".encode())
-        )
+        key = f"{maker} {self.item.hex()} {self.copy} {self.encoding} {self.file}"
+        return zlib.crc32(self.result, zlib.crc32(key.encode()))
+
+
+class Call(NamedTuple):
+    item: bytes
+    copy: int
+    request: bytes
+    number: int  # Which of the task's equal requests it answered.
+    serial: bytes  # Tells it from a reply that has replaced it.
+    headers: str
+    body: bytes
+
+    @classmethod
+    def of(
+        cls, item: bytes, copy: int, request: bytes, number: int, serial: bytes, reply: KeptReply
+    ) -> "Call":
+        return cls(item, copy, request, number, serial, json.dumps(reply.headers), reply.body)
+
+    def reply(self) -> KeptReply:
+        return KeptReply(json.loads(self.headers), self.body)
+
+    def checksum(self) -> int:
+        key = f"{self.item.hex()} {self.copy} {self.request.hex()} {self.number} {self.serial.hex()} "
+        return zlib.crc32(self.body, zlib.crc32((key + self.headers).encode()))
+
+
+class Failures(NamedTuple):
+    """How often an item's task has failed since its function last changed, and the serials it rejected."""
+
+    item: bytes
+    copy: int
+    times: int
+    rejected: bytes
 
 
 def set_up(db: sqlite3.Connection) -> None:
     db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-    db.execute(f"PRAGMA user_version = {VERSION}")
-    for table in (_ABOUT, _MAKERS, _RESULTS):
-        db.execute(table)
+    for statement in (_ABOUT, _MAKERS, _RESULTS, *_FROM_2_TO_3):
+        db.execute(statement)
     now = datetime.now(timezone.utc).isoformat(timespec="seconds")
     db.execute("INSERT INTO about VALUES ('created', ?)", (now,))
 
 
 def read_makers(db: sqlite3.Connection, version: int) -> list[Maker]:
-    """Those that have results, the last to be used first."""
+    """The last to be used comes first."""
     if version == 1:
         names = db.execute("SELECT value FROM about WHERE name = 'function'").fetchall()
         if not names:
             raise Damaged
-        return [Maker(1, {NAME: names[0][0]}, frozenset([""]))]
+        return [Maker(1, {NAME: names[0][0]}, is_old=True, has_results=True)]
     makers = []
     for number, recipe, checksum in db.execute(
         "SELECT maker, recipe, checksum FROM makers ORDER BY used DESC"
     ):
         if _checksum_of(number, recipe) != checksum:
             raise Damaged
-        parts, altered = json.loads(recipe)
-        if db.execute("SELECT 1 FROM results WHERE maker = ? LIMIT 1", (number,)).fetchall():
-            makers.append(Maker(number, parts, frozenset(altered)))
+        fields = json.loads(recipe)
+        if isinstance(fields, list):
+            maker = Maker(number, fields[0], ignored=set(fields[1]) - {""}, is_old=True)
+        else:
+            maker = Maker(number, fields["parts"], fields["left"], set(fields["written"]))
+        maker.has_results = bool(
+            db.execute("SELECT 1 FROM results WHERE maker = ? LIMIT 1", (number,)).fetchall()
+        )
+        makers.append(maker)
     return makers
 
 
@@ -76,7 +123,9 @@ def unused_number(db: sqlite3.Connection) -> int:
 
 
 def write_maker(db: sqlite3.Connection, maker: Maker) -> None:
-    recipe = json.dumps([maker.parts, sorted(maker.altered)])
+    ignored = sorted(maker.ignored)
+    fields = {"parts": maker.parts, "left": maker.left, "written": ignored}
+    recipe = json.dumps([maker.parts, ignored] if maker.is_old else fields)
     db.execute(
         "INSERT OR REPLACE INTO makers VALUES (?, (SELECT coalesce(max(used), 0) + 1 FROM makers), ?, ?)",
         (maker.number, recipe, _checksum_of(maker.number, recipe)),
@@ -87,8 +136,15 @@ def _checksum_of(number: object, recipe: object) -> int:
     return zlib.crc32(f"{number} {recipe}".encode())
 
 
-def migrate_from_1(db: sqlite3.Connection) -> None:
+def migrate(db: sqlite3.Connection, version: int) -> None:
     """It is part of the caller's transaction, so a kill leaves the old format whole."""
+    if version == 1:
+        _migrate_from_1_to_2(db)
+    for statement in _FROM_2_TO_3 if version < 3 else ():
+        db.execute(statement)
+
+
+def _migrate_from_1_to_2(db: sqlite3.Connection) -> None:
     (maker,) = read_makers(db, 1)
     db.create_function("checksum_2", 5, _new_checksum)
     db.execute("ALTER TABLE results RENAME TO results_1")
@@ -101,7 +157,6 @@ def migrate_from_1(db: sqlite3.Connection) -> None:
     db.execute("DROP TABLE results_1")
     db.execute("DELETE FROM about WHERE name = 'function'")
     write_maker(db, maker)
-    db.execute(f"PRAGMA user_version = {VERSION}")
 
 
 def _new_checksum(item: bytes, copy: int, encoding: str, result: bytes, old: int) -> int:

@@ -16,13 +16,11 @@ from typing import Any
 
 Chain = tuple[str, ...]  # A name, and the attributes that follow it.
 SUPER = "super()"  # It stands for a name.
-COLLECTS = "()"  # It ends a chain whose last attribute was a method such as `append`.
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 # These differ between versions of Python, or say nothing about what the code does.
 _IGNORED_FIELDS = {"annotation", "ctx", "kind", "returns", "type_comment"}
 _MANGLED = re.compile(r"_[^_]\w*?(__\w+)")
-_COLLECTING = {"add", "append", "appendleft", "discard", "extend", "insert", "pop", "popleft", "remove"}
 
 
 @dataclass
@@ -32,12 +30,12 @@ class Reading:
     Attributes:
         text: It differs if the code does.
         chains: What it reads.
-        altered: What it assigns to, or adds to.
+        imports: For each name that an `import` inside it binds: the module, and any attribute of that.
     """
 
     text: str
     chains: set[Chain] = field(default_factory=set)
-    altered: set[Chain] = field(default_factory=set)
+    imports: dict[str, tuple[str, str | None]] = field(default_factory=dict)
 
 
 def read(function: Any) -> Reading:
@@ -46,9 +44,10 @@ def read(function: Any) -> Reading:
 
 
 @lru_cache(maxsize=1024)
-def globals_of(code: CodeType) -> frozenset[str]:
+def operands_of(code: CodeType, *endings: str) -> frozenset[Any]:
+    """Those of the instructions whose names have one of these endings, also in the functions inside it."""
     steps = (step for inner in _codes_in(code) for step in dis.get_instructions(inner))
-    return frozenset(step.argval for step in steps if step.opname.endswith(("_GLOBAL", "LOAD_NAME")))
+    return frozenset(step.argval for step in steps if step.opname.endswith(endings))
 
 
 @lru_cache(maxsize=1024)
@@ -56,7 +55,7 @@ def _read(code: CodeType, text: str) -> Reading:
     with suppress(SyntaxError, ValueError, RecursionError):
         if node := _source_of(code, text):
             return _read_source(node, code)
-    return Reading(repr(_compiled(code)), set(_compiled_chains(code)))
+    return Reading(repr(compiled(code)), set(_compiled_chains(code)))
 
 
 def _read_source(node: Any, code: CodeType) -> Reading:
@@ -64,14 +63,10 @@ def _read_source(node: Any, code: CodeType) -> Reading:
     reading = Reading(repr(_shape([type(node).__name__, node.args, node.body])))
     for statement in node.body if isinstance(node.body, list) else [node.body]:
         _note_chains(statement, reading)
-    # Any other name that it assigns to is a local one.
-    outer = {name for it in ast.walk(node) if isinstance(it, ast.Global | ast.Nonlocal) for name in it.names}
-    reading.altered = {chain for chain in reading.altered if len(chain) > 1 or chain[0] in outer}
     # Inside a class, Python stores `self.__prompt` under a longer name.
     names = (name for inner in _codes_in(code) for name in inner.co_names)
     stored = {match[1]: match[0] for name in names if (match := _MANGLED.fullmatch(name))}
     reading.chains = {tuple(stored.get(name, name) for name in chain) for chain in reading.chains}
-    reading.altered = {tuple(stored.get(name, name) for name in chain) for chain in reading.altered}
     return reading
 
 
@@ -83,7 +78,7 @@ def _source_of(code: CodeType, text: str) -> ast.AST | None:
         return None
     for is_cell in (False, True):
         namesakes = (it for it in _compile(text, flags, is_cell) if it.co_firstlineno == code.co_firstlineno)
-        if _compiled(code) in map(_compiled, namesakes):
+        if compiled(code) in map(compiled, namesakes):
             return nodes[0]
     return None
 
@@ -152,17 +147,15 @@ def _chain_of(node: ast.AST) -> Chain | None:
 
 def _note_chains(node: ast.AST, reading: Reading) -> None:
     chain = _chain_of(node)
-    is_target = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
     if chain is not None:
-        (reading.altered if is_target else reading.chains).add(chain)
+        if not isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
+            reading.chains.add(chain)
         return
-    if isinstance(node, ast.Subscript) and is_target and (table := _chain_of(node.value)):
-        # One entry that is set by name leaves the others to be compared.
-        reading.altered.add(
-            (*table, f"[{node.slice.value!r}]") if isinstance(node.slice, ast.Constant) else table
-        )
-    if isinstance(node, ast.Call) and (called := _chain_of(node.func)) and called[-1] in _COLLECTING:
-        reading.altered.add((*called[:-1], COLLECTS))
+    if isinstance(node, ast.Import):
+        reading.imports |= {it.asname or it.name: (it.name, None) for it in node.names}
+    elif isinstance(node, ast.ImportFrom):
+        module = "." * node.level + (node.module or "")
+        reading.imports |= {it.asname or it.name: (module, it.name) for it in node.names}
     for child in ast.iter_child_nodes(node):
         _note_chains(child, reading)
 
@@ -170,9 +163,9 @@ def _note_chains(node: ast.AST, reading: Reading) -> None:
 # With no source
 
 
-def _compiled(constant: object) -> object:
+def compiled(constant: object) -> object:
     if isinstance(constant, CodeType):
-        return constant.co_code, constant.co_names, [_compiled(member) for member in constant.co_consts]
+        return constant.co_code, constant.co_names, [compiled(member) for member in constant.co_consts]
     return sorted(map(repr, constant)) if isinstance(constant, frozenset) else repr(constant)
 
 

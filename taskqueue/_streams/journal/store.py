@@ -5,8 +5,8 @@ import os
 import sqlite3
 import sysconfig
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,25 @@ from ..._support.compat import holding
 from . import schema
 from .changes import Maker
 from .copies import Copies
-from .schema import APPLICATION_ID, VERSION, Damaged, Row
+from .schema import APPLICATION_ID, VERSION, Call, Damaged, Failures, Row
 
-ROWS_PER_WRITE = 128  # Old releases of SQLite take at most 999 parameters in a statement.
+ROWS_PER_WRITE = 120  # Old releases of SQLite take at most 999 parameters in a statement.
 _LOCK_PATIENCE = 1.0  # A process that was just killed, or a stream just left, may still be letting go.
 # A connection keeps the file locked until its last statement is freed. Free-threaded Python may leave that
 # to the thread that made the statement, which can be idle for good.
 _CACHED_STATEMENTS = 0 if sysconfig.get_config_var("Py_GIL_DISABLED") else 128
-_FIND = "SELECT encoding, result, checksum FROM results WHERE maker = ? AND item = ? AND copy = ?"
+_FIND = "SELECT encoding, result, file, checksum FROM results WHERE maker = ? AND item = ? AND copy = ?"
+_CALL_TYPES = (bytes, int, bytes, int, bytes, str, bytes)
+
+Change = Row | Call | Failures | Maker
+# It is given the file's makers. It gives the one to use, and whether that is another function than last time.
+Choose = Callable[[list[Maker]], tuple[Maker, bool]]
+
+
+def path_of(given: object) -> str:
+    if not isinstance(given, str | bytes | os.PathLike) or not os.fspath(given):
+        raise TypeError(f"journal must be the path of a file, such as 'results.db', not {given!r}")
+    return os.path.realpath(os.path.expanduser(os.fsdecode(given)))
 
 
 class Store:
@@ -31,61 +42,98 @@ class Store:
     Its methods raise `ValueError` for a file that will never do, and `OSError` for trouble that may pass.
     """
 
-    def __init__(self, path: str, choose: Callable[[list[Maker]], Maker]) -> None:
-        """`choose` is given the makers that have results. It may raise, and numbers a new one 0."""
+    def __init__(self, path: str, choose: Choose | None = None, home: str | None = None) -> None:
+        """Args:
+        choose: For a stream. It may raise. Without it, the maker is the latest one that has results.
+        home: The module of the stream's function.
+        """
         self._path = path
         self._choose = choose
         self._lock = threading.RLock()
         self._prepare_file()
-        try:
+        with self._explaining():
             # A crash leaves SQLite's log beside the file. If the file was then deleted, SQLite drops the log.
             was_left_open = os.path.exists(path + "-wal") and os.path.getsize(path) > 0
             if was_left_open:
                 self._check_without_writing()
             self._db = self._connect("rw")
             try:
-                self._take_over(was_left_open)
+                self._take_over(was_left_open, home)
             except BaseException:
                 self._db.close()
                 raise
-        except (sqlite3.Error, Damaged, UnicodeDecodeError) as error:
-            raise self._explain(error) from error
 
-    def find(self, item: bytes) -> tuple[int, Row | None]:
-        """Count one more copy of the item. Returns that copy's number, and its row if it has one."""
-        try:
-            copy = self._copies.count(item)
-            found = self._query(_FIND, (self.maker.number, item, copy)) if self.size else None
-        except sqlite3.Error as error:
-            raise self._explain(error) from error
-        if not found:
-            return copy, None
-        encoding, result, checksum = found[0]
-        row = Row(item, copy, encoding, result)
-        if type(result) is not bytes or row.checksum(self.maker.number) != checksum:
-            raise self._damaged()
-        return copy, row
+    def count(self) -> int:
+        return int(self._query("SELECT count(*) FROM results WHERE maker = ?", (self.maker.number,))[0][0])
 
-    def write(self, rows: Sequence[Row | Maker]) -> None:
-        """Once this returns, the rows outlive the process. One statement, as each must win back the GIL."""
+    def count_copy(self, item: bytes, content: bytes) -> int:
+        """Which copy of the item this is, from 1. All its copies must have the same `content`."""
+        return self._copies.count(item, content)
+
+    def find(self, item: bytes, copy: int) -> Row | None:
+        for *fields, checksum in self._query(_FIND, (self.maker.number, item, copy)):
+            row = Row(item, copy, *fields)
+            if type(row.result) is not bytes or row.checksum(self.maker.number) != checksum:
+                raise self._damaged()
+            return row
+        return None
+
+    def find_calls(self, item: bytes, copy: int) -> tuple[list[Call], Failures | None]:
+        """A call that is damaged is left out, and so is sent again."""
+        calls = []
+        key = item, copy
+        rows = self._query("SELECT * FROM calls WHERE item = ? AND copy = ?", key) if self._has_calls else ()
+        for *fields, checksum in rows:
+            call = Call(*fields)
+            if tuple(map(type, call)) == _CALL_TYPES and call[:2] == key and call.checksum() == checksum:
+                calls.append(call)
+        for fields in self._query("SELECT * FROM failures WHERE item = ? AND copy = ?", key) if calls else ():
+            failures = Failures(*fields)
+            if type(failures.times) is int and type(failures.rejected) is bytes:
+                return calls, failures
+        return calls, None
+
+    def write(self, changes: Sequence[Change]) -> None:
+        """Once this returns, they outlive the process. Statements are few, as each waits for the GIL."""
         number = self.maker.number
-        results = [(number, *row, row.checksum(number)) for row in rows if isinstance(row, Row)]
-        try:
-            for maker in (row for row in rows if isinstance(row, Maker)):
+        for maker in (it for it in changes if type(it) is Maker):
+            with self._explaining():
                 holding(self._lock, partial(schema.write_maker, self._db, maker))
-            if results:
-                statement = "INSERT OR REPLACE INTO results VALUES " + ",".join(
-                    ["(?,?,?,?,?,?)"] * len(results)
-                )
-                self._query(statement, [value for result in results for value in result])
-        except (sqlite3.Error, OverflowError) as error:
-            raise self._explain(error) from error
+        self._insert("calls", [(*it, it.checksum()) for it in changes if type(it) is Call])
+        self._insert("failures", [it for it in changes if type(it) is Failures])
+        self._insert(
+            "results", [(number, *it[:4], it.checksum(number), it.file) for it in changes if type(it) is Row]
+        )
+
+    def forget(self, items: Sequence[bytes]) -> None:
+        """The calls go first. Or a kill could leave an item to be answered from the file again."""
+        for start in range(0, len(items), ROWS_PER_WRITE):
+            some = items[start : start + ROWS_PER_WRITE]
+            is_among = f"item IN ({','.join('?' * len(some))})"
+            self._query(f"DELETE FROM calls WHERE {is_among}", some)
+            self._query(f"DELETE FROM failures WHERE {is_among}", some)
+            self._query(f"DELETE FROM results WHERE maker IN (SELECT maker FROM makers) AND {is_among}", some)
 
     def close(self) -> None:
         holding(self._lock, self._db.close)
 
+    def _insert(self, table: str, rows: Sequence[tuple[Any, ...]]) -> None:
+        if rows:
+            places = ",".join([f"({','.join('?' * len(rows[0]))})"] * len(rows))
+            self._query(f"INSERT OR REPLACE INTO {table} VALUES {places}", [it for row in rows for it in row])
+
     def _query(self, statement: str, values: Sequence[Any]) -> list[Any]:
-        return holding(self._lock, lambda: self._db.execute(statement, values).fetchall())
+        try:
+            return holding(self._lock, lambda: self._db.execute(statement, values).fetchall())
+        except (sqlite3.Error, OverflowError) as error:
+            raise self._explain(error) from error
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, Damaged, UnicodeDecodeError) as error:
+            raise self._explain(error) from error
 
     def _prepare_file(self) -> None:
         """Never opens a file that exists: closing it would drop the locks that this process has on it."""
@@ -126,12 +174,13 @@ class Store:
             with closing(self._connect("ro")) as reader:
                 makers = self._check_identity(reader)
                 self._check_pages(reader)
-                self._choose(makers)
+                if self._choose is not None:
+                    self._choose(makers)
         except sqlite3.OperationalError as error:
             if "I/O error" not in str(error):  # A reader needs shared memory, which not every disk has.
                 raise
 
-    def _take_over(self, was_left_open: bool) -> None:
+    def _take_over(self, was_left_open: bool, home: str | None) -> None:
         """Lock the file, and check it or set it up."""
         db = self._db
         db.execute("PRAGMA locking_mode = EXCLUSIVE")
@@ -145,14 +194,13 @@ class Store:
         if size and not was_left_open:
             if size < _pragma(db, "page_count") * _pragma(db, "page_size"):
                 raise self._damaged()  # SQLite would read the missing end of a page as zeros.
-            self._check_pages(db)
-        maker = self._choose(makers)
-        if _pragma(db, "user_version") == 1:
-            schema.migrate_from_1(db)
-        self.maker = maker._replace(number=maker.number or schema.unused_number(db))
-        schema.write_maker(db, self.maker)
-        [(size,)] = self._query("SELECT count(*) FROM results WHERE maker = ?", (self.maker.number,))
-        self.size: int = size
+            if self._choose is not None:  # It reads the whole file, which is too slow for each `Journal.get`.
+                self._check_pages(db)
+        schema.migrate(db, _pragma(db, "user_version"))
+        if self._choose is None:
+            self.maker = next((it for it in makers if it.has_results), Maker(0, {}))
+        else:
+            self._begin_run(*self._choose(makers), home)
         db.execute("COMMIT")
         with suppress(OSError):
             os.remove(self._path + "-shm")  # Readers leave it behind, and the lock shows that none is left.
@@ -162,7 +210,20 @@ class Store:
         db.execute("PRAGMA temp_store = FILE")
         db.execute("PRAGMA temp.journal_mode = OFF")
         db.execute("PRAGMA wal_autocheckpoint = 4000")  # Pages. Each checkpoint waits for the disk.
-        self._copies = Copies(self._query)
+        if self._choose is not None:
+            self._copies = Copies(self._query)
+
+    def _begin_run(self, maker: Maker, has_changed: bool, home: str | None) -> None:
+        db = self._db
+        maker.number = maker.number or schema.unused_number(db)
+        schema.write_maker(db, maker)
+        db.execute("INSERT OR REPLACE INTO about VALUES ('module', ?)", (home,))
+        if has_changed:  # The answers that the old function rejected may suit this one.
+            db.execute("DELETE FROM failures")
+        self.maker = maker
+        self.home = str(home)
+        self.size = self.count()
+        self._has_calls = bool(self._query("SELECT 1 FROM calls LIMIT 1", ()))
 
     def _check_identity(self, db: sqlite3.Connection) -> list[Maker]:
         if _pragma(db, "application_id") != APPLICATION_ID:
@@ -176,6 +237,7 @@ class Store:
         if "created" not in about:
             raise self._damaged()
         self.created = about["created"]
+        self.home = about.get("module", "__main__")
         return schema.read_makers(db, version)
 
     def _check_pages(self, db: sqlite3.Connection) -> None:

@@ -3,15 +3,16 @@
 import atexit
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 
 from ..._support.compat import start_thread
 from ..._support.wakeup import Wakeup
-from .changes import Maker
-from .schema import Row
-from .store import ROWS_PER_WRITE, Store
+from .store import ROWS_PER_WRITE, Change, Store
+
+_LONGEST_WAIT_FOR_MORE = 60.0  # Seconds. The next stream that wants the file waits as long.
 
 
 class Writer:
@@ -23,43 +24,58 @@ class Writer:
     def __init__(self, store: Store, name: str, on_failure: Callable[[Exception], None]) -> None:
         self._store = store
         self._on_failure = on_failure
-        self._rows: deque[tuple[Row | Maker, Future[None]]] = deque()
+        self._rows: deque[tuple[Change, Future[None]]] = deque()
         self._wakeup = Wakeup()
-        self._is_closing = False
+        self._closes_at: float | None = None  # At the latest. It is set by `close`.
+        self._is_closed = False
+        self.expects_more: Callable[[], bool] = bool
         self._pid = os.getpid()
         self._thread = start_thread(name, self._run, daemon=True)
-        atexit.register(self.wait_until_closed)
+        atexit.register(self._close_at_exit)
 
-    def write(self, row: Row | Maker) -> Future[None] | None:
+    def write(self, row: Change) -> Future[None] | None:
         """The future is done once the row is in the file, or `on_failure` has been told why it is not."""
         written: Future[None] = Future()
         self._rows.append((row, written))
         self._wakeup.ring()
-        return None if self._is_closing else written  # The thread may have ended.
+        return None if self._is_closed else written
 
-    def close(self) -> None:
-        """The thread writes what is waiting, and then closes the file."""
-        self._is_closing = True
+    def wake(self) -> None:
+        self._wakeup.ring()
+
+    def close(self, expects_more: Callable[[], bool] = bool) -> None:
+        """The thread writes what waits, and closes the file unless it `expects_more`. `wake` asks again."""
+        self.expects_more = expects_more
+        self._closes_at = time.monotonic() + _LONGEST_WAIT_FOR_MORE
         self._wakeup.ring()
 
     def wait_until_closed(self) -> None:
-        self.close()
+        if self._closes_at is None:
+            self.close()
         if os.getpid() == self._pid and threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _close_at_exit(self) -> None:
+        self.close()
+        self.wait_until_closed()
 
     def _run(self) -> None:
         waiting = self._rows
         try:
-            while not self._is_closing or waiting:
+            while not self._is_closed or waiting:
                 if waiting:
                     self._write([waiting.popleft() for _ in range(min(len(waiting), ROWS_PER_WRITE))])
-                else:
+                elif self._closes_at is None:
                     self._wakeup.wait()
+                elif self.expects_more() and (seconds := self._closes_at - time.monotonic()) > 0:
+                    self._wakeup.wait(seconds)
+                else:
+                    self._is_closed = True
         finally:
             self._store.close()
-            atexit.unregister(self.wait_until_closed)
+            atexit.unregister(self._close_at_exit)
 
-    def _write(self, batch: list[tuple[Row | Maker, Future[None]]]) -> None:
+    def _write(self, batch: list[tuple[Change, Future[None]]]) -> None:
         try:
             self._store.write([row for row, _ in batch])
         except Exception as error:

@@ -21,7 +21,7 @@ from ..._values.errors import TaskTimeout
 from .._body import Body, Source
 from .._foreign import host_of
 from .._wanted import carrier_for, is_carried, may_be_wanted
-from .aiohttp_streams import tap
+from .aiohttp_streams import response_from, tap
 from .exchange import Exchange, credential_in
 from .signing import note_for, resolved
 from .wrapping import require_fields, unknown_version, wrap_method
@@ -226,6 +226,9 @@ class _Exchange(Exchange):
     def holding(self, response: Any, start: bytes) -> Any:
         response.content.take_in_what_is_ahead()
         return response
+
+    def response_from(self, headers: dict[str, str], body: bytes) -> Any:
+        return response_from(self.request, headers, body)
 
     async def discard(self, response: Any) -> None:
         response.close()

@@ -1,12 +1,15 @@
 """The body of an aiohttp response: its own `content` as a `Source`, and one that reads from a `Body`."""
 
 import asyncio
+import inspect
 import weakref
 from collections.abc import Callable
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import aiohttp
+from multidict import CIMultiDict, CIMultiDictProxy
 
 from .._body import Body, Source, run_blocking
 
@@ -25,6 +28,30 @@ def tap(response: Any, body_of: Callable[[Source], Body]) -> Body:
         response.content.on_eof(partial(_call_if_alive, weakref.WeakMethod(response._response_eof)))
         _watch_for_drop(response, content, body)
     return body
+
+
+def response_from(request: Any, headers: dict[str, str], body: bytes) -> Any:
+    """A 200 that is read from memory."""
+    loop = asyncio.get_running_loop()
+    options = {
+        **dict.fromkeys(("writer", "continue100", "timer")),
+        "request_info": request.request_info,
+        "traces": [],
+        "loop": loop,
+        "session": request._session,
+    }
+    if "stream_writer" in inspect.signature(aiohttp.ClientResponse).parameters:
+        options["stream_writer"] = SimpleNamespace(output_size=0)
+    response = request.response_class(request.method, request.original_url, **options)
+    response.version = aiohttp.HttpVersion11
+    response.status = 200
+    response.reason = "OK"
+    response._headers = CIMultiDictProxy(CIMultiDict(headers))
+    response._raw_headers = tuple((name.encode(), value.encode()) for name, value in headers.items())
+    response.content = aiohttp.StreamReader(_NoFlowControl(), len(body), loop=loop)
+    response.content.feed_data(body)
+    response.content.feed_eof()
+    return response
 
 
 class _ContentSource:
@@ -61,7 +88,7 @@ class _ContentSource:
 
 
 class _NoFlowControl:
-    """Stands for the protocol of a `_Reader`, which asks for each piece and so need not pause anything."""
+    """Stands for the protocol of a reader that is not fed by a connection, and so need not pause one."""
 
     _reading_paused = False
 

@@ -1,14 +1,18 @@
 """What the life of a request (`../_request.py`) needs from each client."""
 
 import copy
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 from typing_extensions import Self
 
 from .._body import Body, Source
 from .._identity import is_credential
+from .._reply import held_body
+
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
 class Exchange(ABC):
@@ -73,6 +77,25 @@ class Exchange(ABC):
     def holding(self, response: Any, start: bytes) -> Any:
         """A response to judge, which holds the start of the body. `start` is as the source gave it."""
 
+    def content_of(self, response: Any) -> bytes:
+        """The whole body of a response that had nothing left to `tap`, decoded."""
+        return held_body(response, most=None)
+
+    def decoded(self, body: bytes, encoding: str) -> bytes:
+        """Undo a `Content-Encoding` of what a source has given, as far as that goes. It never raises."""
+        try:
+            return body if self.decodes else zlib.decompressobj(_GZIP_OR_ZLIB).decompress(body)
+        except zlib.error:
+            return b""
+
+    @abstractmethod
+    def response_from(self, headers: dict[str, str], body: bytes) -> Any:
+        """Make a 200 that the server has not sent. Its caller can read it in all the usual ways."""
+
+    def header_items(self) -> Iterable[tuple[str, str]]:
+        """The request's headers, with their names in lower case."""
+        return ((_text(name).lower(), _text(value)) for name, value in self.request.headers.items())
+
     @abstractmethod
     async def discard(self, response: Any) -> None:
         """Close a response that nobody will read."""
@@ -96,6 +119,10 @@ class Carrier(Protocol):
     def send(self, exchange: Exchange) -> Awaitable[Any]: ...
 
     def send_blocking(self, exchange: Exchange) -> Any: ...
+
+
+def _text(value: object) -> str:
+    return value.decode("latin-1") if isinstance(value, bytes) else str(value)
 
 
 def credential_in(headers: Any) -> bytes:

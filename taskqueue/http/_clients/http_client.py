@@ -9,6 +9,7 @@ import copy
 import io
 from collections.abc import Callable
 from http.client import HTTPResponse, IncompleteRead
+from types import SimpleNamespace
 from typing import Any
 
 from .._body import Body, run_blocking
@@ -130,3 +131,13 @@ class _CheckedReader(io.BufferedReader):
         if self._wire.cut is not None:
             raise IncompleteRead(data, self._wire.cut.expected)
         return data
+
+
+def response_from(headers: dict[str, str], body: bytes) -> HTTPResponse:
+    """A 200 that is read from memory."""
+    lines = ["HTTP/1.1 200 OK", *(f"{name}: {value}" for name, value in headers.items()), "", ""]
+    wire = io.BytesIO("\r\n".join(lines).encode("latin-1", "replace") + body)
+    socket: Any = SimpleNamespace(makefile=lambda mode: wire)
+    response = HTTPResponse(socket)
+    response.begin()
+    return response

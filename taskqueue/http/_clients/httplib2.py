@@ -7,7 +7,8 @@ from socket import socket
 from types import ModuleType
 from typing import Any
 
-from .._reply import MOST_BODY
+import httplib2
+
 from .._wanted import carrier_for, host_at, is_carried, may_be_wanted
 from .plain import Answer, BlockingExchange, Request
 from .wrapping import wrap_method
@@ -84,13 +85,17 @@ class _Exchange(BlockingExchange):
         except BaseException:
             self._connection.close()
             raise
-        return Answer(response.status, response, (response, content), content[:MOST_BODY])
+        return Answer(response.status, response, (response, content), content)
 
     def tap(self, response: Answer, body_of: object) -> None:
         """It has read the body, so one that breaks off is retried whole."""
 
     def holding(self, response: Answer, start: bytes) -> Answer:
         return response
+
+    def response_from(self, headers: dict[str, str], body: bytes) -> Answer:
+        response = httplib2.Response(headers)
+        return Answer(response.status, response, (response, body))
 
     async def discard(self, response: Answer) -> None:
         """It holds no connection."""

@@ -8,6 +8,7 @@ import copy
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
@@ -243,6 +244,21 @@ class _Exchange(Exchange):
                 return self._httpx.Response(
                     status, headers=response.headers, content=content, request=self.request
                 )
+        return response
+
+    def decoded(self, body: bytes, encoding: str) -> bytes:
+        with suppress(self._httpx.DecodingError):
+            return bytes(
+                self._httpx.Response(200, headers={"content-encoding": encoding}, content=body).content
+            )
+        return b""
+
+    def response_from(self, headers: dict[str, str], body: bytes) -> Any:
+        raw_headers = [(name, value.encode("latin-1", "replace")) for name, value in headers.items()]
+        stream = self._httpx.ByteStream(body)
+        response = self._httpx.Response(200, headers=raw_headers, stream=stream, request=self.request)
+        response.default_encoding = self._call.client._default_encoding
+        response.elapsed = timedelta()
         return response
 
     def connection_error(self) -> tuple[type[Exception], dict[str, Any]]:

@@ -20,7 +20,7 @@ from .._given_up import make_client_error
 from .._wanted import carrier_for, may_be_wanted
 from .plain import BlockingExchange
 from .signing import NOTE, Note, Signed
-from .urllib3 import SESSION, decoded, elapsed_of, note_elapsed, tap
+from .urllib3 import SESSION, decoded, elapsed_of, note_elapsed, raw_from, tap
 from .wrapping import is_streamed_by_caller, wrap_method
 
 
@@ -232,8 +232,18 @@ class _Exchange(BlockingExchange):
         if response._content is not False:
             return response
         copy = requests.Response()
-        vars(copy).update(vars(response), _content=decoded(start, response.raw), _content_consumed=True)
+        vars(copy).update(vars(response), _content=decoded(start, response.headers), _content_consumed=True)
         return copy
+
+    def content_of(self, response: Any) -> bytes:
+        return bytes(response.content or b"")
+
+    def decoded(self, body: bytes, encoding: str) -> bytes:
+        return decoded(body, {"content-encoding": encoding}, most=None)
+
+    def response_from(self, headers: dict[str, str], body: bytes) -> Any:
+        raw = raw_from(headers, body, preload_content=False)
+        return requests.adapters.HTTPAdapter().build_response(self.request, raw)
 
     async def discard(self, response: Any) -> None:
         if response.raw is not None:

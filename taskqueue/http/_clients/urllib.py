@@ -10,7 +10,7 @@ from urllib.error import URLError
 from .._body import Body, Source
 from .._foreign import host_of
 from .._wanted import carrier_for, is_carried, may_be_wanted
-from .http_client import ResponseSource, has_unread_body, twin_reading
+from .http_client import ResponseSource, has_unread_body, response_from, twin_reading
 from .plain import Answer, BlockingExchange, Request, path_and_query
 from .wrapping import wrap_method
 
@@ -58,6 +58,12 @@ class _Exchange(BlockingExchange):
     def holding(self, response: Answer, start: bytes) -> Answer:
         response._content = start
         return response
+
+    def response_from(self, headers: dict[str, str], body: bytes) -> Answer:
+        response: Any = response_from(headers, body)
+        response.url = self._request.full_url
+        response.msg = response.reason
+        return Answer(response.status, response.headers, response)
 
     async def discard(self, response: Answer) -> None:
         response.result.close()

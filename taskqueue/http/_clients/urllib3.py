@@ -22,7 +22,7 @@ from .._body import Body, Source
 from .._foreign import host_of
 from .._reply import MOST_BODY
 from .._wanted import carrier_for, host_at, is_carried, may_be_wanted
-from .http_client import ResponseSource, has_unread_body, twin_reading
+from .http_client import ResponseSource, has_unread_body, response_from, twin_reading
 from .plain import Answer, BlockingExchange, Request, path_and_query
 from .signing import Note, note_for
 from .wrapping import unknown_version, wrap_method
@@ -85,7 +85,7 @@ def _through_a_queue(make_request: Any) -> Any:
             response = carrier.send_blocking(exchange).result
         finally:
             SESSION.reset(token)
-        if keeps_connection and isinstance(response, urllib3.HTTPResponse) and not response.isclosed():
+        if keeps_connection and getattr(response, "_pool", None) is pool and not response.isclosed():
             response._connection = connection
         elif keeps_connection:
             pool._put_conn(connection)
@@ -170,8 +170,16 @@ class _Exchange(BlockingExchange):
             await body.read_all_ahead()  # The library above words a break in its own way, when it reads.
 
     def holding(self, response: Answer, start: bytes) -> Answer:
-        response._content = response._content or decoded(start, response.result)
+        response._content = response._content or decoded(start, response.headers)
         return response
+
+    def decoded(self, body: bytes, encoding: str) -> bytes:
+        return decoded(body, {"content-encoding": encoding}, most=None)
+
+    def response_from(self, headers: dict[str, str], body: bytes) -> Answer:
+        options = {name: self._options.get(name) for name in ("retries", "decode_content")}
+        raw = raw_from(headers, body, preload_content=self._preloads, request_url=self._target, **options)
+        return Answer(raw.status, raw.headers, raw)
 
     async def discard(self, response: Answer) -> None:
         response.result.close()
@@ -220,9 +228,14 @@ def tap(raw: Any, body_of: Callable[[Source], Body], hang_up: Callable[[], None]
     return body
 
 
-def decoded(start: bytes, raw: Any) -> bytes:
+def decoded(start: bytes, headers: Any, most: int | None = MOST_BODY) -> bytes:
     with suppress(urllib3.exceptions.HTTPError):
         file = io.BytesIO(start)
-        twin = urllib3.HTTPResponse(file, raw.headers, preload_content=False, enforce_content_length=False)
-        return bytes(twin.read(MOST_BODY))
+        twin = urllib3.HTTPResponse(file, headers, preload_content=False, enforce_content_length=False)
+        return bytes(twin.read(most))
     return b""
+
+
+def raw_from(headers: dict[str, str], body: bytes, **options: Any) -> Any:
+    original = response_from(headers, body)
+    return urllib3.HTTPResponse(original, headers, 200, reason="OK", original_response=original, **options)

@@ -1,0 +1,119 @@
+"""The calls that a journal keeps for one item, and which of them the item's task has rejected.
+
+To raise is how a function rejects an answer. After one failure the task's last request is sent afresh, and
+after another all of them are. Otherwise a bad answer would fail its item for ever.
+"""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from itertools import count
+
+from ..._support.log import logger
+from ..._values.kept_calls import KeptReply
+from .schema import Call, Failures
+
+_UNMATCHED_TO_WARN = 100
+_WITHOUT_CALLS_TO_WARN = 20
+
+
+@dataclass
+class CallLog:
+    """What the items of one stream share. The counts are only for the log, so threads may race for them."""
+
+    write: Callable[[Call | Failures], Future[None] | None]
+    queue_name: str
+    path: str
+    expects_calls: bool
+    found: int = 0
+    kept: int = 0
+    unmatched_items: int = 0
+    successes: int = 0
+
+    def note_success(self, has_matched_none: bool) -> None:
+        self.successes += 1
+        self.unmatched_items += has_matched_none
+        if has_matched_none and self.unmatched_items == _UNMATCHED_TO_WARN:
+            logger.warning(
+                "%r: %d items have matched none of their calls in the journal %r, and were paid for again; "
+                "unless you have changed the prompt, look for a time or a random id in the requests",
+                *(self.queue_name, _UNMATCHED_TO_WARN, self.path),
+            )
+        if self.expects_calls and self.successes == _WITHOUT_CALLS_TO_WARN and not (self.found or self.kept):
+            logger.warning(
+                "%r: with replay=True, %d tasks have made no call that the journal %r could keep, so the "
+                "next run will repeat all their work; it keeps only calls of models that the queue sees",
+                *(self.queue_name, _WITHOUT_CALLS_TO_WARN, self.path),
+            )
+
+    def report(self) -> None:
+        if self.found:
+            logger.info("%r: %d call(s) came from the journal %r", self.queue_name, self.found, self.path)
+
+
+class ItemCalls:
+    """The `KeptCalls` of one copy of an item. A task's threads share it, so each change is one step.
+
+    Attributes:
+        is_running: Its task has made a call, and has not ended.
+    """
+
+    last_write: Future[None] | None = None
+    is_running = False
+    _last_request: bytes | None = None
+    _has_found = False
+
+    def __init__(
+        self, log: CallLog, item: bytes, copy: int, stored: list[Call], failures: Failures | None
+    ) -> None:
+        self._log = log
+        self._key = item, copy
+        self._failures = failures.times if failures else 0
+        self._had_stored = bool(stored)
+        rejected = failures.rejected if failures else b""
+        # Both are by request, and by which of several equal requests it is.
+        self._good = {(it.request, it.number): it for it in stored if it.serial not in rejected}
+        self._used: dict[tuple[bytes, int], Call] = {}  # By this run of the task.
+        self._rejected = rejected
+
+    def find(self, request: bytes) -> KeptReply | None:
+        self.is_running = True
+        self._last_request = request
+        for number in count(1):
+            call = self._good.pop((request, number), None)
+            if call is not None:
+                self._used[request, number] = call
+                self._has_found = True
+                self._log.found += 1
+                return call.reply()
+            if (request, number) not in self._used:
+                break
+        return None
+
+    def keep(self, request: bytes, reply: KeptReply) -> None:
+        serial = os.urandom(8)
+        for number in count(1):
+            call = Call.of(*self._key, request, number, serial, reply)
+            if self._used.setdefault((request, number), call) is call:
+                break
+        self._log.kept += 1
+        self.last_write = self._log.write(call)
+
+    def note_end(self, has_succeeded: bool, has_rejected: bool) -> None:
+        """One run of the task is over. A retry may follow, and then finds what was not rejected."""
+        used = self._used
+        self._used = {}
+        if has_succeeded:
+            self._log.note_success(self._had_stored and bool(used) and not self._has_found)
+            if self._failures:
+                self.last_write = self._log.write(Failures(*self._key, 0, b""))
+        elif has_rejected and used:
+            self._failures += 1
+            last = [key for key in used if key[0] == self._last_request][-1:]
+            rejected = last if self._failures == 1 else list(used)
+            self._rejected += b"".join(used.pop(key).serial for key in rejected)
+            self.last_write = self._log.write(Failures(*self._key, self._failures, self._rejected))
+        if not has_succeeded:
+            self._good.update(used)
+        self.is_running = False

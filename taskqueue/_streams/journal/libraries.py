@@ -1,0 +1,56 @@
+"""The objects of libraries whose insides count when a function is compared. None of them is imported here.
+
+It is a closed list. A walk through every library's objects misses some changes, and invents others.
+"""
+
+import hashlib
+import inspect
+from typing import Any
+
+from . import source
+from .classes import loaded
+
+_SETTINGS = ("model", "base_url", "kwargs")
+_ROWS_AT_ONCE = 65536
+
+
+def contents_of(value: Any) -> object:
+    """Data that stands for a template or a table. None for anything else."""
+    if isinstance(value, loaded("jinja2", "Template")):  # It keeps only the code that it was compiled to.
+        functions = [value.root_render_func, *value.blocks.values()]
+        return [repr(source.compiled(it.__code__)) for it in functions], dict(value.globals)
+    if isinstance(value, loaded("polars", "Series")):  # polars may be installed without pyarrow.
+        return value.name, str(value.dtype), value.implode().hash().item()
+    if isinstance(value, loaded("polars", "DataFrame")):
+        return value.get_columns()
+    if isinstance(value, loaded("datasets", "Dataset")):
+        return [hash_of_table(part) for part in value.with_format("arrow").iter(_ROWS_AT_ONCE)]
+    # What has no length is a reader, and would be used up.
+    if hasattr(type(value), "__arrow_c_stream__") and hasattr(type(value), "__len__"):
+        return hash_of_table(value)
+    return None
+
+
+def settings_of(value: Any) -> dict[str, Any]:
+    """What a client or a model's wrapper shows of whom it asks. A `__getattr__` is not set off."""
+    names = (name for name in _SETTINGS if inspect.getattr_static(value, name, None) is not None)
+    settings = {name: getattr(value, name) for name in names}
+    if "base_url" in settings:
+        settings["base_url"] = str(settings["base_url"])
+    return settings
+
+
+def hash_of_table(table: Any) -> str:
+    """It takes a column too. How the data is divided into chunks makes no difference."""
+    import pyarrow
+
+    table = table if isinstance(table, pyarrow.Table | pyarrow.ChunkedArray) else pyarrow.chunked_array(table)
+    table = table if isinstance(table, pyarrow.Table) else pyarrow.table({"": table})
+    digest = hashlib.sha256()
+    for start in range(0, len(table), _ROWS_AT_ONCE):
+        rows = table.slice(start, _ROWS_AT_ONCE).combine_chunks().replace_schema_metadata()
+        sink = pyarrow.BufferOutputStream()
+        with pyarrow.ipc.new_stream(sink, rows.schema) as writer:
+            writer.write_table(rows)
+        digest.update(sink.getvalue())
+    return digest.hexdigest()

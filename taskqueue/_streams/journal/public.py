@@ -1,0 +1,77 @@
+"""`Journal`: reading and editing a journal's file, with no function and no queue."""
+
+import errno
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+from . import plain
+from .classes import Classes
+from .journal import open_journals
+from .results import PLAIN, Codec, Results, check_codec
+from .store import Store, path_of
+
+
+class Journal:
+    """The results that a stream has kept in a file, for the latest function that has any.
+
+    The file is open only during each call. If the stream had an `id=`, give ids in place of items.
+
+    Args:
+        path: What the stream was given as `journal=`.
+        codec: What it was given as `codec=`.
+
+    Raises:
+        FileNotFoundError: There is no such file.
+        OSError: Another process is using it.
+        ValueError: It is no journal, or is damaged.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, codec: Codec | None = None) -> None:
+        check_codec(codec)
+        self._path = path_of(path)
+        self._codec = codec
+        with self._opened():
+            pass
+
+    def __len__(self) -> int:
+        with self._opened() as store:
+            return store.count()
+
+    def get(self, item: object, default: Any = None) -> Any:
+        """The item's stored result. Of several equal items, it gives that of the first."""
+        with self._opened() as store:
+            classes = Classes(store.home)
+            row = store.find(_fingerprint(item, classes), 1)
+        return default if row is None else Results(self._path, classes, self._codec).decode(row)
+
+    def forget(self, items: Iterable[object]) -> None:
+        """Drop the results and the kept calls of these items, so that the next run asks for them again."""
+        if isinstance(items, str | bytes):
+            raise TypeError("forget takes several items, so put a single one in a list")
+        items = list(items)  # A generator may read this very journal.
+        with self._opened() as store:
+            classes = Classes(store.home)
+            store.forget([_fingerprint(item, classes) for item in items])
+
+    @contextmanager
+    def _opened(self) -> Iterator[Store]:
+        """A stream of this process that has the file open lends its connection."""
+        other = open_journals.get((os.getpid(), self._path))
+        if other is not None and other.writer is not None:
+            if other.on_takeover is not None:
+                yield other.store
+                return
+            other.writer.wait_until_closed()
+        if not os.path.exists(self._path):
+            raise FileNotFoundError(errno.ENOENT, "there is no journal at this path", self._path)
+        with closing(Store(self._path)) as store:
+            yield store
+
+
+def _fingerprint(item: object, classes: Classes) -> bytes:
+    try:
+        return plain.fingerprint(item, classes)
+    except plain.NotPlain as found:
+        raise TypeError(f"an item or its id must be {PLAIN}, but this has {found}") from None

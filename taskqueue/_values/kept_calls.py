@@ -1,0 +1,32 @@
+"""All that joins a journal, which keeps the replies of models, to the clients, which get them."""
+
+from concurrent.futures import Future
+from contextvars import ContextVar
+from typing import NamedTuple, Protocol
+
+
+class KeptReply(NamedTuple):
+    """A whole and successful reply. Its body is decoded, and its headers hold no credential."""
+
+    headers: dict[str, str]
+    body: bytes
+
+
+class KeptCalls(Protocol):
+    """Those of one item of a stream. A request is known by its digest. Any thread may call this.
+
+    Attributes:
+        last_write: It is done once all that was given to `keep` is in the file.
+    """
+
+    last_write: Future[None] | None
+
+    def find(self, request: bytes) -> KeptReply | None:
+        """Give a reply that this run of the task has not had yet. If there is none, the request is sent."""
+
+    def keep(self, request: bytes, reply: KeptReply) -> None:
+        """It never blocks."""
+
+
+# A stream sets it for each task, and so whatever that task starts has it too.
+KEPT_CALLS: ContextVar[KeptCalls | None] = ContextVar("taskqueue.kept_calls", default=None)
