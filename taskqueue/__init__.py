@@ -9,7 +9,15 @@ from ._engine.current import current
 from ._engine.task import Task
 from ._limits.fixed import Rate
 from ._limits.keys import KeyLimits
-from ._values.errors import DeadlockError, GaveUp, QueueClosed, QueueFull, TaskFailed, TaskTimeout
+from ._values.errors import (
+    BudgetSpent,
+    DeadlockError,
+    GaveUp,
+    QueueClosed,
+    QueueFull,
+    TaskFailed,
+    TaskTimeout,
+)
 from ._values.events import Event
 from ._values.failure import Failure
 from ._values.retry import Backoff, Retry
@@ -28,6 +36,7 @@ __all__ = [
     "AutoConcurrency",
     "AutoRate",
     "Backoff",
+    "BudgetSpent",
     "DeadlockError",
     "Decision",
     "Event",
@@ -81,5 +90,5 @@ def __dir__() -> list[str]:
 
 
 # So that tracebacks and pickles show the public name, not the module that it lives in.
-for _error in (DeadlockError, GaveUp, QueueClosed, QueueFull, TaskFailed, TaskTimeout):
+for _error in (BudgetSpent, DeadlockError, GaveUp, QueueClosed, QueueFull, TaskFailed, TaskTimeout):
     _error.__module__ = __name__

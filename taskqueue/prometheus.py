@@ -119,6 +119,7 @@ class QueueCollector(Collector):
                     choices.add_metric([name, value], getattr(stats, field) == value)
             yield choices
         yield from _counts_of_requests(snapshots)
+        yield _spending(snapshots)
         yield self._rates_per_second()
         yield from self._histograms()
 
@@ -149,3 +150,12 @@ def _counts_of_requests(snapshots: dict[str, Stats]) -> Iterator[Metric]:
         for name, stats in snapshots.items():
             family.add_metric([name], getattr(stats.requests, field.name))
         yield family
+
+
+def _spending(snapshots: dict[str, Stats]) -> Metric:
+    """It is a gauge, as a total falls when an estimate proves too high."""
+    family = GaugeMetricFamily("taskqueue_spent", "The total so far in each unit.", labels=["queue", "unit"])
+    for name, stats in snapshots.items():
+        for unit, amount in stats.spent.items():
+            family.add_metric([name, unit], amount)
+    return family

@@ -6,7 +6,7 @@ import asyncio
 import sys
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Executor
 from itertools import count
 from types import TracebackType
@@ -59,6 +59,7 @@ class TaskQueue(Submitter, Executor):
         per_key: Limits for each key, or a function from key to them.
         executor: Runs thread tasks there instead, such as on a process pool. Needs `concurrency`.
         on_event: Called with an `Event` for each step of each task, and for each change of a limit.
+        budget: The most to spend in any units of `stats().spent`, such as `{"usd": 20}`.
     """
 
     # A queue that knows more about its tasks, as `http_queue` does, replaces these.
@@ -82,6 +83,7 @@ class TaskQueue(Submitter, Executor):
         per_key: PerKey | None = None,
         executor: Executor | None = None,
         on_event: Callable[[Event], object] | None = None,
+        budget: Mapping[str, float] | None = None,
     ) -> None:
         checks.hook("is_failure", is_failure)
         checks.hook("cooldown_from", cooldown_from)
@@ -95,6 +97,7 @@ class TaskQueue(Submitter, Executor):
             classifier=Classifier(is_failure, cooldown_from, longest, self._rules),
             on_event=on_event,
             per_key=per_key,
+            budget=budget,
         )
         settings.use_limits(settings.checked_rates(rate), settings.checked_cap(concurrency))
         terms = Terms().changed(

@@ -37,7 +37,7 @@ if TYPE_CHECKING:  # Streams and their journal are loaded when they are first us
     from typing_extensions import Unpack
 
     from .._streams.async_stream import AsyncStream
-    from .._streams.options import StreamOptions
+    from .._streams.options import Errors, StreamOptions
     from .._streams.stream import Stream
 
 P = ParamSpec("P")
@@ -231,11 +231,51 @@ class Submitter:
         items: Iterable[Item],
         **options: Unpack[StreamOptions[Item]],
     ) -> Stream[Item, T]: ...
+    @overload
     def stream(
         self,
-        fn: Callable[[Item], Any],
+        fn: Callable[[list[Item]], Coroutine[Any, Any, Iterable[T | Exception]]],
         items: Iterable[Item],
+        *,
+        batch: int,
+        split_on: Errors | None = None,
         **options: Unpack[StreamOptions[Item]],
+    ) -> Stream[Item, T]: ...
+    @overload
+    def stream(
+        self,
+        fn: Callable[[list[Item]], Coroutine[Any, Any, None]],
+        items: Iterable[Item],
+        *,
+        batch: int,
+        split_on: Errors | None = None,
+        **options: Unpack[StreamOptions[Item]],
+    ) -> Stream[Item, None]: ...
+    @overload
+    def stream(
+        self,
+        fn: Callable[[list[Item]], Iterable[T | Exception]],
+        items: Iterable[Item],
+        *,
+        batch: int,
+        split_on: Errors | None = None,
+        **options: Unpack[StreamOptions[Item]],
+    ) -> Stream[Item, T]: ...
+    @overload
+    def stream(
+        self,
+        fn: Callable[[list[Item]], None],
+        items: Iterable[Item],
+        *,
+        batch: int,
+        split_on: Errors | None = None,
+        **options: Unpack[StreamOptions[Item]],
+    ) -> Stream[Item, None]: ...
+    def stream(
+        self,
+        fn: Callable[[Any], Any],
+        items: Iterable[Item],
+        **options: Any,
     ) -> Stream[Item, Any]:
         """Call `fn(item)` for each item, and yield `(item, task)` as each task is done.
 
@@ -254,6 +294,8 @@ class Submitter:
                 "stop" raises, "keep" adopts them, and "redo" makes them again.
             version: Plain data that stands for `fn`. The journal then compares only this.
             replay: Run `fn` for every item on every run, and let the journal answer only its calls of models.
+            batch: Call `fn` with a list of up to so many items. It returns a result or an exception for each.
+            split_on: Errors for which a batch is halved until its bad items stand alone, as it is for a 400.
 
         Raises:
             GaveUp: The queue gave up on every server that the stream has used.
@@ -280,11 +322,51 @@ class Submitter:
         items: Iterable[Item] | AsyncIterable[Item],
         **options: Unpack[StreamOptions[Item]],
     ) -> AsyncStream[Item, T]: ...
+    @overload
     def stream_async(
         self,
-        fn: Callable[[Item], Any],
+        fn: Callable[[list[Item]], Awaitable[Iterable[T | Exception]]],
         items: Iterable[Item] | AsyncIterable[Item],
+        *,
+        batch: int,
+        split_on: Errors | None = None,
         **options: Unpack[StreamOptions[Item]],
+    ) -> AsyncStream[Item, T]: ...
+    @overload
+    def stream_async(
+        self,
+        fn: Callable[[list[Item]], Awaitable[None]],
+        items: Iterable[Item] | AsyncIterable[Item],
+        *,
+        batch: int,
+        split_on: Errors | None = None,
+        **options: Unpack[StreamOptions[Item]],
+    ) -> AsyncStream[Item, None]: ...
+    @overload
+    def stream_async(
+        self,
+        fn: Callable[[list[Item]], Iterable[T | Exception]],
+        items: Iterable[Item] | AsyncIterable[Item],
+        *,
+        batch: int,
+        split_on: Errors | None = None,
+        **options: Unpack[StreamOptions[Item]],
+    ) -> AsyncStream[Item, T]: ...
+    @overload
+    def stream_async(
+        self,
+        fn: Callable[[list[Item]], None],
+        items: Iterable[Item] | AsyncIterable[Item],
+        *,
+        batch: int,
+        split_on: Errors | None = None,
+        **options: Unpack[StreamOptions[Item]],
+    ) -> AsyncStream[Item, None]: ...
+    def stream_async(
+        self,
+        fn: Callable[[Any], Any],
+        items: Iterable[Item] | AsyncIterable[Item],
+        **options: Any,
     ) -> AsyncStream[Item, Any]:
         """`stream` for `async for`. It calls `fn` on the loop, and `items` may be an async iterable."""
         from .._streams.async_stream import AsyncStream

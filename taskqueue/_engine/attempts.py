@@ -54,7 +54,7 @@ class Attempts:
 
     def set_cost(self, attempt: Attempt, cost: Cost) -> None:
         self._settings.check_units(cost, attempt.job.terms.key_limits)
-        self._lock.run(costs.set_cost, attempt, cost)
+        self._lock.run(costs.set_cost, self._scheduler.ledger, attempt, cost)
 
     # Ending
 

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 from collections.abc import Callable
+from typing import Any
 
 from .._limits.interface import Limiter
 from .._scheduling.job import Attempt, Job
@@ -10,11 +11,15 @@ from .._support import checks
 from .._support.checks import Duration
 from .._support.interrupts import came_from_signal
 from .._support.log import log_failure, logger
+from .._time.clock import NEVER
 from .._values.errors import TaskFailed
 from .._values.failure import Failure, On, ask
 from .._values.outcome import Kind, Outcome
 
 _NEVER_RETRIED = (KeyboardInterrupt, SystemExit, asyncio.CancelledError, concurrent.futures.CancelledError)
+_ITEM_RETRIES = (
+    40  # By default. With the default backoff, that is about as long as a refused call is retried.
+)
 _TIMEOUTS = (TimeoutError, asyncio.TimeoutError)
 
 
@@ -27,7 +32,7 @@ class Rules:
     def prepare(self, attempt: Attempt) -> None:
         """The attempt is about to call its function. Raises if it must not."""
 
-    def read(self, attempt: Attempt, value: object, error: BaseException | None) -> Outcome:
+    def read(self, attempt: Any, value: object, error: BaseException | None) -> Outcome:
         """How the attempt ended. A failure that was returned has a failing kind, and no error yet."""
         if error is None:
             outcome = Outcome(Kind.SUCCEEDED, value)
@@ -35,6 +40,14 @@ class Rules:
             outcome = Outcome(Kind.TIMED_OUT if isinstance(error, _TIMEOUTS) else Kind.FAILED, None, error)
         outcome.is_repeatable = True
         return outcome
+
+    def read_item(self, error: BaseException) -> Outcome:
+        """What an error says that a batch's function has returned in one item's place."""
+        return self.read(None, None, error)
+
+    def blames_input(self, error: Exception) -> bool:
+        """Whether the other side has rejected a whole call as invalid or too large."""
+        return False
 
     def discard(self, outcome: Outcome) -> None:
         """Free what a failure holds, now that a retry will replace it."""
@@ -88,6 +101,16 @@ class Classifier:
         may_retry = may_retry and (attempt.number <= retry.times or job.terms.has_default_retry)
         if may_retry and not outcome.is_final and self._is_retryable(job, retry.on, outcome, failure):
             outcome.retry_in = retry.backoff.delay(attempt.number) if retry.backoff else 0
+
+    def delay_for_item(self, job: Job, failure: Failure) -> float:
+        """The seconds before an item of a batch is tried again, or `NEVER`."""
+        assert failure.error is not None
+        retry = job.terms.retry
+        outcome = self.rules.read_item(failure.error)
+        times = _ITEM_RETRIES if job.terms.has_default_retry else retry.times
+        if failure.attempt > times or not self._is_retryable(job, retry.on, outcome, failure):
+            return NEVER
+        return max(outcome.wait or 0, retry.backoff.delay(failure.attempt) if retry.backoff else 0)
 
     def capped_cooldown(self, name: str, seconds: object) -> float:
         asked = checks.seconds(name, seconds, zero=True)

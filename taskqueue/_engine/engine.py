@@ -54,7 +54,7 @@ class Engine:
         self.read: Callable[..., Any] = lock.read
         self.to_wake = lock.to_wake
         self.pool = pool = Pool(name, lock.mutex)
-        around = Surroundings(reporter, partial(_update_from_afar, lock))
+        around = Surroundings(reporter, partial(_update_from_afar, lock), settings.new_ledger())
         self.scheduler = scheduler = settings.scheduler_class(
             around, settings.max_size, self._classify_timeout
         )

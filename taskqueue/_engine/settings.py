@@ -4,10 +4,11 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Executor
 from typing import TypeAlias
 
-from .._limits.cost import check_fit, check_units
+from .._limits.cost import check_fit, check_units, parse_budget
 from .._limits.interface import Cost, Limit
 from .._limits.keys import NO_LIMITS, KeyLimits
 from .._limits.parse import parse_concurrency, parse_limits
+from .._scheduling.ledger import Ledger
 from .._scheduling.scheduler import Scheduler
 from .._support import checks
 from .._time.clock import Clock
@@ -44,6 +45,7 @@ class Settings:
         classifier: Classifier,
         on_event: Callable[[Event], object] | None,
         per_key: PerKey | None,
+        budget: object,
     ) -> None:
         if not isinstance(clock, Clock):
             raise TypeError(f"clock must be a taskqueue.testing.VirtualClock, or left out, not {clock!r}")
@@ -61,6 +63,14 @@ class Settings:
         self.classifier = classifier
         self.on_event = on_event
         self.per_key = per_key
+        self.budget = None if budget is None else parse_budget(budget)
+
+    def new_ledger(self) -> Ledger:
+        if self.budget is None:
+            return Ledger()
+        from .._scheduling.budget import Budget
+
+        return Budget(self.budget)
 
     # The queue's own limits
 
@@ -120,6 +130,8 @@ class Settings:
 
     def check_units(self, cost: Cost, key_limits: KeyLimits | None) -> None:
         rates = self.rates + (key_limits or NO_LIMITS).rate
+        if self.budget is not None:
+            cost = {unit: amount for unit, amount in cost.items() if unit not in self.budget}
         # With a function for `per_key`, a unit that no limit here counts may be another key's.
         if not callable(self.per_key) and (
             any(limit.unit for limit in rates) or not self.allows_any_unit(rates)

@@ -13,6 +13,12 @@ def parse_cost(given: object) -> Cost:
     return {None: checks.amount("cost", given)}
 
 
+def parse_budget(given: object) -> dict[str, float]:
+    if not isinstance(given, Mapping) or not given:
+        raise TypeError(f'budget must give an amount for each unit, such as {{"usd": 20}}, not {given!r}')
+    return {checks.text("a unit of budget", u): checks.amount(f"budget[{u!r}]", n) for u, n in given.items()}
+
+
 def check_fit(cost: Cost, limits: tuple[Limit, ...]) -> None:
     for limit in limits:
         if limit.unit not in cost:

@@ -17,7 +17,7 @@ can then count everything afresh from where the jobs are.
 
 from collections.abc import Hashable, Iterator
 
-from .._limits.interface import CATCH_UP
+from .._limits.interface import CATCH_UP, ONE_START
 from .._time.clock import NEVER
 from .._time.timers import Timers
 from .._values.outcome import Outcome
@@ -44,7 +44,8 @@ class Admission:
 
     def __init__(self, around: Surroundings) -> None:
         self.around = around
-        self.gate = LimitedGate(around, Counters())
+        self.gate = around.ledger.gate = LimitedGate(around, Counters())
+        self.gate.budget = around.ledger.for_tasks
         self.lines: dict[Hashable, Line] = {}
         self.ready = Waitlist()
         self.backoffs: Timers[Job] = Timers()
@@ -205,11 +206,12 @@ class Admission:
             attempt.permits = attempt.unfinished = permits
             attempt.awaits_entry = True
             job.runner.seconds_not_begun += attempt.spacing
-        if (
-            terms.bill is not None
-        ):  # It pays in its parent's place, and `set_cost` must find these permits too.
+        # It may pay in its parent's place, and `set_cost` must then find these permits too.
+        if terms.bill is not None:
             attempt.bill = terms.bill
             attempt.bill.permits += permits
+        if terms.cost is not ONE_START or self.gate.budget:
+            self.around.ledger.open(attempt)
 
     def enter(self, now: float, attempt: Attempt) -> None:
         """The work is about to begin. Rates count from here, or a blocked loop would save up a burst."""
@@ -262,6 +264,8 @@ class Admission:
         del self.attempts[attempt]
         attempt.is_over = True
         attempt.runner.running -= 1
+        if self.gate.budget:
+            self.around.ledger.close(attempt)
         for gate in job.gates:
             holder = attempt.shared_slots and loans.leave(gate, attempt)
             if holder:

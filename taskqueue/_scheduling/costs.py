@@ -2,13 +2,14 @@
 
 from .._limits.interface import ONE_START, Cost, Permit
 from .job import Attempt, Job
-from .terms import Bill
+from .ledger import Ledger, bill_of
 
 
-def set_cost(now: float, attempt: Attempt, cost: Cost) -> None:
+def set_cost(now: float, ledger: Ledger, attempt: Attempt, cost: Cost) -> None:
     """The attempt has said what it really cost."""
-    bill = _bill_of(attempt)
+    bill = bill_of(attempt)
     bill.cost = {**bill.cost, **cost}
+    ledger.correct(attempt, cost)
     for permit in bill.permits:
         permit.limiter.adjust(permit, cost, now)
     for gate in (*attempt.job.gates, *bill.gates):
@@ -23,7 +24,7 @@ def take_over(now: float, parent: Attempt, block: Job) -> None:
     cost of its own leaves its parent's tokens and other units alone.
     """
     parent.is_taken_over = True
-    bill = _bill_of(parent)
+    bill = bill_of(parent)
     takes_cost = block.terms.cost is ONE_START
     if takes_cost:
         block.terms.cost = bill.cost
@@ -42,15 +43,9 @@ def refund(now: float, attempt: Attempt) -> None:
 
 def _refund(now: float, attempt: Attempt, permit: Permit, with_units: bool) -> None:
     if with_units:
-        bill = _bill_of(attempt)
+        bill = bill_of(attempt)
         permit.limiter.adjust(permit, {unit: 0 for unit in bill.cost if unit is not None}, now)
         bill.permits.remove(permit)
     permit.limiter.refund(permit, now)
     permit.limiter.finish(permit, None, now)
     attempt.unfinished = [other for other in attempt.unfinished if other is not permit]
-
-
-def _bill_of(attempt: Attempt) -> Bill:
-    if attempt.bill is None:
-        attempt.bill = Bill(attempt.job.terms.cost, list(attempt.permits))
-    return attempt.bill

@@ -12,6 +12,7 @@ from .._limits.interface import Limit, Limiter
 from .._time.clock import NEVER
 from .._time.timers import Timer
 from .._values.stats import Counters
+from .ledger import Ledger
 from .line import Job, Waitlist
 from .reporter import Reporter
 
@@ -45,8 +46,14 @@ class Surroundings:
         hubs: Where shared limits keep the threads and connections that serve all keys.
     """
 
-    def __init__(self, reporter: Reporter, update: Callable[[Callable[[float], None]], None]) -> None:
+    def __init__(
+        self,
+        reporter: Reporter,
+        update: Callable[[Callable[[float], None]], None],
+        ledger: Ledger | None = None,
+    ) -> None:
         self.reporter = reporter
+        self.ledger = ledger or Ledger()
         self.update = update
         self.changed: dict[LimitedGate, None] = {}
         self.error: BaseException | None = None
@@ -69,6 +76,7 @@ class LimitedGate(Gate):
     is_cap_a_ceiling = False  # Its cap is no limit that the user gave, but the most for an automatic one.
     # A queue that carries requests has a second gate for those, which asks some of this one's limiters too.
     twin: "LimitedGate | None" = None
+    budget: tuple[Limiter, ...] = ()  # It is asked before the limits that can be changed.
     _excused = 0  # How many of its running jobs do not count against an automatic cap.
     _most_slots = 0.0  # How far they may raise `slots`.
     _given_cap: int | Limit | None = None
@@ -132,7 +140,7 @@ class LimitedGate(Gate):
         if limits != self._limits:
             self._replace_limiters(limits)
         self._given_cap = cap
-        self.asked = in_asking_order(self.limiters)
+        self.asked = [*self.budget, *in_asking_order(self.limiters)]
         self.count_slots()
 
     def _replace_limiters(self, limits: tuple[Limit, ...]) -> None:

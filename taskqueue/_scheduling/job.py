@@ -143,6 +143,8 @@ class Attempt:
     spacing = 0.0  # The most seconds that any of its permits took from an even schedule.
     bill: Bill | None = None  # Made when its cost is first corrected or taken over.
     is_taken_over = False  # A block inside it has taken over its start.
+    is_call = True  # It has made no call of its own, and so counts as one.
+    has_succeeded = False
     has_side_effects = False  # It was seen to act on the outside world.
     lacks_reply = False  # The queue gave up on a call of it, and it has made no successful one since.
     has_sent = False  # Some work that it has handed to the queue has started.

@@ -63,6 +63,7 @@ class Scheduler:
         self.after_unlock = reporter.after_unlock
         self.admission = admission = Admission(around)
         self.gate = admission.gate
+        self.ledger = around.ledger
         self.keys = Keys(around)
         self.lifecycle = Lifecycle(reporter.name)
         self.snapshots = Snapshots(admission, self.keys, self.lifecycle)
@@ -155,6 +156,7 @@ class Scheduler:
         # task.
         if parent is not None and job.terms.is_block and not (parent.is_taken_over or parent.is_over):
             costs.take_over(now, parent, job)
+            self.ledger.note_call_inside(parent)
             admission.reopen(parent.job)
         job.number = admission.last_number = admission.last_number + 1
         job.queued_at = now
@@ -187,6 +189,8 @@ class Scheduler:
         """The adder may go on to wait for the job."""
         if not adder.is_over:
             self.stalls.note_add(now, adder, job)
+            if job.terms.parent is None:
+                self.ledger.note_follow_up(adder)
 
     # Starting
 
@@ -227,7 +231,7 @@ class Scheduler:
         is_unusual = (
             self.blocked or self.stalls.last_added or self.reporter.listeners or admission.paused_at < NEVER
         )
-        is_calm = not is_unusual and self.gate.cooldown_until <= now
+        is_calm = not (is_unusual or self.gate.budget) and self.gate.cooldown_until <= now
         self.calm_until = min(self.wake_at, self._watch_at) if is_calm else -NEVER
 
     def start(self, now: float, job: Job) -> Attempt:
@@ -279,6 +283,7 @@ class Scheduler:
         elif outcome.error is None:
             for gate in job.gates:
                 gate.counters.succeeded += 1
+            attempt.has_succeeded = True
             self.note_success(now, attempt, outcome)
             if self.reporter.listeners:
                 self.reporter.tell("succeeded", job, now)
@@ -410,6 +415,8 @@ class Scheduler:
 
     def refuse(self, now: float, job: Job, error: GaveUp) -> None:
         """A gate has said that it is not worth waiting for."""
+        if self.ledger.refusal() is not None:
+            self.reporter.warn_once("budget", str(error))
         error.args = (f"{job.name()} was not sent{' again' if job.attempt else ''}: {error}",)
         self.fail(now, job, error, is_logged=True)
 
@@ -540,8 +547,8 @@ class Scheduler:
         return [*self.blocked, *running, *self.waiting_jobs()]
 
     def reason_to_stop(self, now: float, group: Group, has_untried: bool) -> GaveUp | None:
-        """A task of a stream has failed. A subclass may know that all its further tasks would fail too."""
-        return None
+        """A task of a stream has failed. Gives an error if all its further tasks would fail too."""
+        return self.ledger.refusal()
 
     def watch(self, now: float) -> None:
         """Called every few seconds while there is work. It logs which limit holds the work back."""

@@ -31,6 +31,7 @@ class Snapshots:
             waiting=self._admission.waiting,
             running=self.slots_in_use(),
             cooldown_remaining=0.0 if state in FINAL else max(now, gate.cooldown_until, *elsewhere) - now,
+            spent=self._admission.around.ledger.spent(),
             **vars(gate.counters) | self._admission.around.totals.of_limits(),
         )
 

@@ -60,12 +60,21 @@ class Group:
 
 
 class Bill:
-    """What one attempt costs, and the permits on which that was charged. `set_cost` corrects those."""
+    """What one attempt costs, and the permits on which that was charged. `set_cost` corrects those.
+
+    Attributes:
+        counted: What the queue's ledger has entered for it so far.
+        stated: The units in which replies have replaced its estimate,
+        corrected: and those in which `set_cost` has.
+    """
 
     def __init__(self, cost: Cost, permits: list[Permit]) -> None:
         self.cost = cost
         self.permits = permits
         self.gates: tuple[Any, ...] = ()  # Those of the block that has taken it over. Jobs may wait there.
+        self.counted: dict[str, float] = {}
+        self.stated: set[str] = set()
+        self.corrected: set[str | None] = set()
 
 
 class Terms:

@@ -228,7 +228,7 @@ class RequestGate(LimitedGate):
         given = {it: limit for it, limit in of_tasks.items() if not limit.is_automatic}
         # A rate that can have only one count is asked by both, and refunds a task at its first request.
         shared = {it: limit for it, limit in given.items() if limit.second_count() is None}
-        self.asked = in_asking_order(shared | self.limiters)
+        self.asked = [*self._around.ledger.for_requests, *in_asking_order(shared | self.limiters)]
         self.charged = [limiter for limiter in given if limiter not in shared]
         self.look_again()
 

@@ -1,6 +1,6 @@
 """What `http_queue` and `service_queue` have in common: a `TaskQueue` with servers behind it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Executor
 from functools import partial
 from types import EllipsisType
@@ -25,6 +25,7 @@ MAX_COOLDOWN = 3600
 class QueueOptions(TypedDict, total=False):
     """The arguments of `TaskQueue` that are passed on as they are."""
 
+    budget: Mapping[str, float] | None
     max_size: int | None
     name: str | None
     rate: RateLike | None

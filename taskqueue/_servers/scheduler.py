@@ -141,6 +141,7 @@ class ServerScheduler(Scheduler):
         """The tasks around a request are no calls themselves, so their own limits have nothing to find."""
         while around is not None and not around.job.record.has_requests:
             around.job.record.has_requests = True
+            self.ledger.note_call_inside(around)
             for permit in [it for it in around.unfinished if isinstance(it.limiter, Finder | SlotFinder)]:
                 # How long tasks work before their first request tells how many it takes to keep servers busy.
                 permit.limiter.refund(permit, now)
@@ -249,6 +250,7 @@ class ServerScheduler(Scheduler):
         gate: Any = job.gates[0]
         if not is_request(job) and call.has_requests and not attempt.is_taken_over:
             costs.refund(now, attempt)  # A journal has answered all its requests.
+            self.ledger.note_free(attempt)
         breaker = call.backend.breaker
         is_calm = breaker.failing_since == NEVER and call.account.hold is None
         if outcome.kind is not Kind.SUCCEEDED and not call.failures:
@@ -460,7 +462,8 @@ class ServerScheduler(Scheduler):
         super().cancel_if_stream_stopped(now, job)
 
     def refuse(self, now: float, job: Job, error: GaveUp) -> None:
-        log.tell_of_giving_up(self.reporter, job.gates[0], error, now)  # type: ignore[arg-type]
+        if self.ledger.refusal() is None:
+            log.tell_of_giving_up(self.reporter, job.gates[0], error, now)  # type: ignore[arg-type]
         super().refuse(now, job, error)
 
     def reason_to_stop(self, now: float, group: Group, has_untried: bool) -> GaveUp | None:
@@ -476,7 +479,7 @@ class ServerScheduler(Scheduler):
             # tell.
             if error is not None and (has_untried or call.account.served or call.account.hold):
                 return error  # type: ignore[no-any-return]
-        return None
+        return super().reason_to_stop(now, group, has_untried)
 
     def watch(self, now: float) -> None:
         super().watch(now)

@@ -68,7 +68,7 @@ class _ServiceRules(Rules):
         self._throttled = throttled
         self._down = down
 
-    def read(self, attempt: Attempt, value: object, error: BaseException | None) -> CallOutcome:
+    def read(self, attempt: Attempt | None, value: object, error: BaseException | None) -> CallOutcome:
         outcome = CallOutcome(Kind.SUCCEEDED if error is None else Kind.FAILED, value, error)
         if not isinstance(error, Exception) or isinstance(error, GaveUp):
             return outcome

@@ -13,6 +13,7 @@ from typing_extensions import Self
 from .._engine.task import Task
 from .._support.compat import running_loop
 from .._support.wakeup import set_unless_done
+from .batches import buffer_for
 from .buffer import Buffer
 from .journal.journal import Identity, StreamJournal
 from .settings import StreamSettings
@@ -21,6 +22,7 @@ Item = TypeVar("Item")
 T = TypeVar("T")
 
 _END: Any = object()
+_PAUSE = 0.04  # Seconds. A batch that is not full goes after one or two of these with no new item.
 _READS_PER_TURN = 1000  # Then the loop's other work gets a turn.
 
 
@@ -30,8 +32,8 @@ class AsyncStream(Generic[Item, T]):
     def __init__(self, settings: StreamSettings, items: Iterable[Item] | AsyncIterable[Item]) -> None:
         self._queue = settings.queue
         self._wakeup = _AsyncWakeup()
-        self._buffer: Buffer[Item, T] = Buffer(settings, self._wakeup.ring)
-        self._reader = _Reader(self._buffer, items)
+        self._buffer: Buffer[Item, T] = buffer_for(settings, self._wakeup.ring)
+        self._reader = _Reader(self._buffer, items, settings.batch is not None)
         if settings.progress is not None:
             settings.progress.start()
 
@@ -94,8 +96,13 @@ async def _journal_closed(journal: StreamJournal | None) -> None:
 class _Reader(Generic[Item, T]):
     """Reads items in a task of its own, so that a slow source holds back no result."""
 
-    def __init__(self, buffer: Buffer[Item, T], items: Iterable[Item] | AsyncIterable[Item]) -> None:
+    def __init__(
+        self, buffer: Buffer[Item, T], items: Iterable[Item] | AsyncIterable[Item], is_batched: bool
+    ) -> None:
         self._buffer = buffer
+        self._watches_for_pauses = is_batched and isinstance(items, AsyncIterable)
+        self._items_read = 0
+        self._is_awaiting_item = False
         self._items = items
         self._task: asyncio.Task[None] | None = None
         self._resumed: asyncio.Future[None] | None = None  # While it waits for room.
@@ -123,6 +130,7 @@ class _Reader(Generic[Item, T]):
         buffer = self._buffer
         if buffer.journal is not None:
             await asyncio.to_thread(buffer.journal.open)
+        watcher = asyncio.ensure_future(self._watch_for_pauses()) if self._watches_for_pauses else None
         try:
             try:
                 is_all_read = await self._read()
@@ -131,10 +139,17 @@ class _Reader(Generic[Item, T]):
                 raise
             await self._finish_look_ups()
         finally:
-            if self._look_ups is not None:
-                self._look_ups.cancel()
+            for helper in filter(None, (self._look_ups, watcher)):
+                helper.cancel()
         if is_all_read:
             buffer.note_end_of_items()
+
+    async def _watch_for_pauses(self) -> None:
+        while True:
+            before = self._items_read
+            await asyncio.sleep(_PAUSE)
+            if self._items_read == before and self._is_awaiting_item:
+                self._buffer.note_pause()
 
     async def _read(self) -> bool:
         """Returns whether it came to the end of the items."""
@@ -152,11 +167,15 @@ class _Reader(Generic[Item, T]):
             elif (room := min(buffer.room() - len(self._unchecked), _READS_PER_TURN)) <= 0:
                 self._resumed = loop.create_future()
                 reads = 0
+                buffer.note_full()
                 await self._resumed
             else:
                 reads += room
                 for _ in range(room):
+                    self._is_awaiting_item = True
                     item = await anext(source, _END) if is_async else next(source, _END)
+                    self._is_awaiting_item = False
+                    self._items_read += 1
                     if item is _END or not buffer.is_reading:
                         return item is _END
                     if journal is None:

@@ -18,10 +18,11 @@ from .._engine.task import Latch, Task
 from .._scheduling import controls
 from .._scheduling.job import EMPTY_CONTEXT, NO_KEYWORDS, Attempt, Job
 from .._scheduling.states import NEW, RAISED, RETURNED
-from .._scheduling.terms import Group
+from .._scheduling.terms import Group, Terms
 from .._support.log import logger, name_of
 from .._values.errors import GaveUp
 from .._values.kept_calls import KEPT_CALLS
+from .._values.stats import describe_spending
 from .journal.journal import Entry, StreamJournal
 from .read_ahead import MOST_UNYIELDED, ReadAhead
 from .settings import StreamSettings
@@ -37,7 +38,7 @@ _STOPPED = "its stream was stopped"
 _CLOSED = "its stream was closed"
 
 
-class _StreamTask(Task[T]):
+class StreamTask(Task[T]):
     """Tells its stream at the moment that it is settled. That is cheaper than a callback, and never lost."""
 
     __slots__ = ("_on_settled",)
@@ -105,8 +106,6 @@ class Buffer(Generic[Item, T]):
 
     def add(self, item: Item, loop: object, entry: Entry | None = None) -> None:
         """Raises what ends the reading, such as `QueueClosed`."""
-        engine = self.engine
-        options = self._options
         args = (item,)
         if self._misses is not None and not self._is_stored(entry):
             return
@@ -117,22 +116,41 @@ class Buffer(Generic[Item, T]):
             self._add_settled(args, RETURNED, self.journal.load(entry.row))
             self._tally.reused += 1
             self._reused += 1
+        else:
+            self._run(args, loop, entry)
+
+    def note_pause(self) -> None:
+        """The items have stopped coming for now."""
+
+    def note_full(self) -> None:
+        """There is no room for more items."""
+
+    def _terms_of(self, args: Args, loop: object) -> Terms | None:
+        """If the item's own options are bad, it is given that error, and has no terms."""
+        options = self._options
+        if self._shares_options and not self.engine.settings.checks_every_task:
+            return options.fixed
+        try:
+            return options.for_task(self.engine, args, {})
+        except Exception as error:
+            if not options.computed:
+                raise  # It would be the same for every item.
+            self._add_settled(
+                args, RAISED, error, Job(self._fn, args, {}, EMPTY_CONTEXT, options.fixed, loop)
+            )
+            return None
+
+    def _run(self, args: Args, loop: object, entry: Entry | None) -> None:
+        terms = self._terms_of(args, loop)
+        if terms is None:
             return
         context = copy_context()
         if entry is not None:
-            context.run(KEPT_CALLS.set, entry.calls)
-        job = Job(self._fn, args, NO_KEYWORDS, context or EMPTY_CONTEXT, options.fixed, loop)
-        if not self._shares_options or engine.settings.checks_every_task:
-            try:
-                job.terms = options.for_task(engine, args, {})
-            except Exception as error:
-                if not options.computed:
-                    raise  # It would be the same for every item.
-                self._add_settled(args, RAISED, error, job)
-                return
-        if entry is not None:
             self._entries[id(args)] = entry
-        if not (self._read_ahead.sets_aside and self._read_ahead.set_aside(job.terms.key, job)):
+            if entry.calls is not None or KEPT_CALLS in context:
+                context.run(KEPT_CALLS.set, entry.calls)
+        job = Job(self._fn, args, NO_KEYWORDS, context or EMPTY_CONTEXT, terms, loop)
+        if not (self._read_ahead.sets_aside and self._read_ahead.set_aside(terms.key, job)):
             self._give_to_queue(job)
 
     def _is_stored(self, entry: Entry | None) -> bool:
@@ -167,7 +185,7 @@ class Buffer(Generic[Item, T]):
     def _give_to_queue(self, job: Job) -> None:
         engine = self.engine
         blocked = None
-        task: _StreamTask[T] = _StreamTask(engine, job)
+        task: StreamTask[T] = StreamTask(engine, job)
         task._on_settled = self._task_settled
         if engine.settings.max_size is not None:
             blocked = Latch(engine, [job])
@@ -214,15 +232,8 @@ class Buffer(Generic[Item, T]):
 
     def _task_settled(self, task: Task[T]) -> None:
         """Under the queue's lock."""
-        has_hidden_failure = self._group.has_hidden_failure
-        if (task._status == RAISED or has_hidden_failure) and self.error is None:
-            engine = self.engine
-            has_untried = has_hidden_failure or self.is_reading or not has_run(task)
-            if error := engine.scheduler.reason_to_stop(
-                engine.settings.clock.now(), self._group, has_untried
-            ):
-                self._give_up(error)
-        if self._progress is not None and not _was_stopped(task):
+        self._stop_if_given_up(task)
+        if self._progress is not None and not was_stopped(task):
             self._progress.count("succeeded" if task._status == RETURNED else "failed")
         if self._is_ordered:
             self._settled += 1
@@ -230,7 +241,14 @@ class Buffer(Generic[Item, T]):
             self._in_turn.append(task)
         self.wake()
 
-    def _give_up(self, error: GaveUp) -> None:
+    def _stop_if_given_up(self, task: Task[Any]) -> None:
+        group = self._group
+        if self.error is not None or not (task._status == RAISED or group.has_hidden_failure):
+            return
+        has_untried = group.has_hidden_failure or self.is_reading or not has_run(task)
+        error = self.engine.scheduler.reason_to_stop(self.engine.settings.clock.now(), group, has_untried)
+        if error is None:
+            return
         if self.journal is not None and self.journal.unmatched and self.is_reading:
             self.error = error
             self._misses = 0
@@ -258,7 +276,7 @@ class Buffer(Generic[Item, T]):
             if args is not None and task._status != RETURNED:
                 if not task.done():
                     return None
-                is_yielded = not _was_stopped(task)
+                is_yielded = not was_stopped(task)
                 is_unrun = not has_run(task)
             if self._entries:
                 self._entries.pop(id(args), None)
@@ -280,6 +298,9 @@ class Buffer(Generic[Item, T]):
     def is_next_done(self) -> bool:
         return bool(self._in_turn) and self._in_turn[0].done()
 
+    def can_go_on(self) -> bool:
+        return self.is_next_done() or self.room() > 0
+
     def is_over(self) -> bool:
         """Ask it after `refill`, which leaves nothing aside unless the queue has a task."""
         return not self.is_reading and not self._tasks
@@ -288,6 +309,12 @@ class Buffer(Generic[Item, T]):
         """The jobs of which any one would give a result. Another thread may be asking."""
         tasks = list(self._tasks)
         return [task._job for task in (tasks[:1] if self._is_ordered else tasks)]
+
+    def _jobs(self) -> list[Job]:
+        return [job for task in list(self._tasks) if (job := task._job)]
+
+    def _running(self) -> list[Task[Any]]:
+        return [task for task in list(self._tasks) if task.running()]
 
     # Ending
 
@@ -317,7 +344,7 @@ class Buffer(Generic[Item, T]):
         self._group.lets_started_finish = True
         self.stop_starting(interrupt)
         self.engine.waits.note_ctrl_c()
-        if running := sum(task.running() for task in self._tasks):
+        if running := len(self._running()):
             message = "%r: Ctrl-C: waiting for %d running task(s); press it again to stop at once"
             logger.warning(message, self.engine.name, running)
 
@@ -349,18 +376,12 @@ class Buffer(Generic[Item, T]):
         group.stop_reason = _CLOSED
         is_early = isinstance(cause, GaveUp) or not self._tally.is_complete()
         account = self._tally.describe(tasks) if is_early else None
-        running = [self._entries.get(id(args)) for task, args in list(self._tasks.items()) if task.running()]
-        if not engine.lock.is_inherited and (jobs := [job for task in tasks if (job := task._job)]):
+        running = [self._entries.get(id(self._tasks.get(task))) for task in self._running()]
+        if not engine.lock.is_inherited and (jobs := self._jobs()):
             engine.lock.run(controls.cancel_all, engine.scheduler, jobs, _CLOSED)
-        self._tasks = {}
-        self._keys = {}
-        self._entries = {}
-        self._in_turn.clear()
-        self._read_ahead.clear()
-        group.store = None
-        group.can_read_on = bool
+        self._forget_all()
+        may_look = not (engine.lock.is_inherited or engine.lock.is_held_here())
         if self.journal is not None:
-            may_look = not (engine.lock.is_inherited or engine.lock.is_held_here())
             self.journal.close(filter(None, running), may_look=may_look, was_idle=then_raise is not None)
         if self._progress is not None:
             self._progress.close()
@@ -371,12 +392,25 @@ class Buffer(Generic[Item, T]):
                 "%r: the stream of %s ended early%s: %s",
                 *(engine.name, name_of(self._fn), "" if cause is None else f" ({why})", account),
             )
+        if may_look and (spending := describe_spending(engine.stats().spent)):
+            logger.info(
+                "%r: the stream of %s has ended; spent so far: %s", engine.name, name_of(self._fn), spending
+            )
         if self._journal_failure is not None:  # The consumer has left, or hears of something else.
             logger.error("%r: %s", engine.name, self._journal_failure)
         self.wake()
 
+    def _forget_all(self) -> None:
+        self._tasks = {}
+        self._keys = {}
+        self._entries = {}
+        self._in_turn.clear()
+        self._read_ahead.clear()
+        self._group.store = None
+        self._group.can_read_on = bool
 
-def _was_stopped(task: Task[Any]) -> bool:
+
+def was_stopped(task: Task[Any]) -> bool:
     return task.cancel_reason is _STOPPED or task.cancel_reason is _CLOSED
 
 

@@ -11,7 +11,7 @@ from typing import Literal
 from .._engine.engine import Engine
 from .._scheduling.reporter import describe_rate
 from .._support.compat import Thread, start_thread
-from .._values.stats import Stats
+from .._values.stats import Stats, describe_spending
 
 _REDRAW_EVERY = 0.1
 # The gaps between lines double, so that a short job shows some and a night's work does not fill a log.
@@ -110,6 +110,7 @@ class Progress:
             notes.append(f"{retried} retried ({cause})")
         if counts["reused"]:
             notes.append(f"{counts['reused']} reused")
+        notes.append(describe_spending(stats.spent))
         count = f"{done}/{total}" if total else f"{done} done"
         return f"{count} [{', '.join(filter(None, notes))}]"
 

@@ -9,9 +9,10 @@ from .._engine.engine import Engine
 from .._engine.options import Options
 from .._support import checks
 from .journal.journal import StreamJournal
+from .options import Errors
 from .progress import Progress
 
-_OF_STREAM = ("ordered", "progress", "total", "buffersize", "journal")
+_OF_STREAM = ("ordered", "progress", "total", "buffersize", "journal", "batch", "split_on")
 _OF_JOURNAL = {"id": None, "codec": None, "if_changed": "stop", "replay": False, "version": None}
 _TABLES = ("DataFrame", "LazyFrame", "Table")
 
@@ -35,6 +36,8 @@ class StreamSettings:
     total: int | None
     progress: Progress | None  # Not yet started.
     journal: StreamJournal | None  # Not yet opened.
+    batch: int | None
+    split_on: Errors | None
 
 
 def stream_settings(
@@ -49,6 +52,10 @@ def stream_settings(
     checks.flag("ordered", is_ordered)
     checks.flag("progress", has_progress)
     total = _total_of(items, given.get("total"))
+    batch = checks.optional_count("batch", given.get("batch"))
+    checks.error_rule("split_on", given.get("split_on"), "the error")
+    if batch is None and given.get("split_on") is not None:
+        raise TypeError("split_on can be given only with batch=, the most items to a call")
     engine = queue._engine
     return StreamSettings(
         queue,
@@ -61,6 +68,8 @@ def stream_settings(
         total,
         Progress(engine, total) if has_progress else None,
         _journal_of(engine, fn, given),
+        batch,
+        given.get("split_on"),
     )
 
 
@@ -90,9 +99,13 @@ def _journal_of(engine: Engine, fn: object, given: Mapping[str, Any]) -> StreamJ
         for name in chosen:
             raise TypeError(f"{name} can be given only with journal=, the path of a file")
         return None
-    if chosen.get("replay") and not engine.settings.classifier.rules.sees_requests:
+    sees_calls = engine.settings.classifier.rules.sees_requests
+    is_batched = given.get("batch") is not None
+    if chosen.get("replay") and not sees_calls:
         raise TypeError("replay=True needs an http_queue, as only that sees the calls that it would keep")
-    return StreamJournal(engine, fn, given["journal"], **chosen)
+    if chosen.get("replay") and is_batched:
+        raise ValueError("replay=True cannot be used with batch=, as the calls of batches are not kept")
+    return StreamJournal(engine, fn, given["journal"], keeps_calls=sees_calls and not is_batched, **chosen)
 
 
 def _is(value: object, default: object) -> bool:

@@ -9,6 +9,7 @@ from typing_extensions import Self
 
 from .._engine.task import Task
 from .._support.wakeup import Wakeup
+from .batches import buffer_for
 from .buffer import Buffer
 from .ctrl_c import PostponedCtrlC, interrupt_when_freed
 from .settings import StreamSettings
@@ -84,7 +85,7 @@ class _Reader(Generic[Item, T]):
         self._wakeup = Wakeup()
         if settings.journal is not None:
             settings.journal.open()
-        self._buffer: Buffer[Item, T] = Buffer(settings, self._wakeup.ring)
+        self._buffer: Buffer[Item, T] = buffer_for(settings, self._wakeup.ring)
         if settings.progress is not None:
             settings.progress.start()
 
@@ -139,10 +140,7 @@ class _Reader(Generic[Item, T]):
             if (pair := buffer.take()) is not None or buffer.is_over():
                 return pair
             if not has_read:
-                buffer.engine.waits.block(buffer.awaited, self._wakeup.wait, self._can_go_on, None)
-
-    def _can_go_on(self) -> bool:
-        return self._buffer.is_next_done() or self._buffer.room() > 0
+                buffer.engine.waits.block(buffer.awaited, self._wakeup.wait, buffer.can_go_on, None)
 
     def _read(self) -> None:
         buffer = self._buffer

@@ -31,3 +31,7 @@ class GaveUp(TaskFailed):
 
     The server's last failure is its `__cause__`, or its `value` if that was a returned response.
     """
+
+
+class BudgetSpent(GaveUp):
+    """The queue's `budget` has no room for this, so it was not sent."""

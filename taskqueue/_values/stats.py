@@ -1,8 +1,9 @@
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Literal, TypeAlias
 
-Reason: TypeAlias = Literal["concurrency", "rate", "cooldown", "outage", "backoff", "key", "paused"]
+Reason: TypeAlias = Literal["concurrency", "rate", "cooldown", "outage", "backoff", "key", "budget", "paused"]
 
 
 class State(str, Enum):
@@ -67,6 +68,7 @@ class Stats:
         cooldowns: Cooldowns that moved the end later.
         cooldown_total: The seconds they added.
         requests: What `started` and the like say of tasks, for attached requests.
+        spent: The total so far in each unit: "calls", those of `cost`, and what the replies of models state.
     """
 
     state: State
@@ -87,3 +89,16 @@ class Stats:
     cooldowns: int
     cooldown_total: float
     requests: RequestStats = RequestStats()
+    spent: Mapping[str, float] = field(default_factory=dict, hash=False)
+
+
+def describe_amount(unit: str, amount: float) -> str:
+    if unit == "usd":
+        return f"${amount:,.2f}" if amount >= 0.1 else f"${amount:.2g}"
+    return f"{amount:,.0f} {unit}" if amount >= 100 else f"{amount:.3g} {unit}"
+
+
+def describe_spending(spent: Mapping[str, float]) -> str:
+    """Such as "1,200 calls, 54,000 tokens, $0.32". It is empty if only calls were counted."""
+    units = sorted(spent.keys() - {"input_tokens", "output_tokens"}, key=lambda unit: (unit != "calls", unit))
+    return ", ".join(describe_amount(unit, spent[unit]) for unit in units) if len(units) > 1 else ""

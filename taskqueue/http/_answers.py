@@ -16,6 +16,7 @@ _DATA_LINE = re.compile(r"^data:(.*)", re.MULTILINE)
 _AWS_PRELUDE = struct.Struct(">III")  # The lengths of a message and of its headers, and a checksum.
 _AWS_TRAILER = 4
 
+PREAMBLE = ("ping", "response.created", "response.in_progress")  # These come before the model is asked.
 _DONE = "[DONE]"
 _FINAL_TYPES = ("message_stop", "response.completed", "response.incomplete", "message-end", "stream-end")
 _FINAL_FIELDS = ("done", "stopReason", "amazon-bedrock-invocationMetrics")
@@ -93,6 +94,12 @@ def is_good_answer(media_type: str, body: bytes, has_ended: bool) -> bool:
         _is_final(it) or (has_ended and _reasons_in(it, "choices", "finish_reason")) for it in documents
     )
     return is_whole and not any(map(_is_failed, documents))
+
+
+def begins_with_error(media_type: str, body: bytes) -> bool:
+    """Then the model was never asked. A stream may first say that it has begun."""
+    documents = documents_in(media_type, body)
+    return any(map(_is_failed, documents[: 1 + sum(it.get("type") in PREAMBLE for it in documents)]))
 
 
 def _is_final(event: dict[str, Any]) -> bool:

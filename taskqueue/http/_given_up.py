@@ -10,7 +10,7 @@ from collections import deque
 from functools import cache
 from typing import Any
 
-from .._values.errors import GaveUp
+from .._values.errors import BudgetSpent, GaveUp
 from ._connection import causes
 from ._foreign import attribute
 from ._reply import response_in
@@ -45,6 +45,8 @@ def was_given_up(result: object) -> bool:
 
 def as_client_error(error: GaveUp, client_error: type, fields: dict[str, Any]) -> GaveUp:
     """Give an error of both classes. `fields` stand for what the client's own constructor would set."""
+    if isinstance(error, BudgetSpent):  # Code that falls back would only spend more.
+        return error
     mixed_class = _mixed_class(client_error)
     mixed: GaveUp = mixed_class.__new__(mixed_class)
     vars(mixed).update(fields)

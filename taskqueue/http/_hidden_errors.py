@@ -10,14 +10,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ._answers import EVENT_STREAM, media_type_of, parsed, server_sent_events
+from ._answers import EVENT_STREAM, PREAMBLE, media_type_of, parsed, server_sent_events
 from ._clients.exchange import Exchange
 from ._reply import MOST_BODY, Reply
 from ._route import Route
 
 ERROR_TELLTALE = b'"error'  # A short body without this has no error in it.
 
-_PREAMBLE = ("ping", "response.created", "response.in_progress")  # These come before the model is asked.
 _ERROR_STATUS = re.compile(r"[45]\d\d")
 _NOT_DATA = ("error", "errors", "warnings", "usage")
 _ANSWERS = ("content", "text", "tool_calls", "function_call")
@@ -74,7 +73,7 @@ def _has_first_event(start: bytes) -> bool:
 def _events(text: str) -> Iterator[object]:
     """The data of each whole event, without those that say nothing of the answer."""
     events = server_sent_events(text)
-    return (it for it in events if not (isinstance(it, dict) and it.get("type") in _PREAMBLE))
+    return (it for it in events if not (isinstance(it, dict) and it.get("type") in PREAMBLE))
 
 
 def _error_of_event(data: Any) -> object:

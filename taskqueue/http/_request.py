@@ -20,7 +20,6 @@ from .._servers.sender import RequestCall, Sender
 from .._support.compat import contexts_awaiting
 from .._time.clock import NEVER
 from .._values.errors import GaveUp
-from .._values.kept_calls import KEPT_CALLS
 from .._values.outcome import Kind
 from . import _hidden_errors, _identity, _repeats, _sdk
 from ._body import Body, BodyListener, Source
@@ -30,7 +29,7 @@ from ._connection import meaning_of
 from ._download import Download, resumable
 from ._foreign import host_of
 from ._given_up import as_client_error, note_given_up, was_given_up
-from ._model_call import ModelCall
+from ._model_call import Listener, ModelCall
 from ._reply import lower_headers, read_reply
 from ._route import IDEMPOTENT_METHODS, Route, note_route
 from ._rules import HttpRules, says_no_more
@@ -69,8 +68,6 @@ class RetryLoop:
         model = _model_of(exchange) if request.method == "POST" else None
         self._is_for_model = request.method == "POST" and _repeats.is_for_model(exchange.path, model)
         self._only_asks = self._is_for_model and _repeats.only_asks(exchange)
-        if self._only_asks and exchange.body() and (kept := KEPT_CALLS.get()) is not None:
-            self._model_call = ModelCall(exchange, self._host, kept)
         if key_of is not None:
             key = check_key(key_of(request))
             call.host = None  # The user has said whose limit it is, so no endpoint is set apart.
@@ -79,6 +76,9 @@ class RetryLoop:
             call.credential = _identity.digest_of(exchange.credential, exchange.query, exchange.maker)
             call.model = model
         self._sender = Sender(engine, queue._options.fixed, call, key, self._holding + lenders)
+        if self._is_for_model:
+            parent = self._sender.job.terms.parent
+            self._model_call = ModelCall(engine, parent, exchange, self._host, model, self._only_asks)
         self._idempotent = self._sender.job.terms.idempotent
         if self._idempotent is None:
             self._idempotent = self._rules.idempotent
@@ -184,7 +184,7 @@ class RetryLoop:
         status = _status_of(response)
         listener = None
         if self._model_call is not None and status == 200:
-            listener = self._model_call.listener(lower_headers(response.headers))
+            listener = Listener(self._model_call, lower_headers(response.headers))
         body = self._body = exchange.tap(response, partial(self._body_of, status, response.headers, listener))
         if body is None and listener is not None:
             listener.hear_all(exchange.content_of(response), has_ended=True)
@@ -254,7 +254,10 @@ class RetryLoop:
         """Returns whether the request is sent again. `result` is what the caller gets if not."""
         never_left = outcome.never_left
         has_no_reply = outcome.error is not None and outcome.status is None
-        self._paid_sends -= (has_no_reply or outcome.kind is Kind.TIMED_OUT) and not never_left
+        may_be_paid_for = (has_no_reply or outcome.kind is Kind.TIMED_OUT) and not never_left
+        self._paid_sends -= may_be_paid_for
+        if may_be_paid_for and self._model_call is not None and self._body is None:  # A body tells by itself.
+            self._model_call.note_break()
         sdk_may_retry = self._call is not None and self._idempotent is not False
         is_left_to_sdk = sdk_may_retry and _sdk.retries_itself(outcome)
         body_error = self._body and self._body.error

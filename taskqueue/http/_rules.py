@@ -22,13 +22,14 @@ from .._values.outcome import Kind
 from . import _seen
 from ._classify import MOST_BESIDE_A_RESPONSE, read_outcome, result_in, result_of
 from ._close import close_response
-from ._connection import is_bare
+from ._connection import causes, is_bare
 from ._foreign import host_of
 from ._given_up import note_given_up, was_given_up
 from ._hidden_errors import ERROR_TELLTALE
 from ._inputs import inputs_of, put_back
 from ._quotas import TELLTALE
 from ._reply import MOST_BODY, response_in
+from ._usage import Meter
 
 _RAW_TELLTALE = TELLTALE.encode()
 _SUCCEEDED = Kind.SUCCEEDED
@@ -54,6 +55,7 @@ class HttpRules(Rules):
         self.idempotent = idempotent
         self.own_rule = None if throttled is None else _OwnRule(throttled)
         self.missed_hosts: dict[str, None] | None = None
+        self.meter = Meter()
         self._rerun = rerun
         self._tasks_ended = 0
         self._advised_hosts: set[str] = set()
@@ -114,6 +116,14 @@ class HttpRules(Rules):
             except Exception:  # An unusual response, which the long way reads.
                 pass
         return read_outcome(value, error, idempotent, self.own_rule)
+
+    def read_item(self, error: BaseException) -> CallOutcome:
+        return self.read_result(None, error, idempotent=True)  # Its function has said that it was not done.
+
+    def blames_input(self, error: Exception) -> bool:
+        """A request that is larger than a whole limit gets a 429 from some, which is then no refusal."""
+        outcomes = (self.read_result(None, link, None) for link in causes(error))
+        return any(it.status in (400, 413, 422, 429) and it.kind is Kind.FAILED for it in outcomes)
 
     def _may_have_sent(self, attempt: Attempt, host: str | None) -> bool:
         """A thread that a task starts does not know of the task, so its requests seem to belong to none."""

@@ -92,3 +92,22 @@ def test_each_mail_arrives_once_although_the_server_says_451():
     assert mailbox.delivered == Counter(addresses)
     assert (unknown.exception().smtp_code, unknown.attempts) == (550, 1)
     assert queue.stats().throttled >= 6
+
+
+def test_a_row_that_breaks_a_constraint_fails_alone():
+    psycopg = pytest.importorskip("psycopg")
+
+    def insert(rows):
+        with database.connect() as connection, connection.cursor() as cursor:
+            cursor.executemany("insert into rows values (%s)", [[row] for row in rows])
+
+    with Postgres(connections=4) as database:
+        with database.connect() as connection:
+            connection.execute("create table rows (id int check (id % 1000 <> 7))")
+        with service_queue(throttled=lambda error: "too many clients" in str(error)) as queue:
+            stream = queue.stream(insert, range(10_000), batch=500, split_on=psycopg.IntegrityError)
+            failed = sorted(row for row, task in stream if task.exception())
+        with database.connect() as connection:
+            stored = [row for (row,) in connection.execute("select id from rows order by id")]
+    assert failed == list(range(7, 10_000, 1000))
+    assert stored == [row for row in range(10_000) if row % 1000 != 7]

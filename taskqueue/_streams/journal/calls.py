@@ -4,7 +4,7 @@ To raise is how a function rejects an answer. After one failure the task's last 
 after another all of them are. Otherwise a bad answer would fail its item for ever.
 """
 
-import os
+import random
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ from .schema import Call, Failures
 
 _UNMATCHED_TO_WARN = 100
 _WITHOUT_CALLS_TO_WARN = 20
+_serials = random.Random()  # The program may have seeded the shared one.
 
 
 @dataclass
@@ -92,7 +93,7 @@ class ItemCalls:
         return None
 
     def keep(self, request: bytes, reply: KeptReply) -> None:
-        serial = os.urandom(8)
+        serial = _serials.randbytes(8)
         for number in count(1):
             call = Call.of(*self._key, request, number, serial, reply)
             if self._used.setdefault((request, number), call) is call:

@@ -85,7 +85,7 @@ class StreamJournal:
         self._version = version
         self._replays = replay
         # A codec may be there to encrypt, and kept calls would hold the same answers in the clear.
-        self._keeps_calls = keeps_calls and (replay or codec is None)
+        self.keeps_calls = keeps_calls and (replay or codec is None)
         self._alterations: Alterations | None = None
         self._is_closed = False
         self._has_reused = False
@@ -197,7 +197,7 @@ class StreamJournal:
             )
         if row is not None and identity.file is not None and outside.has_changed(identity.file, row.file):
             row = None
-        if row is not None or not self._keeps_calls:
+        if row is not None or not self.keeps_calls:
             return Entry(identity, copy, row, None)
         calls = ItemCalls(self._call_log, fingerprint, copy, *store.find_calls(fingerprint, copy))
         return Entry(identity, copy, None, calls)
@@ -222,22 +222,26 @@ class StreamJournal:
 
     def save(self, entry: Entry, value: object) -> Future[None] | None:
         """Encodes the value at once. Any future is done when it is in the file, or is known not to be."""
-        assert self.writer is not None
-        if self._alterations is not None:
-            self._alterations.note_written_files()
         if entry.calls is not None:
             entry.calls.note_end(has_succeeded=True, has_rejected=False)
         if self._replays:
             self._wake_closing_writer()
             return entry.calls.last_write if entry.calls else None
-        fingerprint, _, file = entry.identity
-        try:
-            encoding, result = self._results.encode(value, self._function)
-        except Exception as error:
-            self._fail(error)
-            return None
-        state = "" if file is None else outside.state_of(file)
-        return self.writer.write(Row(fingerprint, entry.copy, encoding, result, state))
+        return self.save_all([(entry, value)])
+
+    def save_all(self, results: Iterable[tuple[Entry, object]]) -> Future[None] | None:
+        assert self.writer is not None
+        if self._alterations is not None:
+            self._alterations.note_written_files()
+        rows = []
+        for ((fingerprint, _, file), copy, _, _), value in results:
+            try:
+                encoding, result = self._results.encode(value, self._function)
+            except Exception as error:
+                self._fail(error)
+            else:
+                rows.append(Row(fingerprint, copy, encoding, result, outside.state_of(file) if file else ""))
+        return self.writer.write(*rows) if rows else None
 
     def note_no_result(self, calls: ItemCalls | None, has_rejected: bool, is_thread: bool) -> None:
         """A task has ended in another way. It `has_rejected` its answers if it failed by its own doing."""

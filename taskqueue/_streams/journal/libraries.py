@@ -15,10 +15,15 @@ _ROWS_AT_ONCE = 65536
 
 
 def contents_of(value: Any) -> object:
-    """Data that stands for a template or a table. None for anything else."""
+    """Data that stands for a template, a table or instructor's client. None for anything else."""
     if isinstance(value, loaded("jinja2", "Template")):  # It keeps only the code that it was compiled to.
         functions = [value.root_render_func, *value.blocks.values()]
         return [repr(source.compiled(it.__code__)) for it in functions], dict(value.globals)
+    if isinstance(value, loaded("instructor", "Instructor")):  # It keeps its model in a function's closure.
+        closure = (
+            inspect.getclosurevars(value.create_fn).nonlocals if inspect.isfunction(value.create_fn) else {}
+        )
+        return closure.get("default_model"), settings_of(value), value.mode.value, value.client
     if isinstance(value, loaded("polars", "Series")):  # polars may be installed without pyarrow.
         return value.name, str(value.dtype), value.implode().hash().item()
     if isinstance(value, loaded("polars", "DataFrame")):

@@ -96,14 +96,22 @@ class Store:
     def write(self, changes: Sequence[Change]) -> None:
         """Once this returns, they outlive the process. Statements are few, as each waits for the GIL."""
         number = self.maker.number
-        for maker in (it for it in changes if type(it) is Maker):
-            with self._explaining():
-                holding(self._lock, partial(schema.write_maker, self._db, maker))
-        self._insert("calls", [(*it, it.checksum()) for it in changes if type(it) is Call])
-        self._insert("failures", [it for it in changes if type(it) is Failures])
-        self._insert(
-            "results", [(number, *it[:4], it.checksum(number), it.file) for it in changes if type(it) is Row]
-        )
+        calls = []
+        failures = []
+        results = []
+        for change in changes:
+            if isinstance(change, Row):
+                results.append((number, *change[:4], change.checksum(number), change.file))
+            elif isinstance(change, Call):
+                calls.append((*change, change.checksum()))
+            elif isinstance(change, Failures):
+                failures.append(change)
+            else:
+                with self._explaining():
+                    holding(self._lock, partial(schema.write_maker, self._db, change))
+        self._insert("calls", calls)
+        self._insert("failures", failures)
+        self._insert("results", results)
 
     def forget(self, items: Sequence[bytes]) -> None:
         """The calls go first. Or a kill could leave an item to be answered from the file again."""

@@ -24,7 +24,7 @@ class Writer:
     def __init__(self, store: Store, name: str, on_failure: Callable[[Exception], None]) -> None:
         self._store = store
         self._on_failure = on_failure
-        self._rows: deque[tuple[Change, Future[None]]] = deque()
+        self._rows: deque[tuple[Change, Future[None] | None]] = deque()
         self._wakeup = Wakeup()
         self._closes_at: float | None = None  # At the latest. It is set by `close`.
         self._is_closed = False
@@ -33,10 +33,12 @@ class Writer:
         self._thread = start_thread(name, self._run, daemon=True)
         atexit.register(self._close_at_exit)
 
-    def write(self, row: Change) -> Future[None] | None:
-        """The future is done once the row is in the file, or `on_failure` has been told why it is not."""
+    def write(self, *rows: Change) -> Future[None] | None:
+        """The future is done once the rows are in the file, or `on_failure` has been told why not."""
         written: Future[None] = Future()
-        self._rows.append((row, written))
+        for row in rows[:-1]:
+            self._rows.append((row, None))
+        self._rows.append((rows[-1], written))
         self._wakeup.ring()
         return None if self._is_closed else written
 
@@ -75,7 +77,7 @@ class Writer:
             self._store.close()
             atexit.unregister(self._close_at_exit)
 
-    def _write(self, batch: list[tuple[Change, Future[None]]]) -> None:
+    def _write(self, batch: list[tuple[Change, Future[None] | None]]) -> None:
         try:
             self._store.write([row for row, _ in batch])
         except Exception as error:
@@ -85,4 +87,5 @@ class Writer:
                 return
             self._on_failure(error)
         for _, written in batch:
-            written.set_result(None)
+            if written is not None:
+                written.set_result(None)

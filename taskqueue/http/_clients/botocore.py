@@ -9,7 +9,7 @@ from typing import Any
 
 from botocore.exceptions import BotoCoreError, EndpointConnectionError
 
-from ..._values.errors import GaveUp
+from ..._values.errors import BudgetSpent, GaveUp
 from .._given_up import as_client_error
 from .._repeats import BOTOCORES_HEADER
 from .signing import NOTE, Note, Signed
@@ -76,7 +76,8 @@ def _with_note_async(send: Any) -> Any:
 def _raise_if_given_up(error: Any) -> None:
     """botocore would retry its own error, so until its retries are behind, this is a plain `GaveUp`."""
     if isinstance(cause := error.kwargs.get("error"), GaveUp):
-        raise GaveUp(str(cause), cause.value) from cause.__cause__
+        kind = BudgetSpent if isinstance(cause, BudgetSpent) else GaveUp
+        raise kind(str(cause), cause.value) from cause.__cause__
 
 
 def _with_own_error(send_request: Any) -> Any:

@@ -261,6 +261,9 @@ class _Exchange(Exchange):
         response.elapsed = timedelta()
         return response
 
+    def header_items(self) -> list[tuple[str, str]]:
+        return [(name.decode("latin-1"), it.decode("latin-1")) for _, name, it in self.request.headers._list]
+
     def connection_error(self) -> tuple[type[Exception], dict[str, Any]]:
         return self._httpx.ConnectError, {"_request": self.request}
 

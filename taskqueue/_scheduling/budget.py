@@ -1,0 +1,226 @@
+"""A budget: a ledger that lets a task start only if there is room for it and for those that are running.
+
+What a task will cost is known only when it ends. So each running task has a reserve, by its `cost` or else by
+the tasks that have paid. While the reserves do not fit, the next task waits. Once none is running and an
+ordinary task would not fit either, the budget is spent.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from .._limits.interface import Cost, Demand, Limiter
+from .._time.clock import NEVER
+from .._values.errors import BudgetSpent, GaveUp
+from .._values.stats import describe_amount
+from .job import Attempt
+from .ledger import Ledger, bill_of
+
+_MOST_OVER = 1.1  # Beyond this share of a budget, even a running task sends nothing more.
+_ROUNDING = 1 + 1e-9
+_FEW = 8  # Fewer tasks than this say little of the dearest to come, so the reserve is many times theirs.
+_UNPAID_TO_GIVE_UP = 20
+_STATED_BY_MODELS = ("input_tokens", "output_tokens", "tokens", "usd")
+
+
+@dataclass
+class _Allowance:
+    """The budget in one unit, and what the tasks that have ended have paid in it."""
+
+    unit: str
+    limit: float
+    payers: int = 0
+    paid: float = 0
+    dearest: float = 0
+    worst_overrun: float = 1  # Of what a task has paid, over its own estimate.
+    unpaid_in_a_row: int = 0
+
+    def expected(self, cost: Cost) -> float:
+        return cost.get(self.unit, self.paid / self.payers if self.payers else 0)
+
+    def reserve(self, cost: Cost) -> float:
+        if self.unit in cost:
+            return cost[self.unit] * self.worst_overrun
+        return self.dearest * (1 + (_FEW / self.payers) ** 2) if self.payers else NEVER
+
+    def note_paid(self, amount: float, cost: Cost) -> None:
+        self.payers += 1
+        self.paid += amount
+        self.dearest = max(self.dearest, amount)
+        self.worst_overrun = max(self.worst_overrun, amount / cost.get(self.unit, NEVER))
+        self.unpaid_in_a_row = 0
+
+
+@dataclass
+class _Task:
+    """One that is running, with all that is nested in it.
+
+    Attributes:
+        unknown: For each unit that a reply has left out: the attempt that got that reply, and its model.
+    """
+
+    cost: Cost
+    paid: dict[str, float] = field(default_factory=dict)
+    unknown: dict[str, tuple[Attempt, str]] = field(default_factory=dict)
+    has_reserve: bool = True
+    is_free: bool = False
+
+
+class _Check(Limiter):
+    reason = "budget"
+
+    def __init__(self, may_start: Callable[[Demand], bool]) -> None:
+        self._may_start = may_start
+
+    def ready_at(self, demand: Demand, now: float) -> float:
+        return now if self._may_start(demand) else NEVER
+
+    def take(self, demand: Demand, now: float) -> None:
+        """The ledger hears of the start by itself."""
+
+
+class Budget(Ledger):
+    def __init__(self, limits: Mapping[str, float]) -> None:
+        super().__init__()
+        self.for_tasks = (_Check(self._may_start_task),)
+        self.for_requests = (_Check(self._may_go_on),)
+        self._allowances = [_Allowance(unit, limit) for unit, limit in limits.items()]
+        self._running: dict[Attempt, _Task] = {}
+        self._why_spent: str | None = None
+        self._why_unknown: str | None = None
+
+    def refusal(self) -> GaveUp | None:
+        if self._why_unknown is not None:
+            return GaveUp(self._why_unknown)
+        return None if self._why_spent is None else BudgetSpent(self._why_spent)
+
+    # Deciding. These raise the refusal.
+
+    def _may_start_task(self, demand: Demand) -> bool:
+        if demand.parent is not None:
+            return self._may_go_on(demand)
+        spent = self.spent()
+        others = [task for task in self._running.values() if task.has_reserve]
+        has_room = True
+        for allowance in self._allowances:
+            left = allowance.limit * _ROUNDING - spent.get(allowance.unit, 0)
+            if others:
+                has_room &= allowance.reserve(demand.cost) + _still_reserved(allowance, others) <= left
+            elif allowance.expected(demand.cost) > left:
+                self._note_spent(allowance)
+        if refusal := self.refusal():
+            raise refusal
+        return has_room
+
+    def _may_go_on(self, demand: Demand) -> bool:
+        """For a request or a nested call. It never waits, as it could be waiting for its own task."""
+        if (task := self._task_around(demand.parent)) is not None:
+            self._check_known(task)
+        if self._why_unknown is not None:
+            raise GaveUp(self._why_unknown)
+        spent = self.spent()
+        share = _MOST_OVER if self._running else 1
+        for allowance in self._allowances:
+            if spent.get(allowance.unit, 0) * _ROUNDING >= allowance.limit * share:
+                self._note_spent(allowance)
+                raise BudgetSpent(str(self._why_spent))
+        return True
+
+    def _note_spent(self, allowance: _Allowance) -> None:
+        unit = allowance.unit
+        self._why_spent = self._why_spent or (
+            f"the budget of {describe_amount(unit, allowance.limit)} has no room left, as "
+            f"{describe_amount(unit, self.spent().get(unit, 0))} is spent; to go on, run the job again"
+        )
+
+    def _check_known(self, task: _Task) -> None:
+        """The task may have said by now, with `set_cost`, what its reply has not."""
+        for unit, (attempt, model) in task.unknown.items():
+            if unit not in bill_of(attempt).cost:
+                self._why_unknown = self._why_unknown or _advice_for_unknown(unit, model)
+
+    # Counting
+
+    def open(self, attempt: Attempt) -> None:
+        job = attempt.job
+        if job.terms.parent is None and job.gates[-1] is self.gate:
+            self._running[attempt] = _Task(job.terms.cost)
+        self._add_to_task(attempt, "calls", 1)
+        super().open(attempt)
+
+    def close(self, attempt: Attempt) -> None:
+        task = self._running.pop(attempt, None)
+        if task is None or task.is_free:
+            return
+        self._check_known(task)
+        for allowance in self._allowances:
+            if allowance.unit in task.paid:
+                allowance.note_paid(task.paid[allowance.unit], task.cost)
+            elif attempt.has_succeeded:
+                allowance.unpaid_in_a_row += 1
+            if allowance.unpaid_in_a_row >= _UNPAID_TO_GIVE_UP:
+                self._why_unknown = self._why_unknown or _advice_for_unpaid(allowance.unit)
+
+    def note_follow_up(self, attempt: Attempt) -> None:
+        """Or the task that it waits for would wait for it."""
+        if (task := self._task_around(attempt)) is not None and task.has_reserve:
+            task.has_reserve = False
+            task.is_free = True  # What it pays is not all that it causes, so it says nothing of other tasks.
+            self.gate.look_again()
+
+    def note_call_inside(self, attempt: Attempt) -> None:
+        self._add_to_task(attempt, "calls", -attempt.is_call)
+        super().note_call_inside(attempt)
+
+    def note_free(self, attempt: Attempt) -> None:
+        super().note_free(attempt)
+        if attempt in self._running:
+            self._running[attempt].is_free = True
+
+    def note_unstated(self, attempt: Attempt | None, usage: Mapping[str, float], model: str) -> None:
+        task = self._task_around(attempt)
+        for allowance in self._allowances:
+            unit = allowance.unit
+            if unit in usage:
+                allowance.unpaid_in_a_row = 0
+            elif unit in _STATED_BY_MODELS and task is not None and attempt is not None:
+                task.unknown[unit] = attempt, model
+            elif unit in _STATED_BY_MODELS:
+                self._why_unknown = self._why_unknown or _advice_for_unknown(unit, model)
+
+    def _add(self, attempt: Attempt | None, unit: str, change: float) -> None:
+        super()._add(attempt, unit, change)
+        self._add_to_task(attempt, unit, change)
+
+    def _add_to_task(self, attempt: Attempt | None, unit: str, change: float) -> None:
+        if (task := self._task_around(attempt)) is not None:
+            task.paid[unit] = task.paid.get(unit, 0) + change
+
+    def _task_around(self, attempt: Attempt | None) -> _Task | None:
+        while attempt is not None and attempt.job.terms.parent is not None:
+            attempt = attempt.job.terms.parent
+        return None if attempt is None else self._running.get(attempt)
+
+
+def _still_reserved(allowance: _Allowance, tasks: list[_Task]) -> float:
+    return sum(max(0, allowance.reserve(task.cost) - task.paid.get(allowance.unit, 0)) for task in tasks)
+
+
+def _how_to_say_cost(unit: str) -> str:
+    return f"give each task a cost={{{unit!r}: ...}}, or have it call current().set_cost({unit}=...)"
+
+
+def _advice_for_unknown(unit: str, model: str) -> str:
+    advice = 'for a stream of OpenAI, pass stream_options={"include_usage": True}'
+    if unit == "usd":
+        advice += "; for a price, pip install -U genai-prices"
+    return (
+        f"gave up, as the budget in {unit!r} cannot be kept: a reply of {model} has no usage"
+        f"{' or no price' * (unit == 'usd')}; {advice}; or else {_how_to_say_cost(unit)}"
+    )
+
+
+def _advice_for_unpaid(unit: str) -> str:
+    return (
+        f"gave up, as the budget in {unit!r} cannot be kept: {_UNPAID_TO_GIVE_UP} tasks in a row have "
+        f"succeeded with no cost and no call of a model that the queue could see; {_how_to_say_cost(unit)}"
+    )

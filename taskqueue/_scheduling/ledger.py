@@ -1,0 +1,92 @@
+"""What a queue has spent so far, in each unit. Its methods are called under the queue's lock.
+
+An attempt's `cost` counts from when it starts. What replies state replaces that estimate, and `set_cost`
+beats both. `budget.py` has a subclass that ends the work at a figure.
+"""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from .._limits.interface import Cost, Limiter
+from .._values.errors import GaveUp
+from .terms import Bill
+
+# The class of `job.py`, which imports this file by way of `gates.py`.
+Attempt: TypeAlias = Any
+
+
+class Ledger:
+    """Attributes:
+    gate: That of the queue as a whole, which counts the attempts.
+    for_tasks: The limiters that a budget puts in the way of tasks,
+    for_requests: and in that of requests.
+    """
+
+    gate: Any
+    for_tasks: tuple[Limiter, ...] = ()
+    for_requests: tuple[Limiter, ...] = ()
+
+    def __init__(self) -> None:
+        self._totals: dict[str, float] = {}
+        self._no_calls = 0  # The attempts that are no calls themselves, as they have made some.
+
+    def spent(self) -> dict[str, float]:
+        requests = self.gate.twin.counters.started if self.gate.twin else 0
+        return self._totals | {"calls": self.gate.counters.started + requests - self._no_calls}
+
+    def open(self, attempt: Attempt) -> None:
+        """It starts. Without a budget, the ledger hears only of those that have a cost."""
+        if attempt.job.terms.bill is None:
+            self._count(attempt, attempt.job.terms.cost)
+
+    def close(self, attempt: Attempt) -> None:
+        """It has given its slot back. Only a budget hears of this."""
+
+    def note_follow_up(self, attempt: Attempt) -> None:
+        """It has added a task, and may wait for that."""
+
+    def note_call_inside(self, attempt: Attempt) -> None:
+        self._no_calls += attempt.is_call
+        attempt.is_call = False
+
+    def note_free(self, attempt: Attempt) -> None:
+        """A journal has answered all its calls."""
+        bill = bill_of(attempt)
+        self._count(attempt, {unit: 0 for unit in bill.counted if unit not in bill.corrected})
+
+    def correct(self, attempt: Attempt, cost: Cost) -> None:
+        bill_of(attempt).corrected.update(cost)
+        self._count(attempt, cost)
+
+    def add_usage(self, attempt: Attempt | None, usage: Mapping[str, float]) -> None:
+        """A reply has stated this much. `attempt` is the task that made the call, if there is one."""
+        bill = bill_of(attempt)
+        for unit in usage.keys() - bill.corrected:
+            earlier = bill.counted[unit] if unit in bill.stated else 0
+            bill.stated.add(unit)
+            self._count(attempt, {unit: earlier + usage[unit]})
+
+    def note_unstated(self, attempt: Attempt | None, usage: Mapping[str, float], model: str) -> None:
+        """A good reply of a model has stated no more than this. Only a budget cares what is missing."""
+
+    def refusal(self) -> GaveUp | None:
+        """Why nothing more will start, if that is so."""
+        return None
+
+    def _count(self, attempt: Attempt | None, amounts: Cost) -> None:
+        counted = bill_of(attempt).counted
+        for unit, amount in amounts.items():
+            if unit is not None:
+                self._add(attempt, unit, amount - counted.get(unit, 0))
+                counted[unit] = amount
+
+    def _add(self, attempt: Attempt | None, unit: str, change: float) -> None:
+        self._totals[unit] = self._totals.get(unit, 0) + change
+
+
+def bill_of(attempt: Attempt | None) -> Bill:
+    if attempt is None:
+        return Bill({}, [])
+    if attempt.bill is None:
+        attempt.bill = Bill(attempt.job.terms.cost, list(attempt.permits))
+    return attempt.bill  # type: ignore[no-any-return]

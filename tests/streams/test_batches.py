@@ -1,0 +1,357 @@
+"""`stream(fn, items, batch=...)`: many items to a call, and one outcome for each."""
+
+import asyncio
+import random
+import threading
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from taskqueue import (
+    Backoff,
+    BudgetSpent,
+    GaveUp,
+    QueueClosed,
+    Rate,
+    Retry,
+    TaskQueue,
+    current,
+    http_queue,
+    service_queue,
+)
+from taskqueue.testing import VirtualClock
+from tests.http.fakes import Response
+
+
+class Rejected(Exception):
+    def __init__(self, status, body=b""):
+        self.response = Response(status, method="POST", _content=body)
+
+
+class Busy(Exception):
+    pass
+
+
+@pytest.fixture
+def outcomes(consume):
+    """Gives each item with its result or error, in the order of yielding."""
+
+    def outcomes(queue, fn, items, **how):
+        pairs = []
+        consume(
+            queue,
+            fn,
+            items,
+            lambda item, task: pairs.append((item, task.exception() or task.result())),
+            **how,
+        )
+        return pairs
+
+    return outcomes
+
+
+def doubling(calls, reject=lambda batch: None):
+    def double(batch):
+        calls.append(batch)
+        reject(batch)
+        return [2 * item for item in batch]
+
+    return double
+
+
+def test_each_item_gets_its_own_result(outcomes):
+    calls = []
+    with TaskQueue(2) as queue:
+        assert outcomes(queue, doubling(calls), range(25), batch=10, ordered=True) == [
+            (n, 2 * n) for n in range(25)
+        ]
+    assert sorted(map(len, calls)) == [5, 10, 10]
+
+
+@pytest.mark.parametrize(
+    ("returned", "results"), [(None, [None, None]), ((1, 2), [1, 2]), (range(2), [0, 1])]
+)
+def test_what_may_be_returned(outcomes, returned, results):
+    with TaskQueue(1) as queue:
+        assert [result for _, result in outcomes(queue, lambda _: returned, "ab", batch=5)] == results
+
+
+@pytest.mark.parametrize("returned", [[1], [1, 2, 3], "xy", {"a": 1, "b": 2}, 2])
+def test_any_other_number_of_results_fails_the_items_and_stores_nothing(outcomes, tmp_path, returned):
+    for _ in range(2):
+        with TaskQueue(1) as queue:
+            pairs = outcomes(queue, lambda _: returned, "ab", batch=5, journal=tmp_path / "job.db")
+        assert [type(error) for _, error in pairs] == [ValueError] * 2 and "one result for each" in str(
+            pairs[0]
+        )
+        assert queue.stats().started == 1
+
+
+def test_an_exception_in_an_items_place_fails_it_alone(outcomes):
+    error = KeyError()
+    with TaskQueue(1) as queue:
+        assert outcomes(queue, lambda _: [1, error, 3], "abc", batch=3) == [("a", 1), ("b", error), ("c", 3)]
+
+
+@pytest.mark.parametrize("retries", [0, 2])
+def test_if_the_queue_would_retry_that_error_the_item_joins_a_later_batch(outcomes, retries):
+    calls = []
+
+    def fn(batch):
+        calls.append(batch)
+        return [Busy() if item == "b" else KeyError() if item == "c" else item for item in batch]
+
+    with TaskQueue(1, retry=Retry(retries, on=Busy, backoff=Backoff.fixed(0))) as queue:
+        pairs = outcomes(queue, fn, "abc", batch=3, ordered=True)
+    assert [type(it) for _, it in pairs] == [str, Busy, KeyError]
+    assert calls == [["a", "b", "c"], *[["b"]] * retries]
+
+
+@pytest.mark.parametrize(
+    ("error", "is_split"),
+    [
+        *((Rejected(status), True) for status in (400, 413, 422)),
+        (Rejected(429, b'{"error": {"message": "Request too large for this model"}}'), True),
+        (KeyError(), True),
+        *((Rejected(status), False) for status in (401, 404, 500)),
+        (IndexError(), False),
+    ],
+)
+def test_which_failures_halve_a_batch(outcomes, error, is_split):
+    def reject(batch):
+        if 5 in batch:
+            raise error
+
+    with http_queue(1, rate=None, retry=0) as queue:
+        pairs = outcomes(queue, doubling([], reject), range(16), batch=16, split_on=KeyError)
+    assert sorted(item for item, result in pairs if result is error) == ([5] if is_split else list(range(16)))
+    assert len(pairs) == 16
+
+
+@pytest.mark.parametrize(
+    ("is_bad", "last_size"), [(lambda batch: len(batch) > 30, 25), (lambda batch: 7 in batch, 100)]
+)
+def test_later_batches_are_smaller_only_if_the_size_was_to_blame(outcomes, is_bad, last_size):
+    def reject(batch):
+        if is_bad(batch):
+            raise KeyError
+
+    calls = []
+    with TaskQueue(1) as queue:
+        outcomes(queue, doubling(calls, reject), range(5000), batch=100, split_on=KeyError)
+    assert Counter(map(len, calls)).most_common(1)[0][0] == last_size
+    assert len(calls) < 5000 / last_size + 40
+
+
+def test_a_batch_has_one_key_and_one_priority(outcomes):
+    calls = []
+    with TaskQueue(2) as queue:
+        view = queue.options(key=lambda item: item % 2, priority=lambda item: item % 3)
+        assert len(outcomes(view, doubling(calls), range(600), batch=10)) == 600
+    assert {len({item % 6 for item in batch}) for batch in calls} == {1}
+    assert len(calls) < 120
+
+
+def test_more_keys_than_fit_in_the_window_do_not_hold_it_up(outcomes):
+    with TaskQueue(1) as queue:
+        pairs = outcomes(
+            queue.options(key=lambda item: item), doubling([]), range(200), batch=10, ordered=True
+        )
+    assert [item for item, _ in pairs] == list(range(200))
+
+
+def test_a_batch_costs_the_sum_and_is_closed_before_that_could_never_fit():
+    clock = VirtualClock()
+    calls = []
+
+    async def main():
+        async with TaskQueue(rate=["2/min", Rate(100, per=60, unit="tokens")], clock=clock) as queue:
+            view = queue.options(cost=lambda item: {"tokens": item})
+            pairs = [pair async for pair in view.stream_async(doubling(calls), [40, 40, 500, 40], batch=10)]
+        return [item for item, task in pairs if task.exception()], queue.stats().spent
+
+    assert clock.run(main()) == ([500], {"calls": 2, "tokens": 120})
+    assert calls == [[40, 40], [40]]
+
+
+def test_when_the_input_pauses_what_there_is_goes():
+    clock = VirtualClock()
+
+    async def items():
+        yield 1
+        yield 2
+        await asyncio.sleep(60)
+        yield 3
+
+    async def main():
+        async with TaskQueue(clock=clock) as queue:
+            return [
+                (item, clock.now()) async for item, _ in queue.stream_async(doubling([]), items(), batch=10)
+            ]
+
+    assert [(item, round(moment - 0.049, 1)) for item, moment in clock.run(main())] == [
+        (1, 0),
+        (2, 0),
+        (3, 60),
+    ]
+
+
+def test_a_journal_keeps_items_and_not_batches(outcomes, tmp_path):
+    calls = []
+    how = {"journal": tmp_path / "job.db", "version": 1, "ordered": True}
+    with TaskQueue(1) as queue:
+        outcomes(queue, doubling([]), range(0, 100, 2), batch=7, **how)
+        assert outcomes(queue, doubling(calls), range(100), batch=50, **how) == [
+            (n, 2 * n) for n in range(100)
+        ]
+    assert calls == [list(range(1, 100, 2))]
+
+
+def test_a_bulk_endpoint_refuses_some_items_for_now_and_others_for_good():
+    httpx = pytest.importorskip("httpx")
+    draw = random.Random(0)
+    clock = VirtualClock()
+    arrived = Counter()
+
+    def index(request):
+        rows = list(map(int, request.content.split()))
+        statuses = [400 if row % 97 == 0 else 429 if draw.random() < 0.4 else 201 for row in rows]
+        arrived.update(row for row, status in zip(rows, statuses, strict=True) if status == 201)
+        return httpx.Response(200, json=statuses)
+
+    async def main():
+        async def send(rows):
+            reply = await client.post("https://search.example/bulk", content=" ".join(map(str, rows)))
+            return [None if status == 201 else Rejected(status) for status in reply.json()]
+
+        client = httpx.AsyncClient(transport=httpx.MockTransport(index))
+        async with http_queue(clock=clock) as queue:
+            return [
+                row
+                async for row, task in queue.stream_async(send, range(5000), batch=200)
+                if task.exception()
+            ]
+
+    assert sorted(clock.run(main())) == list(range(0, 5000, 97))
+    assert arrived == Counter(row for row in range(5000) if row % 97)
+
+
+def test_against_a_limit_on_requests_it_is_near_the_best_that_can_be():
+    httpx = pytest.importorskip("httpx")
+    clock = VirtualClock()
+    random.seed(0)
+    served = Counter()
+
+    async def answer(request):
+        second = int(clock.now())
+        served[second] += 1
+        is_served = served[second] <= 2
+        await asyncio.sleep(0.2)
+        return httpx.Response(200 if is_served else 429)
+
+    async def main():
+        async def send(rows):
+            (await client.post("https://api.example/bulk")).raise_for_status()
+
+        client = httpx.AsyncClient(transport=httpx.MockTransport(answer))
+        async with http_queue(clock=clock) as queue:
+            stream = queue.stream_async(send, range(60_000), batch=100)
+            return sum([task.exception() is None async for _, task in stream])
+
+    assert clock.run(main()) == 60_000
+    assert clock.now() < 300 / 0.9
+
+
+def test_spent_credit_ends_the_stream(outcomes):
+    def reject(batch):
+        raise Rejected(429, b'{"error": {"code": "insufficient_quota"}}')
+
+    with http_queue(1) as queue, pytest.raises(GaveUp, match="credit"):
+        outcomes(queue, doubling([], reject), range(10**9), batch=10)
+
+
+def test_a_budget_ends_it_too(outcomes):
+    calls = []
+    with TaskQueue(2, budget={"calls": 3}) as queue, pytest.raises(BudgetSpent):
+        outcomes(queue, doubling(calls), range(10**9), batch=10)
+    assert len(calls) == 3
+
+
+def test_leaving_the_loop_aborts_the_batches():
+    was_stopped = threading.Event()
+
+    def fn(batch):
+        if 0 not in batch and current().signal.wait(20):
+            was_stopped.set()
+
+    with TaskQueue(2) as queue:
+        for _ in queue.stream(fn, range(10**9), batch=5):
+            break
+    assert queue.stats().started <= 3 and (was_stopped.is_set() or queue.stats().started == 1)
+
+
+def test_an_item_that_backs_off_does_not_outlive_its_queue():
+    with service_queue(1, throttled=lambda error: 3000) as queue:
+        stream = queue.stream(lambda batch: [None, Busy()], "ab", batch=2)
+        assert next(stream)[0] == "a"
+    assert isinstance(next(stream)[1].exception(), QueueClosed)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batch": 0}, "batch must be"),
+        ({"split_on": KeyError}, "only with batch="),
+        ({"batch": 2, "split_on": "KeyError"}, "split_on"),
+        ({"batch": 2, "journal": "job.db", "replay": True}, "cannot be used with batch="),
+        ({"batches": 2}, "not 'batches'"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with http_queue() as queue, pytest.raises((TypeError, ValueError), match=message):
+        queue.stream(list, [], **options)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_each_item_is_yielded_once_with_its_own_result_and_a_stored_one_is_never_sent_again(
+    consume, tmp_path, seed
+):
+    draw = random.Random(seed)
+    items = list(range(draw.randint(0, 150)))
+    poisonous, invalid, busy = ({item for item in items if draw.random() < 0.05} for _ in range(3))
+    largest = draw.randint(1, 40)
+    run = SimpleNamespace(sent=[], yielded=[], stops_at=None)
+    stored = set()
+
+    def fn(batch):
+        run.sent += batch
+        if len(batch) > largest or poisonous.intersection(batch):
+            raise KeyError
+        refused = {item for item in busy.intersection(batch) if run.sent.count(item) == 1}
+        return [IndexError() if item in invalid else Busy() if item in refused else -item for item in batch]
+
+    def each(item, task):
+        run.yielded.append(item)
+        expected = KeyError if item in poisonous else IndexError if item in invalid else None
+        assert isinstance(task.exception(), expected) if expected else task.result() == -item
+        return len(run.yielded) == run.stops_at
+
+    for stops_at in (draw.randint(1, 100), draw.randint(1, 100), None):
+        run.sent, run.yielded, run.stops_at = [], [], stops_at
+        draw.shuffle(items)
+        keys = draw.randint(1, 20)
+        is_ordered = draw.random() < 0.5
+        how = {
+            "batch": draw.randint(1, 50),
+            "ordered": is_ordered,
+            "buffersize": draw.choice([None, None, 1, 30]),
+        }
+        retry = Retry(1, on=Busy, backoff=Backoff.fixed(0))
+        with TaskQueue(draw.randint(1, 4), retry=retry, max_size=draw.choice([None, 2])) as queue:
+            view = queue.options(key=lambda item, keys=keys: item % keys)
+            consume(view, fn, items, each, journal=tmp_path / "job.db", version=1, split_on=KeyError, **how)
+        assert not stored.intersection(run.sent) and len(set(run.yielded)) == len(run.yielded)
+        assert not is_ordered or run.yielded == items[: len(run.yielded)]
+        stored |= set(run.yielded) - poisonous - invalid
+    assert sorted(run.yielded) == sorted(items)
