@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 import taskqueue
+from taskqueue._streams.options import StreamOptions
 from tests.support.llm import MockLlm
 from tests.support.pages import code_of, with_live_api
 from tests.support.redis_server import RedisServer
@@ -21,6 +22,10 @@ PAGES = [ROOT / "CHANGELOG.md", *MANUAL, *INTERNALS, SKILL / "SKILL.md"]
 class Labeller(MockLlm):
     """Echoes the prompt as the `mood` of the README's `Label`."""
 
+    def __init__(self):
+        pytest.importorskip("genai_prices")  # The README's budget is in dollars.
+        super().__init__()
+
     def answer(self, path, body):
         call = json.loads(body)
         message = call["messages"][-1]
@@ -34,7 +39,7 @@ def run_page(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))  # And the file of local limits.
 
     def run(page, llm=None, edit=str):
-        code = edit(code_of(page)).replace('attach("api.openai.com")', 'attach("http://localhost:8000")')
+        code = edit(code_of(page))
         own_modules = re.findall(r"^```python\n# (\w+)\.py\n(.*?)^```$", page.read_text(), re.S | re.M)
         for modules in re.findall(r"^(?:import|from) (\w+(?:, \w+)*)", code, re.MULTILINE):
             for module in set(modules.split(", ")) - {name for name, _ in own_modules}:
@@ -60,17 +65,13 @@ def test_the_code_of_a_page_runs_from_top_to_bottom(page, run_page):
 
 
 def test_the_readme_runs_and_pays_for_each_answer_once(run_page):
+    for package in ("openai", "pandas"):
+        pytest.importorskip(package)
     llm = Labeller()
-    first, second = (sorted(run_page(README, llm).splitlines()) for _ in range(2))
+    with with_live_api(code_of(README), llm) as code:  # A client with another address would be a change.
+        first, second = (sorted(run_python("-c", code).stdout.splitlines()) for _ in range(2))
     assert first == second and sum("positive or negative?" in line for line in first) == 3
     assert llm.counts["calls"] == 3
-
-
-def test_the_readme_runs_with_nothing_attached(run_page):
-    llm = Labeller()
-    assert ".attach(" in code_of(README)
-    said = run_page(README, llm, lambda code: re.sub(r".*\.attach\(.*", "", code))
-    assert said.count("positive or negative?") == llm.counts["calls"] == 3
 
 
 @pytest.mark.parametrize(
@@ -106,14 +107,15 @@ def test_the_readme_leads_to_every_page():
 
 
 def test_the_manual_stays_short():
-    assert sum(len(page.read_text().split()) for page in [README, *MANUAL]) <= 16_000
+    assert sum(len(page.read_text().split()) for page in [README, *MANUAL]) <= 14_000
 
 
 def test_the_reference_has_every_public_name():
     reference = (ROOT / "docs" / "reference.md").read_text()
     members = [name for kind in (taskqueue.HttpQueue, taskqueue.Task) for name in dir(kind) if name[0] != "_"]
     calls = taskqueue.TaskQueue, taskqueue.TaskQueue.stream, taskqueue.http_queue, taskqueue.service_queue
-    arguments = {name for call in calls for name in inspect.signature(call).parameters} - {"self", "items"}
+    arguments = {name for call in calls for name in inspect.signature(call).parameters}
+    arguments = (arguments | StreamOptions.__annotations__.keys()) - {"self", "items"}
     names = *taskqueue.__all__, *members, *arguments
     assert [name for name in names if not re.search(rf"[`.]{name}\b", reference)] == []
     stats = reference.partition("## Stats")[2].partition("\n## ")[0]

@@ -73,6 +73,10 @@ from taskqueue import Task, TaskQueue, http_queue, service_queue
 def plain(number: int) -> str: return ""
 async def awaited(number: int) -> bytes: return b""
 
+def many(numbers: list[int]) -> list[str]: return []
+async def some_fail(numbers: list[int]) -> list[bytes | Exception]: return []
+def insert(numbers: list[int]) -> None: ...
+
 async def main(queue: TaskQueue) -> None:
     assert_type(queue.add(plain, 1), Task[str])
     assert_type(await queue.options(priority=1).put(awaited, 1), bytes)
@@ -80,6 +84,12 @@ async def main(queue: TaskQueue) -> None:
     assert_type(await (await queue.put_async(awaited, 1)), bytes)
     assert_type(next(queue.stream(awaited, [1])), tuple[int, Task[bytes]])
     assert_type(await anext(queue.stream_async(awaited, [1])), tuple[int, Task[bytes]])
+    assert_type(next(queue.stream(many, [1], batch=9, ordered=True)), tuple[int, Task[str]])
+    assert_type(next(queue.stream(insert, [1], batch=9, split_on=KeyError)), tuple[int, Task[None]])
+    assert_type(await anext(queue.stream_async(some_fail, [1], batch=9)), tuple[int, Task[bytes]])
+    queue.stream(plain, [1], batch=9)  # type: ignore
+    queue.stream(plain, [1], jounral="job.db")  # type: ignore
+    queue.stream(plain, [1], journal="job.db", id=lambda number: number.bit_length())
     assert_type(next(queue.map(plain, [1])), str)
     assert_type(queue.wrap(plain)(1), str)
     queue.add(plain, "one")  # type: ignore

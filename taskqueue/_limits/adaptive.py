@@ -25,6 +25,7 @@ class AdaptiveRate(Limit):
     Args:
         evenly_spaced: As for `Rate`.
         strategy: `linear`, `aimd(...)`, or your own pure function from `Observation` to `Decision`.
+            It runs under the queue's lock. If it raises, or gives a rate that is no `int`, the queue fails.
         errors_per_interval: How many rate errors in one interval lower the rate.
         back_off: Skip one whole interval when the strategy asks for it.
         on: Which failures are rate errors: an exception class, a tuple of them, or a function of

@@ -17,7 +17,8 @@ from .ledger import Ledger, bill_of
 
 _MOST_OVER = 1.1  # Beyond this share of a budget, even a running task sends nothing more.
 _ROUNDING = 1 + 1e-9
-_FEW = 8  # Fewer tasks than this say little of the dearest to come, so the reserve is many times theirs.
+_FEW = 8  # Fewer tasks than this say little of the costliest to come, so the reserve is many times theirs.
+_RUNNING_FOR_EACH_PAYER = 4
 _UNPAID_TO_GIVE_UP = 20
 _STATED_BY_MODELS = ("input_tokens", "output_tokens", "tokens", "usd")
 
@@ -30,7 +31,7 @@ class _Allowance:
     limit: float
     payers: int = 0
     paid: float = 0
-    dearest: float = 0
+    most_paid: float = 0
     worst_overrun: float = 1  # Of what a task has paid, over its own estimate.
     unpaid_in_a_row: int = 0
 
@@ -40,12 +41,12 @@ class _Allowance:
     def reserve(self, cost: Cost) -> float:
         if self.unit in cost:
             return cost[self.unit] * self.worst_overrun
-        return self.dearest * (1 + (_FEW / self.payers) ** 2) if self.payers else NEVER
+        return self.most_paid * (1 + (_FEW / self.payers) ** 2) if self.payers else NEVER
 
     def note_paid(self, amount: float, cost: Cost) -> None:
         self.payers += 1
         self.paid += amount
-        self.dearest = max(self.dearest, amount)
+        self.most_paid = max(self.most_paid, amount)
         self.worst_overrun = max(self.worst_overrun, amount / cost.get(self.unit, NEVER))
         self.unpaid_in_a_row = 0
 
@@ -104,6 +105,13 @@ class Budget(Ledger):
         for allowance in self._allowances:
             left = allowance.limit * _ROUNDING - spent.get(allowance.unit, 0)
             if others:
+                # The cheapest tasks tend to end first, so those that are still running count too.
+                allowance.most_paid = max(
+                    allowance.most_paid, *(it.paid.get(allowance.unit, 0) for it in others)
+                )
+                has_room &= (
+                    allowance.unit in demand.cost or len(others) < _RUNNING_FOR_EACH_PAYER * allowance.payers
+                )
                 has_room &= allowance.reserve(demand.cost) + _still_reserved(allowance, others) <= left
             elif allowance.expected(demand.cost) > left:
                 self._note_spent(allowance)

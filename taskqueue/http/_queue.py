@@ -96,7 +96,8 @@ def http_queue(
         retry: A count, or a `Retry`, which is a hard bound on the tries of a call. By default there are eight
             retries, and failures that are the server's fault spend none of them.
         patience: How long one unbroken hold may last before what waits fails with `GaveUp`. None is
-            for ever. By default it is 15 minutes, or two where waiting can save little.
+            for ever. By default it is 15 minutes, or two if the server has never answered or at most
+            eight items or a tenth of them are left.
         max_cooldown: The longest wait that a server may name. Beyond it, the queue gives up.
         **options: Any other argument of `TaskQueue`. `rate` is "auto" by default, or None with `per_key`.
 

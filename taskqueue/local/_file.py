@@ -5,7 +5,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,6 +21,7 @@ T = TypeVar("T")
 _STEPS = {"rate": reserve, "concurrency": lease}
 _TRY_LOCK_EVERY = 0.0005  # SQLite's own waits grow to 100 ms, which would starve the unlucky.
 _LISTEN_EVERY = 0.005
+_STEPS_PER_CHECKPOINT = 200
 _MAY_PASS = ("is full", "I/O error", "locking protocol")
 
 # A child must not inherit an open connection: SQLite would take the parent's locks for its own.
@@ -48,6 +49,8 @@ class _Connection:
         self._path = path
         self._makes_folder = makes_folder
         self._db: sqlite3.Connection | None = None
+        self._inode: int | None = None  # That of the file which is open.
+        self._steps = 0
 
     def run(self, script: Script, keys: list[str], ask: dict[str, Any]) -> Any:
         def step(db: sqlite3.Connection) -> Any:
@@ -56,7 +59,21 @@ class _Connection:
             db.execute("COMMIT")
             return answer
 
+        if self._steps % _STEPS_PER_CHECKPOINT == 0:
+            self._attempt(self._checkpoint)
+        self._steps += 1
         return self._attempt(step)
+
+    def _checkpoint(self, db: sqlite3.Connection) -> None:
+        """Fold the log into the file, while the lock keeps all writers out.
+
+        Before 3.51.3, SQLite can lose a commit that restarts the log during another process's checkpoint.
+        Its own checkpoints are made without the lock, so they are turned off.
+        """
+        db.execute("BEGIN IMMEDIATE")
+        with closing(sqlite3.connect(self._path, timeout=0)) as other:
+            other.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        db.execute("ROLLBACK")
 
     def listen(self, bell: str, hear: Callable[[str], None], goes_on: Callable[[], bool]) -> None:
         heard_until = 0.0
@@ -81,6 +98,10 @@ class _Connection:
         while True:
             with _in_use:
                 try:
+                    if self._inode != _inode_of(
+                        self._path
+                    ):  # It was deleted, and all must meet in the new one.
+                        self.disconnect()
                     return action(self._db or self._open())
                 except (sqlite3.Error, OSError, ValueError, LookupError, TypeError) as error:
                     is_locked = "is locked" in str(error)
@@ -97,11 +118,13 @@ class _Connection:
             Path(self._path).parent.mkdir(mode=0o700, exist_ok=True)
         with suppress(FileExistsError):  # Closing a file that exists would drop this process's locks on it.
             os.close(os.open(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+        self._inode = _inode_of(self._path)
         db = sqlite3.connect(self._path, timeout=0, isolation_level=None, check_same_thread=False)
         try:
             self._check_or_set_up(db)
             db.execute("PRAGMA journal_mode = WAL")
             db.execute("PRAGMA synchronous = NORMAL")
+            db.execute("PRAGMA wal_autocheckpoint = 0")
         except BaseException:
             db.close()
             raise
@@ -113,6 +136,10 @@ class _Connection:
         db.execute("BEGIN IMMEDIATE")
         [(owner, version)] = db.execute("SELECT * FROM pragma_application_id, pragma_user_version").fetchall()
         if os.path.getsize(self._path) == 0:
+            with suppress(
+                FileNotFoundError
+            ):  # The users of a file that was deleted may still have this open.
+                os.remove(self._path + "-shm")
             _tables.set_up(db)
         elif owner != APPLICATION_ID:
             raise self._foreign()
@@ -141,6 +168,13 @@ class _Connection:
         return SharedRateError(
             f"{self._path!r} is not a file of shared limits, and was left as it is: give another path="
         )
+
+
+def _inode_of(path: str) -> int | None:
+    try:
+        return os.stat(path).st_ino
+    except FileNotFoundError:
+        return None
 
 
 def _disconnect_all() -> None:

@@ -8,7 +8,18 @@ import sys
 from tests.support.scripts import ROOT
 
 NAMES = ["speed", "pacing", "scheduling", "unknown_limits", "real_limiters", "in_flight", "simulation"]
-NAMES += ["fleet", "sharing", "attach", "downloads", "sdks", "outage", "troubles", "journal", "kept_calls"]
+NAMES += [
+    "fleet",
+    "sharing",
+    "attach",
+    "downloads",
+    "sdks",
+    "outage",
+    "troubles",
+    "journal",
+    "kept_calls",
+    "batch_peer",
+]
 
 if __name__ == "__main__":
     sys.path.append(str(ROOT / "docs" / "examples"))

@@ -30,7 +30,10 @@ async def count_async(results):
     return done
 
 queue, began = TaskQueue(32), time.perf_counter()
-if style == "stream":
+if style == "batches of 500":
+    stream = queue.stream(lambda batch: list(map(label, batch)), rows, journal=path, batch=500)
+    done = sum(task.exception() is None for _, task in stream)
+elif style == "stream":
     done = sum(task.exception() is None for _, task in queue.stream(label, rows, journal=path))
 else:
     done = asyncio.run(count_async(queue.stream_async(label_async, rows, journal=path)))
@@ -116,7 +119,7 @@ def main():
         start_with_a_large_table()
     else:
         print("The start with a 1 GB table is not measured: pip install pandas")
-    for style in ("stream", "stream_async"):
+    for style in ("stream", "stream_async", "batches of 500"):
         throughput_and_resuming(style)
     for style in ("threads", "asyncio"):
         killed(style)

@@ -228,7 +228,7 @@ def test_a_large_budget_does_not_slow_a_job():
     bare, bounded = (
         run_attached(job, answering(Models(), lambda: 1), budget=it)[0] for it in (None, {"tokens": 1e6})
     )
-    assert bounded <= bare + 1.5  # The first task runs alone.
+    assert bounded <= bare + 3  # The first task runs alone, and the next few nearly so.
 
 
 def test_tasks_with_a_cost_run_together_from_the_start():

@@ -3,6 +3,7 @@
 import asyncio
 import stat
 import sys
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -36,10 +37,14 @@ def machine(monkeypatch):
     return clocks
 
 
-def is_granted(store, process, **changes):
-    """One call for the only slot of a cap."""
+def asking(process):
+    """For the only slot of a cap."""
     ask = {"id": process, "bell": process, "count": 1, "term": 9, "running": 0, "wanted": 1, "priority": "0"}
-    ask |= {"has_started": False, "was_cut_off": False, "known_at": 0} | changes
+    return ask | {"has_started": False, "was_cut_off": False, "known_at": 0}
+
+
+def is_granted(store, process, **changes):
+    ask = asking(process) | changes
     connection = File(store.path).connect()
     _, granted = connection.run("concurrency", ["cap"], ask)
     connection.close()
@@ -163,3 +168,23 @@ def test_a_process_that_was_frozen_with_the_lock_takes_no_slot_from_those_it_shu
     assert not is_granted(store, "thawed", known_at=machine.date)
     machine.uptime += 1.5
     assert is_granted(store, "thawed", known_at=machine.date)
+
+
+@posix_only
+@pytest.mark.parametrize("deleted", ["limits.db", "limits.db*"])
+def test_those_who_use_a_file_that_is_deleted_meet_in_the_new_one(store, deleted):
+    ask = asking("old")
+    with closing(File(store.path).connect()) as old:
+        old.run("concurrency", ["other"], ask)
+        for file in store.path.parent.glob(deleted):
+            file.unlink()
+        assert is_granted(store, "new")
+        assert old.run("concurrency", ["cap"], ask)[1] == 0
+
+
+def test_the_log_stays_short(store):
+    ask = asking("a")
+    with closing(File(store.path).connect()) as connection:
+        for _ in range(3000):
+            connection.run("concurrency", ["cap"], ask)
+        assert store.path.with_name("limits.db-wal").stat().st_size < 4_000_000

@@ -1,0 +1,71 @@
+"""Beside async-batch-llm, on one mock of a model that has a rate limit and then an outage.
+
+Neither is told the limit. The peer has no concurrency that is found, so it runs with ten workers, as its own
+first example does, and with fifty.
+"""
+
+import asyncio
+import logging
+import time
+
+import openai
+from async_batch_llm import OpenAIModel, OpenAIStrategy, process_prompts
+
+from taskqueue import http_queue
+from tests.support.llm import MockLlm, ask_async
+
+PROMPTS = [f"Prompt {number}" for number in range(1200)]
+PER_SECOND = 30
+OUTAGE = 15, 35
+LONGEST = 240
+
+
+class Troubled(MockLlm):
+    def __init__(self):
+        super().__init__({"small": (PER_SECOND, 10**9)}, period=1, latency=0.3)
+        self.began = time.monotonic()
+
+    def answer(self, path, body):
+        if OUTAGE[0] < time.monotonic() - self.began < OUTAGE[1]:
+            self.counts.update(["calls", "in the outage"])
+            return 503, b'{"error": {"message": "Down"}}', {"Content-Type": "application/json"}
+        return super().answer(path, body)
+
+
+async def ours(url):
+    async with openai.AsyncOpenAI(api_key="none", base_url=url) as client, http_queue() as queue:
+        async for _, task in queue.stream_async(lambda prompt: ask_async(client, prompt), PROMPTS):
+            task.exception()
+
+
+def peer(workers):
+    async def run(url):
+        model = OpenAIModel.from_api_key("small", "none", base_url=url, api_surface="chat_completions")
+        await process_prompts(OpenAIStrategy(model), PROMPTS, concurrency=workers)
+
+    return run
+
+
+async def measure(name, run):
+    with Troubled().serving() as api:
+        _, unfinished = await asyncio.wait([job := asyncio.ensure_future(run(api.url))], timeout=LONGEST)
+        took = f"cut off at {LONGEST} s" if unfinished else f"{time.monotonic() - api.began:.0f} s"
+        job.cancel() if unfinished else job.result()
+    counts = api.counts
+    print(
+        f"{name}: {took}, {counts['served']} of {len(PROMPTS)} answered, {counts['refused']} refused, "
+        f"{counts['in the outage']} sent in the outage",
+        flush=True,
+    )
+
+
+async def measure_all():
+    """They run side by side, each with a mock of its own, as they mostly wait."""
+    contenders = {"taskqueue": ours, "async-batch-llm, 10": peer(10), "async-batch-llm, 50": peer(50)}
+    await asyncio.gather(*(measure(name, run) for name, run in contenders.items()))
+
+
+def main():
+    logging.disable()
+    print(f"the best that the mock allows is about {len(PROMPTS) / PER_SECOND + OUTAGE[1] - OUTAGE[0]:.0f} s")
+    asyncio.run(measure_all())
