@@ -127,7 +127,10 @@ class Attempts:
             return False
 
         def finish(_: object) -> None:
-            self._lock.run(self._scheduler.finish, attempt, value, outcome)
+            if self._reads_successes:
+                self._lock.run(self._scheduler.finish, attempt, value, outcome)
+            else:
+                self._lock.run_pair(self.succeed, attempt, value, None)
             self.being_stored.discard(attempt)
             job.drop_arguments()
 

@@ -1,5 +1,6 @@
 """All that joins a journal, which keeps the replies of models, to the clients, which get them."""
 
+import os
 from concurrent.futures import Future
 from contextvars import ContextVar
 from typing import NamedTuple, Protocol
@@ -30,3 +31,6 @@ class KeptCalls(Protocol):
 
 # A stream sets it for each task, and so whatever that task starts has it too.
 KEPT_CALLS: ContextVar[KeptCalls | None] = ContextVar("taskqueue.kept_calls", default=None)
+
+if hasattr(os, "register_at_fork"):  # A child has no thread that writes the journal.
+    os.register_at_fork(after_in_child=lambda: KEPT_CALLS.set(None))

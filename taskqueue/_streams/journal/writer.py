@@ -4,7 +4,6 @@ import atexit
 import os
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 
@@ -24,7 +23,9 @@ class Writer:
     def __init__(self, store: Store, name: str, on_failure: Callable[[Exception], None]) -> None:
         self._store = store
         self._on_failure = on_failure
-        self._rows: deque[tuple[Change, Future[None] | None]] = deque()
+        self._lock = threading.RLock()  # A finaliser may write while its thread holds this.
+        self._rows: list[Change] = []
+        self._written: Future[None] = Future()  # That of the rows that wait.
         self._wakeup = Wakeup()
         self._closes_at: float | None = None  # At the latest. It is set by `close`.
         self._is_closed = False
@@ -35,10 +36,9 @@ class Writer:
 
     def write(self, *rows: Change) -> Future[None] | None:
         """The future is done once the rows are in the file, or `on_failure` has been told why not."""
-        written: Future[None] = Future()
-        for row in rows[:-1]:
-            self._rows.append((row, None))
-        self._rows.append((rows[-1], written))
+        with self._lock:
+            self._rows += rows
+            written = self._written
         self._wakeup.ring()
         return None if self._is_closed else written
 
@@ -62,11 +62,10 @@ class Writer:
         self.wait_until_closed()
 
     def _run(self) -> None:
-        waiting = self._rows
         try:
-            while not self._is_closed or waiting:
-                if waiting:
-                    self._write([waiting.popleft() for _ in range(min(len(waiting), ROWS_PER_WRITE))])
+            while not self._is_closed or self._rows:
+                if self._rows:
+                    self._write_waiting()
                 elif self._closes_at is None:
                     self._wakeup.wait()
                 elif self.expects_more() and (seconds := self._closes_at - time.monotonic()) > 0:
@@ -77,15 +76,21 @@ class Writer:
             self._store.close()
             atexit.unregister(self._close_at_exit)
 
-    def _write(self, batch: list[tuple[Change, Future[None] | None]]) -> None:
+    def _write_waiting(self) -> None:
+        following: Future[None] = Future()
+        with self._lock:
+            rows, self._rows = self._rows, []
+            written, self._written = self._written, following
+        for start in range(0, len(rows), ROWS_PER_WRITE):
+            self._write(rows[start : start + ROWS_PER_WRITE])
+        written.set_result(None)
+
+    def _write(self, rows: list[Change]) -> None:
         try:
-            self._store.write([row for row, _ in batch])
+            self._store.write(rows)
         except Exception as error:
-            if len(batch) > 1:
-                for single in batch:  # Some may still fit.
-                    self._write([single])
+            if len(rows) == 1:
+                self._on_failure(error)
                 return
-            self._on_failure(error)
-        for _, written in batch:
-            if written is not None:
-                written.set_result(None)
+            for row in rows:  # Some may still fit.
+                self._write([row])
