@@ -46,7 +46,8 @@ coverage: $(VENVS)-test/ready
 
 # These two are seeded and use no real time, so one interpreter is enough for them.
 soak: $(VENVS)-test/ready
-	TASKQUEUE_SOAK=1 $(<D)/bin/python -m pytest -q tests/http/test_any_trouble.py tests/streams/test_journal_fuzz.py
+	TASKQUEUE_SOAK=1 $(<D)/bin/python -m pytest -q tests/http/test_any_trouble.py tests/http/test_answers_fuzz.py \
+		tests/streams/test_journal_fuzz.py tests/streams/test_stream_storm.py
 	for python in $$(bash .ci/pythons); do $(MAKE) soak-one PYTHON=$$python || exit; done
 
 soak-one: $(VENVS)-test-core/ready

@@ -93,7 +93,7 @@ class Attempts:
             if outcome.error is not None:
                 _tell_of_no_result(attempt, has_failed=not (attempt.lacks_reply or outcome.is_final))
                 self._discard_if_retried(attempt, outcome)
-            elif group is not None and attempt.lacks_reply:
+            elif group is not None and attempt.lacks_reply and not group.shows_failures(job.args, value):
                 group.has_hidden_failure = True  # The result may be a stopgap, so it is not stored.
                 _tell_of_no_result(attempt)
             elif group is not None and group.store and self._store(attempt, outcome, value):

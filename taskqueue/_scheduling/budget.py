@@ -7,20 +7,22 @@ ordinary task would not fit either, the budget is spent.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from .._limits.interface import Cost, Demand, Limiter
 from .._time.clock import NEVER
 from .._values.errors import BudgetSpent, GaveUp
 from .._values.stats import describe_amount
-from .job import Attempt
-from .ledger import Ledger, bill_of
+from .job import Attempt, Job
+from .ledger import STATED_BY_MODELS, Ledger, bill_of
 
 _MOST_OVER = 1.1  # Beyond this share of a budget, even a running task sends nothing more.
 _ROUNDING = 1 + 1e-9
 _FEW = 8  # Fewer tasks than this say little of the costliest to come, so the reserve is many times theirs.
 _RUNNING_FOR_EACH_PAYER = 4
 _UNPAID_TO_GIVE_UP = 20
-_STATED_BY_MODELS = ("input_tokens", "output_tokens", "tokens", "usd")
+# Seconds. If nothing has moved for so long, those that are running may be waiting for the next task.
+_STUCK = 60.0
 
 
 @dataclass
@@ -43,6 +45,16 @@ class _Allowance:
             return cost[self.unit] * self.worst_overrun
         return self.most_paid * (1 + (_FEW / self.payers) ** 2) if self.payers else NEVER
 
+    def has_room(self, cost: Cost, others: "list[_Task]", left: float) -> bool:
+        paid_so_far = [task.paid.get(self.unit, 0) for task in others]
+        self.most_paid = max(self.most_paid, *paid_so_far)  # The cheapest tasks tend to end first.
+        if self.unit not in cost and len(others) >= _RUNNING_FOR_EACH_PAYER * self.payers:
+            return False
+        reserved = (
+            max(0, self.reserve(task.cost) - paid) for task, paid in zip(others, paid_so_far, strict=True)
+        )
+        return self.reserve(cost) + sum(reserved) <= left
+
     def note_paid(self, amount: float, cost: Cost) -> None:
         self.payers += 1
         self.paid += amount
@@ -62,18 +74,18 @@ class _Task:
     cost: Cost
     paid: dict[str, float] = field(default_factory=dict)
     unknown: dict[str, tuple[Attempt, str]] = field(default_factory=dict)
-    has_reserve: bool = True
-    is_free: bool = False
+    has_follow_ups: bool = False
+    has_kept_replies: bool = False
 
 
 class _Check(Limiter):
     reason = "budget"
 
-    def __init__(self, may_start: Callable[[Demand], bool]) -> None:
-        self._may_start = may_start
+    def __init__(self, ready_at: Callable[[Demand, float], float]) -> None:
+        self._ready_at = ready_at
 
     def ready_at(self, demand: Demand, now: float) -> float:
-        return now if self._may_start(demand) else NEVER
+        return self._ready_at(demand, now)
 
     def take(self, demand: Demand, now: float) -> None:
         """The ledger hears of the start by itself."""
@@ -82,10 +94,11 @@ class _Check(Limiter):
 class Budget(Ledger):
     def __init__(self, limits: Mapping[str, float]) -> None:
         super().__init__()
-        self.for_tasks = (_Check(self._may_start_task),)
-        self.for_requests = (_Check(self._may_go_on),)
+        self.for_tasks = (_Check(self._task_ready_at),)
+        self.for_requests = (_Check(self._call_ready_at),)
         self._allowances = [_Allowance(unit, limit) for unit, limit in limits.items()]
         self._running: dict[Attempt, _Task] = {}
+        self._held_since = NEVER  # Since when a task has waited, and no other job has begun or ended.
         self._why_spent: str | None = None
         self._why_unknown: str | None = None
 
@@ -96,30 +109,26 @@ class Budget(Ledger):
 
     # Deciding. These raise the refusal.
 
-    def _may_start_task(self, demand: Demand) -> bool:
+    def _task_ready_at(self, demand: Any, now: float) -> float:
         if demand.parent is not None:
-            return self._may_go_on(demand)
-        spent = self.spent()
-        others = [task for task in self._running.values() if task.has_reserve]
+            return self._call_ready_at(demand, now)
+        others = list(self._running.values())
+        requests = self.gate.twin
+        self._held_since = now if requests and requests.running else min(self._held_since, now)
+        is_awaited = demand.is_follow_up and all(task.has_follow_ups for task in others)
+        cannot_wait = not others or is_awaited or now >= self._held_since + _STUCK
         has_room = True
         for allowance in self._allowances:
-            left = allowance.limit * _ROUNDING - spent.get(allowance.unit, 0)
-            if others:
-                # The cheapest tasks tend to end first, so those that are still running count too.
-                allowance.most_paid = max(
-                    allowance.most_paid, *(it.paid.get(allowance.unit, 0) for it in others)
-                )
-                has_room &= (
-                    allowance.unit in demand.cost or len(others) < _RUNNING_FOR_EACH_PAYER * allowance.payers
-                )
-                has_room &= allowance.reserve(demand.cost) + _still_reserved(allowance, others) <= left
+            left = allowance.limit * _ROUNDING - self.spent().get(allowance.unit, 0)
+            if not cannot_wait:
+                has_room &= allowance.has_room(demand.cost, others, left)
             elif allowance.expected(demand.cost) > left:
                 self._note_spent(allowance)
         if refusal := self.refusal():
             raise refusal
-        return has_room
+        return now if has_room else self._held_since + _STUCK
 
-    def _may_go_on(self, demand: Demand) -> bool:
+    def _call_ready_at(self, demand: Demand, now: float) -> float:
         """For a request or a nested call. It never waits, as it could be waiting for its own task."""
         if (task := self._task_around(demand.parent)) is not None:
             self._check_known(task)
@@ -131,7 +140,7 @@ class Budget(Ledger):
             if spent.get(allowance.unit, 0) * _ROUNDING >= allowance.limit * share:
                 self._note_spent(allowance)
                 raise BudgetSpent(str(self._why_spent))
-        return True
+        return now
 
     def _note_spent(self, allowance: _Allowance) -> None:
         unit = allowance.unit
@@ -150,39 +159,43 @@ class Budget(Ledger):
 
     def open(self, attempt: Attempt) -> None:
         job = attempt.job
+        self._held_since = NEVER
         if job.terms.parent is None and job.gates[-1] is self.gate:
             self._running[attempt] = _Task(job.terms.cost)
         self._add_to_task(attempt, "calls", 1)
         super().open(attempt)
 
     def close(self, attempt: Attempt) -> None:
+        self._held_since = NEVER
         task = self._running.pop(attempt, None)
-        if task is None or task.is_free:
+        if task is None:
             return
         self._check_known(task)
         for allowance in self._allowances:
-            if allowance.unit in task.paid:
-                allowance.note_paid(task.paid[allowance.unit], task.cost)
-            elif attempt.has_succeeded:
+            paid = task.paid.get(allowance.unit)
+            if not paid and task.has_kept_replies:
+                continue  # It says nothing of what a task costs.
+            if paid is not None:
+                allowance.note_paid(paid, task.cost)
+            elif attempt.has_succeeded and not task.has_follow_ups:
                 allowance.unpaid_in_a_row += 1
             if allowance.unpaid_in_a_row >= _UNPAID_TO_GIVE_UP:
                 self._why_unknown = self._why_unknown or _advice_for_unpaid(allowance.unit)
 
-    def note_follow_up(self, attempt: Attempt) -> None:
-        """Or the task that it waits for would wait for it."""
-        if (task := self._task_around(attempt)) is not None and task.has_reserve:
-            task.has_reserve = False
-            task.is_free = True  # What it pays is not all that it causes, so it says nothing of other tasks.
+    def note_follow_up(self, attempt: Attempt, job: Job) -> None:
+        if (task := self._task_around(attempt)) is not None:
+            task.has_follow_ups = True
+            job.terms = job.terms.changed(is_follow_up=True)
             self.gate.look_again()
+
+    def note_kept_reply(self, attempt: Attempt) -> None:
+        super().note_kept_reply(attempt)
+        if attempt in self._running:
+            self._running[attempt].has_kept_replies = True
 
     def note_call_inside(self, attempt: Attempt) -> None:
         self._add_to_task(attempt, "calls", -attempt.is_call)
         super().note_call_inside(attempt)
-
-    def note_free(self, attempt: Attempt) -> None:
-        super().note_free(attempt)
-        if attempt in self._running:
-            self._running[attempt].is_free = True
 
     def note_unstated(self, attempt: Attempt | None, usage: Mapping[str, float], model: str) -> None:
         task = self._task_around(attempt)
@@ -190,9 +203,9 @@ class Budget(Ledger):
             unit = allowance.unit
             if unit in usage:
                 allowance.unpaid_in_a_row = 0
-            elif unit in _STATED_BY_MODELS and task is not None and attempt is not None:
+            elif unit in STATED_BY_MODELS and task is not None and attempt is not None:
                 task.unknown[unit] = attempt, model
-            elif unit in _STATED_BY_MODELS:
+            elif unit in STATED_BY_MODELS:
                 self._why_unknown = self._why_unknown or _advice_for_unknown(unit, model)
 
     def _add(self, attempt: Attempt | None, unit: str, change: float) -> None:
@@ -207,10 +220,6 @@ class Budget(Ledger):
         while attempt is not None and attempt.job.terms.parent is not None:
             attempt = attempt.job.terms.parent
         return None if attempt is None else self._running.get(attempt)
-
-
-def _still_reserved(allowance: _Allowance, tasks: list[_Task]) -> float:
-    return sum(max(0, allowance.reserve(task.cost) - task.paid.get(allowance.unit, 0)) for task in tasks)
 
 
 def _how_to_say_cost(unit: str) -> str:

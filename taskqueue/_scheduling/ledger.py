@@ -13,6 +13,7 @@ from .terms import Bill
 
 # The class of `job.py`, which imports this file by way of `gates.py`.
 Attempt: TypeAlias = Any
+STATED_BY_MODELS = ("input_tokens", "output_tokens", "tokens", "usd")
 
 
 class Ledger:
@@ -42,8 +43,12 @@ class Ledger:
     def close(self, attempt: Attempt) -> None:
         """It has given its slot back. Only a budget hears of this."""
 
-    def note_follow_up(self, attempt: Attempt) -> None:
-        """It has added a task, and may wait for that."""
+    def note_follow_up(self, attempt: Attempt, job: Any) -> None:
+        """It has added a job, and may wait for that."""
+
+    def note_kept_reply(self, attempt: Attempt) -> None:
+        """A journal has answered a call of it. That too replaces its estimate, and costs nothing."""
+        self.add_usage(attempt, {unit: 0 for unit in bill_of(attempt).counted if unit in STATED_BY_MODELS})
 
     def note_call_inside(self, attempt: Attempt) -> None:
         self._no_calls += attempt.is_call

@@ -190,7 +190,7 @@ class Scheduler:
         if not adder.is_over:
             self.stalls.note_add(now, adder, job)
             if job.terms.parent is None:
-                self.ledger.note_follow_up(adder)
+                self.ledger.note_follow_up(adder, job)
 
     # Starting
 

@@ -19,6 +19,7 @@ class Group:
     Attributes:
         store: Called outside the lock with the arguments and the result of a job that has succeeded. The job
             keeps its slot, and its task stays unsettled, until any future that this returns is done.
+        shows_failures: Given the same, says whether the result itself tells which of its parts have failed.
         on_no_result: Called outside the lock with an attempt whose function has ended in any other way, and
             with whether that was a failure of its own.
         wake: Called outside the lock when the stream may want to read further.
@@ -40,6 +41,7 @@ class Group:
         can_read_on: Callable[[], bool],
     ) -> None:
         self.store = store
+        self.shows_failures: Callable[[tuple[Any, ...], object], bool] = lambda args, value: False
         self.on_no_result: Callable[[Any, bool], None] | None = None
         self.wake = wake
         self.can_read_on = can_read_on
@@ -94,6 +96,7 @@ class Terms:
     deadline: float | None = None
     is_block = False  # The job has no function. Its caller runs code of its own, as in a `slot()`.
     is_fired = False  # It was added by `fire`, so nobody will read its result.
+    is_follow_up = False  # A running task has added it. This is noted only under a budget.
     group: Group | None = None
     idempotent: bool | None = None  # These two are only passed on, to the rules that judge failures.
     rerun: bool | None = None

@@ -152,6 +152,9 @@ class ServerScheduler(Scheduler):
     def note_kept_reply(self, now: float, task: Attempt) -> None:
         self._note_request_in(now, task)
         self.admission.reopen(task.job)
+        while task is not None:
+            self.ledger.note_kept_reply(task)
+            task = task.job.terms.parent
 
     def _note_request(self, now: float, request: Job, task: Attempt) -> None:
         self._note_request_in(now, request.terms.parent)

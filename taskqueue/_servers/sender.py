@@ -84,8 +84,7 @@ class Sender(Caller):
 
     def note_kept_reply(self) -> None:
         """A journal has answered the request, so it is not sent."""
-        task = self.job.record.task
-        if task is not None and not task.job.record.has_requests and not self._engine.lock.is_inherited:
+        if self.job.terms.parent is not None and not self._engine.lock.is_inherited:
             self._engine.lock.run(self._scheduler.note_kept_reply, self.job.terms.parent)
 
     def record(self, outcome: CallOutcome) -> bool:

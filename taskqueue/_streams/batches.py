@@ -15,9 +15,12 @@ from functools import partial
 from typing import Any, TypeVar
 
 from .._engine.task import Latch, Task
+from .._limits.interface import Cost
+from .._limits.keys import KeyLimits
 from .._scheduling.job import NO_KEYWORDS, Job
+from .._scheduling.reporter import LONG_WAIT
 from .._scheduling.states import CANCELLED, RAISED, RETURNED
-from .._support.log import log_failure
+from .._support.log import log_failure, name_of
 from .._time.clock import NEVER
 from .._values.errors import GaveUp
 from .._values.failure import Failure
@@ -38,7 +41,7 @@ class BatchBuffer(Buffer[Item, T]):
     def __init__(self, settings: StreamSettings, wake: Callable[[], None]) -> None:
         super().__init__(settings, wake)
         assert settings.batch is not None
-        self._packer = Packer(settings.batch, self.engine.settings.check_cost)
+        self._packer = Packer(settings.batch, self._could_fit)
         self._split_on = settings.split_on
         self._buffersize = settings.buffersize
         self._loop: object = None
@@ -47,6 +50,7 @@ class BatchBuffer(Buffer[Item, T]):
         self._ended: deque[Task[Any]] = deque()
         self._backing_off: dict[int, list[Member]] = {}
         self._due: deque[int] = deque()
+        self._group.shows_failures = self._has_failed_items
         self.engine.after_winding_up.add(wake)  # No backoff ends after that.
 
     # Reading
@@ -74,6 +78,14 @@ class BatchBuffer(Buffer[Item, T]):
         self._loop = loop
         if full := self._packer.add(Member(args[0], task, entry, terms)):
             self._give(full)
+
+    def _could_fit(self, cost: Cost, key_limits: KeyLimits | None) -> bool:
+        settings = self.engine.settings
+        try:
+            settings.check_cost(cost, key_limits)
+        except ValueError:
+            return False
+        return all(cost.get(unit, 0) <= limit for unit, limit in (settings.budget or {}).items())
 
     def note_pause(self) -> None:
         self._give(self._packer.take_all())
@@ -127,6 +139,13 @@ class BatchBuffer(Buffer[Item, T]):
         return self.journal.save_all(
             [(it.entry, result) for it, result in pairs if it.entry and not isinstance(result, BaseException)]
         )
+
+    def _has_failed_items(self, args: tuple[Any, ...], value: object) -> bool:
+        batch = self._batches.get(id(args))
+        results = batch.read(value) if batch else []
+        has_any = isinstance(results, list) and any(isinstance(it, BaseException) for it in results)
+        self._group.has_hidden_failure |= has_any
+        return has_any
 
     def _batch_settled(self, task: Task[Any]) -> None:
         """Under the queue's lock."""
@@ -191,6 +210,11 @@ class BatchBuffer(Buffer[Item, T]):
         return self.engine.settings.classifier.delay_for_item(job, Failure(error, None, member.tries))
 
     def _begin_backoff(self, now: float, key: int, delay: float) -> None:
+        if delay >= LONG_WAIT:
+            message = (
+                f"some items of {name_of(self._fn)} keep failing, and wait {delay:.0f} s for their next batch"
+            )
+            self.engine.scheduler.reporter.warn_once("items of batches", message)
         self.engine.scheduler.expiries.set(now + delay, partial(self._end_backoff, key))
 
     def _settle_all(self, batch: Batch, status: int, value: object, attempts: int) -> None:

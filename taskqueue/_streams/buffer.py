@@ -376,13 +376,12 @@ class Buffer(Generic[Item, T]):
         group.stop_reason = _CLOSED
         is_early = isinstance(cause, GaveUp) or not self._tally.is_complete()
         account = self._tally.describe(tasks) if is_early else None
-        running = [self._entries.get(id(self._tasks.get(task))) for task in self._running()]
         if not engine.lock.is_inherited and (jobs := self._jobs()):
             engine.lock.run(controls.cancel_all, engine.scheduler, jobs, _CLOSED)
         self._forget_all()
         may_look = not (engine.lock.is_inherited or engine.lock.is_held_here())
         if self.journal is not None:
-            self.journal.close(filter(None, running), may_look=may_look, was_idle=then_raise is not None)
+            self.journal.close(may_look=may_look, was_idle=then_raise is not None)
         if self._progress is not None:
             self._progress.close()
         if account is not None and not engine.lock.is_inherited:

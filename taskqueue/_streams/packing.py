@@ -1,6 +1,6 @@
 """Packing a stream's items into batches, and learning how large a batch may be."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -68,7 +68,9 @@ def _results_in(value: Any, count: int) -> list[Any]:
     if value is None:
         return [None] * count
     rule = "with batch=, the function must return one result for each item, in order, or None"
-    if isinstance(value, str | bytes | Mapping | set | frozenset) or not hasattr(value, "__iter__"):
+    # A loop over an SDK's reply gives its fields, and one over a table its columns.
+    is_series = (isinstance(value, Iterator) or hasattr(value, "__len__")) and not hasattr(value, "columns")
+    if not is_series or isinstance(value, str | bytes | Mapping | Set):
         raise ValueError(f"{rule}, but it returned a {type(value).__name__}")
     results = list(value)
     if len(results) != count:
@@ -81,10 +83,10 @@ class Packer:
     size: The most items that a batch may have now.
     """
 
-    def __init__(self, size: int, check_cost: Callable[[Cost, Any], None]) -> None:
-        """`check_cost` raises `ValueError` for a cost that could never fit the limits."""
+    def __init__(self, size: int, could_fit: Callable[[Cost, Any], bool]) -> None:
+        """`could_fit` is given a cost and the limits of its key."""
         self.size = size
-        self._check_cost = check_cost
+        self._could_fit = could_fit
         self._open: dict[Hashable, tuple[Batch, Cost]] = {}  # The oldest first.
         self._largest_success = 0
         self._is_too_large_known = False
@@ -97,9 +99,7 @@ class Packer:
         batch, cost = self._open.get(kind) or (Batch(), terms.cost)
         if batch.members and terms.cost is not ONE_START:
             cost = sum_of(cost, terms.cost)
-            try:
-                self._check_cost(cost, terms.key_limits)
-            except ValueError:
+            if not self._could_fit(cost, terms.key_limits):
                 full.append(self._open.pop(kind)[0])
                 batch = Batch()
                 cost = terms.cost

@@ -1,5 +1,6 @@
 """The arguments of `stream` and `stream_async`, checked."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass
@@ -54,6 +55,10 @@ def stream_settings(
     total = _total_of(items, given.get("total"))
     batch = checks.optional_count("batch", given.get("batch"))
     checks.error_rule("split_on", given.get("split_on"), "the error")
+    if batch is not None and (inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn)):
+        raise TypeError(
+            "with batch=, fn must return its results: a generator would do its work outside the queue"
+        )
     if batch is None and given.get("split_on") is not None:
         raise TypeError("split_on can be given only with batch=, the most items to a call")
     engine = queue._engine

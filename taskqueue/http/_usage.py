@@ -1,7 +1,6 @@
 """What a model's reply says that it has cost, in the units of `stats().spent`."""
 
 import json
-import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -34,6 +33,7 @@ _NAMES = {
 _PLACES = ("usage", "usageMetadata", "amazon-bedrock-invocationMetrics")
 _DETAILS = ("prompt_tokens_details", "input_tokens_details", "tokens")
 _ENVELOPES = ("message", "response", "delta", "x_groq", "meta")
+_IMPLAUSIBLE = 1e12
 _LONG_BODY = 100_000
 _USAGE_FIELD = re.compile(rb'"(?:usage|usageMetadata)"\s*:\s*')
 # Where a model's name does not say who sells it, as behind a gateway, the shape of the path may.
@@ -50,12 +50,11 @@ class Tokens(NamedTuple):
 
 def tokens_in(headers: Mapping[str, str], body: bytes) -> Tokens | None:
     """A stream states running totals, so of each figure the last counts."""
-    fields: dict[str, Any] = {name: float(text) for name, text in headers.items() if text.isdecimal()}
+    stated: dict[str, Any] = {name: float(text) for name, text in headers.items() if text.isdecimal()}
     for document in _documents_with_usage(_answers.media_type_of(headers), body):
         for part in _parts_of(document):
-            fields |= {
-                name: it for name, it in part.items() if type(it) in (int, float) and 0 <= it < math.inf
-            }
+            stated |= {name: it for name, it in part.items() if type(it) in (int, float)}
+    fields = {name: it for name, it in stated.items() if 0 <= it < _IMPLAUSIBLE}
     found = {
         figure: next((fields[it] for it in names if it in fields), None) for figure, names in _NAMES.items()
     }

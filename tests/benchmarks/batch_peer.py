@@ -1,7 +1,7 @@
 """Beside async-batch-llm, on one mock of a model that has a rate limit and then an outage.
 
-Neither is told the limit. The peer has no concurrency that is found, so it runs with ten workers, as its own
-first example does, and with fifty.
+Ours is told nothing. The peer runs with its defaults and the ten workers of its own first example, and also
+tuned: told the limit, with a short cooldown and eight retries.
 """
 
 import asyncio
@@ -9,7 +9,14 @@ import logging
 import time
 
 import openai
-from async_batch_llm import OpenAIModel, OpenAIStrategy, process_prompts
+from async_batch_llm import (
+    OpenAIModel,
+    OpenAIStrategy,
+    ProcessorConfig,
+    RateLimitConfig,
+    RetryConfig,
+    process_prompts,
+)
 
 from taskqueue import http_queue
 from tests.support.llm import MockLlm, ask_async
@@ -38,10 +45,10 @@ async def ours(url):
             task.exception()
 
 
-def peer(workers):
+def peer(**config):
     async def run(url):
         model = OpenAIModel.from_api_key("small", "none", base_url=url, api_surface="chat_completions")
-        await process_prompts(OpenAIStrategy(model), PROMPTS, concurrency=workers)
+        await process_prompts(OpenAIStrategy(model), PROMPTS, config=ProcessorConfig(**config))
 
     return run
 
@@ -61,7 +68,17 @@ async def measure(name, run):
 
 async def measure_all():
     """They run side by side, each with a mock of its own, as they mostly wait."""
-    contenders = {"taskqueue": ours, "async-batch-llm, 10": peer(10), "async-batch-llm, 50": peer(50)}
+    tuned = {
+        "concurrency": 50,
+        "max_requests_per_minute": 60 * PER_SECOND,
+        "rate_limit": RateLimitConfig(cooldown_seconds=1, slow_start_items=0),
+        "retry": RetryConfig(max_attempts=9),
+    }
+    contenders = {
+        "taskqueue": ours,
+        "async-batch-llm": peer(concurrency=10),
+        "async-batch-llm, tuned": peer(**tuned),
+    }
     await asyncio.gather(*(measure(name, run) for name, run in contenders.items()))
 
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import random
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 
@@ -324,3 +325,79 @@ def test_a_retry_counts_against_a_budget():
 def test_a_bad_budget_is_refused(budget):
     with pytest.raises((TypeError, ValueError), match="budget"):
         TaskQueue(budget=budget)
+
+
+def test_a_kept_reply_replaces_an_estimate_although_the_task_fetches_a_page(tmp_path):
+    api = Models()
+
+    async def answer(now, request):
+        return 200 if request.method == "GET" else await answering(api)(now, request)
+
+    async def job(queue, client):
+        async def work(item):
+            await client.get("/page")
+            await call_router(client, f"{item:10}")
+
+        stream = queue.options(cost={"usd": 0.01}).stream_async(
+            work, range(30), journal=tmp_path / "db", replay=True
+        )
+        with suppress(BudgetSpent):
+            async for _, task in stream:
+                task.exception()
+
+    for paid in (10, 20, 30):
+        run_attached(job, answer, budget={"usd": 0.1})
+        assert len(api.prompts) == paid
+
+
+def test_a_task_that_adds_a_follow_up_keeps_its_reserve():
+    async def job(queue, client):
+        async def work(item):
+            queue.add_async(asyncio.sleep, 0).add_done_callback(lambda it: it.exception())
+            await call_router(client, f"{item:10}")
+
+        await asyncio.gather(*(queue.add_async(work, item) for item in range(50)), return_exceptions=True)
+        return queue.stats().spent["usd"]
+
+    assert run_attached(job, answering(Models()), budget={"usd": 0.05})[0] <= 0.06 + 1e-9
+
+
+def test_tasks_that_wait_for_each_other_in_ways_that_are_not_seen_go_on():
+    clock = VirtualClock()
+
+    async def main():
+        has_run = asyncio.Event()
+        async with TaskQueue(clock=clock, budget={"calls": 100}) as queue:
+            await asyncio.gather(queue.add_async(has_run.wait), queue.add_async(has_run.set))
+
+    clock.run(main())
+    assert clock.now() == pytest.approx(60)
+
+
+def test_a_batch_is_no_costlier_than_the_budget():
+    calls = []
+    with TaskQueue(budget={"usd": 2}) as queue, pytest.raises(BudgetSpent):
+        for _, task in queue.options(cost={"usd": 0.25}).stream(calls.append, range(100), batch=500):
+            task.exception()
+    assert calls == [list(range(8))]
+
+
+def test_the_good_results_of_a_batch_are_stored_although_a_later_call_was_refused(tmp_path):
+    api = Models()
+
+    async def job(queue, client):
+        async def work(items):
+            return [(await asyncio.gather(ask_for(item), return_exceptions=True))[0] for item in items]
+
+        async def ask_for(item):
+            return (await call(client, f"item {item}")).status_code
+
+        with suppress(BudgetSpent):
+            async for _, task in queue.stream_async(
+                work, range(10), batch=10, journal=tmp_path / "db", version=1
+            ):
+                task.exception()
+
+    for _ in range(2):
+        run_attached(job, answering(api), budget={"calls": 5})
+    assert api.prompts == [f"item {number}" for number in range(10)]

@@ -398,6 +398,23 @@ def fn(text):
         ],
         needs=("jinja2", "omegaconf", "openai"),
     ),
+    "templates in files": Program(
+        """
+import jinja2, pathlib
+
+pathlib.Path("prompts").mkdir(exist_ok=True)
+files = {"first": "Label", "outer": "{% include 'inner.j2' %}", "inner": "terse", "other": "no"}
+for name, text in files.items():
+    pathlib.Path(f"prompts/{name}.j2").write_text(text)
+environment = jinja2.Environment(loader=jinja2.FileSystemLoader("prompts"))
+outer = environment.get_template("outer.j2")
+
+def fn(text):
+    return environment.get_template("first.j2").render(), outer.render()
+""",
+        [('"Label"', '"Sort"', "first.j2"), ('"terse"', '"wordy"', "in outer"), ('"no"', '"yes"')],
+        needs=("jinja2",),
+    ),
     "large tables": Program(
         """
 import datasets, pandas, polars, pyarrow

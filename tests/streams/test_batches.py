@@ -29,6 +29,13 @@ class Rejected(Exception):
         self.response = Response(status, method="POST", _content=body)
 
 
+class Reply:
+    """As with a pydantic model, a loop over it gives its fields."""
+
+    def __iter__(self):
+        return iter([("data", []), ("model", "small")])
+
+
 class Busy(Exception):
     pass
 
@@ -77,7 +84,7 @@ def test_what_may_be_returned(outcomes, returned, results):
         assert [result for _, result in outcomes(queue, lambda _: returned, "ab", batch=5)] == results
 
 
-@pytest.mark.parametrize("returned", [[1], [1, 2, 3], "xy", {"a": 1, "b": 2}, 2])
+@pytest.mark.parametrize("returned", [[1], [1, 2, 3], "xy", {"a": 1, "b": 2}, 2, Reply()])
 def test_any_other_number_of_results_fails_the_items_and_stores_nothing(outcomes, tmp_path, returned):
     for _ in range(2):
         with TaskQueue(1) as queue:
@@ -291,11 +298,12 @@ def test_leaving_the_loop_aborts_the_batches():
     assert queue.stats().started <= 3 and (was_stopped.is_set() or queue.stats().started == 1)
 
 
-def test_an_item_that_backs_off_does_not_outlive_its_queue():
+def test_an_item_that_backs_off_does_not_outlive_its_queue(logged):
     with service_queue(1, throttled=lambda error: 3000) as queue:
         stream = queue.stream(lambda batch: [None, Busy()], "ab", batch=2)
         assert next(stream)[0] == "a"
     assert isinstance(next(stream)[1].exception(), QueueClosed)
+    assert "wait 3000 s for their next batch" in logged()[0]
 
 
 @pytest.mark.parametrize(
@@ -311,6 +319,14 @@ def test_an_item_that_backs_off_does_not_outlive_its_queue():
 def test_bad_options_are_refused(options, message):
     with http_queue() as queue, pytest.raises((TypeError, ValueError), match=message):
         queue.stream(list, [], **options)
+
+
+def test_a_generator_function_is_refused():
+    def fn(batch):
+        yield from batch
+
+    with TaskQueue() as queue, pytest.raises(TypeError, match="generator"):
+        queue.stream(fn, [], batch=2)
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -169,3 +169,10 @@ def test_its_mistakes_are_named(path):
         Journal(path).forget("abc")
     with pytest.raises(TypeError, match="an object of type object"):
         Journal(path).get(object())
+
+
+def test_a_number_of_numpy_finds_the_equal_one_of_python(path):
+    numbers = pytest.importorskip("numpy").arange(3)
+    run(path, str, range(3))
+    Journal(path).forget(numbers[:2])
+    assert (len(Journal(path)), Journal(path).get(numbers[2])) == (1, "2")

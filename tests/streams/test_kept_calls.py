@@ -304,3 +304,10 @@ def test_a_damaged_call_is_an_error_or_a_fresh_call_and_never_a_wrong_reply(job,
         assert new == old or (
             item in paid and json.loads(new)["choices"][0]["message"]["content"].startswith(item)
         )
+
+
+def test_under_replay_data_that_differs_in_every_run_does_not_bring_a_rejected_answer_back(job):
+    def ask_in(run):
+        return lambda item: int(job.ask(item)) + run
+
+    assert [job.replay(ask_in(run), version=None)[1] for run in range(2)] == [["item"], ["item"]]

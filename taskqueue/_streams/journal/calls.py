@@ -7,7 +7,7 @@ after another all of them are. Otherwise a bad answer would fail its item for ev
 import random
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 
 from ..._support.log import logger
@@ -21,12 +21,17 @@ _serials = random.Random()  # The program may have seeded the shared one.
 
 @dataclass
 class CallLog:
-    """What the items of one stream share. The counts are only for the log, so threads may race for them."""
+    """What the items of one stream share. The counts are only for the log, so threads may race for them.
+
+    Attributes:
+        callers: Those of the tasks that have made a call and have not ended, even if they were aborted.
+    """
 
     write: Callable[[Call | Failures], Future[None] | None]
     queue_name: str
     path: str
     expects_calls: bool
+    callers: "set[ItemCalls]" = field(default_factory=set)
     found: int = 0
     kept: int = 0
     unmatched_items: int = 0
@@ -54,14 +59,10 @@ class CallLog:
 
 
 class ItemCalls:
-    """The `KeptCalls` of one copy of an item. A task's threads share it, so each change is one step.
-
-    Attributes:
-        is_running: Its task has made a call, and has not ended.
-    """
+    """The `KeptCalls` of one copy of an item. A task's threads share it, so each change is one step."""
 
     last_write: Future[None] | None = None
-    is_running = False
+    _has_succeeded = False  # A task that it has added may still make calls.
     _last_request: bytes | None = None
     _has_found = False
 
@@ -79,7 +80,8 @@ class ItemCalls:
         self._rejected = rejected
 
     def find(self, request: bytes) -> KeptReply | None:
-        self.is_running = True
+        if not self._has_succeeded:
+            self._log.callers.add(self)
         self._last_request = request
         for number in count(1):
             call = self._good.pop((request, number), None)
@@ -117,4 +119,5 @@ class ItemCalls:
             self.last_write = self._log.write(Failures(*self._key, self._failures, self._rejected))
         if not has_succeeded:
             self._good.update(used)
-        self.is_running = False
+        self._has_succeeded = has_succeeded
+        self._log.callers.discard(self)

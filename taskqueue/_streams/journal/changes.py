@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from .recipe import FILE, NAME, VERSION, Recipe
+from .recipe import CODE, FILE, NAME, VERSION, Recipe
 
 IfChanged = Literal["stop", "keep", "redo"]
 _MOST_NAMED = 5
@@ -90,7 +90,7 @@ def altered_between(start: Recipe, now: Recipe) -> dict[str, str]:
     return {
         name: _mark(name, now.parts)
         for name in differences(start.parts, now.parts)
-        if not name.startswith(("the code of ", "the class ", FILE))
+        if not name.startswith((*CODE, FILE))
         and (name not in start.texts or "[" in name or start.may_assign(name))
     }
 

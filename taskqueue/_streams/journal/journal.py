@@ -15,7 +15,7 @@ from .alterations import Alterations, left_after_closing
 from .calls import CallLog, ItemCalls
 from .changes import IfChanged, Maker, choose_maker, listed
 from .classes import Classes
-from .recipe import Recipe, digest_of_item, stable_name
+from .recipe import CODE, VERSION, Recipe, digest_of_item, stable_name
 from .results import PLAIN, Codec, Results, check_codec
 from .schema import Row
 from .store import Store, path_of
@@ -141,14 +141,16 @@ class StreamJournal:
             if old.is_old and old.number == maker.number:
                 self._unchecked = [name for name in recipe.parts if not old.can_compare(name, recipe)]
                 self._unchecked += ["its settings"] * (len(old.parts) == 1)  # Format 1 had only the name.
-        return maker, bool(makers and makers[0].changes(recipe))
+        changes = makers[0].changes(recipe) if makers else []
+        # Nothing stops a replay, so data that differs in every run would bring a bad answer back for ever.
+        return maker, any(name.startswith((*CODE, VERSION)) or not self._replays for name in changes)
 
     def note_alterations(self) -> None:
         if self._alterations is not None and not self._is_closed:
             self._alterations.look_now_and_then()
 
-    def close(self, running: Iterable[Entry], *, may_look: bool, was_idle: bool) -> None:
-        """The file stays open for the replies that the tasks of the `running` entries are waiting for."""
+    def close(self, *, may_look: bool, was_idle: bool) -> None:
+        """The file stays open for the replies that tasks are still waiting for."""
         self._is_closed = True
         self.on_takeover = None
         self.on_failure = None
@@ -158,8 +160,8 @@ class StreamJournal:
             if self._alterations is not None and may_look:
                 self._alterations.note_end(was_idle)
         finally:
-            callers = [entry.calls for entry in running if entry.calls is not None]
-            self.writer.close(lambda: any(calls.is_running for calls in callers))
+            callers = self._call_log.callers
+            self.writer.close(lambda: bool(callers))
         self._call_log.report()
 
     def wait_until_closed(self) -> None:

@@ -19,6 +19,8 @@ def contents_of(value: Any) -> object:
     if isinstance(value, loaded("jinja2", "Template")):  # It keeps only the code that it was compiled to.
         functions = [value.root_render_func, *value.blocks.values()]
         return [repr(source.compiled(it.__code__)) for it in functions], dict(value.globals)
+    if isinstance(value, loaded("jinja2", "Environment")):
+        return getattr(value.loader, "mapping", None)
     if isinstance(value, loaded("instructor", "Instructor")):  # It keeps its model in a function's closure.
         closure = (
             inspect.getclosurevars(value.create_fn).nonlocals if inspect.isfunction(value.create_fn) else {}
@@ -34,6 +36,17 @@ def contents_of(value: Any) -> object:
     if hasattr(type(value), "__arrow_c_stream__") and hasattr(type(value), "__len__"):
         return hash_of_table(value)
     return None
+
+
+def paths_in(value: Any) -> list[str]:
+    """The folders in which jinja2 looks for templates, and the text of a template that may name another."""
+    if isinstance(value, loaded("jinja2", "Environment")):
+        return list(getattr(value.loader, "searchpath", ()))
+    if not isinstance(value, loaded("jinja2", "Template")):
+        return []
+    codes = [it.__code__ for it in (value.root_render_func, *value.blocks.values())]
+    literals = {it for code in codes for it in source.operands_of(code, "LOAD_CONST") if type(it) is str}
+    return [*paths_in(value.environment), *sorted(literals)]
 
 
 def settings_of(value: Any) -> dict[str, Any]:

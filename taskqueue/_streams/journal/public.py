@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from . import plain
-from .classes import Classes
+from .classes import Classes, loaded
 from .journal import open_journals
 from .results import PLAIN, Codec, Results, check_codec
 from .store import Store, path_of
@@ -43,7 +43,7 @@ class Journal:
         """The item's stored result. Of several equal items, it gives that of the first."""
         with self._opened() as store:
             classes = Classes(store.home)
-            row = store.find(_fingerprint(item, classes), 1)
+            row = next(filter(None, (store.find(it, 1) for it in _fingerprints(item, classes))), None)
         return default if row is None else Results(self._path, classes, self._codec).decode(row)
 
     def forget(self, items: Iterable[object]) -> None:
@@ -53,7 +53,7 @@ class Journal:
         items = list(items)  # A generator may read this very journal.
         with self._opened() as store:
             classes = Classes(store.home)
-            store.forget([_fingerprint(item, classes) for item in items])
+            store.forget([it for item in items for it in _fingerprints(item, classes)])
 
     @contextmanager
     def _opened(self) -> Iterator[Store]:
@@ -70,8 +70,10 @@ class Journal:
             yield store
 
 
-def _fingerprint(item: object, classes: Classes) -> bytes:
+def _fingerprints(item: Any, classes: Classes) -> list[bytes]:
+    """pandas gives the values of one column as NumPy's or as Python's, depending on how it is asked."""
+    forms = [item, item.item()] if isinstance(item, loaded("numpy", "generic")) else [item]
     try:
-        return plain.fingerprint(item, classes)
+        return [plain.fingerprint(form, classes) for form in forms]
     except plain.NotPlain as found:
         raise TypeError(f"an item or its id must be {PLAIN}, but this has {found}") from None

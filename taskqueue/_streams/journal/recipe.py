@@ -18,13 +18,14 @@ from pathlib import Path, PurePath
 from types import FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
-from . import declarations, outside, plain, source
+from . import declarations, libraries, outside, plain, source
 from .classes import Classes, loaded, short_name
 from .digest import Digest, attributes_of, fields_of, is_random_key, is_secret, name_of_callable, pairs_of
 from .own_code import OwnCode
 
 NAME = "its name"
 VERSION = "its version"
+CODE = ("the code of ", "the class ")  # The name of a part that is code begins with one of these.
 FILE = "the file "  # The name of a file's part begins with this.
 # Beyond these, a value is one part, and is not split into its entries.
 _MOST_ENTRIES = 100
@@ -131,6 +132,9 @@ class Recipe:
             self._paths[f"{FILE}in {name}"] = str(value)
         known = self.parts.get(name, digest)  # Two modules may use one name.
         self.parts[name] = "+".join(sorted({*known.split("+"), digest}))
+        self._paths |= {
+            f"{FILE}{number} in {name}": it for number, it in enumerate(libraries.paths_in(value))
+        }
 
     # Code. `name` is that of the callable, or of its `owner` if it is a method.
 

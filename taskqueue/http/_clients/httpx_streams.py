@@ -46,8 +46,11 @@ class _Stream:
 
 class _SyncStream(_Stream):
     def __iter__(self) -> Iterator[bytes]:
-        while piece := run_blocking(self._body.read()):
-            yield piece
+        try:
+            while piece := run_blocking(self._body.read()):
+                yield piece
+        finally:
+            self.close()  # httpx reads a stream only once, so one that is left is over.
 
     def close(self) -> None:
         run_blocking(self._body.close())
@@ -55,8 +58,11 @@ class _SyncStream(_Stream):
 
 class _AsyncStream(_Stream):
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        while piece := await self._body.read():
-            yield piece
+        try:
+            while piece := await self._body.read():
+                yield piece
+        finally:
+            await self.aclose()
 
     async def aclose(self) -> None:
         await self._body.close()
