@@ -98,8 +98,10 @@ class Attempts:
                 _tell_of_no_result(attempt)
             elif group is not None and group.store and self._store(attempt, outcome, value):
                 return None
-            elif terms.timeout is None and not self._reporter.listeners:
-                job.drop_arguments()
+            else:
+                _tell_of_no_result(attempt)  # Its stream may have been closed just now.
+                if terms.timeout is None and not self._reporter.listeners:
+                    job.drop_arguments()
         else:
             _tell_of_no_result(attempt)
         following: Attempt | None = self._lock.run_pair(self._finish_as_classified, attempt, outcome, worker)

@@ -119,5 +119,5 @@ class ItemCalls:
             self.last_write = self._log.write(Failures(*self._key, self._failures, self._rejected))
         if not has_succeeded:
             self._good.update(used)
-        self._has_succeeded = has_succeeded
+        self._has_succeeded |= has_succeeded
         self._log.callers.discard(self)
