@@ -37,8 +37,9 @@ if TYPE_CHECKING:  # Streams and their journal are loaded when they are first us
     from typing_extensions import Unpack
 
     from .._streams.async_stream import AsyncStream
-    from .._streams.options import Errors, StreamOptions
+    from .._streams.options import StreamOptions
     from .._streams.stream import Stream
+    from .._values.error_rules import Errors
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -17,9 +17,8 @@ from .._values.failure import Failure, On, ask
 from .._values.outcome import Kind, Outcome
 
 _NEVER_RETRIED = (KeyboardInterrupt, SystemExit, asyncio.CancelledError, concurrent.futures.CancelledError)
-_ITEM_RETRIES = (
-    40  # By default. With the default backoff, that is about as long as a refused call is retried.
-)
+# By default. With the default backoff, that is about as long as a refused call is retried.
+_ITEM_RETRIES = 40
 _TIMEOUTS = (TimeoutError, asyncio.TimeoutError)
 
 

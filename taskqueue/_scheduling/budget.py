@@ -117,9 +117,10 @@ class Budget(Ledger):
         self._held_since = now if requests and requests.running else min(self._held_since, now)
         is_awaited = demand.is_follow_up and all(task.has_follow_ups for task in others)
         cannot_wait = not others or is_awaited or now >= self._held_since + _STUCK
+        spent = self.spent()
         has_room = True
         for allowance in self._allowances:
-            left = allowance.limit * _ROUNDING - self.spent().get(allowance.unit, 0)
+            left = allowance.limit * _ROUNDING - spent.get(allowance.unit, 0)
             if not cannot_wait:
                 has_room &= allowance.has_room(demand.cost, others, left)
             elif allowance.expected(demand.cost) > left:

@@ -1,6 +1,7 @@
 """Correcting what an attempt has been charged by its rates."""
 
 from .._limits.interface import ONE_START, Cost, Permit
+from .._values.outcome import Outcome
 from .job import Attempt, Job
 from .ledger import Ledger, bill_of
 
@@ -46,6 +47,11 @@ def _refund(now: float, attempt: Attempt, permit: Permit, with_units: bool) -> N
         bill = bill_of(attempt)
         permit.limiter.adjust(permit, {unit: 0 for unit in bill.cost if unit is not None}, now)
         bill.permits.remove(permit)
+    refund_start(now, attempt, permit, None)
+
+
+def refund_start(now: float, attempt: Attempt, permit: Permit, outcome: Outcome | None) -> None:
+    """The permit's limiter is told this outcome now, and will not hear of the attempt's own."""
     permit.limiter.refund(permit, now)
-    permit.limiter.finish(permit, None, now)
+    permit.limiter.finish(permit, outcome, now)
     attempt.unfinished = [other for other in attempt.unfinished if other is not permit]

@@ -144,9 +144,7 @@ class ServerScheduler(Scheduler):
             self.ledger.note_call_inside(around)
             for permit in [it for it in around.unfinished if isinstance(it.limiter, Finder | SlotFinder)]:
                 # How long tasks work before their first request tells how many it takes to keep servers busy.
-                permit.limiter.refund(permit, now)
-                permit.limiter.finish(permit, _SUCCESS, now)
-                around.unfinished = [other for other in around.unfinished if other is not permit]
+                costs.refund_start(now, around, permit, _SUCCESS)
             around = around.job.terms.parent
 
     def note_kept_reply(self, now: float, task: Attempt) -> None:

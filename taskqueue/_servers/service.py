@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from datetime import timedelta
 from numbers import Real
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING
 
 from .._api.queue import TaskQueue
 from .._engine.classifier import Rules
@@ -15,6 +14,7 @@ from .._scheduling.job import Attempt
 from .._support import checks
 from .._support.checks import Duration
 from .._support.log import log_failure
+from .._values.error_rules import Errors, answer_of
 from .._values.errors import GaveUp
 from .._values.outcome import Kind
 from .._values.retry import Retry
@@ -23,8 +23,6 @@ from .queue import MAX_COOLDOWN, QueueOptions, ServerQueue
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-Errors: TypeAlias = type[BaseException] | tuple[type[BaseException], ...] | Callable[[Any], object]
 
 
 def service_queue(
@@ -84,10 +82,8 @@ class _ServiceRules(Rules):
 
 
 def _ask(name: str, rule: Errors | None, error: Exception) -> object:
-    if rule is None or isinstance(rule, type | tuple):
-        return isinstance(error, rule or ())
     try:
-        return rule(error)
+        return answer_of(rule, error)
     except Exception as mistake:
         log_failure(
             f"`{name}` raised for a {type(error).__name__}, which is taken for the task's own", mistake

@@ -17,11 +17,12 @@ from typing import Any, TypeVar
 from .._engine.task import Latch, Task
 from .._limits.interface import Cost
 from .._limits.keys import KeyLimits
-from .._scheduling.job import NO_KEYWORDS, Job
+from .._scheduling.job import EMPTY_CONTEXT, NO_KEYWORDS, Job
 from .._scheduling.reporter import LONG_WAIT
 from .._scheduling.states import CANCELLED, RAISED, RETURNED
 from .._support.log import log_failure, name_of
 from .._time.clock import NEVER
+from .._values.error_rules import answer_of
 from .._values.errors import GaveUp
 from .._values.failure import Failure
 from .._values.kept_calls import KEPT_CALLS
@@ -179,9 +180,8 @@ class BatchBuffer(Buffer[Item, T]):
     def _may_split(self, error: BaseException) -> bool:
         if isinstance(error, GaveUp) or not isinstance(error, Exception):
             return False
-        rule = self._split_on
         try:
-            is_named = isinstance(error, rule or ()) if isinstance(rule, type | tuple | None) else rule(error)
+            is_named = answer_of(self._split_on, error)
         except Exception as mistake:
             log_failure(f"split_on raised for a {type(error).__name__}, so the batch is not split", mistake)
             return False
@@ -206,8 +206,12 @@ class BatchBuffer(Buffer[Item, T]):
     def _delay_before_retry(self, member: Member, error: BaseException) -> float:
         if self._group.stop_reason is not None or not self.engine.scheduler.lifecycle.allows_retries:
             return NEVER
-        job = Job(self._fn, (), NO_KEYWORDS, copy_context(), member.terms, None)
-        return self.engine.settings.classifier.delay_for_item(job, Failure(error, None, member.tries))
+        failure = Failure(error, None, member.tries)
+        return self.engine.settings.classifier.delay_for_item(self._job_for(member), failure)
+
+    def _job_for(self, member: Member) -> Job:
+        """It never runs. It gives an item's terms and the function's name to what expects a job."""
+        return Job(self._fn, (), NO_KEYWORDS, EMPTY_CONTEXT, member.terms, None)
 
     def _begin_backoff(self, now: float, key: int, delay: float) -> None:
         if delay >= LONG_WAIT:
@@ -225,7 +229,7 @@ class BatchBuffer(Buffer[Item, T]):
     def _settle(self, member: Member, status: int, value: object) -> None:
         task = member.task
         if status == RAISED:  # A failure that nobody reads is logged under the name of its job's function.
-            task._job = Job(self._fn, (), NO_KEYWORDS, copy_context(), member.terms, None)
+            task._job = self._job_for(member)
         task._attempts = member.tries
         task._settle(status, value)
         if not self._is_ordered:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from os import PathLike
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Generic, TypeVar
 
 from typing_extensions import TypedDict
 
@@ -10,7 +10,6 @@ from .journal.changes import IfChanged
 from .journal.results import Codec
 
 Item = TypeVar("Item")
-Errors: TypeAlias = type[BaseException] | tuple[type[BaseException], ...] | Callable[[Any], object]
 
 
 class StreamOptions(TypedDict, Generic[Item], total=False):

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 from .._engine.engine import Engine
 from .._engine.options import Options
 from .._support import checks
+from .._values.error_rules import Errors
 from .journal.journal import StreamJournal
-from .options import Errors
 from .progress import Progress
 
 _OF_STREAM = ("ordered", "progress", "total", "buffersize", "journal", "batch", "split_on")

@@ -113,8 +113,14 @@ class Listener:
             self._may_be_final |= _answers.MAY_BE_FINAL.search(self._body, start) is not None
             if self._may_be_final and piece.endswith(b"\n"):
                 self._may_be_final = False
-                if _answers.is_good_answer(self._media_type, bytes(self._body), has_ended=False):
-                    self.hear_end(has_ended=False)
+                self._end_if_whole()
+
+    def _end_if_whole(self) -> None:
+        body = bytes(self._body)
+        if not self._is_done and _answers.is_good_answer(self._media_type, body, has_ended=False):
+            self._is_done = True
+            self._body.clear()
+            self._call.note_answer(self._headers, body, is_good=True)
 
     def hear_end(self, has_ended: bool) -> None:
         if not self._is_done:

@@ -86,9 +86,8 @@ def _documents_with_usage(media_type: str, body: bytes) -> list[dict[str, Any]]:
 
 
 def _parts_of(document: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    if (
-        "prompt_eval_count" in document or "eval_count" in document
-    ):  # Ollama leaves out an input that it had cached.
+    if "prompt_eval_count" in document or "eval_count" in document:
+        # Ollama leaves out an input that it had cached.
         yield {
             "prompt_eval_count": document.get("prompt_eval_count", 0),
             "eval_count": document.get("eval_count"),

@@ -85,7 +85,7 @@ class StreamJournal:
         self._version = version
         self._replays = replay
         # A codec may be there to encrypt, and kept calls would hold the same answers in the clear.
-        self.keeps_calls = keeps_calls and (replay or codec is None)
+        self._keeps_calls = keeps_calls and (replay or codec is None)
         self._alterations: Alterations | None = None
         self._is_closed = False
         self._has_reused = False
@@ -199,7 +199,7 @@ class StreamJournal:
             )
         if row is not None and identity.file is not None and outside.has_changed(identity.file, row.file):
             row = None
-        if row is not None or not self.keeps_calls:
+        if row is not None or not self._keeps_calls:
             return Entry(identity, copy, row, None)
         calls = ItemCalls(self._call_log, fingerprint, copy, *store.find_calls(fingerprint, copy))
         return Entry(identity, copy, None, calls)
