@@ -34,11 +34,16 @@ def assert_paced(starts, since, count, per, *, at_once=1):
 
 def wait_for_line(store, length, *, of):
     """Until the store knows that so many queues wait for the "rate" or the "cap" named "api"."""
-    key, field, wants = {
-        "rate": ("taskqueue:v1:api", "line", "span"),
-        "cap": ("taskqueue:tasks:v1:api", "processes", "wanted"),
-    }[of]
-    wait_until(lambda: sum(it[wants] > 0 for it in store.read(key, field) or ()) == length)
+
+    def waiting():
+        if of == "rate":
+            return [it["span"] > 0 for it in store.read("taskqueue:v1:api", "line") or ()]
+        # A queue that has been granted its slot stays in the line until its next call.
+        return [
+            it["wanted"] > it["granted"] for it in store.read("taskqueue:tasks:v1:api", "processes") or ()
+        ]
+
+    wait_until(lambda: sum(waiting()) == length)
 
 
 def holding(queue, **options):
