@@ -59,8 +59,10 @@ class Chance:
         self._evidence += math.log((2 * noise + EXCESS) / noise)
         if self._evidence < (STRONG / 2 if is_expected else STRONG):
             return False
-        # However many refusals it took to show a limit, they count for little as noise.
-        self._safe_refusals -= max(0, self._in_question - EXCUSED)
+        # However many refusals it took to show a limit, they prove no noise. But the more noise is proven,
+        # the more they count, or heavy noise would be measured too low, and be believed again and again.
+        share_not_noise = max(0, 1 - (noise / EXCESS) ** 2)
+        self._safe_refusals -= share_not_noise * max(0, self._in_question - EXCUSED)
         self._in_question = 0
         self._evidence = math.inf
         return True

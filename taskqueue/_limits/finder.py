@@ -28,7 +28,7 @@ PROMPT = 0.5  # Seconds. What a call takes beyond this is the server's work, whi
 SPARE_RATE = 3  # The rate stops growing at this many times what the calls in flight can use.
 LONGEST_GAP = 10.0  # Seconds between the starts of calls that fail. Much more than that was idle time.
 REMEMBER_FOR = 60.0  # Seconds for which an idle key keeps its finder.
-BACKLOG = 4  # If so many wait, calls do not come at their own pace.
+BACKLOG = 4  # A call that has waited for so many turns does not come at its own pace.
 MOST_REFUNDS = 512  # Enough to refill all the slots at once.
 
 
@@ -92,6 +92,8 @@ class Finder(Limiter):
         self._busy_at = 0.0
         self._success_takes = self._refusal_takes = 0.0
         self._believed_at = -NEVER
+        self._proven_rate = 0.0
+        self._proven_slots = NEVER
         self._lesson = 0  # Goes up whenever all that has been learnt is forgotten.
 
     @property
@@ -164,10 +166,10 @@ class Finder(Limiter):
         """A call that others have got past has failed again. That lowers no rate."""
         pace = self.pace
         is_refusal = outcome.kind is Kind.REFUSED
-        if is_refusal and not (pace and pace.limit):
-            self._is_explained_by_cap(start, 0, now)  # The same call may be the one too many each time.
         if is_refusal and outcome.doubt > 1:
             self._anchor = min(self._anchor, now - self.gap)  # A bad call must not use up the turns.
+        elif is_refusal and not (pace and pace.limit):
+            self._is_explained_by_cap(start, 0, now)  # The same call may be the one too many each time.
         # An error counts as accepted, or the time that bad calls take would make the server look slow.
         start.is_void = is_refusal or outcome.doubt == 1 or pace is None or pace.shut is not None
         start.is_safe = False
@@ -224,7 +226,8 @@ class Finder(Limiter):
     def _is_safe(self, start: Start) -> bool:
         if self._is_test(start) or (self.pace and self.pace.shut):
             return False
-        return self._has_limit() or (self.pace is not None and self._owner.line_length < BACKLOG)
+        is_at_own_pace = self.pace is not None and self._owner.latest_wait * self.pace.rate < BACKLOG
+        return self._has_limit() or is_at_own_pace
 
     def _is_test(self, start: Start) -> bool:
         """Whether a call goes beyond what the server is known to take, since a limit was found."""
@@ -242,9 +245,8 @@ class Finder(Limiter):
         if self._chance.has_doubled():
             return self.forget()
         if not (is_believed or (pace and pace.shut)):
-            self._anchor = min(
-                self._anchor, now - self.gap
-            )  # Noise uses up no limit, so it passes its turn on.
+            # Noise uses up no limit, so it passes its turn on.
+            self._anchor = min(self._anchor, now - self.gap)
             if self._detector is not None:
                 self._detector.explains(start.level)
             return
@@ -278,12 +280,25 @@ class Finder(Limiter):
             self.pace.forget_limit()
         return cap.is_confirmed
 
+    def prove(self) -> None:
+        """A call that had failed has been served, so the limits that are known now are not about items."""
+        self._proven_rate = self.pace.limit if self.pace else 0.0
+        self._proven_slots = self._cap.known if self._cap.is_confirmed else NEVER
+
     def retract(self, start: Start) -> bool:
-        """A refusal has turned out to be about its own call. Returns whether it had taught anything."""
-        has_taught = start.lesson == self._lesson
-        if has_taught:
-            self.forget()
-        return has_taught
+        """A refusal has turned out to be about its own call. Returns whether it had taught anything.
+
+        If it had, the search goes back to the limits that were last proven.
+        """
+        if start.lesson != self._lesson:
+            return False
+        self.forget()
+        self._chance = Chance()  # It has taken such refusals for noise.
+        self.recall(self._proven_rate, self._proven_rate)
+        if self._proven_slots < NEVER:
+            self._cap.failed(int(self._proven_slots) + 1, self._proven_slots, start.at, start.at)
+            self._report_slots()
+        return True
 
     def forget(self) -> None:
         self._lesson += 1

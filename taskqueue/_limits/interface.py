@@ -87,7 +87,7 @@ class OwningGate(Protocol):
     """The queue or the key, as its limiter sees it."""
 
     key: Hashable
-    line_length: float  # How many jobs stood in line with the one that asked last.
+    latest_wait: float  # For how many seconds the job that asked last had stood in line.
     hubs: dict[Hashable, Any]  # Where the limiters of all the queue's keys keep the threads that they share.
 
     def rate_changed(

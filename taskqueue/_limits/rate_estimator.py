@@ -8,7 +8,7 @@ The rate goes round a cycle, much as in TCP's CUBIC:
 3. Accepted calls bring the rate back to just under the limit, and double a small *excess* on top of it again
    and again. The more the refusals cost, and the less the new limit surprised, the slower that goes.
 
-The first ramp-up is the same excess, on top of a limit of 0.
+The first ramp-up is the same excess, on top of a limit of 0. A slowdown that brings no relief is undone.
 
 A server that stays shut for long may have a window of a minute or so, may lock out those who go too fast, or
 may have been down. One such *spell* cannot tell which, but the next can:
@@ -35,6 +35,10 @@ DEEPEST_DIP = 0.85  # An average that is lower still is mostly time wasted in a 
 DEEPEST_FALL = 0.25  # In one short spell of refusals. A limit that is lower still will show again at once.
 EXCESS_AFTER_DOUBT = 0.2  # For a limit that is likely to be too low.
 LEAST_EXCESS_AFTER_DOUBT = 0.3  # Starts a second. An outage early in a job leaves a limit of almost nothing.
+
+# A limit is found in a few steps. If it is lowered so often, each time within a few calls, that is in vain.
+VAIN_SLOWDOWNS = 6
+OVERLOOKED_CALLS = 100  # That slowdown is then undone, and no other begins until so many calls are accepted.
 
 # The seconds in which the excess doubles.
 QUICKEST_DOUBLING = 0.35  # Any quicker, and a window of one second is far overrun before it objects.
@@ -89,6 +93,8 @@ class RateEstimator:
         self._dip = 0.0
         self._doubling = 0.0
         self._last_lost = 0.0
+        self._vain_slowdowns = 0  # In a row.
+        self._believes_from = 0  # Refusals are overlooked until so many calls have been accepted in all.
         self._safe_rate = 0.0  # What the server should keep up with, going by the last measurement.
         self._lockout_rate = math.inf  # What the server accepted just before it last locked calls out.
         self._rate_before_window = 0.0  # To go back to, if a window turns out to be none.
@@ -137,6 +143,8 @@ class RateEstimator:
 
     def refused(self, at: float, wait: float = 0.0, is_vague: bool = False) -> None:
         """`wait` is the cooldown that the server asked for. The caller obeys it."""
+        if self._calls < self._believes_from:
+            return
         shut = self.shut
         if shut is None:
             shut = self.shut = Shut(at)
@@ -172,6 +180,7 @@ class RateEstimator:
         self._dip = 0.0
         self._last_lost = 0.0
         self._safe_rate = 0.0
+        self._rate_before_window = 0.0
         self.gap = 1 / self.rate
 
     def _target_rate(self) -> float:
@@ -190,6 +199,8 @@ class RateEstimator:
     def _reopen(self, shut: Shut, at: float) -> None:
         self.shut = None
         excess = self._excess
+        limit_before = self.limit
+        is_soon_again = self._calls - self._measured[1] < RECENT_CALLS
         if self.limit:
             self._excess = FIRST_EXCESS * self.limit
         longest_short = LONG_SHUT_IF_VAGUE if shut.is_vague else LONG_SHUT + 1 / self.rate
@@ -198,6 +209,12 @@ class RateEstimator:
         else:
             self._measure(shut, at)
         self.rate = self._target_rate()
+        if self.limit < limit_before:
+            self._vain_slowdowns = self._vain_slowdowns + 1 if is_soon_again else 0
+        if self._vain_slowdowns >= VAIN_SLOWDOWNS:
+            self.forget_limit()
+            self._vain_slowdowns = 0
+            self._believes_from = self._calls + OVERLOOKED_CALLS
 
     def _measure(self, shut: Shut, at: float) -> None:
         seconds = at - self._measured[0]
@@ -244,7 +261,6 @@ class RateEstimator:
         elif self._rate_before_window:
             # Going slower has let fewer calls through, so the spells come with time and not with load.
             self.rate = max(self.rate, self._rate_before_window)
-            self._rate_before_window = 0.0
             self.forget_limit()
         elif shut.is_vague or (self.limit and not calls_then):
             self._excess = excess
@@ -260,7 +276,7 @@ class RateEstimator:
 
     def _set_limit(self, limit: float, average: float, shut: Shut, at: float) -> None:
         before = self.limit
-        limit = min(max(limit, LOWEST_RATE), self.rate)
+        limit = max(min(limit, self.rate), LOWEST_RATE)
         lost = max(0.0, at - shut.began - 1 / self.rate)
         thrifty = DOUBLING_PER_SECOND_LOST * lost + CALLS_PER_DOUBLING / limit
         moved_by = min(abs(math.log(limit / before)), 1) if before else 1

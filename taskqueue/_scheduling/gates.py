@@ -68,7 +68,7 @@ class LimitedGate(Gate):
     key: Hashable = None
     label = "one key"  # What the log calls it, as a key may be a secret.
     waiting = 0  # The jobs that have yet to pass it, including those that wait out the delay before a retry.
-    line_length: float = 0  # That of the job that asked last. It tells limiters whether there is a backlog.
+    latest_wait = 0.0  # That of the job that asked last. It tells limiters whether there is a backlog.
     cooldown_until = -NEVER
     timer: Timer | None = None  # When it is reviewed, if nothing happens before.
     forget: "Callable[[Any], None] | None" = None  # Called once it is idle, if it is that of a key.
@@ -98,7 +98,7 @@ class LimitedGate(Gate):
     def blocker(self, job: Job, now: float) -> Waitlist | None:
         """Where a job must wait although there is a slot for it, or `None` if it may pass now."""
         terms = job.terms
-        self.line_length = job.line.size() if job.line else 0
+        self.latest_wait = now - job.queued_at
         waitlist = self.parked_borrowers
         if not terms.is_borrowing:
             # Nobody passes a job that is waiting here, so cheap jobs cannot starve a costly one.

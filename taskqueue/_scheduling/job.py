@@ -34,9 +34,7 @@ class Runner(Gate):
     loop: Any = None  # The event loop that its work needs.
     is_callers = False  # Its jobs are run by their own callers, who wait for that.
     jobs = 0  # How many jobs need it, whether they wait or run.
-    seconds_not_begun = (
-        0.0  # The seconds of a rate's schedule that went to attempts which it has yet to begin.
-    )
+    seconds_not_begun = 0.0  # Of a rate's schedule, that went to attempts which it has yet to begin.
 
     def start(self, attempt: "Attempt") -> bool | None:
         """Have the attempt run, and report its end. Returns true if its work begins at this very moment."""

@@ -98,8 +98,8 @@ class Account:
         """A try is over, whatever it showed."""
         if self._trial is call:
             self._trial = None
-        if self.hold is not None and self.hold.probe is call:
-            self.hold.plan_probe(now)
+        if self.hold is not None:
+            self.hold.note_end(call, now)
 
     def note_served(self, call: Call, is_accepted: bool) -> None:
         """A call may be answered although its credentials are not accepted."""

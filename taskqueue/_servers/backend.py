@@ -14,15 +14,19 @@ from .._time.clock import NEVER
 from .._values.outcome import Kind
 from .._values.retry import Backoff
 from .breaker import GAP_SHARE, Breaker, gap_after
-from .call import Call
+from .call import FAULTS_OF_A_BAD_CALL, Call
 from .hold import LONGEST_GAP, Hold
 from .outcome import TROUBLE, CallOutcome
 from .patience import Outlook, Patience, Verdict, verdict_on
 
 BACKOFF = Backoff.exponential(0.25, max_delay=30, jitter=0.5)
-OVERTAKES_TO_RETRACT = 4  # If others get past a call so often, what it has taught about limits is forgotten.
-# Each time that such a call succeeds after all, so many more failures of the kind that it had are believed.
+# Under a tight limit, most refused calls are overtaken by others, and then succeed after all. Each that does
+# makes so many more such failures believed.
 TRUSTED_RETRIES = 6
+# A *contrast* is a call that is served at its first try, followed by a retry that fails. After so many with
+# no retry served, the failures are about the calls, and what those have taught about limits is forgotten.
+# A call's own contrasts count twice, as one bad call may be retried only seldom.
+CONTRASTS_TO_RETRACT = 6
 MOST_ENDPOINTS = 1000
 
 
@@ -54,6 +58,8 @@ class Backend:
         self._new_slots = new_slots
         self._patience = patience
         self._trusted_retries: Counter[Kind | None] = Counter()
+        self._contrasts = 0
+        self._served_at_contrast = 0
         # For endpoints that have failed: whether each was retried.
         self._repeatable: dict[Hashable, bool] = {}
 
@@ -95,24 +101,28 @@ class Backend:
         self.served += 1
         if call.endpoint not in self.working:
             remember(self.working, call.endpoint, None, MOST_ENDPOINTS)
-        if call.lessons:
+        if call.failures:
             self.trusts_refusals = True
+            self._contrasts = 0
+            for start in call.lessons:
+                start.limiter.prove()
         if call.times_overtaken > 1:
             self._trusted_retries[call.last_trouble] = TRUSTED_RETRIES
-        for overtaken in self.breaker.note_success(call):
-            is_trusted = self._trusted_retries[overtaken.last_trouble] > 0
-            if overtaken.times_overtaken == OVERTAKES_TO_RETRACT and not is_trusted:
-                for start in overtaken.lessons:
-                    self.trusts_refusals &= not start.limiter.retract(start)
+        self.breaker.note_success(call)
 
-    def doubts(self, outcome: CallOutcome) -> bool:
-        """Whether to doubt the failure of a call that others have got past.
-
-        Under a tight limit, that happens to most calls. It shows when such calls succeed after all.
-        """
-        is_trusted = self._trusted_retries[outcome.kind] > 0
-        self._trusted_retries[outcome.kind] -= is_trusted
-        return not is_trusted
+    def doubt_about(self, call: Call, outcome: CallOutcome) -> int:
+        """A call that others have got past has failed again. Gives the outcome's `doubt`."""
+        if self._trusted_retries[outcome.kind] > 0:
+            self._trusted_retries[outcome.kind] -= 1
+            return 0
+        self._contrasts += self.served > self._served_at_contrast
+        self._served_at_contrast = self.served
+        is_wait_its_own = outcome.wait and call.is_on_its_own
+        if self._contrasts + call.times_overtaken < CONTRASTS_TO_RETRACT and not is_wait_its_own:
+            return call.times_overtaken
+        for start in call.lessons:
+            self.trusts_refusals &= not start.limiter.retract(start)
+        return FAULTS_OF_A_BAD_CALL
 
     def retry_in(self, call: Call, outcome: CallOutcome, now: float, outlook: Outlook) -> float | None:
         """The seconds until a call that has just failed is tried again, or `None` if it is not."""
@@ -154,7 +164,9 @@ class Backend:
             # Another call goes first when the wait is over, in case it was meant for this one alone.
             delay = outcome.wait + gap_after(0) * (len(self.calls) > 1 or outlook.has_untried())
             return min(delay, max(0.0, call.account.stopped_since + self._patience.long - now))
-        may_be_bad = outcome.kind is Kind.REFUSED and call.times_overtaken and not outlook.is_capped_out()
+        # One of a job's last calls cannot be overtaken, so in a hold it is enough that it is a suspect.
+        was_passed = call.times_overtaken or (self.breaker.hold is not None and self.breaker.is_suspect(call))
+        may_be_bad = outcome.kind is Kind.REFUSED and was_passed and not outlook.is_capped_out()
         if self.breaker.hold is not None and not may_be_bad:
             return 0.0  # The hold does the waiting.
         call.backoffs += 1

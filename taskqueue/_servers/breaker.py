@@ -5,7 +5,7 @@
    probe succeeds, it was a false alarm, and the next hold takes twice as many failures.
 2. A probe that lasts several times as long as the failures did has got through, and others may follow it.
 3. A failure is a *fault* of its own call if a call that started afterwards succeeds. That does not go for the
-   failures of an outage, which is a hold in which probes have failed too.
+   failures of an outage, which is a hold in which several calls have failed, and probes too.
 4. A call with several faults is *bad*. Its further failures say nothing about the server.
 
 An *item* is one input of a batch. Bad items are often neighbours, and then look just like an outage. Only an
@@ -93,8 +93,8 @@ class Breaker:
             got_through_after = max(3 * self._slowest_failure, SHORTEST_GAP)
             hold.note_start(call, now, STALE_AFTER if hold.gave_up_because else got_through_after)
 
-    def note_success(self, call: Call) -> list[Call]:
-        """The server has done its job, if only by saying "not found". Returns the calls that this faults."""
+    def note_success(self, call: Call) -> None:
+        """The server has done its job, if only by saying "not found"."""
         self.has_answered = True
         if call.last_refusal:
             self.relented_at = call.began_at
@@ -102,29 +102,27 @@ class Breaker:
             self._served_before = self._served_serial
             self._served_serial = call.serial
         if self.failing_since == NEVER and not self._unjudged:
-            return []
+            return
         self._failed = {serial: it for serial, it in self._failed.items() if serial > call.serial}
+        for other in [other for other, serial in self._unjudged.items() if serial < call.serial]:
+            del self._unjudged[other]
+            other.times_overtaken += 1
+            other.faults += self.is_one_call or not self.failed_probes
         hold = self.hold
         # A call that set out before the trouble began does not show that it is over.
         if hold and (not hold.is_probed_by(call) if hold.gave_up_because else call.serial < self._run_began):
-            return []
-        judged = [other for other, serial in self._unjudged.items() if serial < call.serial]
-        for other in judged:
-            del self._unjudged[other]
-            other.times_overtaken += 1
-            other.faults += not self.failed_probes
+            return
         if self._held_since < NEVER:
             doubled = min(2 * self._failures_to_hold, MOST_FAILURES_TO_HOLD)
             self._failures_to_hold = FAILURES_TO_HOLD if self.failed_probes else doubled
         self.recover()
-        return judged
 
     def note_end(self, call: Call, now: float) -> None:
         """A try is over. It may have said nothing about the server, as when it is cancelled."""
         if self._failed and call.serial > self._served_serial:
             self._failed.setdefault(call.serial, False)
-        if self.hold is not None and self.hold.probe is call:
-            self.hold.plan_probe(now)
+        if self.hold is not None:
+            self.hold.note_end(call, now)
 
     def note_failure(self, call: Call, outcome: CallOutcome, now: float, is_blameless: bool) -> None:
         """`is_blameless` says that no item could have caused it."""

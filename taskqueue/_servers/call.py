@@ -50,7 +50,7 @@ class Call:
     backoffs = 0  # The retries for which it has waited by itself, and not in a hold.
     first_failed_at = NEVER
     first_failed_serial = NEVER
-    lessons: tuple[Any, ...] = ()  # The permits that finders gave its first try, if that has failed.
+    lessons: tuple[Any, ...] = ()  # The permits that finders gave its failed tries, until it was overtaken.
 
     @property
     def has_started(self) -> bool:

@@ -52,6 +52,11 @@ class Hold:
             self.probe = call.probe = call.probe or call
             self.probe_at = now + patience
 
+    def note_end(self, call: Call, now: float) -> None:
+        """If a probe has ended and has shown nothing, the next may go at once."""
+        if self.probe is call:
+            self.plan_probe(now)
+
     def plan_probe(self, when: float) -> None:
         self.probe = None
         self.probe_at = when

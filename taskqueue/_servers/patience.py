@@ -109,10 +109,10 @@ def verdict_on(
         is_time_up = is_long_over or (waited >= patience.short and outlook.is_ending())
         if breaker.is_one_call or not maybe_good or (maybe_good <= few and is_time_up):
             return Verdict.FAILING_CALLS_FAIL
-    if is_long_over and outcome.may_be_the_item and not (maybe_good or is_capped_out):
-        return (
-            Verdict.FAILING_CALLS_FAIL
-        )  # Only suspects were tried, so nothing shows that the server is down.
+    may_be_the_calls = outcome.may_be_the_item or breaker.is_one_call
+    if is_long_over and may_be_the_calls and not (maybe_good or is_capped_out):
+        # Only suspects were tried, so nothing shows that the server is down.
+        return Verdict.FAILING_CALLS_FAIL
 
     is_hopeless = is_long_over
     is_clear_refusal = outcome.kind is Kind.REFUSED and not outcome.is_vague
@@ -153,7 +153,9 @@ def _is_to_blame(
             return False
     if call.is_bad and is_server_well and call.faults >= call.most_retries:
         return True
-    if call.is_bad and is_capped_out and has_spent_retries:
+    # Bad calls that fill most of a cap bring about a hold after each success, and so may never get a fault.
+    is_passed_again_and_again = call.times_overtaken > 2 * call.most_retries
+    if (call.is_bad or is_passed_again_and_again) and is_capped_out and has_spent_retries:
         return True
     if call.began_at < breaker.failing_since + min(patience.for_bad_calls, patience.long):
         return False

@@ -44,6 +44,8 @@ from .snapshot import ServerSnapshots
 
 _SUCCESS = CallOutcome(Kind.SUCCEEDED)
 _MOST_DEPENDENCIES = 1000
+_MOST_LESSONS = 16  # A call may go on failing for ever.
+_PLACES_BACK = 32  # For a request that has been overtaken once. Each further time multiplies that.
 _UNTIL_RESUMED = 1e9  # Seconds.
 
 
@@ -254,12 +256,11 @@ class ServerScheduler(Scheduler):
             self.ledger.note_free(attempt)
         breaker = call.backend.breaker
         is_calm = breaker.failing_since == NEVER and call.account.hold is None
-        if outcome.kind is not Kind.SUCCEEDED and not call.failures:
-            call.lessons = tuple(it for it in (*attempt.permits, call.finder_permit) if isinstance(it, Start))
+        if outcome.kind is not Kind.SUCCEEDED and not call.times_overtaken:
+            permits = (*attempt.permits, call.finder_permit)
+            call.lessons = (*call.lessons[-_MOST_LESSONS:], *(it for it in permits if isinstance(it, Start)))
         if breaker.hold is not None:
-            self.reporter.let_go_of(
-                breaker.hold.cause
-            )  # It may hold a response, whose finaliser is the user's.
+            self.reporter.let_go_of(breaker.hold.cause)  # It may hold a response.
         lesson = gate.server.finish(call, outcome, now)
         if attempt.unfinished:
             self.admission.tell_limiters(now, attempt, _for_limiters(job, outcome, lesson))
@@ -311,6 +312,10 @@ class ServerScheduler(Scheduler):
         # At the back of a long line, a call's next try would say nothing about this one.
         attempt.keeps_place = is_request(job) or outcome.kind in TROUBLE or job.terms.group is not None
 
+        if is_request(job) and outcome.doubt and call.times_overtaken:
+            # It fails while others succeed. Many such calls would take all the turns and slots if they kept
+            # their places, and at the very back they would not show in time that they fail under any load.
+            job.terms.seniority = abs(job.terms.seniority or job.number) + _PLACES_BACK**call.times_overtaken
         if outcome.wait and not call.is_on_its_own and outcome.wait <= self._patience.named_wait:
             self._note_named_wait(now, job, outcome, stopped_until)
         if breaker.hold is not None and not was_held:

@@ -214,10 +214,9 @@ class Server:
         outcome.never_left &= call.host is not None or (self.served > 0 and outcome.host == self.host)
         backend.breaker.has_answered |= outcome.kind is Kind.REFUSED
         backend.breaker.note_failure(call, outcome, now, is_blameless=outcome.never_left)
-        if call.times_overtaken and backend.doubts(outcome):
-            outcome.doubt = call.times_overtaken  # Others get past it, so it may fail under any load.
+        if call.times_overtaken and (doubt := backend.doubt_about(call, outcome)):
+            outcome.doubt = doubt  # Others get past it, so it may fail under any load.
             return outcome
-
         if outcome.kind is Kind.REFUSED:
             if account.note_refusal(self._refused, self.served) and backend is self.backends[call.model]:
                 account.backend = self._new_backend()

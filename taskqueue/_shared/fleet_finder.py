@@ -36,7 +36,7 @@ class _OneStart:
 class _Nobody:
     """Each process tells its own queue of a change, when it reads that from the store."""
 
-    line_length = NEVER  # The reports do not say, so a backlog is assumed.
+    latest_wait = NEVER  # The reports do not say, so a backlog is assumed.
 
     def rate_changed(
         self, old: float, new: float, period: float, hook: Callable[[Any], object] | None

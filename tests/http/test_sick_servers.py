@@ -162,15 +162,15 @@ def test_an_outage_after_an_idle_time_loses_nothing():
     assert took < 660
 
 
-def test_named_waits_on_every_other_call_cost_only_those_waits():
-    statuses = iter([200, 429] * 100)
+def test_named_waits_on_every_other_call_do_not_wear_the_rate_down():
+    statuses = iter([200, 429] * 1000)
 
     def answer(at, request):
         return httpx.Response(next(statuses), headers={"Retry-After": "1"})
 
-    (errors, took), _ = run_attached(fetch_all(items(30)), answer)
+    (errors, took), _ = run_attached(fetch_all(items(300)), answer)
     assert not failed(errors)
-    assert took < 70
+    assert took < 900  # The waits alone take 300 s.
 
 
 def test_a_job_that_makes_no_progress_says_why_once(caplog):

@@ -1,0 +1,99 @@
+"""Failures that look like a limit or an outage, and are none. They must cost little time and few calls."""
+
+import asyncio
+import random
+from collections import Counter
+
+import pytest
+
+from tests.benchmarks.limiters import TokenBucket
+
+from .jobs import httpx, now, run_attached
+from .test_sick_servers import failed, fetch_all, items, number_of
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("bad", [range(17, 41), range(58, 78), range(98, 137)], ids=str)
+def test_a_run_of_items_that_are_always_refused_leaves_no_limit_behind(bad, status):
+    async def answer(at, request):
+        is_bad = number_of(request) in bad
+        await asyncio.sleep(0.02 if is_bad else 1.3)
+        return status if is_bad else 200
+
+    ended = {}
+    (errors, _), _ = run_attached(fetch_all(items(280), ended), answer)
+    assert failed(errors) == {f"/items/{number}" for number in bad}
+    assert max(at for url, at in ended.items() if errors[url] is None) < 45
+
+
+@pytest.mark.parametrize("latency", [0.08, 2.8])
+def test_a_refused_item_among_the_last_few_is_not_probed_as_an_outage_is(latency):
+    async def answer(at, request):
+        is_bad = number_of(request) == 355
+        await asyncio.sleep(0.02 if is_bad else latency)
+        return 503 if is_bad else 200
+
+    (errors, _), sent = run_attached(fetch_all(items(364)), answer)
+    assert failed(errors) == {"/items/355"}
+    assert Counter(number_of(request) for _, request in sent)[355] < 60
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_endpoint_that_always_refuses_does_not_slow_the_others(seed):
+    draw = random.Random(seed)
+    took = []
+
+    async def answer(at, request):
+        is_bad = request.url.path.startswith("/reports")
+        await asyncio.sleep(0.02 if is_bad else 0.8)
+        return 503 if is_bad else 200
+
+    async def job(queue, client):
+        async def handle(path):
+            began = now()
+            if (await client.get(path)).status_code == 200:
+                took.append(now() - began)
+
+        handlers = []
+        for number in range(700):
+            await asyncio.sleep(draw.expovariate(9))
+            path = f"/{'reports' if draw.random() < 0.06 else 'prices'}/{number}"
+            handlers.append(asyncio.ensure_future(handle(path)))
+        await asyncio.sleep(30)
+        for handler in handlers:
+            handler.cancel()
+        await asyncio.wait(handlers)
+
+    run_attached(job, answer)
+    assert sorted(took)[int(0.9 * len(took))] < 1.3
+
+
+def test_heavy_noise_that_names_waits_is_not_believed_again_and_again():
+    def seconds_for(seed):
+        draw = random.Random(seed)
+
+        def answer(at, request):
+            return httpx.Response(503, headers={"Retry-After": "1"}) if draw.random() < 0.23 else 200
+
+        (errors, seconds), _ = run_attached(fetch_all(items(600)), answer, latency=0.14)
+        assert not failed(errors)
+        return seconds
+
+    assert sum(map(seconds_for, range(16))) / 16 < 170
+
+
+def test_a_limit_that_many_credentials_share_does_not_pass_for_noise():
+    bucket = TokenBucket(11, 3)
+
+    def answer(at, request):
+        return httpx.Response(429, headers={"Retry-After": "1"}) if bucket.take(at) else 200
+
+    async def job(queue, client):
+        async def fetch(item):
+            await client.get(f"/items/{item}", headers={"Authorization": f"Bearer {item}"})
+
+        await asyncio.gather(*(queue.add_async(fetch, item) for item in range(700)))
+        return now()
+
+    took, sent = run_attached(job, answer, latency=0.4)
+    assert took < 90 and len(sent) < 780
