@@ -7,7 +7,6 @@ from ._api.queue import TaskQueue
 from ._api.submit import QueueView
 from ._engine.current import current
 from ._engine.task import Task
-from ._limits.fixed import Rate
 from ._limits.keys import KeyLimits
 from ._values.errors import (
     BudgetSpent,
@@ -26,6 +25,7 @@ from ._values.stats import State, Stats
 if TYPE_CHECKING:
     from ._limits.adaptive import AdaptiveRate
     from ._limits.automatic import AutoConcurrency, AutoRate
+    from ._limits.fixed import Rate
     from ._limits.strategies import Decision, Observation, aimd, linear
     from ._servers.service import service_queue
     from ._streams.journal.public import Journal
@@ -70,6 +70,7 @@ _LOADED_LATE = {
     "AdaptiveRate": "._limits.adaptive",
     **dict.fromkeys(("AutoConcurrency", "AutoRate"), "._limits.automatic"),
     **dict.fromkeys(("Decision", "Observation", "aimd", "linear"), "._limits.strategies"),
+    "Rate": "._limits.fixed",
     "Journal": "._streams.journal.public",
     "service_queue": "._servers.service",
     **dict.fromkeys(("HttpQueue", "http_queue", "http"), ".http"),

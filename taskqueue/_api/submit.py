@@ -60,11 +60,13 @@ class TaskOptions(TypedDict, total=False):
 
 class Submitter:
     _engine: Engine
-    _slot_options: Terms | None = None
 
     def _use(self, options: Options) -> None:
         self._options = options
         self._shared_options = options.fixed if options.are_the_same_for_all else None
+        # These stand for the shared ones in `slot` and `fire`, and are made when first needed.
+        self._slot_options: Terms | None = None
+        self._fired_options: Terms | None = None
 
     def _job(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], loop: object) -> Job:
         if not callable(fn):
@@ -182,7 +184,10 @@ class Submitter:
     def fire(self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
         """`add` with no handle. Returning `False` counts as a failure, and a final failure is logged."""
         job = self._job(fn, args, kwargs, running_loop())
-        job.terms = job.terms.changed(is_fired=True)
+        if job.terms is self._shared_options:
+            job.terms = self._fired_options = self._fired_options or job.terms.changed(is_fired=True)
+        else:
+            job.terms = job.terms.changed(is_fired=True)
         self._engine.add(job, is_async(fn))
 
     @overload

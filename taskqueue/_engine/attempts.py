@@ -67,7 +67,7 @@ class Attempts:
         following: Attempt | None
         if (
             error is not None
-            or terms.is_fired
+            or (value is False and terms.is_fired)
             or terms.timeout is not None
             or self._reads_successes
             or self._reporter.listeners

@@ -27,39 +27,46 @@ _STUCK = 60.0
 
 @dataclass
 class _Allowance:
-    """The budget in one unit, and what the tasks that have ended have paid in it."""
+    """The budget in one unit, and what tasks have paid in it."""
 
     unit: str
     limit: float
-    payers: int = 0
-    paid: float = 0
-    most_paid: float = 0
+    payers: int = 0  # The tasks that have paid and ended.
+    paid: float = 0  # Their sum.
+    most_paid: float = 0  # By any task. Those that run count too, as the cheapest tend to end first.
     worst_overrun: float = 1  # Of what a task has paid, over its own estimate.
     unpaid_in_a_row: int = 0
+    # The tasks that are running: the sum of their estimates, how many have none, and what they have paid.
+    running_estimates: float = 0
+    running_unestimated: int = 0
+    running_paid: float = 0
 
     def expected(self, cost: Cost) -> float:
         return cost.get(self.unit, self.paid / self.payers if self.payers else 0)
 
-    def reserve(self, cost: Cost) -> float:
-        if self.unit in cost:
-            return cost[self.unit] * self.worst_overrun
-        return self.most_paid * (1 + (_FEW / self.payers) ** 2) if self.payers else NEVER
-
-    def has_room(self, cost: Cost, others: "list[_Task]", left: float) -> bool:
-        paid_so_far = [task.paid.get(self.unit, 0) for task in others]
-        self.most_paid = max(self.most_paid, *paid_so_far)  # The cheapest tasks tend to end first.
-        if self.unit not in cost and len(others) >= _RUNNING_FOR_EACH_PAYER * self.payers:
+    def has_room(self, cost: Cost, running: int, left: float) -> bool:
+        if self.unit not in cost and running >= _RUNNING_FOR_EACH_PAYER * self.payers:
             return False
-        reserved = (
-            max(0, self.reserve(task.cost) - paid) for task, paid in zip(others, paid_so_far, strict=True)
-        )
-        return self.reserve(cost) + sum(reserved) <= left
+        reserve = (self.running_estimates + cost.get(self.unit, 0)) * self.worst_overrun
+        if unestimated := self.running_unestimated + (self.unit not in cost):
+            for_each = self.most_paid * (1 + (_FEW / self.payers) ** 2) if self.payers else NEVER
+            reserve += unestimated * for_each
+        return reserve - self.running_paid <= left
 
-    def note_paid(self, amount: float, cost: Cost) -> None:
+    def count_running(self, cost: Cost, change: int) -> None:
+        self.running_estimates += change * cost.get(self.unit, 0)
+        self.running_unestimated += change * (self.unit not in cost)
+
+    def note_payment(self, task: "_Task", change: float) -> None:
+        """The task is running, and its `paid` has just changed by so much."""
+        paid = task.paid[self.unit]
+        self.running_paid += change
+        self.most_paid = max(self.most_paid, paid)
+        self.worst_overrun = max(self.worst_overrun, paid / task.cost.get(self.unit, NEVER))
+
+    def note_payer(self, amount: float) -> None:
         self.payers += 1
         self.paid += amount
-        self.most_paid = max(self.most_paid, amount)
-        self.worst_overrun = max(self.worst_overrun, amount / cost.get(self.unit, NEVER))
         self.unpaid_in_a_row = 0
 
 
@@ -96,7 +103,7 @@ class Budget(Ledger):
         super().__init__()
         self.for_tasks = (_Check(self._task_ready_at),)
         self.for_requests = (_Check(self._call_ready_at),)
-        self._allowances = [_Allowance(unit, limit) for unit, limit in limits.items()]
+        self._allowances = {unit: _Allowance(unit, limit) for unit, limit in limits.items()}
         self._running: dict[Attempt, _Task] = {}
         self._held_since = NEVER  # Since when a task has waited, and no other job has begun or ended.
         self._why_spent: str | None = None
@@ -112,17 +119,17 @@ class Budget(Ledger):
     def _task_ready_at(self, demand: Any, now: float) -> float:
         if demand.parent is not None:
             return self._call_ready_at(demand, now)
-        others = list(self._running.values())
+        others = self._running.values()
         requests = self.gate.twin
         self._held_since = now if requests and requests.running else min(self._held_since, now)
         is_awaited = demand.is_follow_up and all(task.has_follow_ups for task in others)
         cannot_wait = not others or is_awaited or now >= self._held_since + _STUCK
         spent = self.spent()
         has_room = True
-        for allowance in self._allowances:
+        for allowance in self._allowances.values():
             left = allowance.limit * _ROUNDING - spent.get(allowance.unit, 0)
             if not cannot_wait:
-                has_room &= allowance.has_room(demand.cost, others, left)
+                has_room &= allowance.has_room(demand.cost, len(others), left)
             elif allowance.expected(demand.cost) > left:
                 self._note_spent(allowance)
         if refusal := self.refusal():
@@ -137,7 +144,7 @@ class Budget(Ledger):
             raise GaveUp(self._why_unknown)
         spent = self.spent()
         share = _MOST_OVER if self._running else 1
-        for allowance in self._allowances:
+        for allowance in self._allowances.values():
             if spent.get(allowance.unit, 0) * _ROUNDING >= allowance.limit * share:
                 self._note_spent(allowance)
                 raise BudgetSpent(str(self._why_spent))
@@ -163,6 +170,8 @@ class Budget(Ledger):
         self._held_since = NEVER
         if job.terms.parent is None and job.gates[-1] is self.gate:
             self._running[attempt] = _Task(job.terms.cost)
+            for allowance in self._allowances.values():
+                allowance.count_running(job.terms.cost, 1)
         self._add_to_task(attempt, "calls", 1)
         super().open(attempt)
 
@@ -172,12 +181,14 @@ class Budget(Ledger):
         if task is None:
             return
         self._check_known(task)
-        for allowance in self._allowances:
+        for allowance in self._allowances.values():
             paid = task.paid.get(allowance.unit)
+            allowance.count_running(task.cost, -1)
+            allowance.running_paid -= paid or 0
             if not paid and task.has_kept_replies:
                 continue  # It says nothing of what a task costs.
             if paid is not None:
-                allowance.note_paid(paid, task.cost)
+                allowance.note_payer(paid)
             elif attempt.has_succeeded and not task.has_follow_ups:
                 allowance.unpaid_in_a_row += 1
             if allowance.unpaid_in_a_row >= _UNPAID_TO_GIVE_UP:
@@ -200,7 +211,7 @@ class Budget(Ledger):
 
     def note_unstated(self, attempt: Attempt | None, usage: Mapping[str, float], model: str) -> None:
         task = self._task_around(attempt)
-        for allowance in self._allowances:
+        for allowance in self._allowances.values():
             unit = allowance.unit
             if unit in usage:
                 allowance.unpaid_in_a_row = 0
@@ -216,6 +227,8 @@ class Budget(Ledger):
     def _add_to_task(self, attempt: Attempt | None, unit: str, change: float) -> None:
         if (task := self._task_around(attempt)) is not None:
             task.paid[unit] = task.paid.get(unit, 0) + change
+            if unit in self._allowances:
+                self._allowances[unit].note_payment(task, change)
 
     def _task_around(self, attempt: Attempt | None) -> _Task | None:
         while attempt is not None and attempt.job.terms.parent is not None:

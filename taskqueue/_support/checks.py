@@ -2,10 +2,10 @@
 
 import inspect
 import math
+import sys
 from datetime import timedelta
 from functools import partial
 from inspect import CO_COROUTINE
-from numbers import Number
 from types import BuiltinFunctionType, FunctionType
 from typing import TypeAlias
 
@@ -13,7 +13,7 @@ Duration: TypeAlias = float | timedelta
 
 
 def number(name: str, value: object, allowed: str = "a finite number") -> float:
-    if isinstance(value, bool | complex) or not isinstance(value, int | float | Number):
+    if isinstance(value, bool | complex) or not (isinstance(value, int | float) or _is_other_number(value)):
         raise TypeError(f"{name} must be {allowed}, not {value!r}")
     try:
         result = float(value)  # type: ignore[arg-type]
@@ -22,6 +22,11 @@ def number(name: str, value: object, allowed: str = "a finite number") -> float:
     if not math.isfinite(result):
         raise ValueError(f"{name} must be {allowed}, not {value!r}")
     return result
+
+
+def _is_other_number(value: object) -> bool:
+    """Such as a `Decimal`, or one of NumPy's. Whatever defines those has imported `numbers`."""
+    return isinstance(value, getattr(sys.modules.get("numbers"), "Number", ()))
 
 
 def amount(name: str, value: object, *, zero: bool = False, noun: str = "number") -> float:

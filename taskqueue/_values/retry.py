@@ -1,6 +1,5 @@
 """Whether a failed task is tried again, and how long after."""
 
-import random as _random
 import sys
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -11,6 +10,12 @@ from .._support.checks import Duration
 from .failure import On, check_on
 
 _LONGEST = sys.float_info.max / 4  # Still finite after jitter, and when added to the time.
+
+
+def _draw() -> float:
+    import random  # It is slow to import, and only jitter needs it.
+
+    return random.random()
 
 
 @dataclass(frozen=True, init=False)
@@ -32,7 +37,7 @@ class Backoff:
         base: Duration,
         max_delay: Duration | None = None,
         jitter: float = 0,
-        random: Callable[[], float] = _random.random,
+        random: Callable[[], float] = _draw,
     ) -> None:
         if growth not in ("fixed", "linear", "exponential"):
             raise ValueError(f"growth must be 'fixed', 'linear' or 'exponential', not {growth!r}")
@@ -53,7 +58,7 @@ class Backoff:
         base: Duration,
         max_delay: Duration | None = None,
         jitter: float = 0,
-        random: Callable[[], float] = _random.random,
+        random: Callable[[], float] = _draw,
     ) -> "Backoff":
         """Every retry waits `base`."""
         return cls("fixed", base, max_delay, jitter, random)
@@ -64,7 +69,7 @@ class Backoff:
         base: Duration,
         max_delay: Duration | None = None,
         jitter: float = 0,
-        random: Callable[[], float] = _random.random,
+        random: Callable[[], float] = _draw,
     ) -> "Backoff":
         """Retry n waits `base * n`."""
         return cls("linear", base, max_delay, jitter, random)
@@ -75,7 +80,7 @@ class Backoff:
         base: Duration,
         max_delay: Duration | None = None,
         jitter: float = 0,
-        random: Callable[[], float] = _random.random,
+        random: Callable[[], float] = _draw,
     ) -> "Backoff":
         """Retry n waits `base * 2 ** (n - 1)`."""
         return cls("exponential", base, max_delay, jitter, random)

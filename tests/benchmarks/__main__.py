@@ -7,7 +7,16 @@ import sys
 
 from tests.support.scripts import ROOT
 
-NAMES = ["speed", "pacing", "scheduling", "unknown_limits", "real_limiters", "in_flight", "simulation"]
+NAMES = [
+    "speed",
+    "ways_in",
+    "pacing",
+    "scheduling",
+    "unknown_limits",
+    "real_limiters",
+    "in_flight",
+    "simulation",
+]
 NAMES += [
     "fleet",
     "sharing",
