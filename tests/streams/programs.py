@@ -403,7 +403,9 @@ def fn(text):
 import jinja2, pathlib
 
 pathlib.Path("prompts").mkdir(exist_ok=True)
-files = {"first": "Label", "outer": "{% include 'inner.j2' %}", "inner": "terse", "other": "no"}
+files = {"first": "Label {% include 'tone.j2' %}", "outer": "{% include 'inner.j2' %}", "other": "no"}
+files |= {"inner": "terse {%- include 'innermost.j2' %}", "innermost": "in French", "tone": "kindly"}
+files["tone"] += "{% if false %}{% include 'first.j2' %}{% endif %}"
 for name, text in files.items():
     pathlib.Path(f"prompts/{name}.j2").write_text(text)
 environment = jinja2.Environment(loader=jinja2.FileSystemLoader("prompts"))
@@ -412,7 +414,13 @@ outer = environment.get_template("outer.j2")
 def fn(text):
     return environment.get_template("first.j2").render(), outer.render()
 """,
-        [('"Label"', '"Sort"', "first.j2"), ('"terse"', '"wordy"', "in outer"), ('"no"', '"yes"')],
+        [
+            ("Label", "Sort", "first.j2"),
+            ("terse", "wordy", "in outer"),
+            ("French", "Dutch", "innermost.j2"),
+            ("kindly", "bluntly", "tone.j2"),
+            ('"no"', '"yes"'),
+        ],
         needs=("jinja2",),
     ),
     "large tables": Program(

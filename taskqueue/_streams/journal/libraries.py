@@ -5,6 +5,9 @@ It is a closed list. A walk through every library's objects misses some changes,
 
 import hashlib
 import inspect
+import re
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from . import source
@@ -12,6 +15,8 @@ from .classes import loaded
 
 _SETTINGS = ("model", "base_url", "kwargs")
 _ROWS_AT_ONCE = 65536
+_TAG_WITH_NAMES = re.compile(r"\{%[-+]?\s*(?:include|extends|import|from)\s([^%]*)")
+_QUOTED = re.compile(r"""['"]([^'"]+)['"]""")
 
 
 def contents_of(value: Any) -> object:
@@ -47,6 +52,14 @@ def paths_in(value: Any) -> list[str]:
     codes = [it.__code__ for it in (value.root_render_func, *value.blocks.values())]
     literals = {it for code in codes for it in source.operands_of(code, "LOAD_CONST") if type(it) is str}
     return [*paths_in(value.environment), *sorted(literals)]
+
+
+def templates_named_in(path: Path) -> list[str]:
+    """The names of the files that a jinja2 template includes, imports or extends."""
+    with suppress(OSError):
+        tags = _TAG_WITH_NAMES.findall(path.read_text(encoding="utf-8", errors="replace"))
+        return [name for tag in tags for name in _QUOTED.findall(tag)]
+    return []
 
 
 def settings_of(value: Any) -> dict[str, Any]:

@@ -321,16 +321,18 @@ class Recipe:
         named = (text for text in texts.values() if os.path.isdir(text) and text.strip("/."))
         folders = [Path(), self._folder, *map(Path, sorted(named))]
         for name, text in texts.items():
-            for path in (folder / text for folder in folders):
-                stamp = outside.stamp_of(path)
-                if (
-                    stamp is not None
-                    and stamp[0] < outside.MOST_BYTES
-                    and (content := outside.content_of(path))
-                ):
-                    self.parts[name] = content
-                    self.files[name] = path.absolute(), stamp
-                    break
+            self._add_file(name, text, folders)
+
+    def _add_file(self, name: str, text: str, folders: list[Path]) -> None:
+        for path in (folder / text for folder in folders):
+            stamp = outside.stamp_of(path)
+            if stamp and stamp[0] < outside.MOST_BYTES and (content := outside.content_of(path)):
+                self.parts[name] = content
+                self.files[name] = path.absolute(), stamp
+                for inner in libraries.templates_named_in(path):
+                    if f"{FILE}{inner!r}" not in self.parts:
+                        self._add_file(f"{FILE}{inner!r}", inner, folders)
+                return
 
 
 def _last_word(name: str) -> str:
