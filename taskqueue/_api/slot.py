@@ -34,11 +34,7 @@ class Slot(Caller):
         if self.thread:
             raise RuntimeError(_USED)
         try:
-            loop = asyncio.get_running_loop()
-            woken = self.line_up(loop)
-            if woken is not None:
-                await woken
-            self._begin(self.enter(loop))
+            self._begin(await self.wait_async())
         except BaseException:
             self.abandon()
             raise

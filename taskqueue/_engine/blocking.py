@@ -123,14 +123,9 @@ class BlockingWaits:
         """The attempts of this queue that are running on this very thread."""
         here = threading.get_ident()
         # A worker is asked by name, as classifiers and finalisers run outside the task's context.
-        found = [attempt for _, attempt, thread in enclosing() if thread == here] + [
-            self._pool.busy.get(here)
-        ]
-        return [
-            attempt
-            for attempt in found
-            if attempt is not None and attempt in self._scheduler.admission.attempts
-        ]
+        claimed = self._pool.busy.get(here)
+        found = [attempt for _, attempt, thread in enclosing() if thread == here]
+        return [it for it in (*found, claimed) if it is not None and it in self._scheduler.admission.attempts]
 
     def _block_and_watch(
         self, wait: Wait, is_over: Callable[[], bool], sleep: Callable[[float], bool]

@@ -47,20 +47,20 @@ class Caller:
 
         In that case, or if this raises, the caller must `abandon` the job.
         """
-        wakeup = self.line_up(None)
+        wakeup = self._line_up(None)
         if wakeup is not None:
             self._sleep(wakeup)
-        return self.enter(None)
+        return self._enter(None)
 
     async def wait_async(self) -> Attempt | None:
         loop = asyncio.get_running_loop()
-        woken = self.line_up(loop)
+        woken = self._line_up(loop)
         if woken is not None:
             await woken
-        return self.enter(loop)
+        return self._enter(loop)
 
-    def line_up(self, loop: asyncio.AbstractEventLoop | None) -> Any:
-        """Returns what to wait on before `enter`, unless the wait is over already. A loop gets a future."""
+    def _line_up(self, loop: asyncio.AbstractEventLoop | None) -> Any:
+        """Returns what to wait on before `_enter`, unless the wait is over already. A loop gets a future."""
         lock = self._engine.lock
         if lock.is_held_here():
             raise DeadlockError(INTERRUPTED)
@@ -72,7 +72,7 @@ class Caller:
             return None
         return self._waker or lock.read(self._make_waker, loop)
 
-    def enter(self, loop: asyncio.AbstractEventLoop | None) -> Attempt | None:
+    def _enter(self, loop: asyncio.AbstractEventLoop | None) -> Attempt | None:
         attempt = self.attempt
         if attempt is not None and self.job.state is STARTING:
             self._engine.attempts.enter(attempt)

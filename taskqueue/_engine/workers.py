@@ -46,7 +46,7 @@ class Workers:
         self._scheduler = scheduler
         self._attempts = attempts
         self._alarm = alarm
-        self._calls_directly = settings.executor is None and settings.classifier.rules.is_plain
+        self._invoke = attempts.invoke if settings.executor is None else self._invoke_on_executor
         pool.serve = self._serve
 
     # Under the lock
@@ -156,24 +156,18 @@ class Workers:
                 del context, value, error  # An idle worker must keep nothing of the user's.
 
     def _call(self, attempt: Attempt, worker: int) -> tuple[object, BaseException | None]:
-        job = attempt.job
-        if job.state is not RUNNING:
+        if attempt.job.state is not RUNNING:
             return None, None
         set_running((self._attempts, attempt, worker))
         try:
-            if not self._calls_directly:
-                return self._call_by_the_rules(attempt), None
-            if job.kwargs:
-                return job.fn(*job.args, **job.kwargs), None
-            return job.fn(*job.args), None
+            return self._invoke(attempt), None
         except BaseException as error:
             return None, error
 
-    def _call_by_the_rules(self, attempt: Attempt) -> object:
-        if self._settings.executor is None:
-            return self._attempts.invoke(attempt)
+    def _invoke_on_executor(self, attempt: Attempt) -> object:
         from .._runners.executor import run_on  # Few programs need it.
 
+        assert self._settings.executor is not None
         job = attempt.job
         self._settings.classifier.rules.prepare(attempt)
         # With no arguments left, `submit` can claim none, as Dask's does `key` and `priority`.

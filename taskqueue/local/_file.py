@@ -98,9 +98,8 @@ class _Connection:
         while True:
             with _in_use:
                 try:
-                    if self._inode != _inode_of(
-                        self._path
-                    ):  # It was deleted, and all must meet in the new one.
+                    # If the file was deleted, all must meet in the new one.
+                    if self._inode != _inode_of(self._path):
                         self.disconnect()
                     return action(self._db or self._open())
                 except (sqlite3.Error, OSError, ValueError, LookupError, TypeError) as error:
@@ -136,9 +135,8 @@ class _Connection:
         db.execute("BEGIN IMMEDIATE")
         [(owner, version)] = db.execute("SELECT * FROM pragma_application_id, pragma_user_version").fetchall()
         if os.path.getsize(self._path) == 0:
-            with suppress(
-                FileNotFoundError
-            ):  # The users of a file that was deleted may still have this open.
+            # The users of a file that was deleted may still have this open.
+            with suppress(FileNotFoundError):
                 os.remove(self._path + "-shm")
             _tables.set_up(db)
         elif owner != APPLICATION_ID:

@@ -46,38 +46,34 @@ def _keeping_recipe_async(create: Any) -> Any:
 
 def _with_note(send: Any) -> Any:
     def wrapper(endpoint: Any, request: Any) -> Any:
-        token = NOTE.set(_note_of(endpoint, request))
-        try:
+        with _noted(endpoint, request):
             return send(endpoint, request)
-        except BotoCoreError as error:
-            _raise_if_given_up(error)
-            raise
-        finally:
-            NOTE.reset(token)
 
     return wrapper
 
 
 def _with_note_async(send: Any) -> Any:
     async def wrapper(endpoint: Any, request: Any) -> Any:
-        before = NOTE.get()
-        NOTE.set(_note_of(endpoint, request))
-        try:
+        with _noted(endpoint, request):
             return await send(endpoint, request)
-        except BotoCoreError as error:
-            _raise_if_given_up(error)
-            raise
-        finally:
-            NOTE.set(before)  # `reset` raises if the garbage collector is closing this coroutine.
 
     return wrapper
 
 
-def _raise_if_given_up(error: Any) -> None:
-    """botocore would retry its own error, so until its retries are behind, this is a plain `GaveUp`."""
-    if isinstance(cause := error.kwargs.get("error"), GaveUp):
-        kind = BudgetSpent if isinstance(cause, BudgetSpent) else GaveUp
-        raise kind(str(cause), cause.value) from cause.__cause__
+@contextmanager
+def _noted(endpoint: Any, request: Any) -> Iterator[None]:
+    before = NOTE.get()
+    NOTE.set(_note_of(endpoint, request))
+    try:
+        yield
+    except BotoCoreError as error:
+        # botocore would retry its own error, so until its retries are behind, this is a plain `GaveUp`.
+        if isinstance(cause := error.kwargs.get("error"), GaveUp):
+            kind = BudgetSpent if isinstance(cause, BudgetSpent) else GaveUp
+            raise kind(str(cause), cause.value) from cause.__cause__
+        raise
+    finally:
+        NOTE.set(before)  # `reset` raises if the garbage collector is closing a coroutine.
 
 
 def _with_own_error(send_request: Any) -> Any:
