@@ -21,6 +21,7 @@ FIRST_CAUTIOUS_SLOTS = 4  # For calls that cannot be repeated, where one timeout
 GROW_BELOW = 1.4  # Chance explains that much.
 CAUTIOUS_GROW_BELOW = 1.25
 HALVE_ABOVE = 2.2  # Then half as many calls still keep the server's workers busy.
+CAUTIOUS_HALVE_ABOVE = 1.6  # A call that queues for longer is too likely to time out.
 # The quickest round may have queued too. Halving for one round in so many costs 3% at most.
 ROUNDS_TO_RECHECK = 12
 # The more that calls differ, the more of them it takes to know a round's mean to this precision.
@@ -47,7 +48,7 @@ class Round:
 
 
 class SlotFinder(Limiter):
-    """One that `is_cautious` begins with few slots, and grows only by half."""
+    """One that `is_cautious` begins with few slots, grows by half at most, and lets fewer calls queue."""
 
     def __init__(self, owner: OwningGate, most: int, is_cautious: bool = False) -> None:
         self.slots = self._wanted = min(FIRST_CAUTIOUS_SLOTS if is_cautious else FIRST_SLOTS, most)
@@ -55,6 +56,8 @@ class SlotFinder(Limiter):
         self._owner = owner
         self._most = most
         self._is_cautious = is_cautious
+        self._grow_below = CAUTIOUS_GROW_BELOW if is_cautious else GROW_BELOW
+        self._halve_above = CAUTIOUS_HALVE_ABOVE if is_cautious else HALVE_ABOVE
         self._overload = Ceiling()
         self._first = Round(FIRST_CALLS)
         self._early = Round(FEWEST_CALLS // 2)
@@ -159,7 +162,7 @@ class SlotFinder(Limiter):
         at_most = math.exp(mean + math.sqrt(variance / (len(values) - 1)))
         self._quickest = min(self._quickest, at_most)
         if joined.has_keys:
-            mean = min(mean, math.log(self._quickest * (GROW_BELOW + HALVE_ABOVE) / 2))
+            mean = min(mean, math.log(self._quickest * (self._grow_below + self._halve_above) / 2))
             self._rounds_held = 0
         if joined is self._early and math.exp(mean) > HALVE_ABOVE * self._quickest:
             self._restart(self.slots / 2)
@@ -177,10 +180,10 @@ class SlotFinder(Limiter):
             self._quickest = at_most
         stretch = max(1.0, seconds / self._quickest)
         self._before_cut = NEVER
-        if stretch < (CAUTIOUS_GROW_BELOW if self._is_cautious else GROW_BELOW):
-            growth = 1.5 if self._is_cautious else 2 / stretch
+        if stretch < self._grow_below:
+            growth = (1.5 if self._is_cautious else 2) / stretch
             self._want(max(self._wanted, round(growth * self.slots)))
-        elif stretch > HALVE_ABOVE or self._rounds_held >= ROUNDS_TO_RECHECK:
+        elif stretch > self._halve_above or self._rounds_held >= ROUNDS_TO_RECHECK:
             self._want(self.slots / 2)
             self._before_cut = seconds
             self._rounds_held = 0

@@ -1,6 +1,7 @@
 """Failures that look like a limit or an outage, and are none. They must cost little time and few calls."""
 
 import asyncio
+import heapq
 import random
 from collections import Counter
 
@@ -97,3 +98,27 @@ def test_a_limit_that_many_credentials_share_does_not_pass_for_noise():
 
     took, sent = run_attached(job, answer, latency=0.4)
     assert took < 90 and len(sent) < 780
+
+
+@pytest.mark.parametrize("workers", [5, 8, 12, 17, 26])
+def test_posts_that_cannot_be_repeated_do_not_pile_up_at_a_server_with_few_workers(workers):
+    draw = random.Random(workers)
+    free_at = [0.0] * workers
+    waits = []
+
+    async def answer(at, request):
+        begins = max(at, free_at[0])
+        ends = begins + draw.uniform(0.5, 1.5)
+        heapq.heapreplace(free_at, ends)
+        waits.append(begins - at)
+        await asyncio.sleep(ends - at)
+        return 200
+
+    async def job(queue, client):
+        async for _, task in queue.stream_async(client.post, items(80 * workers)):
+            task.result()
+        return now()
+
+    took, _ = run_attached(job, answer)
+    assert sum(waits) / len(waits) < 0.55
+    assert took < 100  # The work alone takes 80 s.
