@@ -161,7 +161,10 @@ class ServerScheduler(Scheduler):
         self._count_request(task, 1)
         if task.job.terms.group is not None:
             _note_dependency(task.job.terms.group, request.record)
-        if task.runner.running >= task.runner.slots and 2 * self.requests.waiting > task.runner.slots:
+        runner = task.runner
+        is_crowded = runner.running >= runner.slots and 2 * self.requests.waiting > runner.slots
+        call = request.record
+        if is_crowded and (call.backend.breaker.hold or call.account.is_stopped(call, now)):
             self.reporter.warn_once(
                 "stuck",
                 "most threads are taken by tasks that wait for hosts which are stuck. Give each task its "

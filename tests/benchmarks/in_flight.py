@@ -13,11 +13,16 @@ import httpx
 from taskqueue import http_queue
 
 
-def serve(seconds, ports):
+def serve(seconds, ports, most_in_flight):
+    in_flight = set()
+
     async def answer(reader, writer):
         try:
             while await reader.readuntil(b"\r\n\r\n"):
+                in_flight.add(reader)
+                most_in_flight.value = max(most_in_flight.value, len(in_flight))
                 await asyncio.sleep(seconds)
+                in_flight.remove(reader)
                 writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
         except (asyncio.IncompleteReadError, ConnectionError):
             writer.close()
@@ -31,12 +36,11 @@ def serve(seconds, ports):
 
 
 class Peaks:
-    lost = running = threads = 0
+    lost = threads = 0
 
     def note(self, queue, task):
         self.stats = queue.stats()
         self.lost += task.exception() is not None
-        self.running = max(self.running, self.stats.running)
         self.threads = max(self.threads, threading.active_count())
 
 
@@ -70,14 +74,14 @@ CASES = {
 }
 
 
-def run(name, url):
+def run(name, url, most_in_flight):
     _, count, open_files, client, settings = CASES[name]
     resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, open_files))
     began = time.monotonic()
     client(url, count, peaks := Peaks(), **settings)
     print(
-        f"{name:<40} {time.monotonic() - began:3.0f} s, up to {peaks.running} in flight and {peaks.threads} "
-        f"threads, {peaks.stats.retried} of {count} retried, {peaks.lost} lost",
+        f"{name:<40} {time.monotonic() - began:3.0f} s, up to {most_in_flight.value} in flight and "
+        f"{peaks.threads} threads, {peaks.stats.requests.retried} of {count} retried, {peaks.lost} lost",
         flush=True,
     )
 
@@ -85,10 +89,13 @@ def run(name, url):
 def main(names=()):
     processes = get_context("spawn")
     for name in names or CASES:
-        server = processes.Process(target=serve, args=(CASES[name][0], ports := processes.Queue()))
+        ports = processes.Queue()
+        most_in_flight = processes.Value("i")
+        server = processes.Process(target=serve, args=(CASES[name][0], ports, most_in_flight))
         server.start()
         try:
-            client = processes.Process(target=run, args=(name, f"http://127.0.0.1:{ports.get()}/"))
+            url = f"http://127.0.0.1:{ports.get()}/"
+            client = processes.Process(target=run, args=(name, url, most_in_flight))
             client.start()
             client.join()
         finally:

@@ -1,0 +1,44 @@
+"""The warning for tasks that take every thread while their requests wait."""
+
+import threading
+
+from taskqueue import http_queue
+from tests.support.redis_server import wait_until
+
+from .jobs import httpx
+
+THREADS = 10
+WARNING = "most threads are taken"
+
+
+def client_of(queue, status):
+    transport = httpx.MockTransport(lambda request: httpx.Response(status))
+    return queue.attach(httpx.Client(transport=transport, base_url="https://api.example"))
+
+
+def send_together(queue, client, count):
+    all_running = threading.Barrier(count)
+
+    def fetch(number):
+        all_running.wait()
+        client.get(f"/items/{number}")
+        return client.get(f"/items/{number}/details")
+
+    return [queue.add(fetch, number) for number in range(count)]
+
+
+def test_a_host_that_is_only_paced_is_not_called_stuck(caplog):
+    with http_queue(concurrency=THREADS, rate="50/s") as queue:
+        for task in send_together(queue, client_of(queue, 200), THREADS):
+            assert task.result().status_code == 200
+    assert WARNING not in caplog.text
+
+
+def test_a_host_that_is_down_is_called_stuck(caplog):
+    with http_queue(concurrency=THREADS) as queue:
+        client = client_of(queue, 503)
+        send_together(queue, client, THREADS - 1)
+        wait_until(lambda: queue.stats().limited_by == "outage")
+        send_together(queue, client, 1)
+        wait_until(lambda: WARNING in caplog.text)
+        queue.abort()
