@@ -36,7 +36,7 @@ class Backend:
     calls: Those that wait, back off or are in flight.
     served: How many calls it has served.
     working: The endpoints whose latest call was served.
-    trusts_refusals: False from when a bad call has misled the finder, until a call that failed succeeds.
+    distrusted: The kinds of failure with which a bad call has misled the finder, until a retry succeeds.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class Backend:
         self.calls: dict[Call, None] = {}
         self.served = 0
         self.working: dict[Hashable, None] = {}
-        self.trusts_refusals = True
+        self.distrusted: set[Kind] = set()
         self.slots: dict[Hashable, SlotFinder | None] = {}
         self.open_replies: set[Call] = set()  # The calls whose body is being read.
         self._new_slots = new_slots
@@ -102,13 +102,19 @@ class Backend:
         if call.endpoint not in self.working:
             remember(self.working, call.endpoint, None, MOST_ENDPOINTS)
         if call.failures:
-            self.trusts_refusals = True
+            self.distrusted.clear()
             self._contrasts = 0
             for start in call.lessons:
                 start.limiter.prove()
         if call.times_overtaken > 1:
             self._trusted_retries[call.last_trouble] = TRUSTED_RETRIES
         self.breaker.note_success(call)
+
+    def forgive_refusals(self) -> None:
+        """Trouble of another kind has begun. A call that has only met a limit is no suspect for that."""
+        for call in self.calls:
+            if call.last_refusal:
+                self.breaker.forget(call)
 
     def doubt_about(self, call: Call, outcome: CallOutcome) -> int:
         """A call that others have got past has failed again. Gives the outcome's `doubt`."""
@@ -121,7 +127,8 @@ class Backend:
         if self._contrasts + call.times_overtaken < CONTRASTS_TO_RETRACT and not is_wait_its_own:
             return call.times_overtaken
         for start in call.lessons:
-            self.trusts_refusals &= not start.limiter.retract(start)
+            if start.limiter.retract(start):
+                self.distrusted.add(outcome.kind)
         return FAULTS_OF_A_BAD_CALL
 
     def retry_in(self, call: Call, outcome: CallOutcome, now: float, outlook: Outlook) -> float | None:

@@ -213,7 +213,10 @@ class Server:
         # A call that got no connection cannot be to blame. But a task may have called some other server.
         outcome.never_left &= call.host is not None or (self.served > 0 and outcome.host == self.host)
         backend.breaker.has_answered |= outcome.kind is Kind.REFUSED
+        was_held = backend.breaker.hold is not None
         backend.breaker.note_failure(call, outcome, now, is_blameless=outcome.never_left)
+        if backend.breaker.hold is not None and not (was_held or refusal):
+            backend.forgive_refusals()
         if call.times_overtaken and (doubt := backend.doubt_about(call, outcome)):
             outcome.doubt = doubt  # Others get past it, so it may fail under any load.
             return outcome
@@ -221,7 +224,7 @@ class Server:
             if account.note_refusal(self._refused, self.served) and backend is self.backends[call.model]:
                 account.backend = self._new_backend()
             self._refused += 1
-        if not backend.trusts_refusals and outcome.is_answered:
+        if outcome.kind in backend.distrusted and outcome.is_answered:
             # Calls that always fail are often neighbours in a batch, so this is taken for one more of them.
             outcome.doubt = FAULTS_OF_A_BAD_CALL
             return outcome
