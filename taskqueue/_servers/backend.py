@@ -113,7 +113,7 @@ class Backend:
     def forgive_refusals(self) -> None:
         """Trouble of another kind has begun. A call that has only met a limit is no suspect for that."""
         for call in self.calls:
-            if call.last_refusal:
+            if call.was_only_refused:
                 self.breaker.forget(call)
 
     def doubt_about(self, call: Call, outcome: CallOutcome) -> int:

@@ -44,6 +44,7 @@ class Call:
     # Its failures so far.
     failures = 0
     last_refusal: object = False  # What kind of refusal the latest was, if it was one.
+    was_only_refused = True
     last_trouble: Kind | None = None  # The kind of its latest failure that spoke of the server.
     times_overtaken = 0  # After how many of them a call that started later has succeeded.
     faults = 0  # The same, if there was no outage in between.

@@ -205,6 +205,7 @@ class Server:
         if call.last_refusal and call.last_refusal != refusal:
             backend.breaker.forget(call)  # It has met a limit so far, and now meets something else.
         call.last_refusal = refusal
+        call.was_only_refused &= bool(refusal)
         call.last_trouble = outcome.kind
         call.failures += 1
         call.first_failed_at = min(call.first_failed_at, now)
