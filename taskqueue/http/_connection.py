@@ -2,6 +2,7 @@
 
 import errno
 import re
+from traceback import walk_tb
 from typing import NamedTuple
 
 from .._values.outcome import Kind
@@ -171,7 +172,19 @@ def _meaning_of_unlisted(error: BaseException, is_wrapped: bool) -> Meaning:
     # httpx takes it for a mistake of its own if a server has ended an HTTP/2 connection that it still uses.
     if "httpx.LocalProtocolError" in classes and "ConnectionState.CLOSED" in str(error):
         return _NOT_CONNECTED if "SEND_HEADERS" in str(error) else BROKEN
-    return BROKEN if code in _NO_ROUTE else FINAL
+    return BROKEN if code in _NO_ROUTE or _is_lost_http2_stream(error) else FINAL
+
+
+def _is_lost_http2_stream(error: BaseException) -> bool:
+    """Threads that share an HTTP/2 connection race for its streams, which httpcore does not guard."""
+    if isinstance(error, LookupError | RuntimeError):
+        modules = [frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__)]
+        return bool(modules) and modules[-1].startswith(("h2.", "hpack.", "httpcore._sync.http2"))
+    if "httpx.LocalProtocolError" in lineage(error) and "Invalid input StreamInputs" in str(error):
+        return True
+    wrapped = [it for link in (error, error.__cause__) if link for it in link.args]
+    kinds = {kind for it in wrapped if isinstance(it, Exception) for kind in lineage(it)}
+    return bool(kinds & {"h2.NoSuchStreamError", "h2.StreamIDTooLowError", "h2.TooManyStreamsError"})
 
 
 def _is_bad_tls(chain: list[BaseException]) -> bool:
