@@ -117,7 +117,7 @@ class RateEstimator:
         recent = self._recent
         if not recent:
             self._begin_measurement(at)
-            self._long_shut_ended = self._long_shut_ended if self._calls else (at, 0)
+            self._long_shut_ended = at, self._calls
             self.shut = None
         elif shut is not None:
             if at < shut.until:  # It was under way when the cooldown began.
@@ -176,6 +176,7 @@ class RateEstimator:
         """Something else explains the refusals so far, so ramp up again."""
         self.rate = self._excess = min(max(self.rate, FIRST_RATE), self.most)
         self.shut = None
+        self._recent.clear()  # Or the time that those refusals took would lower the next limit.
         self.limit = 0.0
         self._dip = 0.0
         self._last_lost = 0.0
@@ -209,8 +210,7 @@ class RateEstimator:
         else:
             self._measure(shut, at)
         self.rate = self._target_rate()
-        if self.limit < limit_before:
-            self._vain_slowdowns = self._vain_slowdowns + 1 if is_soon_again else 0
+        self._vain_slowdowns = self._vain_slowdowns + (self.limit < limit_before) if is_soon_again else 0
         if self._vain_slowdowns >= VAIN_SLOWDOWNS:
             self.forget_limit()
             self._vain_slowdowns = 0

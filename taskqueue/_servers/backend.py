@@ -57,8 +57,8 @@ class Backend:
         self.open_replies: set[Call] = set()  # The calls whose body is being read.
         self._new_slots = new_slots
         self._patience = patience
-        self._trusted_retries: Counter[Kind | None] = Counter()
-        self._contrasts = 0
+        self._trusted_retries: Counter[Kind] = Counter()
+        self._contrasts: Counter[Kind] = Counter()
         self._served_at_contrast = 0
         # For endpoints that have failed: whether each was retried.
         self._repeatable: dict[Hashable, bool] = {}
@@ -103,30 +103,25 @@ class Backend:
             remember(self.working, call.endpoint, None, MOST_ENDPOINTS)
         if call.failures:
             self.distrusted.clear()
-            self._contrasts = 0
-            for start in call.lessons:
+            self._contrasts.clear()
+            for start in call.suspicion.lessons:
                 start.limiter.prove()
-        if call.times_overtaken > 1:
-            self._trusted_retries[call.last_trouble] = TRUSTED_RETRIES
+        if call.suspicion.times_overtaken > 1:
+            self._trusted_retries[call.suspicion.kind] = TRUSTED_RETRIES
         self.breaker.note_success(call)
-
-    def forgive_refusals(self) -> None:
-        """Trouble of another kind has begun. A call that has only met a limit is no suspect for that."""
-        for call in self.calls:
-            if call.was_only_refused:
-                self.breaker.forget(call)
 
     def doubt_about(self, call: Call, outcome: CallOutcome) -> int:
         """A call that others have got past has failed again. Gives the outcome's `doubt`."""
         if self._trusted_retries[outcome.kind] > 0:
             self._trusted_retries[outcome.kind] -= 1
             return 0
-        self._contrasts += self.served > self._served_at_contrast
+        self._contrasts[outcome.kind] += self.served > self._served_at_contrast
         self._served_at_contrast = self.served
         is_wait_its_own = outcome.wait and call.is_on_its_own
-        if self._contrasts + call.times_overtaken < CONTRASTS_TO_RETRACT and not is_wait_its_own:
-            return call.times_overtaken
-        for start in call.lessons:
+        contrasts = self._contrasts[outcome.kind] + call.suspicion.times_overtaken
+        if contrasts < CONTRASTS_TO_RETRACT and not is_wait_its_own:
+            return call.suspicion.times_overtaken
+        for start in call.suspicion.lessons:
             if start.limiter.retract(start):
                 self.distrusted.add(outcome.kind)
         return FAULTS_OF_A_BAD_CALL
@@ -172,13 +167,15 @@ class Backend:
             delay = outcome.wait + gap_after(0) * (len(self.calls) > 1 or outlook.has_untried())
             return min(delay, max(0.0, call.account.stopped_since + self._patience.long - now))
         # One of a job's last calls cannot be overtaken, so in a hold it is enough that it is a suspect.
-        was_passed = call.times_overtaken or (self.breaker.hold is not None and self.breaker.is_suspect(call))
+        was_passed = call.suspicion.times_overtaken or (
+            self.breaker.hold is not None and self.breaker.is_suspect(call.suspicion)
+        )
         may_be_bad = outcome.kind is Kind.REFUSED and was_passed and not outlook.is_capped_out()
         if self.breaker.hold is not None and not may_be_bad:
             return 0.0  # The hold does the waiting.
         call.backoffs += 1
         backoff = BACKOFF.delay(call.backoffs)
-        age = now - call.first_failed_at
+        age = now - call.suspicion.since
         if may_be_bad and not (call.is_bad and self.breaker.hold is None):
             return backoff
         if may_be_bad:
@@ -186,7 +183,7 @@ class Backend:
             return min(max(backoff, GAP_SHARE * age), max(backoff, self._patience.long - age))
         if outcome.kind is Kind.REFUSED or outcome.never_left:
             return min(backoff, gap_after(age))  # Bad luck must not make it wait ever longer.
-        if not self.breaker.is_one_call or call.faults or outlook.is_capped_out():
+        if not self.breaker.is_one_call or call.suspicion.faults or outlook.is_capped_out():
             return min(backoff, time_left, NEVER if call.is_bad else LONGEST_GAP)
         is_last = call.backoffs >= call.most_retries and time_left <= self._patience.for_bad_calls
         return time_left if is_last else min(backoff, time_left)
@@ -198,9 +195,9 @@ class Backend:
         elif verdict is Verdict.FAILING_CALLS_FAIL:
             breaker.hold = None
         elif call.began_at >= breaker.failing_since + self._patience.short:
-            for start in call.lessons:
+            for start in call.suspicion.lessons:
                 start.limiter.forget()  # It has taken this call's failures for a spell of refusals.
-            if not (breaker.is_overdue or breaker.is_suspect(call)):
+            if not (breaker.is_overdue or breaker.is_suspect(call.suspicion)):
                 breaker.is_overdue = True
                 breaker.untried_probes = 0
             if breaker.hold is not None:

@@ -6,7 +6,8 @@
 2. A probe that lasts several times as long as the failures did has got through, and others may follow it.
 3. A failure is a *fault* of its own call if a call that started afterwards succeeds. That does not go for the
    failures of an outage, which is a hold in which several calls have failed, and probes too.
-4. A call with several faults is *bad*. Its further failures say nothing about the server.
+4. A call with several faults of one symptom is *bad*. Its further failures of that kind say nothing about the
+   server.
 
 An *item* is one input of a batch. Bad items are often neighbours, and then look just like an outage. Only an
 untried item from further on can tell them apart, so the breaker says which call should probe next. How long
@@ -18,7 +19,7 @@ from typing import Literal
 
 from .._time.clock import NEVER
 from .._values.outcome import Kind
-from .call import Call
+from .call import NO_SUSPICION, Call, Suspicion
 from .hold import LONGEST_GAP, STALE_AFTER, Hold
 from .outcome import CallOutcome
 
@@ -57,8 +58,8 @@ class Breaker:
         self._served_serial = 0  # The highest serial of a try that has succeeded.
         self._served_before = 0  # The highest one before that.
         self._failed: dict[int, bool] = {}  # Later tries that did not, and whether each speaks of the server.
-        # Calls that have failed, each with the latest serial at the time.
-        self._unjudged: dict[Call, int] = {}
+        # For the calls that have failed since they were last overtaken: the latest serial at the time.
+        self._unjudged: dict[Suspicion, int] = {}
         self._failures_to_hold = FAILURES_TO_HOLD
         self.recover()
 
@@ -96,7 +97,7 @@ class Breaker:
     def note_success(self, call: Call) -> None:
         """The server has done its job, if only by saying "not found"."""
         self.has_answered = True
-        if call.last_refusal:
+        if call.suspicion.kind is Kind.REFUSED:
             self.relented_at = call.began_at
         if call.serial > self._served_serial:
             self._served_before = self._served_serial
@@ -130,14 +131,14 @@ class Breaker:
             self.failing_since += call.began_at - self.busy_until  # Time with no tries uses up no patience.
         self.busy_until = max(self.busy_until, now)
         self.failing_since = min(self.failing_since, now)
-        call.first_failed_serial = min(call.first_failed_serial, call.serial)
+        call.suspicion.first_serial = min(call.suspicion.first_serial, call.serial)
         self._first_failed = self._first_failed or call
         self.is_one_call &= call is self._first_failed
         self._slowest_failure = max(self._slowest_failure, outcome.duration)
         if not is_blameless:
-            self._unjudged.setdefault(call, self._last_serial)
+            self._unjudged.setdefault(call.suspicion, self._last_serial)
         if call.serial > self._served_serial:
-            is_own = call.is_bad or (call.times_overtaken > 0 and outcome.kind is Kind.REFUSED)
+            is_own = call.is_bad or (call.suspicion.times_overtaken > 0 and outcome.kind is Kind.REFUSED)
             self._failed[call.serial] = is_blameless or not is_own
 
         hold = self.hold
@@ -168,15 +169,16 @@ class Breaker:
         has_lasted = now >= self.failing_since + LONGEST_GAP
         return in_a_row >= (FAILURES_TO_HOLD if has_lasted else self._failures_to_hold)
 
-    def is_suspect(self, call: Call) -> bool:
-        """Whether two later calls have succeeded since it first failed. One could be luck in an outage."""
-        return call.first_failed_serial < self._served_before
+    def is_suspect(self, suspicion: Suspicion) -> bool:
+        """Whether two later calls have succeeded since its first failure. One could be luck in an outage."""
+        return suspicion.first_serial < self._served_before
 
     def forget(self, call: Call) -> None:
         """Hold nothing against the call."""
-        self._unjudged.pop(call, None)
-        call.faults = call.times_overtaken = 0
-        call.first_failed_serial = NEVER
+        for suspicion in call.suspicions.values():
+            self._unjudged.pop(suspicion, None)
+        call.suspicions = {}
+        call.suspicion = NO_SUSPICION
 
     @property
     def has_looked_far(self) -> bool:

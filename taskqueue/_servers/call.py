@@ -1,14 +1,35 @@
 """One thing that is asked of a server, over all its tries: a request, or a task that counts as one."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from .._limits.interface import Demand, Permit
 from .._time.clock import NEVER
 from .._values.outcome import Kind
+from .outcome import CallOutcome
 
 # A call that has this many faults keeps failing while others succeed. Any call may get one by bad luck.
 FAULTS_OF_A_BAD_CALL = 2
+
+
+class Suspicion:
+    """What speaks against a call for one way of failing, such as a 500.
+
+    Each way has its own, as a call that has met a limit or an earlier outage is no suspect for the next one.
+    """
+
+    failures = 0
+    first_serial = NEVER  # That of the call's first try to fail in this way.
+    times_overtaken = 0  # After how many of the failures a call that started later has succeeded.
+    faults = 0  # The same, if there was no outage in between.
+    lessons: tuple[Any, ...] = ()  # The permits that finders gave the failed tries, until it was overtaken.
+
+    def __init__(self, kind: Kind, since: float) -> None:
+        self.kind = kind
+        self.since = since
+
+
+NO_SUSPICION = Suspicion(Kind.SUCCEEDED, NEVER)  # It is never changed.
 
 
 class Call:
@@ -25,10 +46,10 @@ class Call:
     longest_hold = NEVER  # The seconds that it waits for a server that is down, if less than the patience.
 
     # Where the server has put it. The classes are in `account.py`, `backend.py` and `slot_finder.py`.
-    account: Any = None
-    backend: Any = None
+    account: Any
+    backend: Any
     slots: Any = None
-    added_at = 0.0
+    added_at: float
     is_removed = False
 
     # Its latest try.
@@ -43,15 +64,18 @@ class Call:
 
     # Its failures so far.
     failures = 0
-    last_refusal: object = False  # What kind of refusal the latest was, if it was one.
-    was_only_refused = True
-    last_trouble: Kind | None = None  # The kind of its latest failure that spoke of the server.
-    times_overtaken = 0  # After how many of them a call that started later has succeeded.
-    faults = 0  # The same, if there was no outage in between.
+    suspicions: Mapping[Hashable, Suspicion] = {}  # By symptom. It is replaced, and never changed.
+    suspicion = NO_SUSPICION  # That for its latest failure which spoke of the server.
     backoffs = 0  # The retries for which it has waited by itself, and not in a hold.
-    first_failed_at = NEVER
-    first_failed_serial = NEVER
-    lessons: tuple[Any, ...] = ()  # The permits that finders gave its failed tries, until it was overtaken.
+
+    def suspicion_for(self, outcome: CallOutcome) -> Suspicion:
+        return self.suspicions.get(outcome.symptom, NO_SUSPICION)
+
+    def note_trouble(self, outcome: CallOutcome, now: float) -> None:
+        self.suspicions = {outcome.symptom: Suspicion(outcome.kind, now), **self.suspicions}
+        self.suspicion = self.suspicion_for(outcome)
+        self.suspicion.failures += 1
+        self.failures += 1
 
     @property
     def has_started(self) -> bool:
@@ -59,9 +83,9 @@ class Call:
 
     @property
     def is_bad(self) -> bool:
-        return self.faults >= FAULTS_OF_A_BAD_CALL
+        return self.suspicion.faults >= FAULTS_OF_A_BAD_CALL
 
     @property
     def is_on_its_own(self) -> bool:
         """Whether a wait that it has just been told of holds only for itself. The first two hold for all."""
-        return self.faults > 0 and self.failures > FAULTS_OF_A_BAD_CALL
+        return self.suspicion.faults > 0 and self.suspicion.failures > FAULTS_OF_A_BAD_CALL

@@ -1,5 +1,6 @@
 """How one call to a server ended, with all that the server said."""
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from .._values.outcome import Kind, Outcome
@@ -50,6 +51,11 @@ class CallOutcome(Outcome):
     status: int | None = None
     never_left = False
     is_global = False
+
+    @property
+    def symptom(self) -> Hashable:
+        """Failures with one symptom are taken to have one cause."""
+        return self.kind, self.status, self.is_vague
 
     @property
     def may_be_the_item(self) -> bool:

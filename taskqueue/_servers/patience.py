@@ -11,7 +11,7 @@ minutes where waiting could save little:
 A server is given up only after a try that began once its patience had ended. So trouble that is over by then
 costs nothing. But a single call may fail sooner, if it spends its retries while others succeed.
 
-The words for a call that has failed, from the least blame to the most:
+The words for a call that has failed with one symptom, such as a 500, from the least blame to the most:
 
 - It was *overtaken* if a call that started after its failure has succeeded.
 - It is a *suspect* if two such calls have.
@@ -101,7 +101,7 @@ def verdict_on(
     # Calls that were told to wait say nothing about the server's health.
     calls = [other for other in calls if other is call or not other.account.is_stopped(other, call.began_at)]
     has_untried = outlook.has_untried() or any(not other.has_started for other in calls)
-    maybe_good = sum(not breaker.is_suspect(other) for other in calls)
+    maybe_good = sum(not breaker.is_suspect(other.suspicion_for(outcome)) for other in calls)
     is_long_over = waited >= patience.long
     if outcome.may_be_the_item and not has_untried:
         # Cases 1 and 2. If a server has never answered, the size of the job makes no number of failures few.
@@ -139,25 +139,26 @@ def _is_to_blame(
     call: Call, outcome: CallOutcome, breaker: Breaker, patience: Patience, is_capped_out: bool
 ) -> bool:
     """Whether the call has failed for long enough while others succeeded."""
+    suspicion = call.suspicion
     is_server_well = breaker.hold is None or breaker.is_one_call
-    has_spent_retries = call.failures > call.most_retries
-    has_had_patience = call.began_at >= call.first_failed_at + patience.long
-    if call.faults and is_server_well and has_had_patience and (has_spent_retries or outcome.wait):
+    has_spent_retries = suspicion.failures > call.most_retries
+    has_had_patience = call.began_at >= suspicion.since + patience.long
+    if suspicion.faults and is_server_well and has_had_patience and (has_spent_retries or outcome.wait):
         return True
 
     if outcome.kind is Kind.REFUSED:
         # It may have met a limit after all. So it fails sooner only if it takes a slot that others need, and
         # no refused call has been served for as long as a plain pool would have kept trying.
-        since = max(call.first_failed_at, breaker.relented_at)
+        since = max(suspicion.since, breaker.relented_at)
         if not is_capped_out or call.began_at < since + patience.for_bad_calls / 2:
             return False
-    if call.is_bad and is_server_well and call.faults >= call.most_retries:
+    if call.is_bad and is_server_well and suspicion.faults >= call.most_retries:
         return True
     # Bad calls that fill most of a cap bring about a hold after each success, and so may never get a fault.
-    is_passed_again_and_again = call.times_overtaken > 2 * call.most_retries
+    is_passed_again_and_again = suspicion.times_overtaken > 2 * call.most_retries
     if (call.is_bad or is_passed_again_and_again) and is_capped_out and has_spent_retries:
         return True
     if call.began_at < breaker.failing_since + min(patience.for_bad_calls, patience.long):
         return False
-    was_overtaken_often = call.times_overtaken >= FAULTS_OF_A_BAD_CALL
+    was_overtaken_often = suspicion.times_overtaken >= FAULTS_OF_A_BAD_CALL
     return (was_overtaken_often and is_capped_out) or (call.is_bad and breaker.hold is None)

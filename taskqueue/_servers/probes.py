@@ -42,9 +42,11 @@ class Probes:
         `is_capped_out` says that a given cap keeps other tasks from starting. Only its last try then makes
         room.
         """
+        hold = breaker.hold
+        assert hold is not None
         # No item can keep a connection from being made, so the first in line will do. But if the call is a
         # request, tasks from further on are still of use, as they may call other hosts.
-        if breaker.hold is not None and breaker.hold.cause.never_left and not is_request(failed):
+        if hold.cause.never_left and not is_request(failed):
             return
         self.suspected_run = breaker
         backend = failed.record.backend
@@ -65,9 +67,9 @@ class Probes:
             self.bring_forward(now, min(tried, key=lambda job: job.record.began_at))
         elif tried:
             sign = -1 if choice == "most tried" else 1
-            self.bring_forward(
-                now, min(tried, key=lambda job: (job.record.faults, sign * job.record.failures))
-            )
+            suspicions = {job: job.record.suspicion_for(hold.cause) for job in tried}
+            ranks = {job: (it.faults, sign * it.failures) for job, it in suspicions.items()}
+            self.bring_forward(now, min(tried, key=ranks.__getitem__))
 
     def note_success(self, job: Job) -> None:
         """The run is over once a job succeeds that came in its ordinary turn."""

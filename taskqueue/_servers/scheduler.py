@@ -259,12 +259,12 @@ class ServerScheduler(Scheduler):
             self.ledger.note_free(attempt)
         breaker = call.backend.breaker
         is_calm = breaker.failing_since == NEVER and call.account.hold is None
-        if outcome.kind is not Kind.SUCCEEDED and not call.times_overtaken:
-            permits = (*attempt.permits, call.finder_permit)
-            call.lessons = (*call.lessons[-_MOST_LESSONS:], *(it for it in permits if isinstance(it, Start)))
         if breaker.hold is not None:
             self.reporter.let_go_of(breaker.hold.cause)  # It may hold a response.
         lesson = gate.server.finish(call, outcome, now)
+        if outcome.kind in TROUBLE and not call.suspicion.times_overtaken:
+            starts = (it for it in (*attempt.permits, call.finder_permit) if isinstance(it, Start))
+            call.suspicion.lessons = (*call.suspicion.lessons[-_MOST_LESSONS:], *starts)
         if attempt.unfinished:
             self.admission.tell_limiters(now, attempt, _for_limiters(job, outcome, lesson))
         if outcome.status in (401, 402):
@@ -315,10 +315,12 @@ class ServerScheduler(Scheduler):
         # At the back of a long line, a call's next try would say nothing about this one.
         attempt.keeps_place = is_request(job) or outcome.kind in TROUBLE or job.terms.group is not None
 
-        if is_request(job) and outcome.doubt and call.times_overtaken:
+        if is_request(job) and outcome.doubt and call.suspicion.times_overtaken:
             # It fails while others succeed. Many such calls would take all the turns and slots if they kept
             # their places, and at the very back they would not show in time that they fail under any load.
-            job.terms.seniority = abs(job.terms.seniority or job.number) + _PLACES_BACK**call.times_overtaken
+            job.terms.seniority = (
+                abs(job.terms.seniority or job.number) + _PLACES_BACK**call.suspicion.times_overtaken
+            )
         if outcome.wait and not call.is_on_its_own and outcome.wait <= self._patience.named_wait:
             self._note_named_wait(now, job, outcome, stopped_until)
         if breaker.hold is not None and not was_held:

@@ -201,24 +201,14 @@ class Server:
     def _note_trouble(self, call: Call, outcome: CallOutcome, now: float) -> CallOutcome | None:
         account: Account = call.account
         backend: Backend = call.backend
-        refusal = outcome.kind is Kind.REFUSED and (outcome.status, outcome.is_vague)
-        if call.last_refusal and call.last_refusal != refusal:
-            backend.breaker.forget(call)  # It has met a limit so far, and now meets something else.
-        call.last_refusal = refusal
-        call.was_only_refused &= bool(refusal)
-        call.last_trouble = outcome.kind
-        call.failures += 1
-        call.first_failed_at = min(call.first_failed_at, now)
+        call.note_trouble(outcome, now)
         if account.hold is not None and account.hold.is_probed_by(call):
             account.hold = None  # The probe has failed for another reason, so the credit is no longer spent.
         # A call that got no connection cannot be to blame. But a task may have called some other server.
         outcome.never_left &= call.host is not None or (self.served > 0 and outcome.host == self.host)
         backend.breaker.has_answered |= outcome.kind is Kind.REFUSED
-        was_held = backend.breaker.hold is not None
         backend.breaker.note_failure(call, outcome, now, is_blameless=outcome.never_left)
-        if backend.breaker.hold is not None and not (was_held or refusal):
-            backend.forgive_refusals()
-        if call.times_overtaken and (doubt := backend.doubt_about(call, outcome)):
+        if call.suspicion.times_overtaken and (doubt := backend.doubt_about(call, outcome)):
             outcome.doubt = doubt  # Others get past it, so it may fail under any load.
             return outcome
         if outcome.kind is Kind.REFUSED:
