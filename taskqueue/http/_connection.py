@@ -92,6 +92,13 @@ _NO_SOCKET = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS)
 _TLS_BREAK = re.compile("EOF|BAD_RECORD_MAC|DECRYPTION_FAILED|SSLSyscall|SSLZeroReturn|SSLWant")
 _AFTER_HANDSHAKE = frozenset({"httpx.ReadError", "httpx.WriteError", "aiohttp.ClientPayloadError"})
 _TUNNEL_FAULT = re.compile(r"(Tunnel connection failed: |Socket error: )?50[234]\b")
+# httpx takes it for a mistake of its own if an HTTP/2 connection or stream that it uses has ended.
+_HTTP2_RACE = re.compile(
+    r"(?P<unsent>SEND_HEADERS.*ConnectionState\.CLOSED)"
+    r"|ConnectionState\.CLOSED|Invalid input StreamInputs"
+    r"|(?:NoSuchStream|StreamClosed|StreamIDTooLow|TooManyStreams)Error"
+)
+_HTTP2_MODULES = ("h2.", "hpack.", "httpcore._sync.http2")
 
 
 def causes(error: BaseException) -> list[BaseException]:
@@ -169,22 +176,15 @@ def _meaning_of_unlisted(error: BaseException, is_wrapped: bool) -> Meaning:
         fault[1] or is_wrapped or "httpx.ProxyError" in classes
     ):
         return _NOT_CONNECTED
-    # httpx takes it for a mistake of its own if a server has ended an HTTP/2 connection that it still uses.
-    if "httpx.LocalProtocolError" in classes and "ConnectionState.CLOSED" in str(error):
-        return _NOT_CONNECTED if "SEND_HEADERS" in str(error) else BROKEN
-    return BROKEN if code in _NO_ROUTE or _is_lost_http2_stream(error) else FINAL
+    if "httpx.LocalProtocolError" in classes and (race := _HTTP2_RACE.search(repr(causes(error)[-1]))):
+        return _NOT_CONNECTED if race["unsent"] else BROKEN
+    return BROKEN if code in _NO_ROUTE or _is_slip_in_http2(error) else FINAL
 
 
-def _is_lost_http2_stream(error: BaseException) -> bool:
-    """Threads that share an HTTP/2 connection race for its streams, which httpcore does not guard."""
-    if isinstance(error, LookupError | RuntimeError):
-        modules = [frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__)]
-        return bool(modules) and modules[-1].startswith(("h2.", "hpack.", "httpcore._sync.http2"))
-    if "httpx.LocalProtocolError" in lineage(error) and "Invalid input StreamInputs" in str(error):
-        return True
-    wrapped = [it for link in (error, error.__cause__) if link for it in link.args]
-    kinds = {kind for it in wrapped if isinstance(it, Exception) for kind in lineage(it)}
-    return bool(kinds & {"h2.NoSuchStreamError", "h2.StreamIDTooLowError", "h2.TooManyStreamsError"})
+def _is_slip_in_http2(error: BaseException) -> bool:
+    """Threads that share an HTTP/2 connection race for its tables, which httpcore does not guard."""
+    modules = ["", *(frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))]
+    return isinstance(error, LookupError | RuntimeError) and modules[-1].startswith(_HTTP2_MODULES)
 
 
 def _is_bad_tls(chain: list[BaseException]) -> bool:

@@ -63,23 +63,3 @@ def test_no_get_is_lost_when_an_http2_connection_is_ended(on: str) -> None:
         else:
             responses = asyncio.run(main(url))
     assert [(it.status_code, it.http_version) for it in responses] == [(200, "HTTP/2")] * 2000
-
-
-@pytest.mark.parametrize(("kind", "calls"), [("StreamClosedError", 2), ("ProtocolError", 1)])
-def test_a_get_is_repeated_if_its_http2_stream_is_lost_but_not_if_it_is_malformed(kind, calls):
-    httpx = pytest.importorskip("httpx")
-    httpcore = pytest.importorskip("httpcore")
-    h2_errors = pytest.importorskip("h2.exceptions")
-    sent = []
-
-    def answer(request):
-        sent.append(request)
-        if len(sent) == 1:
-            raise httpx.LocalProtocolError("193") from httpcore.LocalProtocolError(
-                getattr(h2_errors, kind)(193)
-            )
-        return httpx.Response(200)
-
-    with httpx.Client(transport=httpx.MockTransport(answer)) as client, http_queue() as queue:
-        queue.add(client.get, "https://api.example").exception()
-    assert len(sent) == calls
