@@ -9,13 +9,13 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterator, Sized
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from .._scheduling.replies import CALLBACKS_ELSEWHERE, NOTHING_TO_START
 from .._support.compat import Thread, ownership_test, start_thread
-from .._support.interrupts import call_each, log_unless_signal, wake_own_loop
+from .._support.interrupts import call_each, wake_own_loop
 
 T = TypeVar("T")
 
@@ -186,19 +186,16 @@ class QueueLock:
         return True
 
     def _run_batch(self, batch: Batch) -> None:
-        interrupt = None
         try:
-            while batch:
-                call = batch.pop()
-                try:
-                    call()
-                except BaseException as error:
-                    interrupt = log_unless_signal(error, call) or interrupt
-                del call  # It may be all that keeps a task, whose unread failure is logged when it is freed.
+            call_each(_taken_from(batch))
         finally:
             del self.batches[id(batch)]
-        if interrupt is not None:
-            raise interrupt
+
+
+def _taken_from(batch: Batch) -> Iterator[Callable[[], object]]:
+    """One at a time, as a callback that blocks hands the rest of its batch to another thread."""
+    while batch:
+        yield batch.pop()
 
 
 def _spread(now: float, command: Callable[..., object], args: tuple[Any, ...]) -> object:

@@ -80,7 +80,7 @@ class OwnLoop:
             self.keep_running(self)
             thread = self.thread
             finished = threading.Event()
-            ending = asyncio.run_coroutine_threadsafe(_cancel_the_rest(self.loop), self.loop)
+            ending = asyncio.run_coroutine_threadsafe(cancel_the_rest(), self.loop)
             ending.add_done_callback(lambda _: finished.set())
             finished.wait(seconds)
             self._users.clear()
@@ -90,12 +90,13 @@ class OwnLoop:
             self.loop.close()
 
 
-async def _cancel_the_rest(loop: asyncio.AbstractEventLoop) -> None:
+async def cancel_the_rest() -> None:
+    """Leave the running loop with nothing to do, as `asyncio.run` does before it closes one."""
     leftovers = asyncio.all_tasks() - {asyncio.current_task()}
     for task in leftovers:
         task.cancel()
     await asyncio.gather(*leftovers, return_exceptions=True)
-    await loop.shutdown_asyncgens()
+    await asyncio.get_running_loop().shutdown_asyncgens()
 
 
 # A coroutine on one of them may block until other coroutines are done. Those then go to the next one.

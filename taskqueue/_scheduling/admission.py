@@ -97,11 +97,14 @@ class Admission:
         head = line.head()
         if head is not None:
             self.ready.push(line, head)
-            return
+        else:
+            self.close_line(line, job)
+
+    def close_line(self, line: Line, last: Job) -> None:
         line.leave_waitlist()
         del self.lines[line.key]
         self._note_moved_on(line)
-        for lender in job.terms.lenders:
+        for lender in last.terms.lenders:
             lender.borrowers.pop(line, None)
 
     def withdraw(self, job: Job) -> None:

@@ -20,10 +20,9 @@ from .reporter import Reporter
 class Gate:
     """Slots, and the lines that wait for them."""
 
-    slots = NEVER  # That is infinity.
-    running = 0  # The slots in use.
-
     def __init__(self, is_for_key: bool = False) -> None:
+        self.slots = NEVER  # That is infinity.
+        self.running = 0  # The slots in use.
         self.is_for_key = is_for_key
         self.parked = Waitlist(is_for_key)
         # Nested jobs that can borrow a slot wait apart, as they must not stand behind jobs that cannot.
@@ -67,8 +66,6 @@ class LimitedGate(Gate):
 
     key: Hashable = None
     label = "one key"  # What the log calls it, as a key may be a secret.
-    waiting = 0  # The jobs that have yet to pass it, including those that wait out the delay before a retry.
-    latest_wait = 0.0  # That of the job that asked last. It tells limiters whether there is a backlog.
     cooldown_until = -NEVER
     timer: Timer | None = None  # When it is reviewed, if nothing happens before.
     forget: "Callable[[Any], None] | None" = None  # Called once it is idle, if it is that of a key.
@@ -76,7 +73,6 @@ class LimitedGate(Gate):
     is_cap_a_ceiling = False  # Its cap is no limit that the user gave, but the most for an automatic one.
     # A queue that carries requests has a second gate for those, which asks some of this one's limiters too.
     twin: "LimitedGate | None" = None
-    budget: tuple[Limiter, ...] = ()  # It is asked before the limits that can be changed.
     _excused = 0  # How many of its running jobs do not count against an automatic cap.
     _most_slots = 0.0  # How far they may raise `slots`.
     _given_cap: int | Limit | None = None
@@ -85,6 +81,9 @@ class LimitedGate(Gate):
     def __init__(self, around: Surroundings, counters: Counters, is_for_key: bool = False) -> None:
         super().__init__(is_for_key)
         self.counters = counters
+        self.waiting = 0  # The jobs that have yet to pass it, with those that wait out a retry's delay.
+        self.latest_wait = 0.0  # That of the job that asked last. It tells limiters of a backlog.
+        self.budget: tuple[Limiter, ...] = ()  # It is asked before the limits that can be changed.
         self.limiters: dict[Limiter, Limit] = {}  # Its own, each with the setting that made it.
         self.asked: list[Limiter] = []  # Those that each start must pass, in the order of asking.
         self.cap = NEVER  # What the user and the limiters allow. `slots` adds the excused jobs to that.

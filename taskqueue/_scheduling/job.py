@@ -33,8 +33,11 @@ class Runner(Gate):
 
     loop: Any = None  # The event loop that its work needs.
     is_callers = False  # Its jobs are run by their own callers, who wait for that.
-    jobs = 0  # How many jobs need it, whether they wait or run.
-    seconds_not_begun = 0.0  # Of a rate's schedule, that went to attempts which it has yet to begin.
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.jobs = 0  # How many jobs need it, whether they wait or run.
+        self.seconds_not_begun = 0.0  # Of a rate's schedule, that went to attempts which it has yet to begin.
 
     def start(self, attempt: "Attempt") -> bool | None:
         """Have the attempt run, and report its end. Returns true if its work begins at this very moment."""
@@ -134,11 +137,6 @@ class Attempt:
     """One start of a job, from taking a slot to giving it back."""
 
     number = 1  # Which of the job's starts it is.
-    is_over = False  # It has given its slot back.
-    permits: Sequence[Permit] = ()  # One from each limiter that wants to hear how it goes.
-    unfinished: Sequence[Permit] = ()  # Those whose limiters have yet to hear the outcome.
-    awaits_entry = False  # Its limiters have yet to hear that its work has begun.
-    spacing = 0.0  # The most seconds that any of its permits took from an even schedule.
     bill: Bill | None = None  # Made when its cost is first corrected or taken over.
     is_taken_over = False  # A block inside it has taken over its start.
     is_call = True  # It has made no call of its own, and so counts as one.
@@ -160,3 +158,8 @@ class Attempt:
         self.serial = serial  # Tells which of two attempts began first.
         self.runner = job.runner  # It changes if a thread hands a coroutine over to a loop.
         self.entered_at = now
+        self.is_over = False  # It has given its slot back.
+        self.permits: Sequence[Permit] = ()  # One from each limiter that wants to hear how it goes.
+        self.unfinished: Sequence[Permit] = ()  # Those whose limiters have yet to hear the outcome.
+        self.awaits_entry = False  # Its limiters have yet to hear that its work has begun.
+        self.spacing = 0.0  # The most seconds that any of its permits took from an even schedule.

@@ -156,4 +156,4 @@ class Waitlist:
         return heap[0][2] if heap else None
 
     def is_ahead_of(self, job: Job) -> bool:
-        return self.first() is not None and self.heap[0][0] < rank_of(job)
+        return self.first() not in (None, job.line) and self.heap[0][0] < rank_of(job)

@@ -59,8 +59,8 @@ def succeed(scheduler: Scheduler, now: float, attempt: Attempt, value: object) -
     started = None
     if admission.waiting:
         # There must be one line, which waits for just this slot, and whose first job is just like this one.
-        line: Any = gate.parked.first()
-        following: Any = line and len(admission.lines) == len(gate.parked.heap) == 1 and line.head()
+        line: Any = len(admission.lines) == len(gate.parked.heap) == 1 and gate.parked.heap[0][2]
+        following: Any = line and line.head()
         if not (
             following
             and following.terms is job.terms
@@ -99,11 +99,11 @@ def succeed(scheduler: Scheduler, now: float, attempt: Attempt, value: object) -
     following.attempt = started
     following.state = STARTING if started.awaits_entry else RUNNING
 
-    if line.size() > 1:
-        line.remove(following)
-        line.entry[0] = rank_of(line.head())
+    line.remove(following)
+    if head := line.head():
+        line.entry[0] = rank_of(head)
     else:
-        admission.leave_line(following, line)
+        admission.close_line(line, following)
     if runner.start(started) and started.awaits_entry:
         scheduler.enter(now, started)
     return None if admission.around.changed or admission.ready.heap else NOTHING_TO_START

@@ -5,6 +5,7 @@ from typing import Any
 
 from .._limits.interface import Demand, Permit
 from .._time.clock import NEVER
+from .._values.errors import GaveUp
 from .._values.outcome import Kind
 from .outcome import CallOutcome
 
@@ -45,28 +46,29 @@ class Call:
     are_retries_a_bound = False  # If not, only its own faults count against `most_retries`.
     longest_hold = NEVER  # The seconds that it waits for a server that is down, if less than the patience.
 
-    # Where the server has put it. The classes are in `account.py`, `backend.py` and `slot_finder.py`.
-    account: Any
-    backend: Any
-    slots: Any = None
-    added_at: float
-    is_removed = False
-
-    # Its latest try.
-    serial = 0  # Tells which of two tries at one backend began first. It is 0 until the first try.
-    began_at = 0.0
-    is_from_ahead = False  # It is the first try of an item that was brought forward from further on in line.
-    finder_permit: Any = None  # Those of the limiters that the server keeps.
-    slot_permit: Permit | None = None
-    quota_permit: Any = None
-    lesson: Any = None  # The `CallOutcome` that limiters may learn from, if there is one.
-    probe: "Call | None" = None  # Itself if this try is a probe, or else the probe that it is a part of.
-
     # Its failures so far.
     failures = 0
     suspicions: Mapping[Hashable, Suspicion] = {}  # By symptom. It is replaced, and never changed.
     suspicion = NO_SUSPICION  # That for its latest failure which spoke of the server.
     backoffs = 0  # The retries for which it has waited by itself, and not in a hold.
+
+    def __init__(self) -> None:
+        # Where the server has put it. The classes are in `account.py`, `backend.py` and `slot_finder.py`.
+        self.account: Any = None
+        self.backend: Any = None
+        self.slots: Any = None
+        self.added_at = 0.0
+        self.is_removed = False
+
+        # Its latest try.
+        self.serial = 0  # Tells which of two tries at one backend began first. It is 0 until the first try.
+        self.began_at = 0.0
+        self.is_from_ahead = False  # It is the first try of an item that was taken from further on in line.
+        self.finder_permit: Any = None  # Those of the limiters that the server keeps.
+        self.slot_permit: Permit | None = None
+        self.quota_permit: Any = None
+        self.lesson: Any = None  # The `CallOutcome` that limiters may learn from, if there is one.
+        self.probe: Call | None = None  # Itself if this try is a probe, or else the probe that it is part of.
 
     def suspicion_for(self, outcome: CallOutcome) -> Suspicion:
         return self.suspicions.get(outcome.symptom, NO_SUSPICION)
@@ -76,6 +78,12 @@ class Call:
         self.suspicion = self.suspicion_for(outcome)
         self.suspicion.failures += 1
         self.failures += 1
+
+    def refusal(self, now: float) -> GaveUp | None:
+        """The error that a call like this one would get, if the queue has given up."""
+        hold = self.account.backend.breaker.hold
+        error: GaveUp | None = self.account.refusal(self, now) or (hold and hold.refusal())
+        return error
 
     @property
     def has_started(self) -> bool:

@@ -326,7 +326,7 @@ class ServerScheduler(Scheduler):
         if breaker.hold is not None and not was_held:
             self.reporter.send(Event("held", key=gate.key, failure=outcome.failure))
             self._check_waits(now)
-        if error := gate.server.refusal(call, now):
+        if error := call.refusal(now):
             log.tell_of_giving_up(self.reporter, gate, error, now)
         elif breaker.hold is not None and (not was_held or breaker.failed_probes > failed_probes):
             self.probes.choose(now, job, breaker, retry_in is None, outlook.is_capped_out())
@@ -482,8 +482,7 @@ class ServerScheduler(Scheduler):
         for calls in group.depends_on.values():
             error = None
             for call in reversed(calls.values()):
-                hold = call.account.backend.breaker.hold
-                error = call.account.refusal(call, now) or (hold and hold.refusal())
+                error = call.refusal(now)
                 if error is None:
                     break
             # If a server never answered, and every item has its own error to show that, nothing is left to

@@ -20,7 +20,6 @@ from typing import NamedTuple
 
 from .._limits.finder import REMEMBER_FOR
 from .._time.clock import NEVER
-from .._values.errors import GaveUp
 from .._values.outcome import Kind
 from .._values.stats import Reason
 from .account import LONG_STOP, Account, Stop
@@ -255,7 +254,7 @@ class Server:
         own_wait = (outcome.wait or 0.0) if call.is_on_its_own else 0.0
         if delay is None or own_wait > self._patience.named_wait:
             return None
-        if self.refusal(call, now):
+        if call.refusal(now):
             return 0.0  # It is refused at once. If it waited, it would come back as a probe for ever.
         return max(delay, own_wait)
 
@@ -281,13 +280,7 @@ class Server:
         call.account.calls -= 1
         call.backend.remove(call)
 
-    # Questions and upkeep
-
-    def refusal(self, call: Call, now: float) -> GaveUp | None:
-        """The error that a call like this one would get, if the queue has given up."""
-        account: Account = call.account
-        hold = account.backend.breaker.hold
-        return account.refusal(call, now) or (hold.refusal() if hold else None)
+    # Upkeep
 
     def all_backends(self) -> set[Backend]:
         return {*self.backends.values(), *(account.backend for account in self.accounts.values())}

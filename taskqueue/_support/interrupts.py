@@ -28,16 +28,12 @@ def call_each(callbacks: Iterable[Callable[..., object]], *args: object) -> None
         try:
             callback(*args)
         except BaseException as error:
-            interrupt = log_unless_signal(error, callback) or interrupt
+            if came_from_signal(error):
+                interrupt = error
+            else:
+                log_failure(f"the callback {name_of(callback)} raised", error)
     if interrupt is not None:
         raise interrupt
-
-
-def log_unless_signal(error: BaseException, callback: object) -> BaseException | None:
-    if came_from_signal(error):
-        return error
-    log_failure(f"the callback {name_of(callback)} raised", error)
-    return None
 
 
 def wake_own_loop() -> None:

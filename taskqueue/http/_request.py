@@ -190,12 +190,14 @@ class RetryLoop:
             listener.hear_all(exchange.content_of(response), has_ended=True)
         if body is not None and status < 300:
             await self._load(response, status, body)
-        is_enough = self._how_far_to_peek(response, status)
+        is_ordinary = status < 400 and self._rules.own_rule is None and says_no_more(response)
+        is_plain_get = is_ordinary and exchange.request.method == "GET"
+        is_enough = None if is_plain_get else self._how_far_to_peek(response, status)
         if body is not None and is_enough is not None:
             response = exchange.holding(response, await body.peek(is_enough))
         if body is not None and body.error is not None and status < 300:
             return self._read_error(body.error)
-        if is_enough is None and self._rules.own_rule is None and says_no_more(response):
+        if is_enough is None and is_ordinary:
             return _success_at(self._host, status)
         return self._read(response, None)
 
@@ -218,13 +220,9 @@ class RetryLoop:
 
     def _how_far_to_peek(self, response: Any, status: int) -> Callable[[bytes], bool] | None:
         """Most good replies are not read ahead, as that would delay a caller who streams."""
-        if status >= 400:
-            return _hidden_errors.is_all_we_read
+        if status != 200:
+            return _hidden_errors.is_all_we_read if status >= 400 else None
         has_own_rule = self._rules.own_rule is not None
-        if status != 200 or (
-            self._exchange.request.method == "GET" and not has_own_rule and says_no_more(response)
-        ):
-            return None
         return _hidden_errors.how_far_to_peek(
             self._exchange, response.headers, self._is_for_model, has_own_rule
         )

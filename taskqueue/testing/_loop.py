@@ -3,9 +3,11 @@
 import asyncio
 import selectors
 from collections.abc import Callable, Coroutine
+from contextlib import closing
 from typing import Any, TypeVar
 
 from .._runners.loops import CloseDetector
+from .._runners.own_loop import cancel_the_rest
 from .._time.clock import NEVER
 
 T = TypeVar("T")
@@ -38,17 +40,11 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def run_and_close(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """As `asyncio.run` does."""
-        try:
-            return self.run_until_complete(coroutine)
-        finally:
+        with closing(self):
             try:
-                if leftovers := asyncio.all_tasks(self):
-                    for task in leftovers:
-                        task.cancel()
-                    self.run_until_complete(asyncio.gather(*leftovers, return_exceptions=True))
-                self.run_until_complete(self.shutdown_asyncgens())
+                return self.run_until_complete(coroutine)
             finally:
-                self.close()
+                self.run_until_complete(cancel_the_rest())
 
     def time(self) -> float:
         return self._now()

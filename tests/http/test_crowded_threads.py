@@ -11,8 +11,8 @@ THREADS = 10
 WARNING = "most threads are taken"
 
 
-def client_of(queue, status):
-    transport = httpx.MockTransport(lambda request: httpx.Response(status))
+def client_of(queue, status, headers=None):
+    transport = httpx.MockTransport(lambda request: httpx.Response(status, headers=headers))
     return queue.attach(httpx.Client(transport=transport, base_url="https://api.example"))
 
 
@@ -42,3 +42,14 @@ def test_a_host_that_is_down_is_called_stuck(caplog):
         send_together(queue, client, 1)
         wait_until(lambda: WARNING in caplog.text)
         queue.abort()
+
+
+def test_a_host_that_has_named_a_long_wait_is_called_stuck_once(caplog):
+    with http_queue(concurrency=THREADS, rate=None) as queue:
+        client = client_of(queue, 429, {"Retry-After": "600"})
+        send_together(queue, client, THREADS - 2)
+        wait_until(lambda: queue.stats().limited_by == "cooldown")
+        send_together(queue, client, 2)
+        wait_until(lambda: WARNING in caplog.text)
+        queue.abort()
+    assert caplog.text.count("as a key") == 1

@@ -224,24 +224,6 @@ def test_an_outage_of_the_only_host_starts_no_more_tasks():
     assert run_attached(job, lambda at, _: 503 if 1 < at < 400 else 200)[0] <= 64
 
 
-def test_once_stuck_tasks_have_every_thread_the_log_advises_keys(logged):
-    def answer(request):
-        is_stuck = request.url.host == "stuck.example"
-        return httpx.Response(429, headers={"Retry-After": "600"}) if is_stuck else httpx.Response(200)
-
-    queue = http_queue(rate=None)
-    client = queue.attach(httpx.Client(transport=httpx.MockTransport(answer)))
-    client.get("https://live.example")
-    for _ in range(300):
-        queue.add(client.get, "https://stuck.example")
-        queue.add(client.get, "https://live.example")
-    while not any("as a key" in line for line in logged()):
-        threading.Event().wait(0.01)
-    queue.abort()
-    queue.shutdown()
-    assert sum("as a key" in line for line in logged()) == 1
-
-
 def test_stats_count_tasks_and_requests_apart():
     replies = iter([429, 200, 200])
 

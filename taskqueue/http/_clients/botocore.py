@@ -13,7 +13,7 @@ from ..._values.errors import BudgetSpent, GaveUp
 from .._given_up import as_client_error
 from .._repeats import BOTOCORES_HEADER
 from .signing import NOTE, Note, Signed
-from .wrapping import wrap_method
+from .wrapping import wrap_in_context, wrap_method
 
 _RECIPE = "_taskqueue_recipe"
 
@@ -22,8 +22,8 @@ def wrap(module: ModuleType) -> None:
     is_async = hasattr(module, "AioEndpoint")
     endpoint = module.AioEndpoint if is_async else module.Endpoint
     wrap_method(endpoint, "create_request", _keeping_recipe_async if is_async else _keeping_recipe)
-    wrap_method(endpoint, "_send", _with_note_async if is_async else _with_note)
-    wrap_method(endpoint, "_send_request", _with_own_error_async if is_async else _with_own_error)
+    wrap_in_context(endpoint, "_send", _noted, is_async=is_async)
+    wrap_in_context(endpoint, "_send_request", _as_connection_error, is_async=is_async)
 
 
 def _keeping_recipe(create: Any) -> Any:
@@ -44,22 +44,6 @@ def _keeping_recipe_async(create: Any) -> Any:
     return wrapper
 
 
-def _with_note(send: Any) -> Any:
-    def wrapper(endpoint: Any, request: Any) -> Any:
-        with _noted(endpoint, request):
-            return send(endpoint, request)
-
-    return wrapper
-
-
-def _with_note_async(send: Any) -> Any:
-    async def wrapper(endpoint: Any, request: Any) -> Any:
-        with _noted(endpoint, request):
-            return await send(endpoint, request)
-
-    return wrapper
-
-
 @contextmanager
 def _noted(endpoint: Any, request: Any) -> Iterator[None]:
     before = NOTE.get()
@@ -76,24 +60,8 @@ def _noted(endpoint: Any, request: Any) -> Iterator[None]:
         NOTE.set(before)  # `reset` raises if the garbage collector is closing a coroutine.
 
 
-def _with_own_error(send_request: Any) -> Any:
-    def wrapper(endpoint: Any, *args: Any, **kwargs: Any) -> Any:
-        with _as_connection_error(endpoint):
-            return send_request(endpoint, *args, **kwargs)
-
-    return wrapper
-
-
-def _with_own_error_async(send_request: Any) -> Any:
-    async def wrapper(endpoint: Any, *args: Any, **kwargs: Any) -> Any:
-        with _as_connection_error(endpoint):
-            return await send_request(endpoint, *args, **kwargs)
-
-    return wrapper
-
-
 @contextmanager
-def _as_connection_error(endpoint: Any) -> Iterator[None]:
+def _as_connection_error(endpoint: Any, *args: Any, **options: Any) -> Iterator[None]:
     try:
         yield
     except GaveUp as error:

@@ -9,7 +9,7 @@ from ..._values.errors import GaveUp
 from .._foreign import package_of
 from .._given_up import as_client_error
 from .._sdk import CALL, OUR_ERRORS, Call
-from .wrapping import require_fields, wrap_method
+from .wrapping import require_fields, wrap_in_context
 
 _PROVIDERS = ("_azure_ad_token_provider", "_api_key_provider")
 _NO_DETAILS = dict.fromkeys(("body", "code", "param", "type"))
@@ -17,29 +17,17 @@ _NO_DETAILS = dict.fromkeys(("body", "code", "param", "type"))
 
 def wrap(module: ModuleType) -> None:
     require_fields(module.SyncAPIClient, "_prepare_request")
-    package = package_of(module.__name__)
-    wrap_method(module.SyncAPIClient, "request", partial(_as_a_call, package))
-    wrap_method(module.AsyncAPIClient, "request", partial(_as_a_call_async, package))
-
-
-def _as_a_call(package: str, request: Any) -> Any:
-    def wrapper(client: Any, cast_to: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
-        with _Calling(package, client, options):
-            return request(client, cast_to, options, *args, **kwargs)
-
-    return wrapper
-
-
-def _as_a_call_async(package: str, request: Any) -> Any:
-    async def wrapper(client: Any, cast_to: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
-        with _Calling(package, client, options):
-            return await request(client, cast_to, options, *args, **kwargs)
-
-    return wrapper
+    calling = partial(_Calling, package_of(module.__name__))
+    wrap_in_context(module.SyncAPIClient, "request", calling, is_async=False)
+    wrap_in_context(module.AsyncAPIClient, "request", calling, is_async=True)
 
 
 class _Calling:
-    def __init__(self, package: str, client: Any, options: Any) -> None:
+    """The context of one call. After its `package`, it takes the arguments of a client's `request`."""
+
+    def __init__(
+        self, package: str, client: Any, cast_to: Any, options: Any, *args: Any, **more: Any
+    ) -> None:
         self._package = package
         self._call = Call(is_under_way=True, admin_key=getattr(client, "admin_api_key", None))
         if not _has_own_authorization(client, options):

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import wraps
 from typing import Any
 
@@ -19,6 +20,25 @@ def wrap_method(owner: Any, name: str, wrapper_of: Callable[[Any], Any]) -> None
         original = _originals.setdefault((owner, name), getattr(owner, name))
         setattr(owner, name, wraps(original)(wrapper_of(original)))
         _wrapped.add((owner, name))
+
+
+def wrap_in_context(
+    owner: Any, name: str, context_of: Callable[..., AbstractContextManager[None]], *, is_async: bool
+) -> None:
+    """Run each call of a method inside the context that `context_of` gives for the same arguments."""
+
+    def wrapper_of(method: Any) -> Any:
+        def blocking(*args: Any, **options: Any) -> Any:
+            with context_of(*args, **options):
+                return method(*args, **options)
+
+        async def awaiting(*args: Any, **options: Any) -> Any:
+            with context_of(*args, **options):
+                return await method(*args, **options)
+
+        return awaiting if is_async else blocking
+
+    wrap_method(owner, name, wrapper_of)
 
 
 def is_streamed_by_caller() -> bool:
