@@ -112,7 +112,7 @@ class BlockingWaits:
         if lock.is_inherited or lock.is_held_here():
             return
         if lock.batches:
-            lock.share_my_callbacks()
+            lock.hand_over_my_callbacks()
         if this_thread.pool is self._pool:
             lock.run(self._pool.replace_blocked_worker, waiter)
 

@@ -23,7 +23,7 @@ from .._scheduling.repair import repair_after_interrupt
 from .._scheduling.replies import CALLBACKS_ELSEWHERE, NOTHING_TO_START, REFUSED, Reply
 from .._scheduling.reporter import Reporter
 from .._scheduling.states import CANCELLED
-from .._support.interrupts import wake_own_loop
+from .._support.interrupts import wake_running_loop
 from .._values.errors import TaskTimeout
 from .._values.events import Event
 from .._values.stats import Stats
@@ -105,7 +105,7 @@ class Engine:
             if running is None and room is None:
                 reply = self.lock.run_pair(self._add_on_loop if on_loop else self._add, job, task, None)
                 if on_loop and reply is not NOTHING_TO_START:
-                    wake_own_loop()
+                    wake_running_loop()
             else:
                 adder = running[1] if running and running[0] is self.attempts else None
                 reply = self.lock.run(self._add_in_full, job, task, on_loop, adder, may_follow_up, room)

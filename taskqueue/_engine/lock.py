@@ -1,7 +1,8 @@
 """The queue's one lock, and the rules for holding it.
 
-1. Whatever the scheduler must hear of happens inside `run`. `read` is for all the rest.
-2. No user code runs under the lock. It is left in `after_unlock`, and runs once the lock is let go.
+1. A *command* is a change that could let a job start or end, and goes through `run`. `read` is for looking,
+   and for changes that the scheduler need not hear of.
+2. No user code runs under the lock. A command puts such code in `after_unlock`, which runs afterwards.
 3. A signal handler or a finaliser can call in while its own thread holds the lock. Such a call is
    deferred until the lock is let go, so it never sees a half-changed queue.
 """
@@ -15,7 +16,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from .._scheduling.replies import CALLBACKS_ELSEWHERE, NOTHING_TO_START
 from .._support.compat import Thread, ownership_test, start_thread
-from .._support.interrupts import call_each, wake_own_loop
+from .._support.interrupts import call_each, wake_running_loop
 
 T = TypeVar("T")
 
@@ -45,10 +46,13 @@ class QueueLock:
         repair: Callable[[float], None],
         ready: Sized,
     ) -> None:
-        """One of these follows each command.
+        """One of these functions follows each command, under the lock.
 
-        That is `after_command` as a rule, and `repair` if the command was stopped halfway. If it left
-        nothing to start, it is `claim`, for a worker or for attempts that are `ready` for one.
+        Args:
+            after_command: Starts whatever can start now. This is the usual one.
+            claim: If the command left nothing to start: hands started attempts to worker threads.
+            repair: If the command was stopped halfway, as by Ctrl-C: puts the scheduler right.
+            ready: The attempts that have started, and wait for a worker thread.
         """
         self.after_command = after_command
         self._claim = claim
@@ -56,22 +60,27 @@ class QueueLock:
         self._ready = ready
 
     def renew(self) -> None:
-        # It is re-entrant only so that it knows its owner, and so that a signal handler may read the counts.
+        """Make the mutex. A forked child does so again, as the parent may have held it."""
+        # It is re-entrant only so that it knows its owner, and so that a signal handler may read the stats.
         self.mutex = threading.RLock()
         self.is_held_here = ownership_test(self.mutex)
 
     def run(self, command: Callable[..., object], *args: Any) -> Any:
         """Call `command(now, *args)` under the lock, and then what it left to do.
 
-        Returns the command's result, or `None` if it had to be deferred. That may be a `Reply`, or a
-        function that says, once all has been dispatched, whether to run the callbacks elsewhere.
+        Returns the command's result, or `None` if the command had to be deferred. Two results mean something
+        here. `NOTHING_TO_START` spares the search for jobs to start. `CALLBACKS_ELSEWHERE`, or a function
+        that returns true, moves the user code to a new thread, because this one must not be held up.
         """
         result = self.run_pair(_spread, command, args, None)
-        wake_own_loop()
+        wake_running_loop()  # This may be a signal handler, whose loop would sleep on past what it scheduled.
         return result
 
     def run_pair(self, command: Callable[..., object], first: Any, second: Any, worker: int | None) -> Any:
-        """`run` for two arguments, which Python passes much faster. A `worker` gets its next attempt."""
+        """`run` for two arguments, which Python passes much faster.
+
+        A worker thread gives its id as `worker`, and gets its next attempt in place of the result.
+        """
         if self.is_held_here():
             self.deferred.append(partial(self.run_pair, command, first, second, None))
             return None
@@ -150,7 +159,7 @@ class QueueLock:
 
     def run_deferred(self) -> None:
         here = threading.get_ident()
-        # Each call ends by coming back here, and one collection may have deferred thousands.
+        # Each call ends by coming back here, and one garbage collection may have deferred thousands.
         while self.deferred and not self.is_held_here() and here not in self._draining:
             try:
                 self._draining.add(here)
@@ -160,7 +169,7 @@ class QueueLock:
             finally:
                 self._draining.discard(here)
 
-    def share_my_callbacks(self) -> None:
+    def hand_over_my_callbacks(self) -> None:
         """One callback is about to block, perhaps on what the rest of its batch would bring about."""
         here = threading.get_ident()
         for batch, thread in self.batches.copy().values():

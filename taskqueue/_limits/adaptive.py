@@ -133,11 +133,11 @@ class _AdaptivePacer(Pacer):
         self._wary_until = -NEVER
         self.next_decision = NEVER
 
-    def review(self, now: float, quiet_until: float, has_work: bool) -> float:
-        if max(self.next_decision, quiet_until) <= now:
-            self.next_decision = max(self.next_decision, quiet_until)
+    def review(self, now: float, cooldown_until: float, has_work: bool) -> float:
+        if max(self.next_decision, cooldown_until) <= now:
+            self.next_decision = max(self.next_decision, cooldown_until)
             self._decide(now, has_work)
-        return max(self.next_decision, quiet_until)
+        return max(self.next_decision, cooldown_until)
 
     def status(self) -> Status:
         status = super().status()

@@ -197,8 +197,8 @@ class Limiter(ABC):
     def charge(self, now: float) -> None:
         """Count one start that did not ask, so that the next ones come later."""
 
-    def review(self, now: float, quiet_until: float, has_work: bool) -> float:
-        """Make any decision that is due, but none before `quiet_until`. Returns when the next one is."""
+    def review(self, now: float, cooldown_until: float, has_work: bool) -> float:
+        """Make any decision that is due, but none before `cooldown_until`. Returns when the next one is."""
         return NEVER
 
     def cool(self, until: float, now: float) -> None:

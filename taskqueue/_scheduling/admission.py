@@ -2,10 +2,13 @@
 
     enqueue -> blocker -> start -> enter -> tell_limiters -> release, which lines it up again if it is retried
 
-Jobs wait in lines (`line.py`), and must pass gates (`gates.py`). A line is either `ready` to be looked at, or
-parked at the gate that last stopped it. Whatever may have opened a gate moves the first of its parked lines
-back to `ready`. If that line then gets any further, the next one follows. So jobs start in order, and the
-work for each start does not grow with the number that wait.
+A job must pass *gates*: that of its key, and then the queue's. A gate has slots, and limiters such as rates.
+Its `asked` are the limiters that each start must pass. Only a key's gate has a `forget`, which drops it.
+
+Jobs that must pass the same gates wait in one *line*. A line is either `ready` to be looked at, or parked at
+the gate that last stopped it. Whatever may have opened a gate moves the first of its parked lines back to
+`ready`. If that line then gets any further, the next one follows. So jobs start in order, and the work for
+each start does not grow with the number that wait.
 
 A job's `terms` are its options. Its `runner` is the thread pool or event loop that will run it. A job that is
 nested in a running one may borrow that one's slot, and `terms.lenders` are those that it may borrow from. A
@@ -147,8 +150,8 @@ class Admission:
             waitlist = gate.blocker(job, now)
             if waitlist is not None:
                 return waitlist
-        # Each attempt that a runner has yet to begin stands for some seconds of a rate. If a busy runner were
-        # given more and more of those, they would all begin in one burst.
+        # A rate spaces its starts some seconds apart. If a busy runner were given more and more of them, they
+        # would all begin in one burst. So those that it has yet to begin may span only `CATCH_UP` seconds.
         runner = job.runner
         if runner.seconds_not_begun >= CATCH_UP:
             return (runner.parked_borrowers if terms.is_borrowing else runner.parked).until(NEVER, "rate")
@@ -209,10 +212,11 @@ class Admission:
             attempt.permits = attempt.unfinished = permits
             attempt.awaits_entry = True
             job.runner.seconds_not_begun += attempt.spacing
-        # It may pay in its parent's place, and `set_cost` must then find these permits too.
+        # A nested job may be charged its parent's cost. The parent's `set_cost` then corrects this charge.
         if terms.bill is not None:
             attempt.bill = terms.bill
             attempt.bill.permits += permits
+        # The ledger counts what is spent. With the default cost and no budget, there is nothing to count.
         if terms.cost is not ONE_START or self.gate.budget:
             self.around.ledger.open(attempt)
 
@@ -221,7 +225,7 @@ class Admission:
         attempt.entered_at = now
         for permit in attempt.permits:
             permit.limiter.enter(permit, now)
-        self._stop_expecting(attempt)
+        self._stop_awaiting_entry(attempt)
 
     def move(self, attempt: Attempt, runner: Runner) -> None:
         """The work goes on at another runner. A retry would still begin at the first."""
@@ -231,13 +235,13 @@ class Admission:
         self.use(runner)
         self.reopen(attempt.job)
 
-    def _stop_expecting(self, attempt: Attempt) -> None:
+    def _stop_awaiting_entry(self, attempt: Attempt) -> None:
         runner = attempt.job.runner
         attempt.awaits_entry = False
         runner.seconds_not_begun = (
             runner.seconds_not_begun - attempt.spacing if runner.seconds_not_begun > attempt.spacing else 0.0
         )
-        # Work that begins may let a rate open, but frees no slot. So a line that waits for one stays parked.
+        # Work that begins may let a rate open, but frees no slot. So only other lines need waking.
         waits_for_slot = self.gate.running >= self.gate.slots and self.gate.parked.first() is not None
         if len(self.lines) > (1 if waits_for_slot else 0):
             self.reopen(attempt.job)
@@ -257,7 +261,7 @@ class Admission:
         if attempt.unfinished:
             self.tell_limiters(now, attempt, None)
         if attempt.awaits_entry:
-            self._stop_expecting(attempt)
+            self._stop_awaiting_entry(attempt)
         if is_retried and attempt.retry_in:
             attempt.timer = self.backoffs.set(min(now, self.paused_at) + attempt.retry_in, job)
             self._tell_stream(job, 1)
@@ -270,6 +274,7 @@ class Admission:
         if self.gate.budget:
             self.around.ledger.close(attempt)
         for gate in job.gates:
+            # A slot that was lent or borrowed stays in use while anyone else holds it.
             holder = attempt.shared_slots and loans.leave(gate, attempt)
             if holder:
                 self._wake_borrowers(holder)
@@ -300,7 +305,7 @@ class Admission:
             job.terms.lenders = ()  # Or each nested job would keep all those around it alive.
         self.stop_using(job.runner)
         for gate in job.gates:
-            # A key's gate has a `forget`, which a review calls once that key is idle.
+            # A review drops the gate of a key that is idle.
             if gate.forget and not (gate.timer or gate.running or gate.waiting):
                 gate.look_again()
 
@@ -358,13 +363,13 @@ class Admission:
 
     def _review(self, now: float, gate: LimitedGate) -> None:
         """Let a gate's limiters make the decisions that are due, and drop the gate if its key is idle."""
-        quiet_until = max(gate.cooldown_until, self.gate.cooldown_until)
+        cooldown_until = max(gate.cooldown_until, self.gate.cooldown_until)
         has_work = (gate.waiting if gate.forget else self.waiting) > 0
-        review_at = min((it.review(now, quiet_until, has_work) for it in gate.limiters), default=NEVER)
+        review_at = min((it.review(now, cooldown_until, has_work) for it in gate.limiters), default=NEVER)
         for waitlist in gate.waitlists():
             self.unpark(waitlist)
         if review_at == NEVER and gate.forget and not (gate.running or gate.waiting):
-            review_at = gate.quiet_at()
+            review_at = gate.quiet_at()  # Until then, what its limiters have counted still matters.
             if review_at <= now:
                 self.alarms.cancel(gate.timer)
                 return gate.forget(gate)
@@ -373,7 +378,7 @@ class Admission:
 
     def _set_alarm(self, sleeper: Waitlist | LimitedGate, when: float) -> None:
         """An alarm that rings early does no harm, so an earlier one is left as it is."""
-        if sleeper.timer is None or when < sleeper.timer[0]:
+        if sleeper.timer is None or when < sleeper.timer[0]:  # A timer begins with its time.
             self.alarms.cancel(sleeper.timer)
             sleeper.timer = self.alarms.set(when, sleeper)
 

@@ -1,8 +1,13 @@
 """A budget: a ledger that lets a task start only if there is room for it and for those that are running.
 
-What a task will cost is known only when it ends. So each running task has a reserve, by its `cost` or else by
-the tasks that have paid. While the reserves do not fit, the next task waits. Once none is running and an
-ordinary task would not fit either, the budget is spent.
+What a task will cost is known only when it ends. So each running task has a reserve. That is its `cost` if it
+has one, and is otherwise guessed from the *payers*: the tasks that have ended, and spent something. While the
+reserves do not fit, the next task waits. Once none is running and an ordinary task would not fit either, the
+budget is spent.
+
+A *follow-up* is a task that a running task has added, and may be waiting for. A *kept reply* is one that a
+journal has given in place of the server, at no cost. The ledger's `gate` counts the queue's tasks, and the
+`request_gate` of that counts their HTTP requests.
 """
 
 from collections.abc import Callable, Mapping
@@ -18,8 +23,9 @@ from .ledger import STATED_BY_MODELS, Ledger, bill_of
 
 _MOST_OVER = 1.1  # Beyond this share of a budget, even a running task sends nothing more.
 _ROUNDING = 1 + 1e-9
-_FEW = 8  # Fewer tasks than this say little of the costliest to come, so the reserve is many times theirs.
-_RUNNING_FOR_EACH_PAYER = 4
+# Fewer payers than this say little of the costliest task to come, so a reserve is many times the most paid.
+_FEW = 8
+_RUNNING_FOR_EACH_PAYER = 4  # Tasks with no `cost` are let in slowly, as their reserves are only a guess.
 _UNPAID_TO_GIVE_UP = 20
 # Seconds. If nothing has moved for so long, those that are running may be waiting for the next task.
 _STUCK = 60.0
@@ -95,7 +101,7 @@ class _Check(Limiter):
         return self._ready_at(demand, now)
 
     def take(self, demand: Demand, now: float) -> None:
-        """The ledger hears of the start by itself."""
+        """There is nothing to do, as the start is counted in `Budget.open`."""
 
 
 class Budget(Ledger):
@@ -120,7 +126,7 @@ class Budget(Ledger):
         if demand.parent is not None:
             return self._call_ready_at(demand, now)
         others = self._running.values()
-        requests = self.gate.twin
+        requests = self.gate.request_gate
         self._held_since = now if requests and requests.running else min(self._held_since, now)
         is_awaited = demand.is_follow_up and all(task.has_follow_ups for task in others)
         cannot_wait = not others or is_awaited or now >= self._held_since + _STUCK
@@ -158,7 +164,7 @@ class Budget(Ledger):
         )
 
     def _check_known(self, task: _Task) -> None:
-        """The task may have said by now, with `set_cost`, what its reply has not."""
+        """A reply has stated no usage. That is fine if the task has since given it with `set_cost`."""
         for unit, (attempt, model) in task.unknown.items():
             if unit not in bill_of(attempt).cost:
                 self._why_unknown = self._why_unknown or _advice_for_unknown(unit, model)
@@ -168,7 +174,8 @@ class Budget(Ledger):
     def open(self, attempt: Attempt) -> None:
         job = attempt.job
         self._held_since = NEVER
-        if job.terms.parent is None and job.gates[-1] is self.gate:
+        is_task = job.gates[-1] is self.gate  # Otherwise it is a request.
+        if is_task and job.terms.parent is None:
             self._running[attempt] = _Task(job.terms.cost)
             for allowance in self._allowances.values():
                 allowance.count_running(job.terms.cost, 1)
@@ -206,10 +213,12 @@ class Budget(Ledger):
             self._running[attempt].has_kept_replies = True
 
     def note_call_inside(self, attempt: Attempt) -> None:
-        self._add_to_task(attempt, "calls", -attempt.is_call)
+        """An attempt counts as one call, until it turns out to make calls of its own."""
+        self._add_to_task(attempt, "calls", -1 if attempt.is_call else 0)
         super().note_call_inside(attempt)
 
     def note_unstated(self, attempt: Attempt | None, usage: Mapping[str, float], model: str) -> None:
+        """A model's reply has stated only this `usage`. It should have stated its tokens and have a price."""
         task = self._task_around(attempt)
         for allowance in self._allowances.values():
             unit = allowance.unit

@@ -72,7 +72,7 @@ class LimitedGate(Gate):
     least_slots = 0  # An automatic cap is kept this high while its tasks wait for one another.
     is_cap_a_ceiling = False  # Its cap is no limit that the user gave, but the most for an automatic one.
     # A queue that carries requests has a second gate for those, which asks some of this one's limiters too.
-    twin: "LimitedGate | None" = None
+    request_gate: "LimitedGate | None" = None
     _excused = 0  # How many of its running jobs do not count against an automatic cap.
     _most_slots = 0.0  # How far they may raise `slots`.
     _given_cap: int | Limit | None = None
@@ -191,8 +191,8 @@ class LimitedGate(Gate):
     def look_again(self) -> None:
         """Its answers may have changed, so have the jobs that wait here asked about again."""
         self._around.changed[self] = None
-        if self.twin is not None:
-            self.twin.look_again()
+        if self.request_gate is not None:
+            self.request_gate.look_again()
 
     def rate_changed(
         self, old: float, new: float, period: float, hook: Callable[[Any], object] | None
@@ -219,7 +219,7 @@ class LimitedGate(Gate):
         """How many waiting jobs have a free slot. A remote limit reserves no more starts than that."""
         has_borrower = self.parked_borrowers.first() is not None
         count = int(min(self.waiting, max(0, self.slots - self.running) + has_borrower))
-        return count + (self.twin.startable() if self.twin else 0)
+        return count + (self.request_gate.startable() if self.request_gate else 0)
 
     def update(self, action: Callable[[float], None]) -> None:
         self._around.update(action)

@@ -32,7 +32,7 @@ class Ledger:
         self._no_calls = 0  # The attempts that are no calls themselves, as they have made some.
 
     def spent(self) -> dict[str, float]:
-        requests = self.gate.twin.counters.started if self.gate.twin else 0
+        requests = self.gate.request_gate.counters.started if self.gate.request_gate else 0
         return self._totals | {"calls": self.gate.counters.started + requests - self._no_calls}
 
     def open(self, attempt: Attempt) -> None:

@@ -1,17 +1,17 @@
 """Is the server down, or are only some calls failing? This is a circuit breaker that can tell.
 
-1. A few failures in a row *hold* the server (see `hold.py`), until a later call succeeds. "In a row" goes by
-   the order in which the calls started, since failures come back sooner than successes. If the very first
-   probe succeeds, it was a false alarm, and the next hold takes twice as many failures.
+1. A few failures in a row *hold* the server: only single calls may go, as *probes*, until one succeeds. "In a
+   row" goes by the order in which the calls started, since failures come back sooner than successes. If the
+   very first probe succeeds, it was a false alarm, and the next hold takes twice as many failures.
 2. A probe that lasts several times as long as the failures did has got through, and others may follow it.
-3. A failure is a *fault* of its own call if a call that started afterwards succeeds. That does not go for the
-   failures of an outage, which is a hold in which several calls have failed, and probes too.
-4. A call with several faults of one symptom is *bad*. Its further failures of that kind say nothing about the
-   server.
+3. A call is *overtaken* if it has failed, and a call that started after that succeeds. That is a *fault* of
+   the call, unless there was an outage: a hold in which several calls have failed, and so has a probe.
+4. A call is *bad* once it has two faults for one symptom, such as a 500. Its further failures of that kind
+   say nothing about the server. A call has a `Suspicion` for each symptom, which keeps those counts.
 
-An *item* is one input of a batch. Bad items are often neighbours, and then look just like an outage. Only an
-untried item from further on can tell them apart, so the breaker says which call should probe next. How long
-it is worth waiting is decided in `patience.py`.
+A *refusal* is a reply that asks for less, such as a 429. An *item* is one input of a batch. Bad items are
+often neighbours, and then look just like an outage. Only an untried item from further on in line can tell
+them apart, so the breaker says which call should probe next. It does not decide how long it is worth waiting.
 """
 
 import random
@@ -41,7 +41,7 @@ class Breaker:
     """Attributes:
     hold: Set while the server is held.
     has_answered: The server has served a call, or has refused one.
-    relented_at: When it last served a call that it had refused, which shows that it has a limit.
+    served_after_refusal_at: When it last served a call that it had refused, which shows that it has a limit.
     failing_since: When patience began to run, or `NEVER` if nothing has failed since the latest success.
     is_one_call: All the failures since that time are those of one call.
     is_overdue: Patience has run out, and a few untried calls get a last chance. The backend sets this.
@@ -52,12 +52,12 @@ class Breaker:
     def __init__(self, has_answered: bool) -> None:
         self.has_answered = has_answered
         self.reach_step = 0
-        self.relented_at = -NEVER
-        self.busy_until = -NEVER  # The end of the latest failure, or of the backoff after it.
+        self.served_after_refusal_at = -NEVER
+        self.trying_until = -NEVER  # The end of the latest failure, or of the backoff after it.
         self._last_serial = 0
         self._served_serial = 0  # The highest serial of a try that has succeeded.
         self._served_before = 0  # The highest one before that.
-        self._failed: dict[int, bool] = {}  # Later tries that did not, and whether each speaks of the server.
+        self._failed: dict[int, bool] = {}  # Later tries that did not, and if each counts towards a hold.
         # For the calls that have failed since they were last overtaken: the latest serial at the time.
         self._unjudged: dict[Suspicion, int] = {}
         self._failures_to_hold = FAILURES_TO_HOLD
@@ -98,19 +98,21 @@ class Breaker:
         """The server has done its job, if only by saying "not found"."""
         self.has_answered = True
         if call.suspicion.kind is Kind.REFUSED:
-            self.relented_at = call.began_at
+            self.served_after_refusal_at = call.began_at
         if call.serial > self._served_serial:
             self._served_before = self._served_serial
             self._served_serial = call.serial
         if self.failing_since == NEVER and not self._unjudged:
             return
         self._failed = {serial: it for serial, it in self._failed.items() if serial > call.serial}
+        was_outage = self.failed_probes and not self.is_one_call
         for other in [other for other, serial in self._unjudged.items() if serial < call.serial]:
             del self._unjudged[other]
             other.times_overtaken += 1
-            other.faults += self.is_one_call or not self.failed_probes
+            other.faults += not was_outage
         hold = self.hold
-        # A call that set out before the trouble began does not show that it is over.
+        # A call that set out before the trouble began does not show that it is over. Once the queue has given
+        # up, only the probe does.
         if hold and (not hold.is_probed_by(call) if hold.gave_up_because else call.serial < self._run_began):
             return
         if self._held_since < NEVER:
@@ -127,9 +129,9 @@ class Breaker:
 
     def note_failure(self, call: Call, outcome: CallOutcome, now: float, is_blameless: bool) -> None:
         """`is_blameless` says that no item could have caused it."""
-        if call.began_at > self.busy_until + STALE_AFTER:
-            self.failing_since += call.began_at - self.busy_until  # Time with no tries uses up no patience.
-        self.busy_until = max(self.busy_until, now)
+        if call.began_at > self.trying_until + STALE_AFTER:
+            self.failing_since += call.began_at - self.trying_until  # Time with no tries uses up no patience.
+        self.trying_until = max(self.trying_until, now)
         self.failing_since = min(self.failing_since, now)
         call.suspicion.first_serial = min(call.suspicion.first_serial, call.serial)
         self._first_failed = self._first_failed or call
@@ -166,11 +168,12 @@ class Breaker:
         in_a_row = sum(self._failed[serial] for serial in range(first, last + 1))
         if self._held_since == NEVER:
             self._run_began = first
+        # A false alarm is over in moments, so longer trouble needs no more failures than at first.
         has_lasted = now >= self.failing_since + LONGEST_GAP
         return in_a_row >= (FAILURES_TO_HOLD if has_lasted else self._failures_to_hold)
 
     def is_suspect(self, suspicion: Suspicion) -> bool:
-        """Whether two later calls have succeeded since its first failure. One could be luck in an outage."""
+        """Whether two calls have succeeded that started after its first failed try. One could be luck."""
         return suspicion.first_serial < self._served_before
 
     def forget(self, call: Call) -> None:
@@ -182,8 +185,9 @@ class Breaker:
 
     @property
     def has_looked_far(self) -> bool:
-        # Once patience has run out, several calls fail at once. The probes that take their slots have the
-        # same reach, so it takes more of them to try every reach.
+        """Whether untried items from every reach have failed as probes."""
+        # Once patience has run out, several slots are freed at once, and the items that take them all come
+        # from one reach. So twice as many are asked for then.
         return self.untried_probes >= len(REACHES) * (2 if self.is_overdue else 1)
 
     def reach(self, later: int = 0) -> int:

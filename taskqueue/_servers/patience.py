@@ -14,10 +14,12 @@ costs nothing. But a single call may fail sooner, if it spends its retries while
 The words for a call that has failed with one symptom, such as a 500, from the least blame to the most:
 
 - It was *overtaken* if a call that started after its failure has succeeded.
-- It is a *suspect* if two such calls have.
+- It is a *suspect* if two calls have succeeded that started after its first failed try did.
 - It has a *fault* for each time that it was overtaken with no outage in between, and is *bad* if it has two.
 
-A *job* here is a whole batch, and an *item* is one of its inputs.
+An *item* is one input of a *batch*, which is a stream or all that a queue was given. A *refusal* is a reply
+that asks for less, such as a 429. It is *vague* if the server may as well be down, as with a bare 503. A call
+that *never left* got no connection, and so cannot be to blame.
 """
 
 from collections.abc import Collection
@@ -33,7 +35,7 @@ from .outcome import CallOutcome
 PATIENCE = 15 * 60.0
 SHORT_PATIENCE = 120.0
 FEW_CALLS = 8
-SMALL_PART = 0.1  # Of a job.
+SMALL_PART = 0.1  # Of a batch.
 
 
 class Patience(NamedTuple):
@@ -68,7 +70,7 @@ class Outlook(Protocol):
         """Whether the program is waiting for the end of the work."""
 
     def size(self) -> int:
-        """How many items the job has had so far."""
+        """How many items the batch has had so far."""
 
     def is_rest_done(self, since: float) -> bool:
         """Whether other servers have served calls since then, and have now finished."""
@@ -104,7 +106,7 @@ def verdict_on(
     maybe_good = sum(not breaker.is_suspect(other.suspicion_for(outcome)) for other in calls)
     is_long_over = waited >= patience.long
     if outcome.may_be_the_item and not has_untried:
-        # Cases 1 and 2. If a server has never answered, the size of the job makes no number of failures few.
+        # Cases 1 and 2. A share of the batch counts as few only if the server has ever answered.
         few = max(FEW_CALLS, SMALL_PART * outlook.size()) if breaker.has_answered else FEW_CALLS
         is_time_up = is_long_over or (waited >= patience.short and outlook.is_ending())
         if breaker.is_one_call or not maybe_good or (maybe_good <= few and is_time_up):
@@ -125,6 +127,7 @@ def verdict_on(
         return Verdict.RETRY
 
     # The calls that have failed may all be bad, so some untried ones are sent before the server is given up.
+    # The breaker `is_overdue` while those get their last chance.
     is_still_looking = has_untried and not breaker.has_looked_far
     if (has_untried and is_capped_out and not breaker.is_overdue) or (
         is_still_looking and breaker.is_overdue
@@ -148,13 +151,14 @@ def _is_to_blame(
 
     if outcome.kind is Kind.REFUSED:
         # It may have met a limit after all. So it fails sooner only if it takes a slot that others need, and
-        # no refused call has been served for as long as a plain pool would have kept trying.
-        since = max(suspicion.since, breaker.relented_at)
+        # no refused call has been served for a minute. Eight retries with the usual backoff take that long.
+        since = max(suspicion.since, breaker.served_after_refusal_at)
         if not is_capped_out or call.began_at < since + patience.for_bad_calls / 2:
             return False
     if call.is_bad and is_server_well and suspicion.faults >= call.most_retries:
         return True
-    # Bad calls that fill most of a cap bring about a hold after each success, and so may never get a fault.
+    # If bad calls fill most of a cap, each success is followed by only failures, as in an outage.
+    # Such calls get no faults, so being overtaken has to do, if it happens twice as often.
     is_passed_again_and_again = suspicion.times_overtaken > 2 * call.most_retries
     if (call.is_bad or is_passed_again_and_again) and is_capped_out and has_spent_retries:
         return True

@@ -63,7 +63,7 @@ class ServerScheduler(Scheduler):
         classify_timeout: Callable[[Attempt, TaskTimeout], None],
     ) -> None:
         super().__init__(around, max_size, classify_timeout)
-        self.requests = self.gate.twin = RequestGate(around, self.gate)
+        self.requests = self.gate.request_gate = RequestGate(around, self.gate)
         self.backpressure = Backpressure(self.admission, self.requests)
         self.keys = ServerKeys(around, policy, self.backpressure.holds_back)
         self.hosts = HostKeys(around, policy, None)

@@ -207,14 +207,14 @@ class Server:
         outcome.never_left &= call.host is not None or (self.served > 0 and outcome.host == self.host)
         backend.breaker.has_answered |= outcome.kind is Kind.REFUSED
         backend.breaker.note_failure(call, outcome, now, is_blameless=outcome.never_left)
-        if call.suspicion.times_overtaken and (doubt := backend.doubt_about(call, outcome)):
+        if call.suspicion.times_overtaken and (doubt := backend.doubts.about(call, outcome, backend.served)):
             outcome.doubt = doubt  # Others get past it, so it may fail under any load.
             return outcome
         if outcome.kind is Kind.REFUSED:
             if account.note_refusal(self._refused, self.served) and backend is self.backends[call.model]:
                 account.backend = self._new_backend()
             self._refused += 1
-        if outcome.kind in backend.distrusted and outcome.is_answered:
+        if outcome.kind in backend.doubts.distrusted and outcome.is_answered:
             # Calls that always fail are often neighbours in a batch, so this is taken for one more of them.
             outcome.doubt = FAULTS_OF_A_BAD_CALL
             return outcome
@@ -298,5 +298,5 @@ class Server:
         ends = [max(account.quiet_at(), account.used_at + REMEMBER_FOR) for account in self.accounts.values()]
         for backend in self.backends.values():
             hold = backend.breaker.hold
-            ends.append(hold.quiet_at() if hold else backend.breaker.busy_until + STALE_AFTER)
+            ends.append(hold.quiet_at() if hold else backend.breaker.trying_until + STALE_AFTER)
         return max(ends, default=-NEVER)

@@ -11,7 +11,7 @@ from .._limits.interface import Limit
 from .._limits.keys import KeyLimits
 from .._time.clock import NEVER
 from .._values.retry import Retry
-from .backend import BACKOFF
+from .delay import BACKOFF
 from .gates import Policy
 from .patience import PATIENCE, SHORT_PATIENCE, Patience
 from .scheduler import ServerScheduler

@@ -36,7 +36,7 @@ def call_each(callbacks: Iterable[Callable[..., object]], *args: object) -> None
         raise interrupt
 
 
-def wake_own_loop() -> None:
+def wake_running_loop() -> None:
     """A handler runs while its thread's loop sleeps, and the loop would sleep on past what it scheduled."""
     if (loop := running_loop()) is not None and asyncio.current_task(loop) is None:
         loop.call_soon_threadsafe(int, context=Context())

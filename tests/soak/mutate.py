@@ -26,7 +26,7 @@ import coverage
 from tests.support.scripts import ROOT
 
 SCHEDULING = "admission deadlock gates line loans scheduler short_cut stall"
-SERVERS = "account backend backpressure breaker hold patience probes scheduler server"
+SERVERS = "account backend backpressure breaker delay doubt hold patience probes scheduler server"
 TARGETS = [
     *(f"_scheduling/{name}" for name in SCHEDULING.split()),
     *(f"_servers/{name}" for name in SERVERS.split()),
