@@ -176,7 +176,7 @@ def _meaning_of_unlisted(error: BaseException, is_wrapped: bool) -> Meaning:
         fault[1] or is_wrapped or "httpx.ProxyError" in classes
     ):
         return _NOT_CONNECTED
-    if "httpx.LocalProtocolError" in classes and (race := _HTTP2_RACE.search(repr(causes(error)[-1]))):
+    if "httpx.LocalProtocolError" in classes and (race := _HTTP2_RACE.search(repr(causes(error)))):
         return _NOT_CONNECTED if race["unsent"] else BROKEN
     return BROKEN if code in _NO_ROUTE or _is_slip_in_http2(error) else FINAL
 

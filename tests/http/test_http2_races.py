@@ -14,6 +14,7 @@ CLOSED = "Invalid input ConnectionInputs.{} in state ConnectionState.CLOSED"
 
 def raising(cause):
     def fail():
+        cause.__cause__ = KeyError(193)  # h2 raises most of them from a failed look-up.
         raise httpx.LocalProtocolError(str(cause)) from httpcore.LocalProtocolError(cause)
 
     return fail
