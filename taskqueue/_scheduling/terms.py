@@ -98,12 +98,12 @@ class Terms:
     is_fired = False  # It was added by `fire`, so nobody will read its result.
     is_follow_up = False  # A running task has added it. This is noted only under a budget.
     group: Group | None = None
+    seniority = 0  # The number of a job whose place in line it takes, such as the outermost one around it.
     idempotent: bool | None = None  # These two are only passed on, to the rules that judge failures.
     rerun: bool | None = None
 
     # The rest is set only for a nested job. The attempts that it names are of the class `Attempt`.
     parent: Any = None  # The innermost attempt of the same queue that it runs in.
-    seniority = 0  # The number of the outermost job around it, whose place in line it takes.
     enclosing: tuple[Any, ...] = ()  # All that it runs in, of any queue, innermost first.
     lenders: tuple[Any, ...] = ()  # The attempts whose slots it may borrow, innermost first.
     is_borrowing = False  # It has a loan at the gate that is asking its limiters about it just now.

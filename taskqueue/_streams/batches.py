@@ -23,7 +23,6 @@ from .._scheduling.states import CANCELLED, RAISED, RETURNED
 from .._support.log import log_failure, name_of
 from .._time.clock import NEVER
 from .._values.error_rules import answer_of
-from .._values.errors import GaveUp
 from .._values.failure import Failure
 from .._values.kept_calls import KEPT_CALLS
 from .buffer import Args, Buffer, StreamTask, was_stopped
@@ -31,6 +30,7 @@ from .journal.journal import Entry
 from .packing import Batch, Member, Packer
 from .read_ahead import MOST_UNYIELDED
 from .settings import StreamSettings
+from .tally import has_run
 
 Item = TypeVar("Item")
 T = TypeVar("T")
@@ -46,7 +46,7 @@ class BatchBuffer(Buffer[Item, T]):
         self._split_on = settings.split_on
         self._buffersize = settings.buffersize
         self._loop: object = None
-        self._given: dict[Task[Any], Args] = {}  # The tasks of the batches that the queue has.
+        self._given: dict[Task[Any], tuple[Job, Args]] = {}  # The tasks of the batches that the queue has.
         self._batches: dict[int, Batch] = {}  # The same batches, by the `id` of their arguments.
         self._ended: deque[Task[Any]] = deque()
         self._backing_off: dict[int, list[Member]] = {}
@@ -123,7 +123,7 @@ class BatchBuffer(Buffer[Item, T]):
             task: StreamTask[Any] = StreamTask(engine, job)
             task._on_settled = self._batch_settled
             self._batches[id(args)] = batch
-            self._given[task] = args
+            self._given[task] = job, args
             room = None if engine.settings.max_size is None else Latch(engine, [job])
             try:
                 engine.add(job, self._is_on_loop, True, room, task)
@@ -161,14 +161,14 @@ class BatchBuffer(Buffer[Item, T]):
     # From a batch's outcome to its items'
 
     def _hand_out(self, task: Task[Any]) -> None:
-        args = self._given.pop(task, None)
-        if args is None:  # The stream was closed.
+        job, args = self._given.pop(task, (None, None))
+        if job is None:  # The stream was closed.
             return
         batch = self._batches.pop(id(args))
         if task.cancelled():
             self._settle_all(batch, CANCELLED, task.cancel_reason, task.attempts)
-        elif (error := task.exception()) is not None and len(batch.members) > 1 and self._may_split(error):
-            self._give(self._packer.halves_of(batch))
+        elif (error := task.exception()) is not None and self._may_split(batch, task, error):
+            self._give(self._packer.parts_of(batch, abs(job.number)))
         elif error is not None:
             self._settle_all(batch, RAISED, error, task.attempts)
         elif isinstance(results := batch.read(task.result()), Exception):
@@ -177,8 +177,8 @@ class BatchBuffer(Buffer[Item, T]):
             self._packer.note_success(batch)
             self._hand_out_results(batch, results, task.attempts)
 
-    def _may_split(self, error: BaseException) -> bool:
-        if isinstance(error, GaveUp) or not isinstance(error, Exception):
+    def _may_split(self, batch: Batch, task: Task[Any], error: BaseException) -> bool:
+        if len(batch.members) == 1 or not has_run(task) or not isinstance(error, Exception):
             return False
         try:
             is_named = answer_of(self._split_on, error)

@@ -1,7 +1,7 @@
 """Packing a stream's items into batches, and learning how large a batch may be."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .._engine.task import Task
@@ -33,21 +33,21 @@ class Batch:
     """Its members have one key and one priority.
 
     Attributes:
+        place: If it is a part of a batch that was rejected: the place in line that this had.
         results: What its function has returned for each, or the error that makes that unusable.
     """
 
     members: list[Member] = field(default_factory=list)
     split: Split | None = None
+    place: int = 0
     results: list[Any] | Exception | None = None
 
     def terms(self) -> Terms:
         terms = self.members[0].terms
-        if terms.cost is ONE_START:
-            return terms
         cost = terms.cost
-        for member in self.members[1:]:
+        for member in () if cost is ONE_START else self.members[1:]:
             cost = sum_of(cost, member.terms.cost)
-        return terms.changed(cost=cost)
+        return terms.changed(cost=cost, seniority=self.place)
 
     def read(self, value: Any) -> list[Any] | Exception:
         if self.results is None:
@@ -126,11 +126,14 @@ class Packer:
         if self._is_too_large_known:
             self.size = self._largest_success
 
-    def halves_of(self, batch: Batch) -> list[Batch]:
+    def parts_of(self, batch: Batch, place: int) -> list[Batch]:
+        """It was rejected. Its parts go before later batches, which can then be cut to the size found."""
         members = batch.members
         middle = len(members) // 2
         split = Split()
-        return [Batch(members[:middle], split), Batch(members[middle:], split)]
+        halves = [Batch(members[:middle], split), Batch(members[middle:], split)]
+        parts = self._cut_to_size(batch) if len(members) > self.size else halves
+        return [replace(part, place=batch.place or place) for part in parts]
 
     def _cut_to_size(self, batch: Batch) -> list[Batch]:
         """The size may have shrunk since it was begun."""

@@ -371,3 +371,33 @@ def test_each_item_is_yielded_once_with_its_own_result_and_a_stored_one_is_never
         assert not is_ordered or run.yielded == items[: len(run.yielded)]
         stored |= set(run.yielded) - poisonous - invalid
     assert sorted(run.yielded) == sorted(items)
+
+
+def test_batches_that_were_read_ahead_are_cut_to_the_size_that_the_first_has_found():
+    clock = VirtualClock()
+    rejected = []
+
+    async def embed(batch):
+        await asyncio.sleep(1)
+        if len(batch) > 70:
+            rejected.append(len(batch))
+            raise KeyError
+        return batch
+
+    async def main():
+        async with TaskQueue(2, clock=clock) as queue:
+            stream = queue.stream_async(
+                embed, range(10_000), batch=1000, split_on=KeyError, buffersize=10_000
+            )
+            return [task.result() async for _, task in stream]
+
+    assert sorted(clock.run(main())) == list(range(10_000))
+    assert len(rejected) < 50  # To halve each of the ten by itself takes 150.
+
+
+def test_a_batch_that_never_ran_is_not_halved():
+    with TaskQueue(1) as queue:
+        stream = queue.stream(list, range(8), batch=8, split_on=Exception)
+    with pytest.raises(QueueClosed):
+        for _, task in stream:
+            assert isinstance(task.exception(), QueueClosed)
