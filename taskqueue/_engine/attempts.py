@@ -9,6 +9,7 @@ from .._runners.loop_registry import Loops
 from .._runners.loops import OnLoop
 from .._scheduling import controls, costs, short_cut
 from .._scheduling.job import Attempt
+from .._scheduling.replies import CALLBACKS_ELSEWHERE, Reply
 from .._scheduling.scheduler import Scheduler
 from .._scheduling.states import DONE, RUNNING
 from .._values.errors import TaskTimeout
@@ -124,21 +125,28 @@ class Attempts:
         """Returns whether the attempt is left to finish later, once its stream has stored the result."""
         job = attempt.job
         store = job.terms.group.store if job.terms.group else None
+        if attempt.timer is not None:  # The function has returned in time, however long storing takes.
+            self._lock.run(self._scheduler.stop_timeout, attempt)
         stored = store(job.args, value) if store else None
         if stored is None:
             return False
 
         def finish(_: object) -> None:
-            if self._reads_successes:
-                self._lock.run(self._scheduler.finish, attempt, value, outcome)
-            else:
-                self._lock.run_pair(self.succeed, attempt, value, None)
+            self._lock.run(self._finish_stored, attempt, value, outcome)
             self.being_stored.discard(attempt)
-            job.drop_arguments()
+            if job.state is DONE:
+                job.drop_arguments()
 
         self.being_stored.add(attempt)
         stored.add_done_callback(finish)
         return True
+
+    def _finish_stored(self, now: float, attempt: Attempt, value: object, outcome: Outcome) -> Reply | None:
+        """This is the journal's one thread. A hook that ran on it would hold up all other results."""
+        if not (self._reads_successes or self._reporter.listeners):
+            return self.succeed(now, attempt, value)
+        self._scheduler.finish(now, attempt, value, outcome)
+        return CALLBACKS_ELSEWHERE if self._reporter.listeners else None
 
     def report_cancelled(self, attempt: Attempt, reason: object) -> None:
         """The coroutine ended by cancellation, whether ours or not."""

@@ -6,7 +6,7 @@ They are kept together because either may have to do without a new thread, and t
 import threading
 from collections.abc import Coroutine
 from contextvars import Context
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 from .._runners.running import set_running
@@ -22,10 +22,9 @@ from .lock import QueueLock
 from .settings import Settings
 
 
-@lru_cache(maxsize=256)
 def _is_coroutine_type(kind: type) -> bool:
     """Asks the type, as `isinstance` would run the code of a proxy object, and is slow besides."""
-    return issubclass(kind, Coroutine)
+    return hasattr(kind, "__await__") and issubclass(kind, Coroutine)
 
 
 class Workers:
@@ -149,7 +148,7 @@ class Workers:
                 value, error = context.run(self._call, attempt, worker)
                 if lock.is_inherited:
                     return
-                if value is not None and _is_coroutine_type(type(value)):  # type: ignore[arg-type]
+                if value is not None and _is_coroutine_type(type(value)):
                     attempt = self.hand_over(attempt, value, context, worker)
                 else:
                     attempt = report(attempt, value, error, worker)

@@ -445,6 +445,9 @@ class Scheduler:
         for action in self.expiries.due(now):
             action(now)
 
+    def stop_timeout(self, now: float, attempt: Attempt) -> None:
+        self.expiries.cancel(attempt.timer)
+
     def _time_out(self, attempt: Attempt, now: float) -> None:
         """A timeout is a failure like any other, so the user's rules look at it, outside the lock."""
         job = attempt.job

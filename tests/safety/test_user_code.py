@@ -175,3 +175,12 @@ def test_a_refusal_that_a_success_makes_stale_is_freed_outside_the_lock(clock):
     clock.advance(1)
     gc.collect()  # Free-threaded Python leaves the freeing to the object's own thread, which may be asleep.
     assert freed == [True]
+
+
+def test_a_result_whose_class_cannot_be_hashed_is_returned(make_queue):
+    class Comparing(type):
+        def __eq__(cls, other):
+            return cls is other
+
+    result = Comparing("Result", (), {})()
+    assert make_queue(1).add(lambda: result).result(PATIENCE) is result

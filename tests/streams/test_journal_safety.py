@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import pickle
 import random
 import shutil
 import sqlite3
@@ -16,7 +17,9 @@ from taskqueue import GaveUp, Journal, TaskQueue, http_queue
 from taskqueue.testing import VirtualClock
 from tests.http.fakes import Response
 from tests.streams import format_2_job
+from tests.support.redis_server import wait_until
 from tests.support.scripts import run_script
+from tests.support.tasks import PATIENCE
 
 
 @pytest.fixture
@@ -256,3 +259,30 @@ def test_a_file_of_either_format_can_be_read(path, old_job):
     assert (len(Journal(first)), Journal(first).get(255)) == (300, "0xff")
     assert len(Journal(path)) == 10
     assert (len(results_of(path, old_job.label, range(10))), old_job.errors) == (10, [])
+
+
+def test_the_time_that_storing_takes_is_no_part_of_a_timeout(path, clock):
+    class SlowCodec:
+        loads = staticmethod(pickle.loads)
+
+        @staticmethod
+        def dumps(value):
+            clock.advance(5)
+            return pickle.dumps(value)
+
+    with TaskQueue(1, timeout=1, retry=1, clock=clock) as queue:
+        tasks = [task for _, task in queue.stream(hex, range(3), journal=path, codec=SlowCodec)]
+    assert [(task.result(), task.attempts) for task in tasks] == [("0x0", 1), ("0x1", 1), ("0x2", 1)]
+
+
+def test_a_hook_may_wait_for_the_queue_while_results_are_stored(path):
+    answers = []
+
+    def on_event(event):
+        if event.kind == "succeeded" and event.args == (0,):
+            answers.append(queue.add(abs, -1).result(PATIENCE))
+
+    with TaskQueue(4, on_event=on_event) as queue:
+        assert len(list(queue.stream(hex, range(50), journal=path))) == 50
+        wait_until(lambda: answers)
+    assert answers == [1]
