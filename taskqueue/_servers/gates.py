@@ -13,6 +13,7 @@ from .._limits.finder import Finder
 from .._limits.interface import Limit, Limiter
 from .._limits.keys import KeyLimits
 from .._limits.slot_finder import SlotFinder
+from .._scheduling import loans
 from .._scheduling.gates import LimitedGate, Surroundings, in_asking_order
 from .._scheduling.job import Job
 from .._scheduling.keys import KeyGate, Keys
@@ -89,12 +90,16 @@ class ServerGate(KeyGate):
         if self.holds_back is not None:
             return identity_of(job.fn), job.terms.parent is None
         call = job.record
-        return call.account, call.endpoint, call.is_repeatable, call.longest_hold
+        return call.account, call.endpoint, call.is_repeatable, call.longest_hold, call.blocks_a_loop
 
     def blocker(self, job: Job, now: float) -> Waitlist | None:
         if self.holds_back is not None and (waitlist := self.holds_back(job)):
             return waitlist
-        wait = self.server.wait_for(job.record or self.call_of(job, now), now)
+        call = job.record or self.call_of(job, now)
+        # The calls that fill a found cap may be unable to end before this one does. That is so if it blocks
+        # their event loop, or if its own caller keeps one of them open and so can lend that one's slot.
+        is_borrowing = job.terms.lenders and loans.lender_at(job.gates[-1], job)
+        wait = self.server.wait_for(call, now, needs_slot=not (call.blocks_a_loop or is_borrowing))
         if wait is None:
             return super().blocker(job, now)
         if wait.scope not in self._scopes:

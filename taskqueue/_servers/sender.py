@@ -62,7 +62,6 @@ class Sender(Caller):
         if others:
             attempts = (other.attempt for other in reversed(others) if other._engine is engine)
             terms.lenders = tuple(attempt for attempt in attempts if attempt and not attempt.is_over)
-            call.is_nested = bool(terms.lenders)
         if get_running() is None or not _inherit(engine, terms, call):
             call.longest_hold = settings.patience_outside_tasks
         gate = scheduler.hosts.gates.get(key)

@@ -75,7 +75,7 @@ class Server:
         call.added_at = now
         account.backend.add(call)
 
-    def wait_for(self, call: Call, now: float) -> Wait | None:
+    def wait_for(self, call: Call, now: float, needs_slot: bool) -> Wait | None:
         """`None` says that the call may go now. Raises `GaveUp` if it is not worth waiting."""
         account: Account = call.account
         backend = account.backend
@@ -95,7 +95,7 @@ class Server:
             return Wait(until, "outage" if account.hold else "rate", account)
 
         finder = backend.finder
-        if not call.is_nested:
+        if needs_slot:
             if finder is not None and finder.in_flight >= finder.slots:
                 return Wait(NEVER, "concurrency", (backend, "slots"))
             if (

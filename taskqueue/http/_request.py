@@ -17,7 +17,7 @@ from .._engine.options import check_key
 from .._scheduling.job import Attempt
 from .._servers.outcome import CallOutcome
 from .._servers.sender import RequestCall, Sender
-from .._support.compat import contexts_awaiting
+from .._support.compat import contexts_awaiting, running_loop
 from .._time.clock import NEVER
 from .._values.errors import GaveUp
 from .._values.outcome import Kind
@@ -64,6 +64,7 @@ class RetryLoop:
         self._call = _sdk.call_of(request) if exchange.is_for_sdk else None
         call = RequestCall()
         call.host = self._host = exchange.host or host_of(request.url)
+        call.blocks_a_loop = exchange.is_blocking and running_loop() is not None
         call.endpoint = _identity.endpoint_of(exchange.path)
         model = _model_of(exchange) if request.method == "POST" else None
         self._is_for_model = request.method == "POST" and _repeats.is_for_model(exchange.path, model)
