@@ -160,7 +160,8 @@ class Budget(Ledger):
         unit = allowance.unit
         self._why_spent = self._why_spent or (
             f"the budget of {describe_amount(unit, allowance.limit)} has no room left, as "
-            f"{describe_amount(unit, self.spent().get(unit, 0))} is spent; to go on, run the job again"
+            f"{describe_amount(unit, self.spent().get(unit, 0))} is spent; raise budget=, or give "
+            "the stream a journal= so that each run goes on from the last"
         )
 
     def _check_known(self, task: _Task) -> None:
