@@ -175,8 +175,10 @@ class RateEstimator:
     def forget_limit(self) -> None:
         """Something else explains the refusals so far, so ramp up again."""
         self.rate = self._excess = min(max(self.rate, FIRST_RATE), self.most)
+        if self.shut is not None:  # The time that those refusals took must not lower the next limit.
+            self._begin_measurement(self.shut.latest)
+            self._long_shut_ended = self._measured
         self.shut = None
-        self._recent.clear()  # Or the time that those refusals took would lower the next limit.
         self.limit = 0.0
         self._dip = 0.0
         self._last_lost = 0.0

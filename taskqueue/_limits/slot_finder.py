@@ -80,14 +80,17 @@ class SlotFinder(Limiter):
         """
         if len(self._held) < self.slots:
             return now
-        if self.slots >= min(self._most, self._overload.slots):
+        may_be_long_polls = not (self._usual or self._is_cautious) and self.slots < self._overload.slots
+        if self.slots >= self._most or not (has_open_replies or may_be_long_polls):
             return NEVER
-        if not has_open_replies and (self._usual or self._is_cautious):
-            return NEVER
-        due = self._moved_at + max(QUIET, 3 * self._usual)
-        if due <= now:
+        if self.stalls_at <= now:
             self._want(2 * len(self._held))
-        return due
+        return self.stalls_at
+
+    @property
+    def stalls_at(self) -> float:
+        """If no call begins or ends until then, those in flight are not about to."""
+        return self._moved_at + max(QUIET, 3 * self._usual)
 
     def take(self, demand: Demand, now: float) -> Permit:
         level = len(self._held) + 1

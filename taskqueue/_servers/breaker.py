@@ -15,6 +15,7 @@ them apart, so the breaker says which call should probe next. It does not decide
 """
 
 import random
+from collections.abc import Hashable
 from typing import Literal
 
 from .._time.clock import NEVER
@@ -44,6 +45,7 @@ class Breaker:
     served_after_refusal_at: When it last served a call that it had refused, which shows that it has a limit.
     failing_since: When patience began to run, or `NEVER` if nothing has failed since the latest success.
     is_one_call: All the failures since that time are those of one call.
+    symptoms: Those of the failures since that time, as far as a bad item could have caused them.
     is_overdue: Patience has run out, and a few untried calls get a last chance. The backend sets this.
     untried_probes: How many untried calls have failed as probes since `failing_since`.
     reach_step: Which of `REACHES` is next. It stays where a probe last succeeded.
@@ -67,6 +69,7 @@ class Breaker:
         self.hold: Hold | None = None
         self.failing_since = NEVER
         self.is_one_call = True
+        self.symptoms: set[Hashable] = set()
         self.is_overdue = False
         self.untried_probes = 0
         self.failed_probes = 0
@@ -137,6 +140,8 @@ class Breaker:
         self._first_failed = self._first_failed or call
         self.is_one_call &= call is self._first_failed
         self._slowest_failure = max(self._slowest_failure, outcome.duration)
+        if outcome.may_be_the_item:
+            self.symptoms.add(outcome.symptom)
         if not is_blameless:
             self._unjudged.setdefault(call.suspicion, self._last_serial)
         if call.serial > self._served_serial:

@@ -22,7 +22,7 @@ that asks for less, such as a 429. It is *vague* if the server may as well be do
 that *never left* got no connection, and so cannot be to blame.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
@@ -103,7 +103,8 @@ def verdict_on(
     # Calls that were told to wait say nothing about the server's health.
     calls = [other for other in calls if other is call or not other.account.is_stopped(other, call.began_at)]
     has_untried = outlook.has_untried() or any(not other.has_started for other in calls)
-    maybe_good = sum(not breaker.is_suspect(other.suspicion_for(outcome)) for other in calls)
+    symptoms = {outcome.symptom, *breaker.symptoms}
+    maybe_good = sum(not _is_suspect_for(symptoms, other, breaker) for other in calls)
     is_long_over = waited >= patience.long
     if outcome.may_be_the_item and not has_untried:
         # Cases 1 and 2. A share of the batch counts as few only if the server has ever answered.
@@ -138,6 +139,10 @@ def verdict_on(
     return Verdict.GIVE_UP
 
 
+def _is_suspect_for(symptoms: set[Hashable], call: Call, breaker: Breaker) -> bool:
+    return any(breaker.is_suspect(it) for symptom, it in call.suspicions.items() if symptom in symptoms)
+
+
 def _is_to_blame(
     call: Call, outcome: CallOutcome, breaker: Breaker, patience: Patience, is_capped_out: bool
 ) -> bool:
@@ -146,7 +151,7 @@ def _is_to_blame(
     is_server_well = breaker.hold is None or breaker.is_one_call
     has_spent_retries = suspicion.failures > call.most_retries
     has_had_patience = call.began_at >= suspicion.since + patience.long
-    if suspicion.faults and is_server_well and has_had_patience and (has_spent_retries or outcome.wait):
+    if suspicion.faults and is_server_well and has_had_patience and has_spent_retries:
         return True
 
     if outcome.kind is Kind.REFUSED:

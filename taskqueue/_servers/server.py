@@ -30,7 +30,7 @@ from .outcome import TROUBLE, CallOutcome
 from .patience import Outlook, Patience
 from .quotas import SHORTEST_WINDOW, StatedQuotas
 
-_REJECTIONS = (401, 402)
+REJECTIONS = (401, 402)
 
 
 class Wait(NamedTuple):
@@ -95,13 +95,13 @@ class Server:
             return Wait(until, "outage" if account.hold else "rate", account)
 
         finder = backend.finder
-        if needs_slot:
-            if finder is not None and finder.in_flight >= finder.slots:
-                return Wait(NEVER, "concurrency", (backend, "slots"))
-            if (
-                call.slots is not None
-                and (until := call.slots.room_at(now, bool(backend.open_replies))) > now
-            ):
+        if needs_slot and call.slots is not None:
+            has_open_replies = bool(backend.open_replies)
+            # Open replies may stay so until this call is answered. If nothing moves, it passes the cap.
+            until = call.slots.stalls_at if has_open_replies else NEVER
+            if finder is not None and finder.in_flight >= finder.slots and until > now:
+                return Wait(until, "concurrency", (backend, "slots"))
+            if (until := call.slots.room_at(now, has_open_replies)) > now:
                 return Wait(until, "concurrency", call.slots)
         if finder is not None and (until := finder.ready_at(call.demand, now)) > now:
             hold = backend.breaker.hold
@@ -172,7 +172,7 @@ class Server:
             self.host = outcome.host
             self._told_to_wait = None
             is_unknown_model = outcome.status == 404 and call.model is not None and not account.was_accepted
-            account.note_served(call, is_accepted=outcome.status not in _REJECTIONS and not is_unknown_model)
+            account.note_served(call, is_accepted=outcome.status not in REJECTIONS and not is_unknown_model)
             if is_unknown_model:
                 account.note_rejection(outcome, now)
             call.backend.note_success(call)

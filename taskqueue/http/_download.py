@@ -114,14 +114,14 @@ class Download:
     async def catch_up(self, source: Source, status: int, headers: Mapping[str, str]) -> None:
         """Read a new reply up to the first piece that the caller has not had. Raises if it breaks sooner."""
         content = Content.of(status, headers)
-        if self._is_the_rest(content):
+        if self._is_the_rest(content, headers.get("last-modified")):
             self._first_new_piece = await source.read()
             return
         if content[:-1] == self._content[:-1] and self._content.version in (None, content.version):
             self._first_new_piece = await self._read_past_old_part(source)
         self._has_changed = self._first_new_piece is None
 
-    def _is_the_rest(self, content: Content) -> bool:
+    def _is_the_rest(self, content: Content, modified: str | None) -> bool:
         first = self._content
         match = _REST.fullmatch(content.part or "")
         if not (self._by_range and content.status == _PARTIAL_CONTENT and match):
@@ -129,7 +129,7 @@ class Download:
         start, last, length = match.groups()
         is_to_the_end = str(int(last) + 1) == (first.length or length)
         # A server that has heeded `If-Range` need not repeat the date.
-        is_same_version = content.tag == first.tag and content.version in (None, first.version)
+        is_same_version = content.tag == first.tag and (content.tag or modified) in (None, first.version)
         is_same = is_same_version and content.encoding == first.encoding and first.length in (None, length)
         return is_same and is_to_the_end and int(start) == self._position
 

@@ -39,9 +39,9 @@ def how_far_to_peek(
     # Google streams a model's answer as one JSON array.
     has_gateway = exchange.path.endswith("/completions") or (is_for_model and "stream" not in exchange.path)
     if has_own_rule or has_gateway or "retry-after" in headers:
-        return is_all_we_read
+        return _has_first_document
     is_graphql = b'"query"' in exchange.body() or "graphql" in str(exchange.request.url).lower()
-    return is_all_we_read if is_graphql and not exchange.is_for_sdk else None
+    return _has_first_document if is_graphql and not exchange.is_for_sdk else None
 
 
 def error_inside(reply: Reply, route: Route) -> Reply:
@@ -64,6 +64,12 @@ def error_inside(reply: Reply, route: Route) -> Reply:
     if route.is_for_model or "retry-after" in reply.headers:
         return replace(reply, body=body, is_event=True)
     return reply
+
+
+def _has_first_document(start: bytes) -> bool:
+    """Some servers stream a document on each line, and the caller must not wait for the later ones."""
+    line, line_break, _ = start.lstrip().partition(b"\n")
+    return is_all_we_read(start) or (bool(line_break) and parsed(line) is not None)
 
 
 def _has_first_event(start: bytes) -> bool:

@@ -23,7 +23,7 @@ from . import _seen
 from ._classify import MOST_BESIDE_A_RESPONSE, read_outcome, result_in, result_of
 from ._close import close_response
 from ._connection import causes, is_bare
-from ._foreign import host_of
+from ._foreign import host_of, lineage
 from ._given_up import note_given_up, was_given_up
 from ._hidden_errors import ERROR_TELLTALE
 from ._inputs import inputs_of, put_back
@@ -102,7 +102,10 @@ class HttpRules(Rules):
         elif attempt.has_side_effects:
             outcome.is_repeatable = False
         else:
-            outcome.is_repeatable &= rerun is None and not self._may_have_sent(attempt, outcome.host)
+            # Some errors name no host. Unless gRPC has raised it, any request may have caused such a one.
+            is_grpc = any(name.startswith(("grpc.", "google.")) for name in lineage(result))
+            host = outcome.host or (None if is_grpc else _seen.latest)
+            outcome.is_repeatable &= rerun is None and not self._may_have_sent(attempt, host)
         if notes.inputs:
             notes.last = outcome
         return outcome

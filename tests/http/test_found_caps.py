@@ -40,3 +40,26 @@ def test_an_open_response_lends_its_slot_to_one_request_at_a_time(is_open):
     began, sent = run_attached(job, answer, latency=3)
     in_first_round = [at for at, request in sent if request.method == "POST" and at < began + 3]
     assert len(in_first_round) <= 5 + is_open  # A new endpoint's first call, and the four that may follow.
+
+
+def test_responses_that_stay_open_until_all_have_come_do_not_fill_a_found_cap_for_ever():
+    serving = 0
+
+    async def pieces():
+        yield b"whole"
+
+    async def answer(at, request):
+        nonlocal serving
+        if serving >= 4:
+            return await asyncio.sleep(0.02, 429)
+        serving += 1
+        await asyncio.sleep(0.3)
+        serving -= 1
+        return httpx.Response(200, content=pieces())
+
+    async def job(queue, client):
+        requests = [client.build_request("GET", f"/files/{number}") for number in range(60)]
+        opening = asyncio.gather(*(client.send(request, stream=True) for request in requests))
+        return [await response.aread() for response in await asyncio.wait_for(opening, 60)]
+
+    assert run_attached(job, answer)[0] == [b"whole"] * 60

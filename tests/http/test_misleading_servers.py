@@ -122,3 +122,33 @@ def test_posts_that_cannot_be_repeated_do_not_pile_up_at_a_server_with_few_worke
     took, _ = run_attached(job, answer)
     assert sum(waits) / len(waits) < 0.55
     assert took < 100  # The work alone takes 80 s.
+
+
+@pytest.mark.parametrize(("quota", "window"), [(15, 900), (5, 1800)])
+def test_an_item_that_meets_the_end_of_a_long_window_twice_is_not_lost(quota, window):
+    used = Counter()
+
+    def answer(at, request):
+        used[at // window] += 1
+        wait = {"Retry-After": str(int(window - at % window) + 1)}
+        return httpx.Response(429, headers=wait) if used[at // window] > quota else 200
+
+    (errors, _), _ = run_attached(fetch_all(items(100)), answer, latency=0.3)
+    assert not failed(errors)
+
+
+def test_bad_items_whose_status_varies_fail_as_soon_as_others():
+    draw = random.Random(1)
+
+    async def job(queue, client):
+        async def fetch(url):
+            (await client.get(url)).raise_for_status()
+
+        tasks = [queue.add_async(fetch, url) for url in items(400)]
+        return sum(map(bool, await asyncio.gather(*tasks, return_exceptions=True))), now()
+
+    def answer(at, request):
+        return draw.choice([500, 502]) if number_of(request) % 20 == 7 else 200
+
+    (failures, took), _ = run_attached(job, answer, latency=0.1)
+    assert failures == 20 and took < 150

@@ -310,3 +310,16 @@ def test_a_task_whose_download_cannot_be_resumed_is_not_run_again(server):
     with http_queue() as queue:
         assert isinstance(queue.add(work).exception(PATIENCE), IncompleteRead)
     assert (first.hits, page.hits) == (1, 2)
+
+
+def test_a_task_is_not_run_again_if_its_own_thread_may_have_met_an_error_that_names_no_host(server):
+    charges = server.script(200)
+
+    def work():
+        with ThreadPoolExecutor(1) as helper:
+            helper.submit(read, charges.url, b"1").result()
+            helper.submit(read, "http://127.0.0.1:1", b"1").result()
+
+    with http_queue(retry=2) as queue:
+        task = queue.add(work)
+    assert isinstance(task.exception(), OSError) and task.attempts == 1

@@ -116,3 +116,20 @@ def test_it_wraps_no_library():
         print("taskqueue.http" in sys.modules)
     """
     assert run_python("-c", textwrap.dedent(program)).stdout.split() == ["False"]
+
+
+def test_errors_of_the_tasks_own_do_not_keep_the_rate_low():
+    clock = VirtualClock()
+
+    async def insert(row):
+        await asyncio.sleep(0.01)
+        raise KeyError("duplicate")
+
+    async def main():
+        async with service_queue(clock=clock) as queue:
+            await asyncio.gather(
+                *(queue.add_async(insert, row) for row in range(1000)), return_exceptions=True
+            )
+
+    clock.run(main())
+    assert clock.now() < 5  # At the first rate it would take 50 s.

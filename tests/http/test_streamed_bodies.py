@@ -1,0 +1,49 @@
+"""Bodies that come bit by bit, from a mock on virtual time."""
+
+import asyncio
+
+import pytest
+
+from .jobs import httpx, now, run_attached
+
+TODAY = "Mon, 05 Jan 2026 10:00:00 GMT"
+YESTERDAY = "Sun, 04 Jan 2026 10:00:00 GMT"
+
+
+async def pieces(*contents):
+    for content in contents:
+        if isinstance(content, Exception):
+            raise content
+        yield content
+        await asyncio.sleep(10)
+
+
+@pytest.mark.parametrize(("modified", "is_resumed"), [(YESTERDAY, True), (TODAY, False)])
+def test_the_rest_of_a_file_that_has_just_been_rewritten_is_not_taken(modified, is_resumed):
+    def answer(at, request):
+        if "range" in request.headers:
+            headers = {"date": TODAY, "last-modified": modified, "content-range": "bytes 4-7/8"}
+            return httpx.Response(206, headers=headers, content=pieces(b"5678"))
+        headers = {"date": TODAY, "last-modified": YESTERDAY, "content-length": "8", "accept-ranges": "bytes"}
+        return httpx.Response(200, headers=headers, content=pieces(b"1234", httpx.ReadError("reset")))
+
+    async def job(queue, client):
+        try:
+            return (await client.get("/file")).content
+        except httpx.ReadError:
+            return None
+
+    assert run_attached(job, answer)[0] == (b"12345678" if is_resumed else None)
+
+
+@pytest.mark.parametrize(("path", "payload"), [("/ask", {"query": "x"}), ("/v1/chat", {"model": "small"})])
+def test_the_first_line_of_streamed_json_does_not_wait_for_the_others(path, payload):
+    def answer(at, request):
+        lines = pieces(*[b'{"text": "hello"}\n'] * 100)
+        return httpx.Response(200, headers={"content-type": "application/json"}, content=lines)
+
+    async def job(queue, client):
+        async with client.stream("POST", path, json=payload) as response:
+            return await anext(response.aiter_lines()), now()
+
+    assert run_attached(job, answer, latency=1)[0] == ('{"text": "hello"}', 1)
