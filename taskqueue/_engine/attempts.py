@@ -13,7 +13,7 @@ from .._scheduling.replies import CALLBACKS_ELSEWHERE, Reply
 from .._scheduling.scheduler import Scheduler
 from .._scheduling.states import DONE, RUNNING
 from .._values.errors import TaskTimeout
-from .._values.outcome import PLAIN_SUCCESS, Outcome
+from .._values.outcome import PLAIN_SUCCESS, Kind, Outcome
 from .lock import QueueLock
 from .settings import Settings
 from .task import Latch, OwningQueue
@@ -92,7 +92,8 @@ class Attempts:
             may_retry = self._scheduler.lifecycle.allows_retries
             outcome = self._classifier.classify(attempt, value, error, may_retry)
             if outcome.error is not None:
-                _tell_of_no_result(attempt, has_failed=not (attempt.lacks_reply or outcome.is_final))
+                is_its_own = outcome.kind is Kind.FAILED and not (attempt.lacks_reply or outcome.is_final)
+                _tell_of_no_result(attempt, has_failed=is_its_own)
                 self._discard_if_retried(attempt, outcome)
             elif group is not None and attempt.lacks_reply and not group.shows_failures(job.args, value):
                 group.has_hidden_failure = True  # The result may be a stopgap, so it is not stored.

@@ -27,7 +27,7 @@ _ROUNDING = 1 + 1e-9
 _FEW = 8
 _RUNNING_FOR_EACH_PAYER = 4  # Tasks with no `cost` are let in slowly, as their reserves are only a guess.
 _UNPAID_TO_GIVE_UP = 20
-# Seconds. If nothing has moved for so long, those that are running may be waiting for the next task.
+# Seconds, for each running task. If nothing has moved for so long, those may be waiting for the next one.
 _STUCK = 60.0
 
 
@@ -49,6 +49,11 @@ class _Allowance:
 
     def expected(self, cost: Cost) -> float:
         return cost.get(self.unit, self.paid / self.payers if self.payers else 0)
+
+    def still_due(self) -> float:
+        """What the running tasks have yet to pay, if they are ordinary ones."""
+        in_all = self.running_estimates + self.running_unestimated * self.expected({})
+        return max(0, in_all - self.running_paid)
 
     def has_room(self, cost: Cost, running: int, left: float) -> bool:
         if self.unit not in cost and running >= _RUNNING_FOR_EACH_PAYER * self.payers:
@@ -127,20 +132,22 @@ class Budget(Ledger):
             return self._call_ready_at(demand, now)
         others = self._running.values()
         requests = self.gate.request_gate
+        has_requests = requests is not None and requests.running + requests.waiting > 0
         self._held_since = now if requests and requests.running else min(self._held_since, now)
-        is_awaited = demand.is_follow_up and all(task.has_follow_ups for task in others)
-        cannot_wait = not others or is_awaited or now >= self._held_since + _STUCK
+        stuck_at = self._held_since + _STUCK * len(others)
+        is_awaited = demand.is_follow_up and not has_requests and all(task.has_follow_ups for task in others)
         spent = self.spent()
         has_room = True
         for allowance in self._allowances.values():
             left = allowance.limit * _ROUNDING - spent.get(allowance.unit, 0)
-            if not cannot_wait:
+            if now < stuck_at and not is_awaited:
                 has_room &= allowance.has_room(demand.cost, len(others), left)
-            elif allowance.expected(demand.cost) > left:
+            # Waiting may not help. Tasks that are merely slow will still pay, so that much is kept for them.
+            elif allowance.expected(demand.cost) + (0 if is_awaited else allowance.still_due()) > left:
                 self._note_spent(allowance)
         if refusal := self.refusal():
             raise refusal
-        return now if has_room else self._held_since + _STUCK
+        return now if has_room else stuck_at
 
     def _call_ready_at(self, demand: Demand, now: float) -> float:
         """For a request or a nested call. It never waits, as it could be waiting for its own task."""
@@ -187,6 +194,7 @@ class Budget(Ledger):
         self._held_since = NEVER
         task = self._running.pop(attempt, None)
         if task is None:
+            self.gate.look_again()  # It was a call, whose task may now be waiting for a follow-up.
             return
         self._check_known(task)
         for allowance in self._allowances.values():

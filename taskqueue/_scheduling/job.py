@@ -1,6 +1,6 @@
 """The queue's side of a task or a `slot()` block. A `Job` waits, and each of its starts is an `Attempt`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import Context
 from typing import Any, Protocol
 
@@ -117,6 +117,18 @@ class Job:
             return str(what)
         return f"{what} of {name_of(parent.job.fn)}"
 
+    def parents(self) -> Iterator["Attempt"]:
+        """The attempts of the same queue that it is nested in, innermost first."""
+        parent = self.terms.parent
+        while parent is not None:
+            yield parent
+            parent = parent.job.terms.parent
+
+    def note_reply(self, has_reply: bool) -> None:
+        """Tell all that it runs in, of any queue, whether it has got what it was for."""
+        for _, attempt, _ in self.terms.enclosing:
+            attempt.lacks_reply = not has_reply
+
     def outermost(self) -> "Job":
         """The job that a nested one is part of, or else itself."""
         job = self
@@ -143,7 +155,7 @@ class Attempt:
     has_succeeded = False
     has_side_effects = False  # It was seen to act on the outside world.
     lacks_reply = False  # The queue gave up on a call of it, and it has made no successful one since.
-    has_sent = False  # Some work that it has handed to the queue has started.
+    has_sent = False  # A request of it has started, or one of a job that is nested in it.
     retry_in: float | None = None  # If it has failed and is retried: how many seconds after its release.
     keeps_place = False  # Its retry returns to its old place in line, and not to the back.
     timer: Timer | None = None  # Its timeout, and later the delay before its retry.

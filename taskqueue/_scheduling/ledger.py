@@ -47,7 +47,11 @@ class Ledger:
         """It has added a job, and may wait for that."""
 
     def note_kept_reply(self, attempt: Attempt) -> None:
-        """A journal has answered a call of it. That too replaces its estimate, and costs nothing."""
+        """A journal has answered a call of it."""
+        self.note_unpaid_call(attempt)
+
+    def note_unpaid_call(self, attempt: Attempt | None) -> None:
+        """A call of it has cost nothing. That too replaces its estimate."""
         self.add_usage(attempt, {unit: 0 for unit in bill_of(attempt).counted if unit in STATED_BY_MODELS})
 
     def note_call_inside(self, attempt: Attempt) -> None:

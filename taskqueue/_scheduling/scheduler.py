@@ -418,6 +418,7 @@ class Scheduler:
         if self.ledger.refusal() is not None:
             self.reporter.warn_once("budget", str(error))
         error.args = (f"{job.name()} was not sent{' again' if job.attempt else ''}: {error}",)
+        job.note_reply(False)
         self.fail(now, job, error, is_logged=True)
 
     def cancel_if_stream_stopped(self, now: float, job: Job) -> None:

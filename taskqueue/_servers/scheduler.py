@@ -40,6 +40,7 @@ from .outcome import TROUBLE, CallOutcome, printable
 from .outlook import QueueOutlook
 from .probes import Probes
 from .progress import ProgressWatch
+from .server import REJECTIONS
 from .snapshot import ServerSnapshots
 
 _SUCCESS = CallOutcome(Kind.SUCCEEDED)
@@ -139,25 +140,24 @@ class ServerScheduler(Scheduler):
             return gate, self.requests
         return gate, self._key_counts.gate_of(task.job.terms.key, call.key_limits), self.requests
 
-    def _note_request_in(self, now: float, around: Attempt | None) -> None:
-        """The tasks around a request are no calls themselves, so their own limits have nothing to find."""
-        while around is not None and not around.job.record.has_requests:
+    def _note_request_in(self, now: float, around: Attempt) -> None:
+        """A task around a request is no call itself, so its own limits have nothing to find."""
+        if not around.job.record.has_requests:
             around.job.record.has_requests = True
             self.ledger.note_call_inside(around)
             for permit in [it for it in around.unfinished if isinstance(it.limiter, Finder | SlotFinder)]:
                 # How long tasks work before their first request tells how many it takes to keep servers busy.
                 costs.refund_start(now, around, permit, _SUCCESS)
-            around = around.job.terms.parent
 
-    def note_kept_reply(self, now: float, task: Attempt) -> None:
-        self._note_request_in(now, task)
-        self.admission.reopen(task.job)
-        while task is not None:
+    def note_kept_reply(self, now: float, request: Job) -> None:
+        for task in request.parents():
+            self._note_request_in(now, task)
+            self.admission.reopen(task.job)
             self.ledger.note_kept_reply(task)
-            task = task.job.terms.parent
 
     def _note_request(self, now: float, request: Job, task: Attempt) -> None:
-        self._note_request_in(now, request.terms.parent)
+        for around in request.parents():
+            self._note_request_in(now, around)
         self._count_request(task, 1)
         if task.job.terms.group is not None:
             _note_dependency(task.job.terms.group, request.record)
@@ -214,8 +214,8 @@ class ServerScheduler(Scheduler):
                 limiter.charge(now)
             for limiter in call.task.job.gates[0].asked if call.key_limits else ():
                 limiter.charge(now)
-        if call.task is not None:
-            call.task.has_sent = True
+        for task in job.parents():
+            task.has_sent = True
         attempt = super().start(now, job)
         if call.finder_permit is not None and call.finder_permit.limiter.on is not None:
             attempt.permits = [*attempt.permits, call.finder_permit]  # So that the user's rule is asked.
@@ -254,7 +254,7 @@ class ServerScheduler(Scheduler):
         job = attempt.job
         call = job.record
         gate: Any = job.gates[0]
-        if not is_request(job) and call.has_requests and not attempt.is_taken_over:
+        if not is_request(job) and call.has_requests and not (attempt.is_taken_over or attempt.has_sent):
             costs.refund(now, attempt)  # A journal has answered all its requests.
             self.ledger.note_free(attempt)
         breaker = call.backend.breaker
@@ -267,7 +267,7 @@ class ServerScheduler(Scheduler):
             call.suspicion.lessons = (*call.suspicion.lessons[-_MOST_LESSONS:], *starts)
         if attempt.unfinished:
             self.admission.tell_limiters(now, attempt, _for_limiters(job, outcome, lesson))
-        if outcome.status in (401, 402):
+        if outcome.status in REJECTIONS:
             self._note_rejection(now, job, outcome)
         if not is_calm or outcome.quotas:
             gate.look_again()
@@ -280,15 +280,13 @@ class ServerScheduler(Scheduler):
     def _note_rejection(self, now: float, job: Job, outcome: CallOutcome) -> None:
         """A 401 counts only once a task has raised it, because it is also a step of some ways to log in."""
         call = job.record
-        parent = job.terms.parent
         if is_request(job):
-            while parent is not None:
-                parent.job.record.rejected = call
-                parent = parent.job.terms.parent
+            for task in job.parents():
+                task.job.record.rejected = call
             is_counted = outcome.status == 402
         else:
             # A nested job's error passes through the task around it too, and must count only once.
-            is_counted = parent is None and (outcome.kind is Kind.UNAUTHORIZED or not call.rejected)
+            is_counted = job.terms.parent is None and (outcome.kind is Kind.UNAUTHORIZED or not call.rejected)
             is_counted &= outcome.kind is Kind.UNAUTHORIZED or outcome.status == 402
         if is_counted:
             rejected = call if is_request(job) else call.rejected or call

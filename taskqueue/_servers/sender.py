@@ -83,8 +83,9 @@ class Sender(Caller):
 
     def note_kept_reply(self) -> None:
         """A journal has answered the request, so it is not sent."""
-        if self.job.terms.parent is not None and not self._engine.lock.is_inherited:
-            self._engine.lock.run(self._scheduler.note_kept_reply, self.job.terms.parent)
+        self.job.note_reply(True)
+        if not self._engine.lock.is_inherited:
+            self._engine.lock.run(self._scheduler.note_kept_reply, self.job)
 
     def record(self, outcome: CallOutcome) -> bool:
         """Tell of a failure, and keep the slot. Returns whether a retry follows the `release`."""
@@ -181,7 +182,8 @@ def _inherit(engine: Engine, terms: Terms, call: RequestCall) -> bool:
     """Give a request the terms of the tasks and blocks around it. Returns whether any of them is a task."""
     is_in_task = False
     ends_at = NEVER
-    for supervisor, attempt, _ in enclosing():
+    terms.enclosing = enclosing()
+    for supervisor, attempt, _ in terms.enclosing:
         if supervisor is engine.attempts:
             job = attempt.job
             if terms.parent is None:

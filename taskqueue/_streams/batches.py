@@ -77,7 +77,8 @@ class BatchBuffer(Buffer[Item, T]):
         if self._is_ordered:
             self._in_turn.append(task)
         self._loop = loop
-        if full := self._packer.add(Member(args[0], task, entry, terms)):
+        ends_at = NEVER if terms.deadline is None else self.engine.settings.clock.now() + terms.deadline
+        if full := self._packer.add(Member(args[0], task, entry, terms, ends_at)):
             self._give(full)
 
     def _could_fit(self, cost: Cost, key_limits: KeyLimits | None) -> bool:
@@ -206,8 +207,9 @@ class BatchBuffer(Buffer[Item, T]):
     def _delay_before_retry(self, member: Member, error: BaseException) -> float:
         if self._group.stop_reason is not None or not self.engine.scheduler.lifecycle.allows_retries:
             return NEVER
-        failure = Failure(error, None, member.tries)
-        return self.engine.settings.classifier.delay_for_item(self._job_for(member), failure)
+        settings = self.engine.settings
+        delay = settings.classifier.delay_for_item(self._job_for(member), Failure(error, None, member.tries))
+        return delay if settings.clock.now() + delay < member.ends_at else NEVER
 
     def _job_for(self, member: Member) -> Job:
         """It never runs. It gives an item's terms and the function's name to what expects a job."""

@@ -18,6 +18,7 @@ class Member:
     task: Task[Any]
     entry: Entry | None
     terms: Terms
+    ends_at: float  # Its deadline.
     tries: int = 0
 
 

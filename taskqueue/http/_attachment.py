@@ -59,7 +59,8 @@ def carrier_in_task(attempts: Any, attempt: Attempt, host: str, carrier: Carrier
     engine = attempts.owner
     rules = engine.settings.classifier.rules
     if carrier is None and engine.settings.carries_all and not _LINK_LOCAL.match(host):
-        return Attachment(SimpleNamespace(_engine=engine, _options=_NO_OPTIONS), None)
+        own = Attachment(SimpleNamespace(_engine=engine, _options=_NO_OPTIONS), None)
+        return None if attempt.is_over and own.has_ended() else own
     is_ours = isinstance(carrier, Attachment) and carrier.queue._engine is engine
     missed = rules.missed_hosts
     if not is_ours and missed is not None and len(missed) < _MOST_HOSTS_NAMED:

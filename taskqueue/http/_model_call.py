@@ -84,6 +84,10 @@ class ModelCall:
     def note_break(self) -> None:
         self._tell(self._meter.note_break)
 
+    def note_rejection(self) -> None:
+        """The server has turned it down with a 4xx, for which nobody charges."""
+        self._tell(lambda now, ledger, payer: ledger.note_unpaid_call(payer))
+
     def _tell(self, note: Callable[..., None], *details: object) -> None:
         engine = self._engine
         if not (engine.lock.is_inherited or _IS_FREE.search(self.exchange.path)):

@@ -7,14 +7,13 @@ of a GET breaks off, a second loop asks for the rest. It borrows the slot, but i
 """
 
 import asyncio
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
 from .._engine.options import check_key
-from .._scheduling.job import Attempt
 from .._servers.outcome import CallOutcome
 from .._servers.sender import RequestCall, Sender
 from .._support.compat import contexts_awaiting, running_loop
@@ -96,12 +95,6 @@ class RetryLoop:
             self._idempotent = True
         return bool(self._idempotent)
 
-    def _tasks(self) -> Iterator[Attempt]:
-        parent = self._sender.job.terms.parent
-        while parent is not None:
-            yield parent
-            parent = parent.job.terms.parent
-
     async def send(self) -> Any:
         """Gives the last response, or raises the client's last error or the queue's own."""
         sender = self._sender
@@ -174,6 +167,10 @@ class RetryLoop:
         CARRIED.set([(self._host, self._exchange.library)])
         try:
             return await self._exchange.send()
+        except asyncio.CancelledError:
+            if self._model_call is not None:  # The model may go on, and be paid for.
+                self._model_call.note_break()
+            raise
         finally:
             CARRIED.set(before)  # `reset` raises if the garbage collector is closing this coroutine.
 
@@ -264,7 +261,7 @@ class RetryLoop:
         outcome.is_final = is_spent or not (never_left or self._exchange.rewind())
         if self._sender.record(outcome):
             return True
-        for task in self._tasks():
+        for task in self._sender.job.parents():
             task.job.record.has_unsafe_failure = not is_spent and (
                 outcome.is_final or not outcome.is_repeatable
             )
@@ -279,9 +276,11 @@ class RetryLoop:
         """Returns whether the request keeps its slot, as its body is still to come."""
         sender = self._sender
         success = outcome if outcome.kind is _SUCCEEDED else None
-        if sender.job.terms.parent is not None and _status_of(response) < 400:
-            for task in self._tasks():
-                task.lacks_reply = success is None  # Its caller may take an error inside a 200 for an answer.
+        status = _status_of(response)
+        if status < 400:
+            sender.job.note_reply(success is not None)  # An error inside a 200 may be taken for an answer.
+        elif status < 500 and self._model_call is not None:
+            self._model_call.note_rejection()
         if self._body is None or self._body.is_over:
             sender.release(success)
             return False
@@ -293,12 +292,9 @@ class RetryLoop:
 
     def _error_for_caller(self, error: BaseException) -> BaseException:
         call = self._call
-        if isinstance(error, GaveUp):
-            for task in self._tasks():
-                task.lacks_reply = True
-            # An SDK would sleep and try again after its client's error, so it gets its own on the way out.
-            if call is None or not call.is_known:
-                error = as_client_error(error, *self._exchange.connection_error())
+        # An SDK would sleep and try again after its client's error, so it gets its own on the way out.
+        if isinstance(error, GaveUp) and (call is None or not call.is_known):
+            error = as_client_error(error, *self._exchange.connection_error())
         if call is not None and isinstance(error, _sdk.OUR_ERRORS):
             _sdk.forbid_second_try(call, error)
         return error

@@ -122,10 +122,12 @@ def carrier_for(host: str | None, client: Any = None) -> Carrier | None:
         return carrier
     if carrier is None and _hosts:
         carrier = next((it for it in _carriers_for(host, tuple(_hosts)) if not it.has_ended()), None)
-    if get_running() is None:
+    running = get_running()
+    if running is None:
         _seen.note_ownerless(host)
         return carrier
-    for attempts, attempt, _ in enclosing():
+    # A coroutine may outlive the task that has started it, as the siblings in a failed `gather` do.
+    for attempts, attempt, _ in enclosing() or (running,):
         attempt.has_side_effects = True
         if on_request := _live_queues.get(attempts):
             carrier = on_request(attempts, attempt, host, carrier)

@@ -401,3 +401,14 @@ def test_a_batch_that_never_ran_is_not_halved():
     with pytest.raises(QueueClosed):
         for _, task in stream:
             assert isinstance(task.exception(), QueueClosed)
+
+
+def test_an_item_is_not_retried_beyond_its_deadline():
+    clock = VirtualClock()
+
+    async def main():
+        async with TaskQueue(deadline=25, retry=Retry(10, backoff=Backoff.fixed(10)), clock=clock) as queue:
+            return [task async for _, task in queue.stream_async(lambda _: [KeyError()], [1], batch=5)]
+
+    (task,) = clock.run(main())
+    assert (type(task.exception()), task.attempts, clock.now()) == (KeyError, 3, 20)

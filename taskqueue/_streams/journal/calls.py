@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import count
 
+from ..._runners.running import enclosing
 from ..._support.log import logger
 from ..._values.kept_calls import KeptReply
 from .schema import Call, Failures
@@ -80,7 +81,7 @@ class ItemCalls:
         self._rejected = rejected
 
     def find(self, request: bytes) -> KeptReply | None:
-        if not self._has_succeeded:
+        if enclosing() and not self._has_succeeded:  # Otherwise no end of its task is to come.
             self._log.callers.add(self)
         self._last_request = request
         for number in count(1):

@@ -1,0 +1,220 @@
+"""A budget holds, and an answer is paid for once, also where calls are wrapped, nested or cut off."""
+
+import asyncio
+import json
+from collections import Counter
+from contextlib import suppress
+
+import pytest
+
+from taskqueue import BudgetSpent, Journal, TaskQueue, current, http_queue
+from taskqueue.testing import VirtualClock
+
+httpx = pytest.importorskip("httpx")
+
+URL = "https://models.example/v1/chat/completions"
+TOKENS = 100  # Of each answer.
+
+
+class Model:
+    """A mock whose `seconds_for` gives the time that a prompt takes. Any other host is down."""
+
+    def __init__(self, seconds_for=lambda prompt: 1):
+        self.paid = Counter()
+        self.client = httpx.AsyncClient(transport=httpx.MockTransport(self._answer))
+        self._seconds_for = seconds_for
+
+    @property
+    def billed(self):
+        return TOKENS * self.paid.total()
+
+    async def ask(self, prompt, url=URL):
+        response = await self.client.post(url, json={"model": "small", "input": prompt})
+        return response.raise_for_status().json()["text"]
+
+    async def _answer(self, request):
+        if request.url != URL:
+            raise httpx.ConnectError("refused")
+        prompt = json.loads(request.content)["input"]
+        if isinstance(prompt, list) and "bad" in prompt:
+            return httpx.Response(400, json={"error": {"message": "too long"}})
+        self.paid[str(prompt)] += 1
+        await asyncio.sleep(self._seconds_for(prompt))
+        if prompt == "cut" and self.paid["cut"] < 3:
+            return httpx.Response(200, headers={"content-type": "text/event-stream"}, content=cut_events())
+        return httpx.Response(200, json={"text": prompt, "usage": {"total_tokens": TOKENS}})
+
+
+async def cut_events():
+    yield b'data: {"choices": [{"delta": {"content": "a"}}]}\n\n'
+    raise httpx.ReadError("reset")
+
+
+def run(job, make_queue=http_queue, **settings):
+    clock = VirtualClock()
+
+    async def main():
+        async with make_queue(clock=clock, **settings) as queue:
+            return await job(queue)
+
+    return clock.run(main())
+
+
+async def outcomes(queue, fn, items, **how):
+    found = {}
+    with suppress(BudgetSpent):
+        async for item, task in queue.stream_async(fn, items, **how):
+            found[item] = task.exception() or task.result()
+    return found
+
+
+def test_the_calls_of_a_wrapped_function_count_against_the_budget():
+    model = Model()
+
+    async def job(queue):
+        ask = queue.wrap(model.ask)
+        await outcomes(queue, lambda item: ask(item), range(200))
+        return queue.stats().spent["tokens"]
+
+    assert run(job, budget={"tokens": 1000}) == model.billed == 1000
+
+
+def test_a_call_that_a_timeout_cuts_off_counts_as_an_average_one():
+    model = Model(lambda prompt: 20 if prompt % 2 else 1)
+    run(lambda queue: outcomes(queue, model.ask, range(200)), budget={"tokens": 5000}, timeout=10)
+    assert model.billed == 5000
+
+
+def test_calls_that_outlive_their_task_are_still_carried():
+    model = Model()
+
+    async def ask_often():
+        for step in range(3):
+            await model.ask(step)
+
+    async def job(queue):
+        others = []
+        await queue.add_async(lambda: others.append(asyncio.ensure_future(ask_often())))
+        await asyncio.gather(*others)
+        return queue.stats().spent["tokens"]
+
+    assert run(job) == model.billed == 3 * TOKENS
+
+
+def test_tasks_that_add_follow_ups_before_they_pay_keep_to_the_budget():
+    model = Model()
+
+    async def job(queue):
+        async def visit(node):
+            for child in (2 * node, 2 * node + 1) if node < 200 else ():
+                queue.add_async(visit, child).add_done_callback(lambda it: it.exception())
+            await model.ask(node)
+
+        await queue.add_async(visit, 1)
+
+    run(job, concurrency=32, budget={"tokens": 1000})
+    assert 1000 <= model.billed <= 1000 + TOKENS
+
+
+@pytest.mark.parametrize("seconds", [30, 150, 600, 1800])
+def test_slow_tasks_keep_to_the_budget(seconds):
+    async def work(item):
+        await asyncio.sleep(seconds)
+        current().set_cost(usd=1)
+
+    async def job(queue):
+        await outcomes(queue, work, range(100))
+        return queue.stats().spent["usd"]
+
+    assert run(job, TaskQueue, concurrency=32, budget={"usd": 10}) == 10
+
+
+def test_the_estimate_of_a_rejected_batch_is_not_spent():
+    model = Model()
+    texts = ["bad", *map(str, range(999))]
+
+    def job(queue):
+        return outcomes(queue.options(cost={"tokens": 10}), model.ask, texts, batch=1000)
+
+    found = run(job, budget={"tokens": 15_000})
+    assert [text for text in texts if found[text] != text] == ["bad"]
+
+
+def test_a_result_is_not_stored_if_its_wrapped_call_was_refused(tmp_path):
+    model = Model()
+
+    def job(queue):
+        ask = queue.wrap(model.ask)
+
+        async def work(item):
+            with suppress(BudgetSpent):
+                return [await ask(step) for step in range(5)]
+
+        return outcomes(queue, work, ["a"], journal=tmp_path / "job.db", version=1)
+
+    assert run(job, budget={"tokens": 250}) == {"a": None}
+    assert run(job) == {"a": [0, 1, 2, 3, 4]}
+    assert model.billed == 5 * TOKENS
+
+
+def test_a_result_is_not_stored_if_another_queue_has_refused_its_request(tmp_path):
+    model = Model()
+
+    async def work(item):
+        with suppress(BudgetSpent):
+            return await model.ask(item)
+
+    async def job(api):
+        api.attach(model.client)
+        async with TaskQueue(1) as queue:
+            return await outcomes(queue, work, "abc", journal=tmp_path / "job.db", version=1)
+
+    assert run(job, budget={"tokens": TOKENS}) == {"a": "a", "b": None, "c": None}
+    assert run(job) == {"a": "a", "b": "b", "c": "c"}
+
+
+def test_a_stream_that_the_server_breaks_rejects_no_earlier_answer(tmp_path):
+    model = Model()
+
+    async def work(item):
+        await model.ask("first")
+        async with model.client.stream("POST", URL, json={"model": "small", "input": "cut"}) as response:
+            await response.aread()
+
+    run(lambda queue: outcomes(queue, work, ["a"], journal=tmp_path / "job.db", version=1), rerun=True)
+    assert model.paid == {"first": 1, "cut": 3}
+
+
+def test_a_kept_reply_of_a_backup_makes_up_for_a_primary_that_is_down(tmp_path):
+    model = Model()
+    path = tmp_path / "job.db"
+
+    async def work(item):
+        try:
+            return await model.ask(item, "https://down.example/v1/chat/completions")
+        except httpx.HTTPError:
+            return await model.ask(item)
+
+    for version in (1, 2):
+        how = {"journal": path, "version": version, "if_changed": "redo"}
+        run(lambda queue, how=how: outcomes(queue, work, range(100), **how), concurrency=4, patience=2)
+    assert (len(Journal(path)), model.paid.total()) == (100, 100)
+
+
+def test_a_call_that_outlives_its_failed_task_does_not_keep_the_journal_open(tmp_path):
+    model = Model()
+    path = tmp_path / "job.db"
+
+    async def ask_later(item):
+        await asyncio.sleep(5)
+        await model.ask(item)
+
+    async def fail_if_first(item):
+        assert item != "a"
+
+    async def work(item):
+        await asyncio.gather(fail_if_first(item), ask_later(item))
+
+    run(lambda queue: outcomes(queue, work, "ab", journal=path, version=1))
+    assert not path.with_name("job.db-wal").exists()  # SQLite removes its log when the file is closed.
+    assert len(Journal(path)) == 1
