@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from ..._support.recent import remember
 from . import outside
-from .changes import Maker, altered_between
+from .changes import Maker, altered_between, mark_of
 from .recipe import Recipe
 
 _SHARE_FOR_LOOKS = 0.02  # Of a run's time.
@@ -16,10 +17,23 @@ _QUICK_LOOK = 0.1  # Seconds.
 
 # By a journal's path: the marks of what tasks altered after their stream had closed the file.
 left_after_closing: dict[str, list[str]] = {}
+# The stages of a job may share a counter, which a later one finds as an earlier one has left it. That differs
+# from run to run. So for the mark of each such state, this has the journal whose stream has brought it about,
+# and the mark of the state before any stream.
+_origins: dict[str, tuple[str, str]] = {}
+
+
+def excuse_earlier_stages(maker: Maker, recipe: Recipe) -> None:
+    """What other streams have made of a part is no change, if this maker's own runs alter that part too."""
+    marks = (mark_of(name, recipe.parts) for name in recipe.parts)
+    maker.note_left([mark for mark in marks if mark in _origins and _origins[mark][1] in maker.left])
 
 
 class Alterations:
-    def __init__(self, fn: Any, start: Recipe, maker: Maker, write: Callable[[Maker], object]) -> None:
+    def __init__(
+        self, path: str, fn: Any, start: Recipe, maker: Maker, write: Callable[[Maker], object]
+    ) -> None:
+        self._path = path
         self._fn = fn
         self._start = start
         self._maker = maker
@@ -31,7 +45,9 @@ class Alterations:
     def look_now_and_then(self) -> None:
         """Call it only while the consumer is in the stream. After that, a change may be the user's."""
         if time.monotonic() >= self._next_look_at:
-            self._seen.update(self._look())
+            altered = self._look()
+            self._seen.update(altered)
+            self._note_origins(altered)
             self._next_look_at = time.monotonic() + self._start.seconds / _SHARE_FOR_LOOKS
 
     def note_written_files(self) -> None:
@@ -50,13 +66,23 @@ class Alterations:
         else:
             self.note_written_files()
         if altered:
+            self._note_origins(altered)
             self._maker.note_left(altered.values())
             self._write(self._maker)
 
-    def note_late_task(self, path: str) -> None:
+    def note_late_task(self) -> None:
         """A thread cannot be stopped, so a task may end after its stream."""
         if self._start.seconds < _QUICK_LOOK:
-            left_after_closing.setdefault(path, []).extend(self._look().values())
+            left_after_closing.setdefault(self._path, []).extend(self._look().values())
+
+    def _note_origins(self, altered: dict[str, str]) -> None:
+        for name, mark in altered.items():
+            at_start = mark_of(name, self._start.parts)
+            path, origin = _origins.get(at_start, (self._path, at_start))
+            remember(_origins, mark, (self._path, origin))
+            if path != self._path and origin not in self._maker.left:
+                self._maker.note_left([origin])
+                self._write(self._maker)
 
     def _is_runs_own(self, name: str) -> bool:
         return name in self._seen or name.rpartition("[")[0] in self._seen or self._start.may_assign(name)

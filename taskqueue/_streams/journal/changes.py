@@ -36,7 +36,7 @@ class Maker:
         return [
             name
             for name in differences(self.parts, recipe.parts)
-            if self.can_compare(name, recipe) and _mark(name, recipe.parts) not in left
+            if self.can_compare(name, recipe) and mark_of(name, recipe.parts) not in left
         ]
 
     def can_compare(self, name: str, recipe: Recipe) -> bool:
@@ -54,6 +54,8 @@ class Maker:
             return False
         if name.startswith(tuple(other + mark for other in self.ignored for mark in _INSIDE)):
             return False
+        if is_in_both and set(self.parts[name].split("+")) < set(recipe.parts[name].split("+")):
+            return False  # Namesakes share a part, and one more of them is read now.
         table = name.rpartition("[")[0]
         return is_in_both or (table in self.parts and table in recipe.parts and table not in recipe.read_anew)
 
@@ -64,7 +66,7 @@ class Maker:
         parts = dict(recipe.parts)
         left = set(self.left)
         for name in differences(self.parts, recipe.parts):
-            if _mark(name, recipe.parts) in left:
+            if mark_of(name, recipe.parts) in left:
                 parts.pop(name, None)
                 parts.update({name: self.parts[name]} if name in self.parts else {})
         return replace(self, number=number, parts=parts, left=self.left.copy(), ignored=self.ignored.copy())
@@ -77,7 +79,7 @@ def differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
     return [name for name in {**old, **new} if old.get(name) != new.get(name)]
 
 
-def _mark(name: str, parts: Mapping[str, str]) -> str:
+def mark_of(name: str, parts: Mapping[str, str]) -> str:
     """The name is hidden too, as a run may use the user's data for the keys of a dict."""
     return hashlib.blake2s(ascii((name, parts.get(name))).encode(), digest_size=8).hexdigest()
 
@@ -88,7 +90,7 @@ def altered_between(start: Recipe, now: Recipe) -> dict[str, str]:
     Code is left out, and so is text that the function cannot assign to, as those are the user's edits.
     """
     return {
-        name: _mark(name, now.parts)
+        name: mark_of(name, now.parts)
         for name in differences(start.parts, now.parts)
         if not name.startswith((*CODE, FILE))
         and (name not in start.texts or "[" in name or start.may_assign(name))

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 
@@ -29,6 +30,7 @@ class Classes:
     def __init__(self, home: str = "__main__", named: Iterable[type] = ()) -> None:
         self._home = home
         self._found = {self.name_of(kind): kind for kind in named}
+        self._models: dict[tuple[str, frozenset[str]], type] = {}
 
     def name_of(self, kind: type) -> str:
         module = "" if kind.__module__ in (self._home, "__main__") else kind.__module__
@@ -42,6 +44,14 @@ class Classes:
             raise UnknownClass(name.replace(":", ".").lstrip("."))
         self._found[name] = kind
         return kind
+
+    def find_model(self, name: str, fields: frozenset[str], fits: Callable[[type], bool]) -> Any:
+        """Models that a program makes as it runs often share a name, so one with these fields comes first."""
+        if (name, fields) not in self._models:
+            namesakes: Iterator[Any] = filter(fits, chain([self.find(name, fits)], self._candidates(name)))
+            matching = (kind for kind in namesakes if fields <= kind.model_fields.keys())
+            self._models[name, fields] = next(matching, None) or self.find(name, fits)
+        return self._models[name, fields]
 
     def _candidates(self, name: str) -> Iterator[type]:
         module, _, path = name.partition(":")

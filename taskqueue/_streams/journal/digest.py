@@ -24,6 +24,7 @@ from .classes import Classes, loaded, short_name
 # with that, and is free to be a quicker one.
 _MANY = 10_000
 _MANY_BYTES = 8 << 20
+_MANY_CELLS = 1_000_000
 _DEEPEST = 30
 _SECRET = re.compile(
     r"(^token|api_key|access_key|access_token|secret|password|authorization)$", re.IGNORECASE
@@ -43,6 +44,12 @@ def is_random_key(name: object, value: object) -> bool:
     if not (isinstance(name, str) and isinstance(value, str)):
         return False
     return name.lower().endswith(("_key", "_token", "-key", "-token")) and bool(_RANDOM_KEY.fullmatch(value))
+
+
+def is_mapping_of_data(value: object) -> bool:
+    """The environment is the whole process's, and a shelf is a database."""
+    is_other = value is os.environ or isinstance(value, loaded("shelve", "Shelf"))
+    return isinstance(value, Mapping) and not is_other
 
 
 def pairs_of(mapping: Any) -> list[tuple[Any, Any]]:
@@ -175,7 +182,7 @@ class Digest:
         if isinstance(value, dict | list | tuple) and len(value) > _MANY:
             with suppress(TypeError, ValueError):  # JSON cannot sort its keys, or it contains itself.
                 return self._hash_of_many(value)
-        if isinstance(value, Mapping) and value is not os.environ:
+        if is_mapping_of_data(value):
             self.is_read_anew |= not isinstance(value, dict | MappingProxyType)
             pairs = (pair for pair in pairs_of(value) if not self._is_secret(*pair))
             return "dict", sorted(ascii([self._outline(key), self._outline(it)]) for key, it in pairs)
@@ -189,6 +196,7 @@ class Digest:
         if isinstance(value, (loaded("pandas", "Series"), loaded("pandas", "Index"))):
             return len(value), self._outline_of_column(value)
         if isinstance(value, loaded("pandas", "DataFrame")):
+            self.is_read_anew |= value.size >= _MANY_CELLS
             return value.shape, self._outline([value.index, *value.items()])
         return self._outline_of_other(value)
 

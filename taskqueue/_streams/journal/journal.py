@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from ..._support import checks
 from ..._support.log import logger
 from . import outside, plain
-from .alterations import Alterations, left_after_closing
+from .alterations import Alterations, excuse_earlier_stages, left_after_closing
 from .calls import CallLog, ItemCalls
 from .changes import IfChanged, Maker, choose_maker, listed
 from .classes import Classes
@@ -110,7 +110,7 @@ class StreamJournal:
             raise
         self._call_log = CallLog(writer.write, self._queue.name, self.path, expects_calls=self._replays)
         if self._version is None:
-            self._alterations = Alterations(self._fn, recipe, store.maker, writer.write)
+            self._alterations = Alterations(self.path, self._fn, recipe, store.maker, writer.write)
         self.writer = writer
         if self._is_closed:  # Its stream was closed from another thread meanwhile.
             writer.close()
@@ -136,6 +136,8 @@ class StreamJournal:
         recipe = self._recipe
         if makers:
             makers[0].note_left(left_after_closing.get(self.path, ()))
+        for known in makers:
+            excuse_earlier_stages(known, recipe)
         maker = choose_maker(self.path, makers, recipe, self._if_changed)
         for old in makers:
             if old.is_old and old.number == maker.number:
@@ -248,7 +250,7 @@ class StreamJournal:
     def note_no_result(self, calls: ItemCalls | None, has_rejected: bool, is_thread: bool) -> None:
         """A task has ended in another way. It `has_rejected` its answers if it failed by its own doing."""
         if self._is_closed and is_thread and self._alterations is not None:
-            self._alterations.note_late_task(self.path)
+            self._alterations.note_late_task()
         if calls is not None:
             calls.note_end(has_succeeded=False, has_rejected=has_rejected)
         self._wake_closing_writer()

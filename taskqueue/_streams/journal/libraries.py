@@ -23,7 +23,11 @@ def contents_of(value: Any) -> object:
     """Data that stands for a template, a table or instructor's client. None for anything else."""
     if isinstance(value, loaded("jinja2", "Template")):  # It keeps only the code that it was compiled to.
         functions = [value.root_render_func, *value.blocks.values()]
-        return [repr(source.compiled(it.__code__)) for it in functions], dict(value.globals)
+        return (
+            [repr(source.compiled(it.__code__)) for it in functions],
+            dict(value.globals),
+            value.environment,
+        )
     if isinstance(value, loaded("jinja2", "Environment")):
         return getattr(value.loader, "mapping", None)
     if isinstance(value, loaded("instructor", "Instructor")):  # It keeps its model in a function's closure.
@@ -32,7 +36,9 @@ def contents_of(value: Any) -> object:
         )
         return closure.get("default_model"), settings_of(value), value.mode.value, value.client
     if isinstance(value, loaded("polars", "Series")):  # polars may be installed without pyarrow.
-        return value.name, str(value.dtype), value.implode().hash().item()
+        # The hash of a category goes by its number alone.
+        column = value.cast(str) if str(value.dtype).startswith("Categorical") else value
+        return value.name, str(value.dtype), column.implode().hash().item()
     if isinstance(value, loaded("polars", "DataFrame")):
         return value.get_columns()
     if isinstance(value, loaded("datasets", "Dataset")):

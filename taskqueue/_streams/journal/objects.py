@@ -124,7 +124,7 @@ def _model(
     own_name: str,
     arguments: list[Any],
 ) -> Any:
-    kind = classes.find(name, _is_model)
+    kind = classes.find_model(name, frozenset(fields), _is_model)
     model = object.__new__(_with_arguments(classes, kind, own_name, arguments) if arguments else kind)
     object.__setattr__(model, "__dict__", fields)
     object.__setattr__(model, "__pydantic_extra__", extra)

@@ -13,6 +13,7 @@ from .own_code import OwnCode
 
 MOST_BYTES = 1024 * 1024
 _DATABASE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
+_SQLITE = b"SQLite format 3\0"
 _DATABASE_LOGS = ("-wal", "-journal")
 
 Stamp = tuple[int, int]  # A file's size, and when it was last written.
@@ -34,6 +35,8 @@ def content_of(path: str | Path) -> str | None:
     digest = hashlib.sha256()
     try:
         with open(path, "rb") as file:
+            if file.peek().startswith(_SQLITE):  # Such as a journal, which every run writes.
+                return None
             while piece := file.read(MOST_BYTES):
                 digest.update(piece)
     except OSError:

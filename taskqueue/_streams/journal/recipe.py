@@ -9,7 +9,7 @@ import re
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial, partialmethod
@@ -20,7 +20,16 @@ from typing import Any
 
 from . import declarations, libraries, outside, plain, source
 from .classes import Classes, loaded, short_name
-from .digest import Digest, attributes_of, fields_of, is_random_key, is_secret, name_of_callable, pairs_of
+from .digest import (
+    Digest,
+    attributes_of,
+    fields_of,
+    is_mapping_of_data,
+    is_random_key,
+    is_secret,
+    name_of_callable,
+    pairs_of,
+)
 from .own_code import OwnCode
 
 NAME = "its name"
@@ -130,11 +139,12 @@ class Recipe:
             self.texts.add(name)
         if isinstance(value, str | PurePath):
             self._paths[f"{FILE}in {name}"] = str(value)
+        if isinstance(value, loaded("pandas", "Series")) and " column " not in name:
+            self._put(f"{name}.index", value.index)
         known = self.parts.get(name, digest)  # Two modules may use one name.
         self.parts[name] = "+".join(sorted({*known.split("+"), digest}))
-        self._paths |= {
-            f"{FILE}{number} in {name}": it for number, it in enumerate(libraries.paths_in(value))
-        }
+        paths = libraries.paths_in(value) or _texts_in(value)
+        self._paths |= {f"{FILE}{number} in {name}": it for number, it in enumerate(paths)}
 
     # Code. `name` is that of the callable, or of its `owner` if it is a method.
 
@@ -199,7 +209,8 @@ class Recipe:
                 if [first, *attributes][: bound.count(".") + 1] == bound.split("."):
                     self._later(self._add_import, fn, module, member, attributes[bound.count(".") :])
         self._assigned |= source.operands_of(fn.__code__, "STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
-        literals = [it for it in source.operands_of(fn.__code__, "LOAD_CONST") if type(it) is str]
+        constants = source.operands_of(fn.__code__, "LOAD_CONST")
+        literals = [text for it in constants for text in ([it] if type(it) is str else _texts_in(it))]
         self._paths |= {f"{FILE}{text!r}": text for text in literals}
         if any("environ" in chain or "getenv" in chain for chain in reading.chains):
             for text in filter(os.environ.__contains__, filter(str.isidentifier, literals)):
@@ -318,8 +329,9 @@ class Recipe:
     def _add_files(self) -> None:
         """A name counts from the working folder, the program's own, or any that the function names."""
         texts = {name: text for name, text in self._paths.items() if 0 < len(text) < _LONGEST_PATH}
-        named = (text for text in texts.values() if os.path.isdir(text) and text.strip("/."))
-        folders = [Path(), self._folder, *map(Path, sorted(named))]
+        bases = [Path(), self._folder]
+        named = (base / text for base in bases for text in sorted(texts.values()) if text.strip("/."))
+        folders = [*bases, *filter(os.path.isdir, named)]
         for name, text in texts.items():
             self._add_file(name, text, folders)
 
@@ -335,12 +347,18 @@ class Recipe:
                 return
 
 
+def _texts_in(value: object) -> list[str]:
+    """The texts and paths in a short list, each of which may name a file."""
+    members = value if isinstance(value, list | tuple) and len(value) <= _MOST_ENTRIES else ()
+    return [str(it) for it in members if isinstance(it, str | PurePath)]
+
+
 def _last_word(name: str) -> str:
     return re.split(r"[.\[ ]", name)[-1].strip("']")
 
 
 def _is_library_mapping(value: object) -> bool:
-    return isinstance(value, Mapping) and not isinstance(value, dict | MappingProxyType)
+    return is_mapping_of_data(value) and not isinstance(value, dict | MappingProxyType)
 
 
 def _innermost(fn: Any) -> Any:

@@ -40,7 +40,11 @@ class Reading:
 
 def read(function: Any) -> Reading:
     code = function.__code__
-    return _read(code, "".join(linecache.getlines(code.co_filename, function.__globals__)))
+    for _ in range(2):
+        if reading := _read(code, "".join(linecache.getlines(code.co_filename, function.__globals__))):
+            return reading
+        linecache.checkcache(code.co_filename)  # Its module may have been edited and reloaded.
+    return Reading(repr(compiled(code)), set(_compiled_chains(code)))
 
 
 @lru_cache(maxsize=1024)
@@ -51,11 +55,11 @@ def operands_of(code: CodeType, *endings: str) -> frozenset[Any]:
 
 
 @lru_cache(maxsize=1024)
-def _read(code: CodeType, text: str) -> Reading:
+def _read(code: CodeType, text: str) -> Reading | None:
     with suppress(SyntaxError, ValueError, RecursionError):
         if node := _source_of(code, text):
             return _read_source(node, code)
-    return Reading(repr(compiled(code)), set(_compiled_chains(code)))
+    return None
 
 
 def _read_source(node: Any, code: CodeType) -> Reading:

@@ -1,0 +1,137 @@
+"""Whole scripts that are run twice, each time in a new process, with or without an edit in between."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.scripts import ROOT
+
+START = f"""
+import sys
+sys.path.insert(0, {str(ROOT)!r})
+from pathlib import Path
+from taskqueue import TaskQueue
+
+def go(fn, items="ab", journal="job.db", **how):
+    with TaskQueue(2) as queue:
+        tasks = [task for _, task in queue.stream(fn, items, journal=journal, ordered=True, **how)]
+    print(sum(task.reused for task in tasks), "reused")
+    return [task.result() for task in tasks]
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Gives the last line of what a script prints or raises. It runs in another folder than its own."""
+    (tmp_path / "elsewhere").mkdir()
+
+    def run(text):
+        (tmp_path / "job.py").write_text(START + text)
+        command = [sys.executable, "-B", tmp_path / "job.py"]
+        ended = subprocess.run(command, cwd=tmp_path / "elsewhere", capture_output=True, text=True)
+        return (ended.stdout + ended.stderr).splitlines()[-1]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "paths",
+    [
+        '[Path(__file__).parent / "prompts" / "rules.txt"]',
+        '[HERE / "prompts" / name for name in ("intro.txt", "rules.txt")]',
+        '[HERE / "prompts" / name for name in NAMES]',
+    ],
+)
+def test_an_edit_of_a_file_in_a_named_folder_is_a_change(run, tmp_path, paths):
+    script = f"""
+HERE = Path(__file__).parent
+NAMES = ["intro.txt", "rules.txt"]
+go(lambda item: [path.read_text() for path in {paths}])
+"""
+    (tmp_path / "prompts").mkdir()
+    for name in ("intro.txt", "rules.txt"):
+        (tmp_path / "prompts" / name).write_text("Be brief.")
+    assert (run(script), run(script)) == ("0 reused", "2 reused")
+    (tmp_path / "prompts" / "rules.txt").write_text("Be kind.")
+    assert "this changed: the file" in run(script)
+
+
+@pytest.mark.parametrize(
+    ("library", "data"),
+    [
+        ("pandas", 'pandas.Series([1, 2], index=["good", "bad"])'),
+        ("polars", 'polars.Series(["good", "bad"], dtype=polars.Categorical)'),
+        ("jinja2", 'jinja2.Environment(loader=jinja2.DictLoader({"a": "good"})).from_string("{{ a }}")'),
+    ],
+)
+def test_an_edit_of_the_labels_in_a_librarys_object_is_a_change(run, library, data):
+    pytest.importorskip(library)
+    script = f"import {library}\nDATA = {data}\ngo(lambda item: DATA is None)"
+    assert (run(script), run(script)) == ("0 reused", "2 reused")
+    assert "this changed: DATA" in run(script.replace("good", "fine"))
+
+
+def test_stages_may_share_a_counter(run):
+    script = """
+USAGE = {"calls": 0}
+
+def ask(text):
+    USAGE["calls"] += 1
+    return text.upper()
+
+go(lambda text: ask("translate " + text), go(ask, journal="first.db"))
+"""
+    assert (run(script), run(script)) == ("0 reused", "2 reused")
+    assert "this changed: USAGE['calls']" in run(script.replace('"calls": 0', '"calls": 7'))
+
+
+def test_what_an_earlier_stage_has_made_for_a_later_one_is_compared(run):
+    script = """
+SIZES = {}
+go(lambda text: SIZES.update({text: 1}), journal=None)
+go(lambda text: SIZES[text])
+"""
+    assert run(script) == "0 reused"
+    assert "this changed: SIZES" in run(script.replace("text: 1", "text: 2"))
+
+
+def test_a_function_may_name_its_own_journal(run):
+    script = """
+PATH = "job.journal"
+go(lambda item: (PATH, 1), journal=PATH, if_changed="redo")
+"""
+    edited = script.replace(", 1)", ", 2)")
+    assert [run(script), run(edited), run(edited)] == ["0 reused", "0 reused", "2 reused"]
+
+
+def test_what_is_put_on_a_shelf_between_two_runs_is_no_change(run):
+    script = """
+import shelve
+with shelve.open("cache") as CACHE:
+    CACHE[f"entry{len(CACHE)}"] = 1
+    go(lambda item: CACHE is None)
+"""
+    assert (run(script), run(script)) == ("0 reused", "2 reused")
+
+
+def test_a_comment_in_a_module_that_is_reloaded_is_no_change(run, tmp_path):
+    (tmp_path / "steps.py").write_text("def shout(text):\n    return text.upper()\n")
+    script = """
+import importlib, steps
+go(steps.shout)
+path = Path(steps.__file__)
+path.write_text("# A comment.\\n\\n" + path.read_text())
+go(importlib.reload(steps).shout)
+"""
+    assert run(script) == "2 reused"
+
+
+def test_models_that_share_a_name_come_back_as_their_own_class(run):
+    pytest.importorskip("pydantic")
+    script = """
+from pydantic import create_model
+MODELS = {name: create_model("Answer", **{name: (int, ...)}) for name in ("price", "count")}
+print([it.model_dump() for it in go(lambda name: MODELS[name](**{name: 3}), list(MODELS))])
+"""
+    assert run(script) == run(script) == "[{'price': 3}, {'count': 3}]"
