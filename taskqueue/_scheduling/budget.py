@@ -116,6 +116,7 @@ class Budget(Ledger):
         self.for_requests = (_Check(self._call_ready_at),)
         self._allowances = {unit: _Allowance(unit, limit) for unit, limit in limits.items()}
         self._running: dict[Attempt, _Task] = {}
+        self._requests: set[Attempt] = set()  # Those in flight.
         self._held_since = NEVER  # Since when a task has waited, and no other job has begun or ended.
         self._why_spent: str | None = None
         self._why_unknown: str | None = None
@@ -131,9 +132,10 @@ class Budget(Ledger):
         if demand.parent is not None:
             return self._call_ready_at(demand, now)
         others = self._running.values()
-        requests = self.gate.request_gate
-        has_requests = requests is not None and requests.running + requests.waiting > 0
-        self._held_since = now if requests and requests.running else min(self._held_since, now)
+        # A response that has been handed over does not count, as its reader may be waiting for this task.
+        has_requests = any(not request.has_succeeded for request in self._requests)
+        self._held_since = now if has_requests else min(self._held_since, now)
+        has_requests |= bool(self.gate.request_gate and self.gate.request_gate.waiting)
         stuck_at = self._held_since + _STUCK * len(others)
         is_awaited = demand.is_follow_up and not has_requests and all(task.has_follow_ups for task in others)
         spent = self.spent()
@@ -149,14 +151,14 @@ class Budget(Ledger):
             raise refusal
         return now if has_room else stuck_at
 
-    def _call_ready_at(self, demand: Demand, now: float) -> float:
+    def _call_ready_at(self, demand: Any, now: float) -> float:
         """For a request or a nested call. It never waits, as it could be waiting for its own task."""
         if (task := self._task_around(demand.parent)) is not None:
             self._check_known(task)
         if self._why_unknown is not None:
             raise GaveUp(self._why_unknown)
         spent = self.spent()
-        share = _MOST_OVER if self._running else 1
+        share = _MOST_OVER if self._running or demand.is_follow_up else 1
         for allowance in self._allowances.values():
             if spent.get(allowance.unit, 0) * _ROUNDING >= allowance.limit * share:
                 self._note_spent(allowance)
@@ -182,8 +184,9 @@ class Budget(Ledger):
     def open(self, attempt: Attempt) -> None:
         job = attempt.job
         self._held_since = NEVER
-        is_task = job.gates[-1] is self.gate  # Otherwise it is a request.
-        if is_task and job.terms.parent is None:
+        if job.gates[-1] is not self.gate:
+            self._requests.add(attempt)
+        elif job.terms.parent is None:
             self._running[attempt] = _Task(job.terms.cost)
             for allowance in self._allowances.values():
                 allowance.count_running(job.terms.cost, 1)
@@ -192,6 +195,7 @@ class Budget(Ledger):
 
     def close(self, attempt: Attempt) -> None:
         self._held_since = NEVER
+        self._requests.discard(attempt)
         task = self._running.pop(attempt, None)
         if task is None:
             self.gate.look_again()  # It was a call, whose task may now be waiting for a follow-up.

@@ -1,6 +1,6 @@
 """The queue's side of a task or a `slot()` block. A `Job` waits, and each of its starts is an `Attempt`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import Context
 from typing import Any, Protocol
 
@@ -127,7 +127,7 @@ class Job:
     def note_reply(self, has_reply: bool) -> None:
         """Tell all that it runs in, of any queue, whether it has got what it was for."""
         for _, attempt, _ in self.terms.enclosing:
-            attempt.lacks_reply = not has_reply
+            attempt.unanswered = None if has_reply else (self.terms.key,)
 
     def outermost(self) -> "Job":
         """The job that a nested one is part of, or else itself."""
@@ -154,7 +154,9 @@ class Attempt:
     is_call = True  # It has made no call of its own, and so counts as one.
     has_succeeded = False
     has_side_effects = False  # It was seen to act on the outside world.
-    lacks_reply = False  # The queue gave up on a call of it, and it has made no successful one since.
+    # The key of a call of it that the queue has given up on, unless a later call has made up for that.
+    unanswered: tuple[Hashable] | None = None
+    lacks_budget = False  # A budget has refused a call of it. Nothing makes up for that.
     has_sent = False  # A request of it has started, or one of a job that is nested in it.
     retry_in: float | None = None  # If it has failed and is retried: how many seconds after its release.
     keeps_place = False  # Its retry returns to its old place in line, and not to the back.
@@ -175,3 +177,8 @@ class Attempt:
         self.unfinished: Sequence[Permit] = ()  # Those whose limiters have yet to hear the outcome.
         self.awaits_entry = False  # Its limiters have yet to hear that its work has begun.
         self.spacing = 0.0  # The most seconds that any of its permits took from an even schedule.
+
+    @property
+    def lacks_reply(self) -> bool:
+        """If so, what it returns may be a stopgap, and what it raises is not its own doing."""
+        return self.lacks_budget or self.unanswered is not None

@@ -51,8 +51,10 @@ class Ledger:
         self.note_unpaid_call(attempt)
 
     def note_unpaid_call(self, attempt: Attempt | None) -> None:
-        """A call of it has cost nothing. That too replaces its estimate."""
-        self.add_usage(attempt, {unit: 0 for unit in bill_of(attempt).counted if unit in STATED_BY_MODELS})
+        """A call of it has cost nothing. So its estimate does not count, unless another call is paid for."""
+        bill = bill_of(attempt)
+        if not bill.has_paid_call:
+            self._count(attempt, dict.fromkeys(_still_estimated(bill), 0))
 
     def note_call_inside(self, attempt: Attempt) -> None:
         self._no_calls += attempt.is_call
@@ -74,6 +76,8 @@ class Ledger:
             earlier = bill.counted[unit] if unit in bill.stated else 0
             bill.stated.add(unit)
             self._count(attempt, {unit: earlier + usage[unit]})
+        bill.has_paid_call = True
+        self._count(attempt, {unit: bill.cost[unit] for unit in _still_estimated(bill)})
 
     def note_unstated(self, attempt: Attempt | None, usage: Mapping[str, float], model: str) -> None:
         """A good reply of a model has stated no more than this. Only a budget cares what is missing."""
@@ -91,6 +95,11 @@ class Ledger:
 
     def _add(self, attempt: Attempt | None, unit: str, change: float) -> None:
         self._totals[unit] = self._totals.get(unit, 0) + change
+
+
+def _still_estimated(bill: Bill) -> set[str | None]:
+    """The units of its `cost` that a reply could have replaced, and that nothing has."""
+    return (bill.cost.keys() & STATED_BY_MODELS) - bill.stated - bill.corrected
 
 
 def bill_of(attempt: Attempt | None) -> Bill:

@@ -417,6 +417,8 @@ class Scheduler:
         """A gate has said that it is not worth waiting for."""
         if self.ledger.refusal() is not None:
             self.reporter.warn_once("budget", str(error))
+            for _, attempt, _ in job.terms.enclosing:
+                attempt.lacks_budget = True
         error.args = (f"{job.name()} was not sent{' again' if job.attempt else ''}: {error}",)
         job.note_reply(False)
         self.fail(now, job, error, is_logged=True)

@@ -77,6 +77,7 @@ class Bill:
         self.counted: dict[str, float] = {}
         self.stated: set[str] = set()
         self.corrected: set[str | None] = set()
+        self.has_paid_call = False
 
 
 class Terms:
@@ -96,7 +97,7 @@ class Terms:
     deadline: float | None = None
     is_block = False  # The job has no function. Its caller runs code of its own, as in a `slot()`.
     is_fired = False  # It was added by `fire`, so nobody will read its result.
-    is_follow_up = False  # A running task has added it. This is noted only under a budget.
+    is_follow_up = False  # A task has added it, and does not enclose it. Only a budget goes by this.
     group: Group | None = None
     seniority = 0  # The number of a job whose place in line it takes, such as the outermost one around it.
     idempotent: bool | None = None  # These two are only passed on, to the rules that judge failures.

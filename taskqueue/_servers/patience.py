@@ -151,7 +151,10 @@ def _is_to_blame(
     is_server_well = breaker.hold is None or breaker.is_one_call
     has_spent_retries = suspicion.failures > call.most_retries
     has_had_patience = call.began_at >= suspicion.since + patience.long
-    if suspicion.faults and is_server_well and has_had_patience and has_spent_retries:
+    # Long waits leave time for few tries. Those will do, unless other calls have got through after a refusal.
+    is_no_limit = call.is_on_its_own and breaker.served_after_refusal_at < suspicion.since
+    has_tried_enough = has_spent_retries or (outcome.wait and is_no_limit)
+    if suspicion.faults and is_server_well and has_had_patience and has_tried_enough:
         return True
 
     if outcome.kind is Kind.REFUSED:

@@ -83,7 +83,10 @@ class Sender(Caller):
 
     def note_kept_reply(self) -> None:
         """A journal has answered the request, so it is not sent."""
-        self.job.note_reply(True)
+        terms = self.job.terms
+        # A kept reply of a backup makes up for a server that is down, but one of that very server does not.
+        if all(attempt.unanswered != (terms.key,) for _, attempt, _ in terms.enclosing):
+            self.job.note_reply(True)
         if not self._engine.lock.is_inherited:
             self._engine.lock.run(self._scheduler.note_kept_reply, self.job)
 
@@ -139,6 +142,8 @@ class Sender(Caller):
         if not attempt.is_over:
             call.backend.open_replies.add(call)
             self._scheduler.admission.reopen(self.job)
+            if self._scheduler.gate.budget:  # Its reader may go on to wait for a task.
+                self._scheduler.gate.look_again()
 
     def _release(self, now: float, attempt: Attempt, result: CallOutcome | Kind | None) -> object:
         call = self.job.record
@@ -183,6 +188,7 @@ def _inherit(engine: Engine, terms: Terms, call: RequestCall) -> bool:
     is_in_task = False
     ends_at = NEVER
     terms.enclosing = enclosing()
+    terms.is_follow_up = not terms.enclosing  # It has outlived its task.
     for supervisor, attempt, _ in terms.enclosing:
         if supervisor is engine.attempts:
             job = attempt.job

@@ -90,10 +90,8 @@ def is_good_answer(media_type: str, body: bytes, has_ended: bool) -> bool:
         return is_whole and not (may_be_failed and any(map(_is_failed, documents_in(media_type, body))))
     documents = documents_in(media_type, body)
     # Some gateways send no final event after the one that says why the model stopped.
-    is_whole = any(
-        _is_final(it) or (has_ended and _reasons_in(it, "choices", "finish_reason")) for it in documents
-    )
-    return is_whole and not any(map(_is_failed, documents))
+    is_whole = any(_is_final(it) or (has_ended and _of_choices(it, "finish_reason")) for it in documents)
+    return (is_whole or _have_all_candidates_ended(documents)) and not any(map(_is_failed, documents))
 
 
 def begins_with_error(media_type: str, body: bytes) -> bool:
@@ -104,26 +102,27 @@ def begins_with_error(media_type: str, body: bytes) -> bool:
 
 def _is_final(event: dict[str, Any]) -> bool:
     is_named_so = (event.get("type") or event.get("event_type")) in _FINAL_TYPES
-    return (
-        is_named_so
-        or any(map(event.get, _FINAL_FIELDS))
-        or bool(_reasons_in(event, "candidates", "finishReason"))
-    )
+    return is_named_so or any(map(event.get, _FINAL_FIELDS))
+
+
+def _have_all_candidates_ended(documents: list[dict[str, Any]]) -> bool:
+    """Google sends no final event, and may stream several answers side by side."""
+    candidates = [it for document in documents for it in _choices_in(document, "candidates")]
+    ended = {str(it.get("index", 0)) for it in candidates if it.get("finishReason")}
+    return bool(ended) and all(str(it.get("index", 0)) in ended for it in candidates)
 
 
 def _is_failed(document: dict[str, Any]) -> bool:
     if document.get("error") or document.get("errors") or document.get("type") in _FAILED_TYPES:
         return True
-    has_failed_choice = _reasons_in(document, "choices", "error") or "error" in _reasons_in(
-        document, "choices", "finish_reason"
-    )
+    has_failed_choice = _of_choices(document, "error") or "error" in _of_choices(document, "finish_reason")
     return bool(has_failed_choice) or document.get("status") == "failed"
 
 
-def _reasons_in(document: dict[str, Any], choices: str, field: str) -> list[object]:
-    found = document.get(choices)
-    return (
-        [it[field] for it in found if isinstance(it, dict) and it.get(field)]
-        if isinstance(found, list)
-        else []
-    )
+def _of_choices(document: dict[str, Any], field: str) -> list[object]:
+    return [it[field] for it in _choices_in(document, "choices") if it.get(field)]
+
+
+def _choices_in(document: dict[str, Any], name: str) -> list[dict[str, Any]]:
+    found = document.get(name)
+    return [it for it in found if isinstance(it, dict)] if isinstance(found, list) else []

@@ -35,11 +35,13 @@ class Body:
     ahead: The pieces that were read ahead, and that the caller has yet to get.
     error: What broke the body off. The caller gets it after those pieces.
     is_over: The connection has been let go.
+    is_whole: The source has come to its end, and was not closed before that.
     on_end: Called once, with `error`, when the body has ended, or is closed or dropped.
     """
 
     error: Exception | None = None
     is_over = False
+    is_whole = False
     on_end: Callable[[Exception | None], None] | None = None
 
     def __init__(self, source: Source, listener: BodyListener | None = None) -> None:
@@ -83,7 +85,8 @@ class Body:
             if self._listener is not None:
                 self._listener.hear(piece)
         else:
-            self._tell_listener_of_end(has_ended=self.error is None)
+            self.is_whole = self.error is None and not self.is_over
+            self._tell_listener_of_end(has_ended=self.is_whole)
             await self.close()
 
     async def close(self) -> None:

@@ -35,6 +35,7 @@ _MEANINGS = {
     "socket.gaierror": _NOT_CONNECTED,
     "ssl.SSLError": BROKEN,  # Unless `_is_bad_tls`.
     "http.IncompleteRead": BROKEN,
+    "httplib2.ServerNotFoundError": _NOT_CONNECTED,
     "urllib.ContentTooShortError": BROKEN,
     "urllib3.ConnectTimeoutError": _NOT_CONNECTED,  # Also the base of NewConnectionError.
     "urllib3.EmptyPoolError": _CLIENT_BUSY,

@@ -50,7 +50,10 @@ class ModelCall:
     ) -> None:
         self.exchange = exchange
         self._engine = engine
-        self._meter: _usage.Meter = engine.settings.classifier.rules.meter  # type: ignore[attr-defined]
+        rules: Any = engine.settings.classifier.rules
+        self._meter: _usage.Meter = rules.meter
+        self._answer: KeptReply | None = None  # One that waits for its verdict.
+        self._may_keep = rules.own_rule is None  # The user's `throttled` may call any reply a refusal.
         self._payer = _payer_around(parent)
         self._host = host
         self._model = model and unquote(model)
@@ -74,12 +77,21 @@ class ModelCall:
         """The server has given a 200 to its end. It `is_good` if that is a whole answer with no error."""
         if is_good and self._kept is not None:
             kept_headers = {name: value for name, value in headers.items() if _is_kept(name)}
-            self._kept.keep(self._digest, KeptReply(kept_headers, body))
+            self._answer = KeptReply(kept_headers, body)
+            if self._may_keep:
+                self.note_verdict(is_success=True)
         tokens = _usage.tokens_in(headers, body)
         if tokens is not None or is_good:
             usage = _usage.usage_of(tokens, self._model, self._host, self.exchange.path) if tokens else {}
             name = f"the model '{printable(self._model)}'" if self._model else "a model"
             self._tell(self._meter.note_reply, usage, name)
+
+    def note_verdict(self, is_success: bool) -> None:
+        """The reply has been judged. That may be before or after its body has ended."""
+        if is_success and self._kept is not None and self._answer is not None:
+            self._kept.keep(self._digest, self._answer)
+        self._answer = None
+        self._may_keep |= is_success
 
     def note_break(self) -> None:
         self._tell(self._meter.note_break)

@@ -18,8 +18,8 @@ _OF_A_MODEL = re.compile(
     re.IGNORECASE,
 )
 # With any of these in a call, the server keeps something or acts on the world.
-_SIDE_EFFECTS = ("background", "conversation", "conversation_id", "mcp_servers")
-_MAY_HAVE_SIDE_EFFECTS = re.compile(rb'"(?:background|conversation|mcp_servers|tools)')
+_SIDE_EFFECTS = ("background", "container", "conversation", "conversation_id", "mcp_servers")
+_MAY_HAVE_SIDE_EFFECTS = re.compile(rb'"(?:background|container|conversation|mcp_servers|tools)')
 _TOOLS_THAT_THE_CALLER_RUNS = ("function", "custom")
 
 

@@ -122,6 +122,8 @@ class RetryLoop:
                     if not self._record_failure(self._read_error(error), error):
                         raise
                 else:
+                    if self._model_call is not None:
+                        self._model_call.note_verdict(outcome.kind is _SUCCEEDED)
                     if outcome.kind is _SUCCEEDED or not self._record_failure(outcome, response):
                         break
                 if self._body is not None:
@@ -248,7 +250,7 @@ class RetryLoop:
 
     def _record_failure(self, outcome: CallOutcome, result: Any) -> bool:
         """Returns whether the request is sent again. `result` is what the caller gets if not."""
-        never_left = outcome.never_left
+        never_left = outcome.never_left and not self._exchange.has_spent_generator()
         has_no_reply = outcome.error is not None and outcome.status is None
         may_be_paid_for = (has_no_reply or outcome.kind is Kind.TIMED_OUT) and not never_left
         self._paid_sends -= may_be_paid_for

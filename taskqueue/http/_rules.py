@@ -34,6 +34,8 @@ from ._usage import Meter
 _RAW_TELLTALE = TELLTALE.encode()
 _SUCCEEDED = Kind.SUCCEEDED
 _DATA_TYPES = frozenset({str, bytes, int, float, bool, type(None), dict, list, tuple})
+# Some errors of these clients do not say which request they are about, so that may be the latest one.
+_NAME_NO_HOST = ("urllib.", "urllib3.", "requests.", "aiohttp.", "http.", "httplib2.")
 _TASKS_TO_WARN = 10  # If so many end and nothing that is attached has had a request, it is probably misspelt.
 
 
@@ -102,9 +104,8 @@ class HttpRules(Rules):
         elif attempt.has_side_effects:
             outcome.is_repeatable = False
         else:
-            # Some errors name no host. Unless gRPC has raised it, any request may have caused such a one.
-            is_grpc = any(name.startswith(("grpc.", "google.")) for name in lineage(result))
-            host = outcome.host or (None if is_grpc else _seen.latest)
+            may_lack_host = any(name.startswith(_NAME_NO_HOST) for name in lineage(result))
+            host = outcome.host or (_seen.latest if may_lack_host else None)
             outcome.is_repeatable &= rerun is None and not self._may_have_sent(attempt, host)
         if notes.inputs:
             notes.last = outcome

@@ -131,6 +131,8 @@ def carrier_for(host: str | None, client: Any = None) -> Carrier | None:
         attempt.has_side_effects = True
         if on_request := _live_queues.get(attempts):
             carrier = on_request(attempts, attempt, host, carrier)
+        if carrier is None:  # It may go to a backup, and no queue will learn how it went.
+            attempt.unanswered = None
     return carrier
 
 

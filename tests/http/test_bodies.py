@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from taskqueue import TaskFailed
+from taskqueue import TaskFailed, http_queue
 
 from .clients import urlopen
 from .fakes import Response
@@ -183,3 +183,38 @@ def test_a_log_file_does_not_bar_a_retry(queue, path):
     with path.open("w") as log:
         assert queue.add(send, log).result().status_code == 200
     assert path.read_text() == "sending\n" * 2
+
+
+def test_a_generator_whose_own_source_refuses_it_is_not_sent_again_empty(server, queue):
+    endpoint = server.script(200)
+
+    def rows():
+        yield PAYLOAD
+        raise ConnectionRefusedError
+
+    assert isinstance(queue.add(urlopen, endpoint.url, rows(), 5).exception(), OSError)
+    assert queue.stats().requests.started == 1
+
+
+def test_an_upload_that_is_refused_before_its_100_continue_sends_its_body_the_next_time():
+    aiohttp = pytest.importorskip("aiohttp")
+    refusals = [b"HTTP/1.1 429 Busy\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"]
+    bodies = []
+
+    async def serve(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        if refusals:
+            writer.write(refusals.pop())
+        else:
+            writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            bodies.append(await reader.readexactly(len(PAYLOAD)))
+            writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+        writer.close()
+
+    async def main():
+        async with await asyncio.start_server(serve, "127.0.0.1", 0) as site, http_queue(retry=1) as queue:
+            url = f"http://127.0.0.1:{site.sockets[0].getsockname()[1]}"
+            async with queue.attach(aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(10))) as session:
+                return (await session.put(url, data=PAYLOAD, expect100=True)).status
+
+    assert (asyncio.run(main()), bodies) == (200, [PAYLOAD])

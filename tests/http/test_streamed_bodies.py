@@ -47,3 +47,27 @@ def test_the_first_line_of_streamed_json_does_not_wait_for_the_others(path, payl
             return await anext(response.aiter_lines()), now()
 
     assert run_attached(job, answer, latency=1)[0] == ('{"text": "hello"}', 1)
+
+
+def test_a_response_that_is_closed_halfway_does_not_seem_to_have_ended():
+    async def job(queue, client):
+        async with client.stream("GET", "/file") as response:
+            reader = response.aiter_bytes()
+            await anext(reader)
+        with pytest.raises(httpx.ReadError):
+            await anext(reader)
+
+    run_attached(job, lambda at, request: httpx.Response(200, content=pieces(b"1234", b"5678")))
+
+
+def test_a_hook_can_turn_a_download_down_before_its_body_is_read():
+    async def turn_down(response):
+        raise LookupError("this is no page")
+
+    async def job(queue, client):
+        client.event_hooks["response"].append(turn_down)
+        with pytest.raises(LookupError):
+            await client.get("/film")
+        return now()
+
+    assert run_attached(job, lambda *_: httpx.Response(200, content=pieces(b"1234")), latency=1)[0] == 1

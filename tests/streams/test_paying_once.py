@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from taskqueue import BudgetSpent, Journal, TaskQueue, current, http_queue
+from taskqueue import BudgetSpent, GaveUp, Journal, TaskQueue, current, http_queue
 from taskqueue.testing import VirtualClock
 
 httpx = pytest.importorskip("httpx")
@@ -21,6 +21,7 @@ class Model:
 
     def __init__(self, seconds_for=lambda prompt: 1):
         self.paid = Counter()
+        self.is_down = False
         self.client = httpx.AsyncClient(transport=httpx.MockTransport(self._answer))
         self._seconds_for = seconds_for
 
@@ -33,7 +34,7 @@ class Model:
         return response.raise_for_status().json()["text"]
 
     async def _answer(self, request):
-        if request.url != URL:
+        if self.is_down or request.url != URL:
             raise httpx.ConnectError("refused")
         prompt = json.loads(request.content)["input"]
         if isinstance(prompt, list) and "bad" in prompt:
@@ -218,3 +219,131 @@ def test_a_call_that_outlives_its_failed_task_does_not_keep_the_journal_open(tmp
     run(lambda queue: outcomes(queue, work, "ab", journal=path, version=1))
     assert not path.with_name("job.db-wal").exists()  # SQLite removes its log when the file is closed.
     assert len(Journal(path)) == 1
+
+
+def test_a_task_may_wait_for_a_follow_up_while_its_response_is_open():
+    async def lines():
+        yield b"one\n"
+
+    client = httpx.AsyncClient(transport=httpx.MockTransport(lambda _: httpx.Response(200, content=lines())))
+
+    async def job(queue):
+        async def work():
+            async with client.stream("GET", "https://list.example"):
+                return await queue.add_async(asyncio.get_running_loop().time)
+
+        return await queue.add_async(work)
+
+    assert run(job, budget={"calls": 100}) < 1
+
+
+def test_a_rejected_call_leaves_the_estimate_of_a_task_whose_next_call_is_paid_for():
+    model = Model()
+
+    async def work(item):
+        with suppress(httpx.HTTPStatusError):
+            await model.ask(["bad"])
+        await model.ask(item)
+
+    run(lambda queue: outcomes(queue.options(cost={"usd": 1}), work, range(100)), budget={"usd": 10})
+    assert model.paid.total() == 10
+
+
+def test_a_call_that_was_in_flight_does_not_make_up_for_one_that_the_budget_refused(tmp_path):
+    model = Model(lambda prompt: 30 if prompt == "slow" else 1)
+
+    async def chain():
+        with suppress(BudgetSpent):
+            return [await model.ask(step) for step in range(5)]
+
+    def job(queue):
+        def work(item):
+            return asyncio.gather(chain(), model.ask("slow"))
+
+        return outcomes(queue, work, ["a"], journal=tmp_path / "job.db", version=1)
+
+    assert run(job, budget={"tokens": 250}) == {"a": [None, "slow"]}
+    assert run(job) == {"a": [[0, 1, 2, 3, 4], "slow"]}
+
+
+def test_a_kept_reply_does_not_make_up_for_an_outage_of_its_own_server(tmp_path):
+    model = Model()
+
+    def job_with(prompt):
+        async def work(item):
+            with suppress(httpx.HTTPError):
+                await model.ask(prompt)
+            return await model.ask("last")
+
+        how = {"journal": tmp_path / "job.db", "version": prompt, "if_changed": "redo"}
+        return lambda queue: outcomes(queue, work, range(20), **how)
+
+    run(job_with("old"))
+    model.is_down = True
+    with suppress(GaveUp):
+        run(job_with("new"), patience=2)
+    model.is_down = False
+    run(job_with("new"))
+    assert model.paid == {"old": 20, "new": 20, "last": 20}
+
+
+def test_a_backup_that_no_queue_carries_makes_up_for_a_primary_that_is_down(tmp_path):
+    primary = Model()
+    primary.is_down = True
+    backup = Model()
+
+    async def work(item):
+        try:
+            return await primary.ask(item)
+        except httpx.HTTPError:
+            return await backup.ask(item)
+
+    async def job(api):
+        api.attach(primary.client)
+        async with TaskQueue(20) as queue:
+            await outcomes(queue, work, range(20), journal=tmp_path / "job.db", version=1)
+
+    run(job, patience=2)
+    assert len(Journal(tmp_path / "job.db")) == 20
+
+
+def test_a_reply_that_the_users_rule_calls_a_refusal_is_not_kept(tmp_path):
+    replies = iter([{"busy": True}, {"text": "hello"}])
+    transport = httpx.MockTransport(lambda request: httpx.Response(200, json=next(replies)))
+    client = httpx.AsyncClient(transport=transport)
+
+    async def work(item):
+        return (await client.post(URL, json={"model": "small"})).json()
+
+    def job(queue):
+        return outcomes(queue, work, ["a"], journal=tmp_path / "job.db", replay=True)
+
+    def is_busy(reply):
+        return isinstance(reply, httpx.Response) and "busy" in reply.json()
+
+    assert run(job, throttled=is_busy) == run(job, throttled=is_busy) == {"a": {"text": "hello"}}
+
+
+@pytest.mark.parametrize(("ended", "calls"), [([0], 2), ([0, 1], 1)])
+def test_a_stream_of_googles_is_whole_once_all_its_candidates_have_ended(tmp_path, ended, calls):
+    sent = []
+
+    async def events():
+        for candidate in [{"index": 1}, *({"index": index, "finishReason": "STOP"} for index in ended)]:
+            yield f"data: {json.dumps({'candidates': [candidate]})}\n\n".encode()
+        raise httpx.ReadError("reset")
+
+    def answer(request):
+        sent.append(request)
+        return httpx.Response(200, headers={"content-type": "text/event-stream"}, content=events())
+
+    async def work(item):
+        url = "https://models.example/v1beta/models/small:streamGenerateContent"
+        client = httpx.AsyncClient(transport=httpx.MockTransport(answer))
+        with suppress(httpx.ReadError):
+            async with client.stream("POST", url, json={"contents": item}) as response:
+                await response.aread()
+
+    for _ in range(2):
+        run(lambda queue: outcomes(queue, work, ["a"], journal=tmp_path / "job.db", replay=True))
+    assert len(sent) == calls

@@ -81,7 +81,8 @@ class ItemCalls:
         self._rejected = rejected
 
     def find(self, request: bytes) -> KeptReply | None:
-        if enclosing() and not self._has_succeeded:  # Otherwise no end of its task is to come.
+        # A call may outlive its item's task, and then no `note_end` is to come.
+        if not self._has_succeeded and any(attempt.job.terms.group for _, attempt, _ in enclosing()):
             self._log.callers.add(self)
         self._last_request = request
         for number in count(1):

@@ -199,6 +199,8 @@ class _Exchange(Exchange):
         if self.more_headers:
             request.headers = headers.copy()
             request.headers.update(self.more_headers)
+        if request._continue is not None:  # An earlier try has used up its wait for a "100 Continue".
+            request._continue = self._loop.create_future()
         self.sends = 0
         self._sent_at = self._loop.time()
         timeout = TimeoutHandle(self._loop, self._total)

@@ -29,6 +29,7 @@ class Exchange(ABC):
         query: That of its URL.
         credential: The values of its headers that may hold one.
         maker: What makes its credentials, if they are not fixed.
+        source: What its body is read from, if the adapter knows that.
         is_blocking: Its caller is a thread, and no asyncio task.
         may_run_callers_code: It is blocking, or its body may come from a generator.
         is_for_sdk: An SDK made it that has retries of its own.
@@ -44,6 +45,7 @@ class Exchange(ABC):
     query: str
     credential: bytes
     maker: object = None
+    source: Any = None
     is_blocking = False
     may_run_callers_code = True
     is_for_sdk = False
@@ -53,6 +55,10 @@ class Exchange(ABC):
 
     async def renew(self) -> None:
         """The request has waited, or is sent again. Make its credentials afresh."""
+
+    def has_spent_generator(self) -> bool:
+        """If so, even an error that says "not connected" may have come from the body, halfway through."""
+        return getattr(self.source, "gi_frame", getattr(self.source, "ag_frame", True)) is None
 
     def again(self, more_headers: Mapping[str, str]) -> Self:
         """The same request, to ask for the rest of its reply's body. The caller keeps the first response."""

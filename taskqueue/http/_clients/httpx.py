@@ -151,7 +151,9 @@ class _Exchange(Exchange):
         self._send = send
         self.request = request
         self.host = call.host
-        self.is_streamed = call.is_streamed
+        # A hook for responses runs before the body is read, and may decide against a download.
+        has_hooks = bool(call._event_hooks["response"])
+        self.is_streamed = call.is_streamed or (has_hooks and request.method == "GET")
         self.path, _, self.query = request.url.raw_path.decode().partition("?")
         self.credential = b""
         for _, name, value in request.headers._list:  # The public ways decode, slowly.
@@ -164,9 +166,9 @@ class _Exchange(Exchange):
             self.maker = getattr(call.auth, "_func", call.auth)
         elif self._provider is not None:
             self.maker = self._provider
-        self._source = getattr(request.stream, "_stream", None)
-        is_in_memory = type(self._source) is bytes
-        self._position = None if is_in_memory else position_of(self._source)
+        self.source = getattr(request.stream, "_stream", None)
+        is_in_memory = type(self.source) is bytes
+        self._position = None if is_in_memory else position_of(self.source)
         self.may_run_callers_code = self.is_blocking or not is_in_memory or call.auth is not None
 
     def _provider_of(self, request: Any) -> Any:
@@ -203,18 +205,18 @@ class _Exchange(Exchange):
         raise NotImplementedError
 
     def body(self) -> bytes:
-        return self._source if type(self._source) is bytes else b""
+        return self.source if type(self.source) is bytes else b""
 
     def rewind(self) -> bool:
         stream = self.request.stream
-        if isinstance(stream, self._httpx.ByteStream) or isinstance(self._source, (list, tuple)):
+        if isinstance(stream, self._httpx.ByteStream) or isinstance(self.source, (list, tuple)):
             return True
         if hasattr(stream, "boundary"):  # A multipart form, which rewinds its own files.
             files = (getattr(field, "file", b"") for field in stream.fields)
             return all(isinstance(file, (str, bytes)) or position_of(file) is not None for file in files)
-        if not seek_back(self._source, self._position):
+        if not seek_back(self.source, self._position):
             return False
-        self.request.stream = type(stream)(self._source)  # httpx2 refuses to read one twice.
+        self.request.stream = type(stream)(self.source)  # httpx2 refuses to read one twice.
         return True
 
     def _request_to_send(self) -> Any:

@@ -36,9 +36,15 @@ class AsyncSource:
 
 
 class _Stream:
+    read_error: type[Exception]
+
     def __init__(self, body: Body, original: Any) -> None:
         self._body = body
         self._original = original
+
+    def _check_end(self) -> None:
+        if not self._body.is_whole:
+            raise self.read_error("the response was closed before its body had ended")
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_original"), name)  # httpx2 keeps `elapsed` there.
@@ -49,6 +55,7 @@ class _SyncStream(_Stream):
         try:
             while piece := run_blocking(self._body.read()):
                 yield piece
+            self._check_end()
         finally:
             self.close()  # httpx reads a stream only once, so one that is left is over.
 
@@ -61,6 +68,7 @@ class _AsyncStream(_Stream):
         try:
             while piece := await self._body.read():
                 yield piece
+            self._check_end()
         finally:
             await self.aclose()
 
@@ -72,4 +80,4 @@ class _AsyncStream(_Stream):
 def stream_class(httpx: ModuleType, is_blocking: bool) -> type[_Stream]:
     """httpx and httpx2 each insist on a base class of their own."""
     bases = (_SyncStream, httpx.SyncByteStream) if is_blocking else (_AsyncStream, httpx.AsyncByteStream)
-    return type("CarriedStream", bases, {})
+    return type("CarriedStream", bases, {"read_error": httpx.ReadError})

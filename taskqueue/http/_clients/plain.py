@@ -51,16 +51,16 @@ class BlockingExchange(Exchange):
         self.request = request
         self.path, _, self.query = path.partition("?")
         self.credential = credential_in(request.headers)
-        self._body = body
+        self.source = body
         self._position = None if isinstance(body, _IN_MEMORY) else position_of(body)
 
     def body(self) -> bytes:
-        if isinstance(self._body, str):
-            return self._body.encode(errors="replace")
-        return bytes(self._body) if isinstance(self._body, (bytes, bytearray)) else b""
+        if isinstance(self.source, str):
+            return self.source.encode(errors="replace")
+        return bytes(self.source) if isinstance(self.source, (bytes, bytearray)) else b""
 
     def rewind(self) -> bool:
-        return isinstance(self._body, _IN_MEMORY) or seek_back(self._body, self._position)
+        return isinstance(self.source, _IN_MEMORY) or seek_back(self.source, self._position)
 
 
 def path_and_query(url: str) -> str:
