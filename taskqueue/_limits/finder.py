@@ -158,9 +158,8 @@ class Finder(Limiter):
         elif self._is_refusal(permit, outcome):
             self._record_refusal(permit, outcome, now)
         else:
-            # A task's own error, or an answer such as "not found", shows that the call has met no limit. But
-            # an error that the user's rule has passed over may be that of a server which is failing.
-            permit.is_void = not (outcome.kind is Kind.FAILED and (outcome.is_answered or self.on is None))
+            # An answer such as "not found" is the server doing its job. Other failures teach nothing.
+            permit.is_void = not (outcome.kind is Kind.FAILED and outcome.is_answered)
         self._count_in_order(now)
 
     def _record_doubtful(self, start: Start, outcome: Outcome, now: float) -> None:

@@ -87,10 +87,13 @@ class ServerGate(KeyGate):
         return call
 
     def kind_of(self, job: Job) -> Hashable:
+        # An untried call may have to wait until a retry has probed, and so must not stand in its way.
+        is_untried = job.attempt is None
         if self.holds_back is not None:
-            return identity_of(job.fn), job.terms.parent is None
+            return identity_of(job.fn), job.terms.parent is None, is_untried
         call = job.record
-        return call.account, call.endpoint, call.is_repeatable, call.longest_hold, call.blocks_a_loop
+        waits_alike = call.is_repeatable, call.longest_hold, call.blocks_a_loop, is_untried
+        return call.account, call.endpoint, waits_alike
 
     def blocker(self, job: Job, now: float) -> Waitlist | None:
         if self.holds_back is not None and (waitlist := self.holds_back(job)):

@@ -44,6 +44,9 @@ from .server import REJECTIONS
 from .snapshot import ServerSnapshots
 
 _SUCCESS = CallOutcome(Kind.SUCCEEDED)
+# A task that fails by its own doing has met no limit, just like one that is answered "not found".
+_OWN_ERROR = CallOutcome(Kind.FAILED)
+_OWN_ERROR.is_answered = True
 _MOST_DEPENDENCIES = 1000
 _MOST_LESSONS = 16  # A call may go on failing for ever.
 _PLACES_BACK = 32  # For a request that has been overtaken once. Each further time multiplies that.
@@ -513,6 +516,8 @@ def _for_limiters(job: Job, outcome: CallOutcome, lesson: CallOutcome | None) ->
     """What the limits at a job's gates should learn. The trouble of one key must not lower the queue's."""
     if outcome.error is None:
         return _SUCCESS if outcome.kind is Kind.FAILED else outcome
+    if outcome.kind is Kind.FAILED and not outcome.refused_by:
+        return _OWN_ERROR
     is_keys_own = job.terms.key is not None and not is_request(job) and job.record.backend.breaker.hold
     return None if is_keys_own and outcome.kind is not Kind.REFUSED else lesson
 

@@ -183,9 +183,9 @@ def _meaning_of_unlisted(error: BaseException, is_wrapped: bool) -> Meaning:
 
 
 def _is_slip_in_http2(error: BaseException) -> bool:
-    """Threads that share an HTTP/2 connection race for its tables, which httpcore does not guard."""
+    """httpcore lets out any error of h2 while a body is read, or while threads race for a connection."""
     modules = ["", *(frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))]
-    return isinstance(error, LookupError | RuntimeError) and modules[-1].startswith(_HTTP2_MODULES)
+    return modules[-1].startswith(_HTTP2_MODULES)
 
 
 def _is_bad_tls(chain: list[BaseException]) -> bool:

@@ -7,6 +7,7 @@ from taskqueue import http_queue
 httpx = pytest.importorskip("httpx")
 httpcore = pytest.importorskip("httpcore")
 h2_errors = pytest.importorskip("h2.exceptions")
+h2_connection = pytest.importorskip("h2.connection")
 h2_settings = pytest.importorskip("h2.settings")
 
 CLOSED = "Invalid input ConnectionInputs.{} in state ConnectionState.CLOSED"
@@ -22,6 +23,12 @@ def raising(cause):
 
 def miss_an_entry_inside_h2():
     h2_settings.Settings()[999]
+
+
+def use_a_closed_connection():
+    connection = h2_connection.H2Connection()
+    connection.close_connection()
+    connection.ping(b"12345678")
 
 
 def make_a_mistake_of_ones_own():
@@ -52,6 +59,7 @@ def times_sent(method, fail):
         raising(h2_errors.ProtocolError("Invalid input StreamInputs.SEND_HEADERS in state 5")),
         raising(h2_errors.ProtocolError(CLOSED.format("RECV_DATA"))),
         miss_an_entry_inside_h2,
+        use_a_closed_connection,
     ],
 )
 def test_a_request_that_may_have_arrived_is_repeated_only_if_that_is_safe(fail):

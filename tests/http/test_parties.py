@@ -436,3 +436,21 @@ def test_a_call_that_was_under_way_does_not_show_that_the_credit_is_back():
     (later,), sent = run_attached(job, answer)
     assert isinstance(later, GaveUp)
     assert [request.url.path for _, request in sent] == ["/spent", "/slow"]
+
+
+def test_a_long_run_of_one_customers_items_does_not_hide_the_next_customers():
+    def answer(at, request):
+        is_spent = request.headers["authorization"] == "spent" and at < 1000
+        return httpx.Response(429, headers={"Retry-After": "1000"}) if is_spent else 200
+
+    async def job(queue, client):
+        async def fetch(number):
+            await client.get(
+                f"/items/{number}", headers={"authorization": "spent" if number < 100 else "fresh"}
+            )
+            return now()
+
+        return await asyncio.gather(*(queue.add_async(fetch, number) for number in range(300)))
+
+    ended_at, _ = run_attached(job, answer)
+    assert max(ended_at[100:]) < 10

@@ -133,3 +133,28 @@ def test_errors_of_the_tasks_own_do_not_keep_the_rate_low():
 
     clock.run(main())
     assert clock.now() < 5  # At the first rate it would take 50 s.
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_hold_ends_although_some_tasks_have_failed_with_errors_of_their_own(seed):
+    clock = VirtualClock()
+    draw = random.Random(seed)
+    connections = 0
+
+    async def insert(rows):
+        nonlocal connections
+        await asyncio.sleep(draw.uniform(0.01, 0.08))
+        if connections >= 3:
+            raise Busy
+        connections += 1
+        await asyncio.sleep(0.05 + len(rows) / 2000)
+        connections -= 1
+        if any(row % 1000 == 7 for row in rows):
+            raise KeyError
+
+    async def main():
+        async with service_queue(throttled=Busy, clock=clock) as queue:
+            stream = queue.stream_async(insert, range(5000), batch=500, split_on=KeyError)
+            return sorted([row async for row, task in stream if task.exception()])
+
+    assert clock.run(asyncio.wait_for(main(), 300)) == list(range(7, 5000, 1000))
