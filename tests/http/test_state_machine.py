@@ -70,7 +70,7 @@ class HttpMachine(RuleBasedStateMachine):
         self.clock, self.loop = VirtualClock(patience=0), asyncio.new_event_loop()
         self.events, self.futures, self.cancelled = Counter(), [], set()
         self.most, self.rate, self.mood = most, rate, "well"
-        self.sent, self.served, self.faults = [], set(), []
+        self.sent, self.served, self.faults = [], {}, []
         self.in_flight, self.quiet_until, self.has_gone_broke = 0, Counter(), False
         self.first_trouble_at = float("inf")
         self.patience, self.last_way = patience, last_way
@@ -108,7 +108,7 @@ class HttpMachine(RuleBasedStateMachine):
         finally:
             self.in_flight -= 1
         if mood == "well":
-            self.served.add(item)
+            self.served.setdefault(item, now)
             return httpx.Response(200, json=item)
         self.first_trouble_at = min(self.first_trouble_at, now)
         if mood == "down":
@@ -160,7 +160,9 @@ class HttpMachine(RuleBasedStateMachine):
         stats = self.queue.stats()
         assert not self.faults and 1 <= stats.concurrency <= self.most
         if self.rate != "auto":
-            assert busiest_window([(at, 1) for at, _ in self.sent], 1) <= 4
+            # A try that fails gives its tokens back, and an item pays for them once.
+            charged = self.served.values() if self.rate.unit else [at for at, _ in self.sent]
+            assert busiest_window([(at, 1) for at in sorted(charged)], 1) <= 4
         told = [self.events[kind] for kind in ("started", "succeeded", "retrying")]
         assert told == attempts_in(stats)
 
