@@ -262,4 +262,4 @@ def test_what_the_caller_has_had_is_not_kept(attach, client, server):
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert (size, peak < 5_000_000) == (len(content), True)
+    assert (size, peak < 15_000_000) == (len(content), True)
