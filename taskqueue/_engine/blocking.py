@@ -1,6 +1,5 @@
 """Every blocking wait on a queue comes through here, to be refused if it could never end."""
 
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -25,8 +24,11 @@ from .task import Task
 _FIRST_LOOK = 0.05
 _LAST_LOOK = 2.0
 _LOOP_MAY_MOVE = 0.5  # Seconds in which a loop that this thread has just stopped may start on another.
-# On Windows before Python 3.15, Ctrl-C cannot end a wait for a lock. It is noticed between two of them.
-LONGEST_SLEEP = 0.1 if sys.platform == "win32" and sys.version_info < (3, 15) else 86_400.0
+# Ctrl-C does not always end the main thread's wait for a lock. On Windows it never does. Elsewhere it is
+# missed if it comes just before the thread sleeps, and free-threaded Python spins there for a while. So that
+# thread sleeps in short slices, and Python runs the handler between two of them.
+_MAIN_THREADS_SLICE = 0.1
+_OTHER_THREADS_SLICE = 86_400.0  # A lock's timeout overflows long before a float does.
 
 INTERRUPTED = (
     "a signal handler or finaliser cannot wait on the queue that it interrupted: "
@@ -163,10 +165,12 @@ class BlockingWaits:
 
 
 def _sleep_in_slices(sleep: Callable[[float], bool], seconds: float) -> bool:
-    while seconds > LONGEST_SLEEP:
-        if sleep(LONGEST_SLEEP):
+    is_main_thread = threading.get_ident() == threading.main_thread().ident
+    longest = _MAIN_THREADS_SLICE if is_main_thread else _OTHER_THREADS_SLICE
+    while seconds > longest:
+        if sleep(longest):
             return True
-        seconds -= LONGEST_SLEEP
+        seconds -= longest
     return sleep(max(0, seconds))
 
 

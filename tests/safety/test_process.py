@@ -386,11 +386,10 @@ print({{handler.get().status_code for handler in handlers}})
 
 
 @pytest.mark.parametrize("wait", ["task.result()", "task.result(99)", "list(queue.stream(work, [0]))"])
-def test_where_ctrl_c_cannot_end_a_wait_for_a_lock_it_is_still_noticed(wait):
-    """`interrupt_main` sets the flag and wakes nobody, which is all that Ctrl-C does on Windows."""
+def test_a_ctrl_c_that_does_not_end_the_wait_for_a_lock_is_still_noticed(wait):
+    """`interrupt_main` wakes nobody. Nor does Ctrl-C on Windows, or a signal just before the sleep."""
     done = run_script(f"""
-import _thread, taskqueue._engine.blocking
-taskqueue._engine.blocking.LONGEST_SLEEP = 0.01
+import _thread
 def work(_):
     main = threading.main_thread().ident
     while sys._current_frames()[main].f_code.co_name not in ("wait", "_sleep_in_slices"):
