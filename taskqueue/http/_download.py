@@ -142,7 +142,7 @@ class Download:
             piece = await source.read()
             if not piece:
                 return None
-            old_part = piece[:left]
+            old_part = memoryview(piece)[:left]
             following = piece[left:]
             checksum = zlib.crc32(old_part, checksum)
             left -= len(old_part)

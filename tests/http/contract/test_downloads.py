@@ -262,4 +262,5 @@ def test_what_the_caller_has_had_is_not_kept(attach, client, server):
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert (size, peak < 15_000_000) == (len(content), True)
+    assert size == len(content)
+    assert peak < 8_000_000  # A few pieces of a megabyte are alive at once, as many as the timing brings.
