@@ -179,12 +179,14 @@ class SlotFinder(Limiter):
 
     def _decide(self, seconds: float, at_most: float) -> None:
         # Halving a queue makes calls twice as quick. If it did not get halfway there, there was no queue.
-        if seconds * GROW_BELOW > self._before_cut:
+        was_cut_in_vain = seconds * GROW_BELOW > self._before_cut
+        if was_cut_in_vain:
             self._quickest = at_most
         stretch = max(1.0, seconds / self._quickest)
         self._before_cut = NEVER
         if stretch < self._grow_below:
-            growth = (1.5 if self._is_cautious else 2) / stretch
+            # To undo a cut is no risk, as the server has had that many calls before.
+            growth = (1.5 if self._is_cautious and not was_cut_in_vain else 2) / stretch
             self._want(max(self._wanted, round(growth * self.slots)))
         elif stretch > self._halve_above or self._rounds_held >= ROUNDS_TO_RECHECK:
             self._want(self.slots / 2)
