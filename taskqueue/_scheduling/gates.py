@@ -173,8 +173,17 @@ class LimitedGate(Gate):
         self.excuse(0)
 
     @property
-    def has_automatic_cap(self) -> bool:
-        return self._most_slots > 0
+    def ceiling(self) -> float:
+        """The most jobs that may run, however many of them are excused."""
+        return self._most_slots or self.slots
+
+    def keeps_jobs_out(self) -> bool:
+        """Whether jobs wait for a slot, and will get none just because the running ones are excused."""
+        if self.running >= self.ceiling:
+            return self.waiting > 0
+        # A shared cap may be filled by other processes, which `running` does not show.
+        is_stopped = self.parked.first() is not None and self.parked.reason == "concurrency"
+        return is_stopped and not self._most_slots
 
     def excuse(self, change: int) -> None:
         """So many more running jobs wait for something else, and do not count against an automatic cap."""

@@ -29,9 +29,7 @@ class QueueOutlook:
         if task is None or task is self._job:
             return False  # A task that is itself the call gives its slot back while it waits.
         is_full = task.runner.running >= task.runner.slots and task.runner.parked.first() is not None
-        return is_full or any(
-            gate.waiting and gate.running >= gate.slots and not gate.has_automatic_cap for gate in task.gates
-        )
+        return is_full or any(gate.keeps_jobs_out() for gate in task.gates)
 
     def is_ending(self) -> bool:
         group = self._job.outermost().terms.group

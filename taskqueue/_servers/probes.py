@@ -15,7 +15,6 @@ from typing import Any
 from .._scheduling.admission import Admission
 from .._scheduling.job import Job
 from .._support.log import identity_of
-from .._time.clock import NEVER
 from .account import LONG_STOP
 from .backpressure import Backpressure
 from .breaker import REACHES, Breaker
@@ -83,10 +82,9 @@ class Probes:
     def follow_up(self, now: float, task: Job) -> None:
         """A task from further on has succeeded, and has left its slot.
 
-        Under a given cap, the next item of the run would take that slot, which may be the only free one.
+        If that is the only free slot under a given cap, the next item of the run must not take it.
         """
-        has_given_cap = any(gate.cap < NEVER and not gate.has_automatic_cap for gate in task.gates)
-        if self.suspected_run is not None and has_given_cap:
+        if self.suspected_run is not None and any(gate.running + 1 >= gate.ceiling for gate in task.gates):
             self.bring_task_forward(now, task, max(REACHES), 0)
 
     def look_past_wait(self, now: float, backpressure: Backpressure) -> bool:
