@@ -178,12 +178,12 @@ class LimitedGate(Gate):
         return self._most_slots or self.slots
 
     def keeps_jobs_out(self) -> bool:
-        """Whether jobs wait for a slot, and will get none just because the running ones are excused."""
+        """Whether jobs wait here until a running one has ended, however idle that one may be."""
         if self.running >= self.ceiling:
             return self.waiting > 0
-        # A shared cap may be filled by other processes, which `running` does not show.
-        is_stopped = self.parked.first() is not None and self.parked.reason == "concurrency"
-        return is_stopped and not self._most_slots
+        # `running` does not show a budget's reserves, nor the slots of a shared cap in other processes.
+        reason = self.parked.first() and self.parked.reason
+        return reason == "budget" or (reason == "concurrency" and not self._most_slots)
 
     def excuse(self, change: int) -> None:
         """So many more running jobs wait for something else, and do not count against an automatic cap."""

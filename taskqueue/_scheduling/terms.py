@@ -24,6 +24,7 @@ class Group:
             with whether that was a failure of its own.
         wake: Called outside the lock when the stream may want to read further.
         can_read_on: Says whether the stream has more items, and room to read them.
+        has_unread: Says whether it has more items, whether or not there is room for them.
         stop_reason: Set once no more jobs of the stream may start.
         lets_started_finish: Even then, a job that has acted on the outside world may go on to its end.
         has_hidden_failure: A job has returned a result although the queue had given up on a call of it.
@@ -39,12 +40,14 @@ class Group:
         store: Callable[[tuple[Any, ...], object], "Future[Any] | None"] | None,
         wake: Callable[[], object],
         can_read_on: Callable[[], bool],
+        has_unread: Callable[[], bool],
     ) -> None:
         self.store = store
         self.shows_failures: Callable[[tuple[Any, ...], object], bool] = lambda args, value: False
         self.on_no_result: Callable[[Any, bool], None] | None = None
         self.wake = wake
         self.can_read_on = can_read_on
+        self.has_unread = has_unread
         self.stop_reason: str | None = None
         self.lets_started_finish = False
         self.has_hidden_failure = False

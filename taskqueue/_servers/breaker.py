@@ -149,12 +149,14 @@ class Breaker:
             self._failed[call.serial] = is_blameless or not is_own
 
         hold = self.hold
+        if self.is_overdue:  # A full buffer has nothing further on, so any untried call has to do.
+            self.untried_probes += call.failures == 1
         if hold is None and self._should_hold(call, outcome, now):
             self._held_since = min(self._held_since, now)
             hold = self.hold = Hold(self._held_since, outcome)
         elif hold is not None and hold.is_probed_by(call):
             self.failed_probes += 1
-            self.untried_probes += call.is_from_ahead
+            self.untried_probes += call.is_from_ahead and not self.is_overdue
             self.reach_step += call.is_from_ahead
         elif hold is None or hold.probe is not None:
             return

@@ -24,6 +24,11 @@ class QueueOutlook:
         lines = (line for line in self._scheduler.admission.lines.values() if line.head().gates[0] is gate)
         return any(job.attempt is None for line in lines for job in line)
 
+    def is_input_blocked(self) -> bool:
+        group = self._job.outermost().terms.group
+        is_buffer_full = group is not None and group.has_unread() and not group.can_read_on()
+        return is_buffer_full or bool(self._scheduler.blocked)
+
     def is_capped_out(self) -> bool:
         task = self._task
         if task is None or task is self._job:

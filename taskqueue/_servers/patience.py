@@ -63,6 +63,9 @@ class Outlook(Protocol):
     def has_untried(self) -> bool:
         """Whether work waits that has not begun, and may have calls for this server."""
 
+    def is_input_blocked(self) -> bool:
+        """Whether more work waits outside the queue, as that or a stream's buffer is full."""
+
     def is_capped_out(self) -> bool:
         """Whether a cap that the user gave keeps that work from starting, and this call counts against it."""
 
@@ -109,8 +112,9 @@ def verdict_on(
     if outcome.may_be_the_item and not has_untried:
         # Cases 1 and 2. A share of the batch counts as few only if the server has ever answered.
         few = max(FEW_CALLS, SMALL_PART * outlook.size()) if breaker.has_answered else FEW_CALLS
+        are_few_left = maybe_good <= few and not outlook.is_input_blocked()
         is_time_up = is_long_over or (waited >= patience.short and outlook.is_ending())
-        if breaker.is_one_call or not maybe_good or (maybe_good <= few and is_time_up):
+        if breaker.is_one_call or not maybe_good or (are_few_left and is_time_up):
             return Verdict.FAILING_CALLS_FAIL
     may_be_the_calls = outcome.may_be_the_item or breaker.is_one_call
     if is_long_over and may_be_the_calls and not (maybe_good or is_capped_out):
@@ -129,11 +133,10 @@ def verdict_on(
 
     # The calls that have failed may all be bad, so some untried ones are sent before the server is given up.
     # The breaker `is_overdue` while those get their last chance.
-    is_still_looking = has_untried and not breaker.has_looked_far
-    if (has_untried and is_capped_out and not breaker.is_overdue) or (
-        is_still_looking and breaker.is_overdue
-    ):
-        return Verdict.CALL_FAILS  # That frees its slot for an untried call.
+    is_still_looking = (has_untried or outlook.is_input_blocked()) and not breaker.has_looked_far
+    is_in_the_way = is_capped_out if outlook.has_untried() else outlook.is_input_blocked()
+    if is_still_looking if breaker.is_overdue else is_in_the_way:
+        return Verdict.CALL_FAILS  # That makes room for an untried call.
     if is_still_looking and outcome.may_be_the_item and not is_long_over:
         return Verdict.RETRY
     return Verdict.GIVE_UP

@@ -49,7 +49,7 @@ _OWN_ERROR = CallOutcome(Kind.FAILED)
 _OWN_ERROR.is_answered = True
 _MOST_DEPENDENCIES = 1000
 _MOST_LESSONS = 16  # A call may go on failing for ever.
-_PLACES_BACK = 32  # For a request that has been overtaken once. Each further time multiplies that.
+_PLACES_BACK = 32  # For a call that has been overtaken once. Each further time multiplies that.
 _UNTIL_RESUMED = 1e9  # Seconds.
 
 
@@ -316,12 +316,11 @@ class ServerScheduler(Scheduler):
         # At the back of a long line, a call's next try would say nothing about this one.
         attempt.keeps_place = is_request(job) or outcome.kind in TROUBLE or job.terms.group is not None
 
-        if is_request(job) and outcome.doubt and call.suspicion.times_overtaken:
+        if outcome.doubt and call.suspicion.times_overtaken:
             # It fails while others succeed. Many such calls would take all the turns and slots if they kept
             # their places, and at the very back they would not show in time that they fail under any load.
-            job.terms.seniority = (
-                abs(job.terms.seniority or job.number) + _PLACES_BACK**call.suspicion.times_overtaken
-            )
+            place = abs(job.terms.seniority or job.number) + _PLACES_BACK**call.suspicion.times_overtaken
+            job.terms = job.terms.changed(seniority=place)
         if outcome.wait and not call.is_on_its_own and outcome.wait <= self._patience.named_wait:
             self._note_named_wait(now, job, outcome, stopped_until)
         if breaker.hold is not None and not was_held:

@@ -69,7 +69,9 @@ class Buffer(Generic[Item, T]):
         self.is_closed = False
         self.error: BaseException | None = None  # What stopped the stream. It is raised last.
         self.wake = wake
-        self._group = group = Group(self._store if self.journal else None, wake, self._can_read_on)
+        self._group = group = Group(
+            self._store if self.journal else None, wake, self._can_read_on, lambda: self.is_reading
+        )
         self._options = options.with_fixed(group=group)
         self._fn = settings.fn
         self._is_on_loop = settings.is_on_loop
@@ -406,7 +408,7 @@ class Buffer(Generic[Item, T]):
         self._in_turn.clear()
         self._read_ahead.clear()
         self._group.store = None
-        self._group.can_read_on = bool
+        self._group.can_read_on = self._group.has_unread = bool
 
 
 def was_stopped(task: Task[Any]) -> bool:

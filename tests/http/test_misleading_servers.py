@@ -7,8 +7,6 @@ from collections import Counter
 
 import pytest
 
-from taskqueue import AutoConcurrency, TaskQueue, http_queue
-from taskqueue.local import SharedConcurrency
 from tests.benchmarks.limiters import TokenBucket
 
 from .jobs import httpx, now, run_attached
@@ -138,29 +136,6 @@ def test_posts_that_just_grow_slower_get_back_the_slots_that_were_cut_in_vain():
 
     took, _ = run_attached(job, answer)
     assert took < 320  # A pool of 8 takes 232 s.
-
-
-@pytest.mark.parametrize("cap", [2, AutoConcurrency(max=2)], ids=["number", "ceiling"])
-def test_bad_items_that_fill_a_cap_cost_no_good_ones(cap):
-    def answer(at, request):
-        return 500 if number_of(request) in (5, 6) else 200
-
-    (errors, _), _ = run_attached(fetch_all(items(50)), answer, concurrency=cap)
-    assert failed(errors) == {"/items/5", "/items/6"}
-
-
-def test_a_bad_item_in_the_last_slot_of_a_shared_cap_costs_no_good_ones(tmp_path):
-    def answer(request):
-        return httpx.Response(500 if number_of(request) == 2 else 200)
-
-    def fetch(url):
-        client.get(url).raise_for_status()
-
-    client = httpx.Client(transport=httpx.MockTransport(answer), base_url="https://api.example")
-    cap = SharedConcurrency(2, name="api", path=tmp_path / "limits.db")
-    with TaskQueue(cap) as other, other.slot(), http_queue(cap, patience=1) as queue:
-        errors = {url: task.exception() for url, task in queue.stream(fetch, items(10))}
-    assert failed(errors) == {"/items/2"}
 
 
 @pytest.mark.parametrize(("quota", "window"), [(15, 900), (5, 1800)])

@@ -1,0 +1,112 @@
+"""Any bound of the user's can keep untried items out while calls fail. No good item is lost for that."""
+
+import asyncio
+from contextlib import suppress
+
+import pytest
+
+from taskqueue import AutoConcurrency, GaveUp, KeyLimits, TaskQueue, http_queue
+from taskqueue.local import SharedConcurrency
+
+from .jobs import httpx, now, run_attached
+from .test_sick_servers import failed, items, number_of
+
+ITEMS = 60
+# The arguments of the queue, and those of the stream.
+BOUNDS = {
+    "a cap": ({"concurrency": 2}, {}),
+    "a ceiling": ({"concurrency": AutoConcurrency(max=2)}, {}),
+    "a ceiling for the key": ({"per_key": KeyLimits(AutoConcurrency(max=2))}, {}),
+    "max_size": ({"max_size": 3}, {}),
+    "buffersize": ({}, {"buffersize": 3}),
+    "buffersize and order": ({}, {"buffersize": 3, "ordered": True}),
+    "a budget": ({"budget": {"calls": 100_000}}, {}),
+}
+
+
+def errors_under(bound, answer, requests_of=lambda url: [url]):
+    settings, options = BOUNDS[bound]
+
+    async def job(queue, client):
+        async def fetch(url):
+            for response in await asyncio.gather(*map(client.get, requests_of(url))):
+                response.raise_for_status()
+
+        stream = queue.options(key="api.example").stream_async(fetch, items(ITEMS), **options)
+        with suppress(GaveUp):  # Bad items that are left at the end look like an outage.
+            async for url, task in stream:
+                errors[url] = task.exception()
+
+    unread = LookupError("the stream ended before this item")
+    errors = dict.fromkeys(items(ITEMS), unread)
+    run_attached(job, answer, **settings)
+    return errors
+
+
+@pytest.mark.parametrize("status", [500, 503])
+@pytest.mark.parametrize("bad", [range(5), range(20, 26)], ids=str)
+@pytest.mark.parametrize("bound", BOUNDS)
+def test_a_run_of_bad_items_is_got_past(bound, bad, status):
+    errors = errors_under(bound, lambda at, request: status if number_of(request) in bad else 200)
+    assert failed(errors) == {f"/items/{number}" for number in bad}
+
+
+def test_a_run_of_bad_items_that_also_make_good_requests_is_got_past():
+    def answer(at, request):
+        return 500 if number_of(request) in range(20, 26) and not request.url.query else 200
+
+    errors = errors_under("buffersize", answer, lambda url: [f"{url}?a", url, f"{url}?b"])
+    assert failed(errors) == {f"/items/{number}" for number in range(20, 26)}
+
+
+@pytest.mark.parametrize("bound", BOUNDS)
+def test_a_long_outage_is_outlasted(bound):
+    def answer(at, request):
+        return 500 if number_of(request) >= 15 and at < 400 else 200
+
+    assert failed(errors_under(bound, answer)) == set()
+
+
+@pytest.mark.parametrize("bound", BOUNDS)
+def test_a_server_that_stays_down_is_still_given_up(bound):
+    times = []
+
+    def answer(at, request):
+        times.append(at)
+        return 500 if at > 0.3 else 200
+
+    errors = errors_under(bound, answer)
+    assert any(isinstance(error, GaveUp) for error in errors.values())
+    assert 900 < times[-1] < 1100
+
+
+def test_tasks_that_always_fail_do_not_use_up_a_low_rate():
+    """The queue sees no request here, so each task is one call."""
+
+    async def job(queue, client):
+        async def call(number):
+            request = httpx.Request("GET", f"https://api.example/items/{number}")
+            httpx.Response(500 if number in range(20, 30) else 200, request=request).raise_for_status()
+            return now()
+
+        return [
+            task.result() async for _, task in queue.stream_async(call, range(120)) if not task.exception()
+        ]
+
+    times, _ = run_attached(job, rate="4/min")
+    assert len(times) == 110
+    assert max(times) < 15 * (110 + 9 * 10)  # That is what a pool would spend on nine tries of each.
+
+
+def test_a_bad_item_in_the_last_slot_of_a_shared_cap_costs_no_good_ones(tmp_path):
+    def answer(request):
+        return httpx.Response(500 if number_of(request) == 2 else 200)
+
+    def fetch(url):
+        client.get(url).raise_for_status()
+
+    client = httpx.Client(transport=httpx.MockTransport(answer), base_url="https://api.example")
+    cap = SharedConcurrency(2, name="api", path=tmp_path / "limits.db")
+    with TaskQueue(cap) as other, other.slot(), http_queue(cap, patience=1) as queue:
+        errors = {url: task.exception() for url, task in queue.stream(fetch, items(10))}
+    assert failed(errors) == {"/items/2"}
