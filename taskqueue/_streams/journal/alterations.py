@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._support.recent import remember
-from . import outside
-from .changes import Maker, altered_between, mark_of
-from .recipe import Recipe
+from . import files
+from .changes import Maker, differences, mark_of
+from .recipe import CODE, FILE, VERSION, Recipe
 
 _SHARE_FOR_LOOKS = 0.02  # Of a run's time.
 _QUICK_LOOK = 0.1  # Seconds.
@@ -30,6 +30,8 @@ def excuse_earlier_stages(maker: Maker, recipe: Recipe) -> None:
 
 
 class Alterations:
+    """Watches one run. It makes the recipe again, and records in `maker` how that differs from `start`."""
+
     def __init__(
         self, path: str, fn: Any, start: Recipe, maker: Maker, write: Callable[[Maker], object]
     ) -> None:
@@ -38,8 +40,7 @@ class Alterations:
         self._start = start
         self._maker = maker
         self._write = write
-        self._files = {name: it for name, it in start.files.items() if name not in maker.ignored}
-        self._seen: set[str] = set()
+        self._seen: set[str] = set()  # The parts that this run is known to alter.
         self._next_look_at = time.monotonic() + start.seconds / _SHARE_FOR_LOOKS
 
     def look_now_and_then(self) -> None:
@@ -52,9 +53,9 @@ class Alterations:
 
     def note_written_files(self) -> None:
         """It is asked before each result is stored, so that a kill cannot hide what the run has written."""
-        for name, (path, stamp) in list(self._files.items()):
-            if outside.stamp_of(path) != stamp:
-                self._files.pop(name, None)
+        for name, file in self._start.files.items():
+            if name not in self._maker.ignored and files.stamp_of(file.path) != file.stamp:
+                # The set is replaced, as the writer's thread may be reading it.
                 self._maker.ignored = self._maker.ignored | {name}
                 self._write(self._maker)
 
@@ -88,4 +89,17 @@ class Alterations:
         return name in self._seen or name.rpartition("[")[0] in self._seen or self._start.may_assign(name)
 
     def _look(self) -> dict[str, str]:
-        return altered_between(self._start, Recipe(self._fn))
+        """The parts that have changed during the run, each with a mark for its present state.
+
+        Code is left out, and so is text that the function cannot assign to, as those are the user's edits.
+        """
+        start = self._start
+        if VERSION in start.parts:  # It stands for all the rest.
+            return {}
+        now = Recipe(self._fn)
+        return {
+            name: mark_of(name, now.parts)
+            for name in differences(start.parts, now.parts)
+            if not name.startswith((*CODE, FILE))
+            and (name not in start.texts or "[" in name or start.may_assign(name))
+        }

@@ -4,6 +4,7 @@ To raise is how a function rejects an answer. After one failure the task's last 
 after another all of them are. Otherwise a bad answer would fail its item for ever.
 """
 
+import json
 import random
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -65,33 +66,28 @@ class ItemCalls:
     last_write: Future[None] | None = None
     _has_succeeded = False  # A task that it has added may still make calls.
     _last_request: bytes | None = None
-    _has_found = False
 
-    def __init__(
-        self, log: CallLog, item: bytes, copy: int, stored: list[Call], failures: Failures | None
-    ) -> None:
+    def __init__(self, log: CallLog, stored: list[Call], failures: Failures) -> None:
         self._log = log
-        self._key = item, copy
-        self._failures = failures.times if failures else 0
-        self._had_stored = bool(stored)
-        rejected = failures.rejected if failures else b""
+        self._key = failures.item, failures.copy
+        self._failures = failures
+        self._is_unmatched = bool(stored)  # It has stored calls, and no request has matched one yet.
         # Both are by request, and by which of several equal requests it is.
-        self._good = {(it.request, it.number): it for it in stored if it.serial not in rejected}
+        self._good = {(it.request, it.number): it for it in stored if it.serial not in failures.rejected}
         self._used: dict[tuple[bytes, int], Call] = {}  # By this run of the task.
-        self._rejected = rejected
 
     def find(self, request: bytes) -> KeptReply | None:
-        # A call may outlive its item's task, and then no `note_end` is to come.
+        # A call may outlive its item's task, and then nothing would take it out of `callers`.
         if not self._has_succeeded and any(attempt.job.terms.group for _, attempt, _ in enclosing()):
             self._log.callers.add(self)
         self._last_request = request
+        # A task's second equal request gets the second reply, so that samples stay independent.
         for number in count(1):
-            call = self._good.pop((request, number), None)
-            if call is not None:
+            if call := self._good.pop((request, number), None):
                 self._used[request, number] = call
-                self._has_found = True
+                self._is_unmatched = False
                 self._log.found += 1
-                return call.reply()
+                return KeptReply(json.loads(call.headers), call.body)
             if (request, number) not in self._used:
                 break
         return None
@@ -99,27 +95,29 @@ class ItemCalls:
     def keep(self, request: bytes, reply: KeptReply) -> None:
         serial = _serials.randbytes(8)
         for number in count(1):
-            call = Call.of(*self._key, request, number, serial, reply)
+            call = Call(*self._key, request, number, serial, json.dumps(reply.headers), reply.body)
             if self._used.setdefault((request, number), call) is call:
                 break
         self._log.kept += 1
         self.last_write = self._log.write(call)
 
-    def note_end(self, has_succeeded: bool, has_rejected: bool) -> None:
+    def note_success(self) -> None:
+        self._log.note_success(self._is_unmatched and bool(self._used))
+        self._used = {}
+        if self._failures.times:
+            self.last_write = self._log.write(Failures(*self._key))
+        self._has_succeeded = True
+        self._log.callers.discard(self)
+
+    def note_failure(self, has_rejected: bool) -> None:
         """One run of the task is over. A retry may follow, and then finds what was not rejected."""
         used = self._used
         self._used = {}
-        if has_succeeded:
-            self._log.note_success(self._had_stored and bool(used) and not self._has_found)
-            if self._failures:
-                self.last_write = self._log.write(Failures(*self._key, 0, b""))
-        elif has_rejected and used:
-            self._failures += 1
+        if has_rejected and used:
             last = [key for key in used if key[0] == self._last_request][-1:]
-            rejected = last if self._failures == 1 else list(used)
-            self._rejected += b"".join(used.pop(key).serial for key in rejected)
-            self.last_write = self._log.write(Failures(*self._key, self._failures, self._rejected))
-        if not has_succeeded:
-            self._good.update(used)
-        self._has_succeeded |= has_succeeded
+            rejected = list(used) if self._failures.times else last
+            serials = b"".join(used.pop(key).serial for key in rejected)
+            self._failures = Failures(*self._key, self._failures.times + 1, self._failures.rejected + serials)
+            self.last_write = self._log.write(self._failures)
+        self._good.update(used)
         self._log.callers.discard(self)

@@ -1,11 +1,15 @@
-"""Comparing a function's recipe with those that made a journal's results."""
+"""Comparing a function's recipe with those that made a journal's results.
+
+A run may alter data that its function names, such as a counter. The state in which it leaves such a part is
+stored as a *mark*, which is a digest of the part's name and state, and finding that state again is no change.
+"""
 
 import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from .recipe import CODE, FILE, NAME, VERSION, Recipe
+from .recipe import FILE, NAME, VERSION, Recipe
 
 IfChanged = Literal["stop", "keep", "redo"]
 _MOST_NAMED = 5
@@ -22,6 +26,7 @@ class Maker:
         left: A mark for each state in which one of its runs has left a part. Such a state is no change.
         ignored: The names of the parts that are not compared: the files that its runs have written.
         is_old: An earlier format recorded it, which read less, and ignored all that a run had altered.
+        unchecked: What the old maker that it has just replaced had not recorded. This is not stored.
     """
 
     number: int
@@ -30,16 +35,17 @@ class Maker:
     ignored: set[str] = field(default_factory=set)
     is_old: bool = False
     has_results: bool = False
+    unchecked: list[str] = field(default_factory=list)
 
     def changes(self, recipe: Recipe) -> list[str]:
         left = set(self.left)
         return [
             name
             for name in differences(self.parts, recipe.parts)
-            if self.can_compare(name, recipe) and mark_of(name, recipe.parts) not in left
+            if self._can_compare(name, recipe) and mark_of(name, recipe.parts) not in left
         ]
 
-    def can_compare(self, name: str, recipe: Recipe) -> bool:
+    def _can_compare(self, name: str, recipe: Recipe) -> bool:
         is_in_both = name in self.parts and name in recipe.parts
         if self.is_old:
             return self._is_read_as_before(name, recipe, is_in_both)
@@ -50,26 +56,29 @@ class Maker:
         return name in self.parts or " column " not in name  # A new column is how results are written back.
 
     def _is_read_as_before(self, name: str, recipe: Recipe, is_in_both: bool) -> bool:
+        """Whether an earlier format would have given this part the digest that the present one does."""
         if name in self.ignored or name in recipe.read_anew:
             return False
         if name.startswith(tuple(other + mark for other in self.ignored for mark in _INSIDE)):
             return False
         if is_in_both and set(self.parts[name].split("+")) < set(recipe.parts[name].split("+")):
             return False  # Namesakes share a part, and one more of them is read now.
+        # An entry that has come or gone is a change if its dict was read then as it is now.
         table = name.rpartition("[")[0]
         return is_in_both or (table in self.parts and table in recipe.parts and table not in recipe.read_anew)
 
     def succeeded_by(self, recipe: Recipe, number: int) -> "Maker":
         """The maker of a changed function. In a notebook, that starts from what earlier runs have left."""
         if self.is_old:
-            return Maker(number, recipe.parts)
-        parts = dict(recipe.parts)
+            unchecked = [name for name in recipe.parts if not self._can_compare(name, recipe)]
+            if len(self.parts) == 1:  # Format 1 had only the name.
+                unchecked.append("its settings")
+            return Maker(number, recipe.parts, unchecked=unchecked)
         left = set(self.left)
-        for name in differences(self.parts, recipe.parts):
-            if mark_of(name, recipe.parts) in left:
-                parts.pop(name, None)
-                parts.update({name: self.parts[name]} if name in self.parts else {})
-        return replace(self, number=number, parts=parts, left=self.left.copy(), ignored=self.ignored.copy())
+        altered = {it for it in differences(self.parts, recipe.parts) if mark_of(it, recipe.parts) in left}
+        parts = {name: it for name, it in recipe.parts.items() if name not in altered}
+        parts |= {name: it for name, it in self.parts.items() if name in altered}
+        return replace(self, number=number, parts=parts)
 
     def note_left(self, marks: Iterable[str]) -> None:
         self.left = list(dict.fromkeys([*self.left, *marks]))[-_MOST_LEFT:]
@@ -82,19 +91,6 @@ def differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
 def mark_of(name: str, parts: Mapping[str, str]) -> str:
     """The name is hidden too, as a run may use the user's data for the keys of a dict."""
     return hashlib.blake2s(ascii((name, parts.get(name))).encode(), digest_size=8).hexdigest()
-
-
-def altered_between(start: Recipe, now: Recipe) -> dict[str, str]:
-    """What has changed during a run, with a mark for its present state.
-
-    Code is left out, and so is text that the function cannot assign to, as those are the user's edits.
-    """
-    return {
-        name: mark_of(name, now.parts)
-        for name in differences(start.parts, now.parts)
-        if not name.startswith((*CODE, FILE))
-        and (name not in start.texts or "[" in name or start.may_assign(name))
-    }
 
 
 def choose_maker(path: str, makers: list[Maker], recipe: Recipe, if_changed: IfChanged) -> Maker:

@@ -11,7 +11,9 @@ from typing import Any
 from .classes import loaded
 from .digest import is_secret
 
-_ADDED = re.compile(r"__\w+__|_abc_impl|_is_protocol|_is_runtime_protocol|_fields|_field_defaults")
+_ADDED = re.compile(
+    r"__\w+__|_abc_impl|_is_protocol|_is_runtime_protocol|_fields|_field_defaults|model_config"
+)
 
 
 def heading(kind: type) -> list[object]:
@@ -20,17 +22,14 @@ def heading(kind: type) -> list[object]:
 
 
 def methods(kind: type) -> Iterator[object]:
-    for member in list(vars(kind).values()):
-        if is_method(member) and not _is_generated(member):
-            yield member
+    return (it for it in list(vars(kind).values()) if is_method(it) and not _is_generated(it))
 
 
-def constants(kind: type) -> Iterator[tuple[str, object]]:
+def constants(kind: type) -> dict[str, object]:
     if issubclass(kind, Enum):
-        return  # Its members are its fields.
-    for name, member in list(vars(kind).items()):
-        if not (is_method(member) or _ADDED.fullmatch(name) or name == "model_config"):
-            yield name, member
+        return {}  # Its members are its fields.
+    members = vars(kind).copy()
+    return {name: it for name, it in members.items() if not (is_method(it) or _ADDED.fullmatch(name))}
 
 
 def is_method(member: object) -> bool:

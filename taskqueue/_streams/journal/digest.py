@@ -1,4 +1,8 @@
-"""A digest of any data, however large. What is not data counts by its class."""
+"""A digest of any data, however large. What is not data counts by its class.
+
+A value is first reduced to an *outline* of plain lists and texts, which is then hashed. Journals store these
+digests, so the outline of a value must never change: an unchanged program would be stopped.
+"""
 
 import argparse
 import dataclasses
@@ -13,12 +17,13 @@ from collections.abc import Callable, Mapping, MutableSequence
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property
-from pathlib import PurePath
-from types import MappingProxyType, MemberDescriptorType, ModuleType, SimpleNamespace, UnionType
+from pathlib import Path, PurePath
+from types import MappingProxyType, MemberDescriptorType, ModuleType, NoneType, SimpleNamespace, UnionType
 from typing import Any
 
 from . import libraries, plain
 from .classes import Classes, loaded, short_name
+from .own_code import OwnCode
 
 # Format 2 sampled what is larger than these. So the way in which such data is read now must not be compared
 # with that, and is free to be a quicker one.
@@ -90,8 +95,8 @@ def fields_of(value: Any, is_own: Callable[[Any], bool]) -> dict[str, Any] | Non
     if isinstance(value, loaded("pydantic.main", "BaseModel")):
         private = getattr(value, "__pydantic_private__", None) if is_own(kind) else None
         return _stored_in(value) | (getattr(value, "__pydantic_extra__", None) or {}) | (private or {})
-    is_constraint = isinstance(value, loaded("pydantic._internal._fields", "PydanticMetadata"))
-    if is_constraint or isinstance(value, _RECORDS) or dataclasses.is_dataclass(kind) or is_own(kind):
+    constraint = loaded("pydantic._internal._fields", "PydanticMetadata")
+    if isinstance(value, (*_RECORDS, constraint)) or dataclasses.is_dataclass(kind) or is_own(kind):
         return _stored_in(value)
     return None
 
@@ -145,12 +150,12 @@ class Digest:
 
     def _outline(self, value: Any) -> Any:
         self._values += 1
-        if value is None or type(value) is bool or type(value) is float:
-            return value
         if type(value) is str and len(value) < 1000:
             return value.removeprefix(self._folder)
         if type(value) is int:
             return [hex(value)]  # Python refuses to write a very long number in decimal.
+        if type(value) in (float, NoneType, bool):
+            return value
         if id(value) in self._inside or len(self._inside) > _DEEPEST:
             return ...
         if id(value) in self._known:
@@ -227,16 +232,19 @@ class Digest:
         return short_name(type(value))
 
     def _is_secret(self, key: object, value: object) -> bool:
-        if is_random := is_random_key(key, value) and not is_secret(key):
-            self.is_read_anew = True
-        return is_random or is_secret(key)
+        if is_secret(key):
+            return True
+        is_random = is_random_key(key, value)
+        self.is_read_anew |= is_random
+        return is_random
 
     def _outline_of_column(self, column: Any) -> Any:
         if column.dtype.kind in ("m", "M"):
             return self._outline(column.to_numpy(f"{column.dtype.kind}8[us]"))  # Timestamps are slow to make.
-        self._values += len(column) if len(column) > _MANY else 0
-        if len(column) > _MANY and getattr(column.dtype, "storage", None) == "pyarrow":
-            return libraries.hash_of_table(column.array.__arrow_array__())
+        if len(column) > _MANY:
+            self._values += len(column)
+            if getattr(column.dtype, "storage", None) == "pyarrow":
+                return libraries.hash_of_table(column.array.__arrow_array__())
         return self._outline(column.to_numpy())
 
     def _outline_of_array(self, array: Any) -> Any:
@@ -257,6 +265,14 @@ class Digest:
     def _hash(self, data: Any) -> str:
         self.is_read_anew |= len(data) >= _MANY_BYTES
         return hashlib.sha256(data).hexdigest()
+
+
+def digest_of_item(item: object, classes: Classes) -> bytes:
+    """It tells items apart even if they are no plain data, as far as they can be read."""
+    try:
+        return plain.fingerprint(item, classes)
+    except plain.NotPlain:
+        return Digest(OwnCode(None).has, Path()).of(item).encode()
 
 
 def _short_hash(outline: object) -> str:

@@ -10,12 +10,14 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from ..._support import checks
 from ..._support.log import logger
-from . import outside, plain
+from . import files, plain
 from .alterations import Alterations, excuse_earlier_stages, left_after_closing
 from .calls import CallLog, ItemCalls
 from .changes import IfChanged, Maker, choose_maker, listed
 from .classes import Classes
-from .recipe import CODE, VERSION, Recipe, digest_of_item, stable_name
+from .copies import Copies
+from .digest import digest_of_item
+from .recipe import CODE, NAME, VERSION, Recipe
 from .results import PLAIN, Codec, Results, check_codec
 from .schema import Row
 from .store import Store, path_of
@@ -23,15 +25,18 @@ from .writer import Writer
 
 _MISSES_TO_WARN = 100
 
+# By process and path. A forked child must not take its parent's journal for its own.
 open_journals: "WeakValueDictionary[tuple[int, str], StreamJournal]" = WeakValueDictionary()
 _paths_by_queue: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 
 
 class Identity(NamedTuple):
-    """Attributes:
-    fingerprint: That of an item, or of its id.
-    content: That of the item itself, if it has an id.
-    file: The item, if it is a path.
+    """What an item is known by.
+
+    Attributes:
+        fingerprint: That of the item, or of its id.
+        content: That of the item itself, if it has an id. It shows up two items that share one id.
+        file: The item, if it is a path.
     """
 
     fingerprint: bytes
@@ -55,7 +60,7 @@ class StreamJournal:
     on_takeover: Callable[[], None] | None = None  # Closes its stream.
     is_awaited = False  # Its stream's consumer is waiting for a result.
     unmatched = 0  # The stored results that no item has been matched with so far.
-    writer: Writer | None = None
+    _is_open = False  # `open` has succeeded. It stays so after `close`.
 
     def __init__(
         self,
@@ -78,7 +83,6 @@ class StreamJournal:
         self.path = path_of(path)
         self._queue = queue
         self._fn = fn
-        self._function = stable_name(fn)
         self._if_changed: IfChanged = "redo" if replay else if_changed
         self._id = id
         self._codec = codec
@@ -86,10 +90,8 @@ class StreamJournal:
         self._replays = replay
         # A codec may be there to encrypt, and kept calls would hold the same answers in the clear.
         self._keeps_calls = keeps_calls and (replay or codec is None)
-        self._alterations: Alterations | None = None
         self._is_closed = False
         self._has_reused = False
-        self._unchecked: list[str] = []  # The parts that an earlier format did not record as this one does.
         self._looked_up = 0
 
     # Opening and closing
@@ -97,21 +99,24 @@ class StreamJournal:
     def open(self) -> None:
         self._take_over_from_idle_stream()
         self._recipe = recipe = Recipe(self._fn, self._version)
+        self._function = recipe.parts[NAME]
         self._classes = Classes(recipe.home, recipe.classes)
         self._results = Results(self.path, self._classes, self._codec)
-        self.store = store = Store(self.path, self._choose_maker, recipe.home)
-        left_after_closing.pop(self.path, None)
-        self.unmatched = 0 if self._replays else store.size
-        open_journals[os.getpid(), self.path] = self
+        self.store = store = Store(self.path, self._choose_maker, checks_pages=True)
         try:
-            writer = Writer(store, f"{self._queue.name}-journal", self._fail)
+            store.begin_run(recipe.home, self._has_changed)
+            self._copies = Copies(store.query)
+            # A replay trusts no stored result.
+            self.unmatched = self._stored = 0 if self._replays else store.count()
+            self.writer = writer = Writer(store, f"{self._queue.name}-journal", self._fail)
         except BaseException:
             store.close()
             raise
+        left_after_closing.pop(self.path, None)
+        open_journals[os.getpid(), self.path] = self
         self._call_log = CallLog(writer.write, self._queue.name, self.path, expects_calls=self._replays)
-        if self._version is None:
-            self._alterations = Alterations(self.path, self._fn, recipe, store.maker, writer.write)
-        self.writer = writer
+        self._alterations = Alterations(self.path, self._fn, recipe, store.maker, writer.write)
+        self._is_open = True
         if self._is_closed:  # Its stream was closed from another thread meanwhile.
             writer.close()
 
@@ -128,27 +133,22 @@ class StreamJournal:
         if other is not None and not other.is_awaited:
             if close_its_stream := other.on_takeover:
                 close_its_stream()
-            if other.writer is not None:
-                other.writer.wait_until_closed()
+            other.writer.wait_until_closed()
 
-    def _choose_maker(self, makers: list[Maker]) -> tuple[Maker, bool]:
-        """Also says whether the function has changed since the last run."""
+    def _choose_maker(self, makers: list[Maker]) -> Maker:
+        """It also notes whether the function has changed since the last run, whose maker comes first."""
         recipe = self._recipe
         if makers:
             makers[0].note_left(left_after_closing.get(self.path, ()))
-        for known in makers:
-            excuse_earlier_stages(known, recipe)
-        maker = choose_maker(self.path, makers, recipe, self._if_changed)
-        for old in makers:
-            if old.is_old and old.number == maker.number:
-                self._unchecked = [name for name in recipe.parts if not old.can_compare(name, recipe)]
-                self._unchecked += ["its settings"] * (len(old.parts) == 1)  # Format 1 had only the name.
+        for maker in makers:
+            excuse_earlier_stages(maker, recipe)
         changes = makers[0].changes(recipe) if makers else []
         # Nothing stops a replay, so data that differs in every run would bring a bad answer back for ever.
-        return maker, any(name.startswith((*CODE, VERSION)) or not self._replays for name in changes)
+        self._has_changed = any(name.startswith((*CODE, VERSION)) or not self._replays for name in changes)
+        return choose_maker(self.path, makers, recipe, self._if_changed)
 
     def note_alterations(self) -> None:
-        if self._alterations is not None and not self._is_closed:
+        if self._is_open and not self._is_closed:
             self._alterations.look_now_and_then()
 
     def close(self, *, may_look: bool, was_idle: bool) -> None:
@@ -156,19 +156,18 @@ class StreamJournal:
         self._is_closed = True
         self.on_takeover = None
         self.on_failure = None
-        if self.writer is None:
+        if not self._is_open:
             return
         try:
-            if self._alterations is not None and may_look:
+            if may_look:
                 self._alterations.note_end(was_idle)
         finally:
-            callers = self._call_log.callers
-            self.writer.close(lambda: bool(callers))
+            self.writer.close(self._call_log.callers)
         self._call_log.report()
 
     def wait_until_closed(self) -> None:
         """It does not wait for replies that are still to come."""
-        if self.writer is not None and not self.writer.expects_more():
+        if self._is_open and not self.writer.awaited:
             self.writer.wait_until_closed()
 
     # Items
@@ -189,21 +188,25 @@ class StreamJournal:
         """Call it once for each item, in the order of the input, as it counts the copies."""
         store = self.store
         fingerprint = identity.fingerprint
-        copy = store.count_copy(fingerprint, identity.content)
+        copy = self._copies.count(fingerprint, identity.content)
         row = store.find(fingerprint, copy) if self.unmatched else None
         self._looked_up += 1
         self.unmatched -= row is not None
-        if self._looked_up == _MISSES_TO_WARN and 0 < self.unmatched == store.size and self._expects_matches:
+        if (
+            self._looked_up == _MISSES_TO_WARN
+            and 0 < self.unmatched == self._stored
+            and self._expects_matches
+        ):
             logger.warning(
                 "%r: none of the first %d items is among the %d results in the journal %r, so the items may "
                 "have changed, as a new column changes every row; id= says what to know an item by",
                 *(self._queue.name, _MISSES_TO_WARN, self.unmatched, self.path),
             )
-        if row is not None and identity.file is not None and outside.has_changed(identity.file, row.file):
+        if row is not None and identity.file is not None and files.has_changed(identity.file, row.file):
             row = None
         if row is not None or not self._keeps_calls:
             return Entry(identity, copy, row, None)
-        calls = ItemCalls(self._call_log, fingerprint, copy, *store.find_calls(fingerprint, copy))
+        calls = ItemCalls(self._call_log, *store.find_calls(fingerprint, copy))
         return Entry(identity, copy, None, calls)
 
     def load(self, row: Row) -> Any:
@@ -215,10 +218,11 @@ class StreamJournal:
 
     def _log_reuse(self) -> None:
         message = "%r: reusing results of %r from the journal %r, begun %s"
-        details = (self._queue.name, self._function, self.path, _local_time(self.store.created))
-        if self._unchecked:
+        begun = datetime.fromisoformat(self.store.created).astimezone().strftime("%Y-%m-%d %H:%M %Z")
+        details = (self._queue.name, self._function, self.path, begun)
+        if unchecked := self.store.maker.unchecked:
             advice = "an earlier release did not record %s, so delete it if the function has changed there"
-            logger.warning(f"{message}; {advice}", *details, listed(self._unchecked))
+            logger.warning(f"{message}; {advice}", *details, listed(unchecked))
         else:
             logger.info(message, *details)
 
@@ -227,16 +231,14 @@ class StreamJournal:
     def save(self, entry: Entry, value: object) -> Future[None] | None:
         """Encodes the value at once. Any future is done when it is in the file, or is known not to be."""
         if entry.calls is not None:
-            entry.calls.note_end(has_succeeded=True, has_rejected=False)
-        if self._replays:
-            self._wake_closing_writer()
-            return entry.calls.last_write if entry.calls else None
+            entry.calls.note_success()
+            if self._replays:  # Every item of a replay has calls, and those are all that it stores.
+                self.writer.wake()
+                return entry.calls.last_write
         return self.save_all([(entry, value)])
 
     def save_all(self, results: Iterable[tuple[Entry, object]]) -> Future[None] | None:
-        assert self.writer is not None
-        if self._alterations is not None:
-            self._alterations.note_written_files()
+        self._alterations.note_written_files()
         rows = []
         for ((fingerprint, _, file), copy, _, _), value in results:
             try:
@@ -244,25 +246,17 @@ class StreamJournal:
             except Exception as error:
                 self._fail(error)
             else:
-                rows.append(Row(fingerprint, copy, encoding, result, outside.state_of(file) if file else ""))
+                rows.append(Row(fingerprint, copy, encoding, result, files.state_of(file) if file else ""))
         return self.writer.write(*rows) if rows else None
 
     def note_no_result(self, calls: ItemCalls | None, has_rejected: bool, is_thread: bool) -> None:
         """A task has ended in another way. It `has_rejected` its answers if it failed by its own doing."""
-        if self._is_closed and is_thread and self._alterations is not None:
+        if self._is_closed and is_thread:
             self._alterations.note_late_task()
         if calls is not None:
-            calls.note_end(has_succeeded=False, has_rejected=has_rejected)
-        self._wake_closing_writer()
-
-    def _wake_closing_writer(self) -> None:
-        if self._is_closed and self.writer is not None:
+            calls.note_failure(has_rejected)
             self.writer.wake()
 
     def _fail(self, error: Exception) -> None:
         if on_failure := self.on_failure:
             on_failure(error)
-
-
-def _local_time(stamp: str) -> str:
-    return datetime.fromisoformat(stamp).astimezone().strftime("%Y-%m-%d %H:%M %Z")

@@ -48,12 +48,18 @@ def take_apart(value: Any, classes: Classes, is_identity: bool) -> tuple[str, An
     return tables.take_apart(value)
 
 
-def put_together(tag: str, content: Any, classes: Classes) -> Any:
-    if tag in _BUILDERS:
-        return _BUILDERS[tag](classes, *content)
-    if tag == "$path":
-        return (_PATHS | {"Path": pathlib.Path})[content[0]](content[1])
-    return UUID(content) if tag == "$uuid" else tables.put_together(tag, content)
+def readers(classes: Classes) -> dict[str, Callable[[Any], Any]]:
+    """For each tag, what makes the object from its content."""
+    return {
+        "$enum": lambda parts: classes.find(parts[0], lambda it: issubclass(it, Enum))(parts[1]),
+        "$namedtuple": lambda parts: _named_tuple(classes, *parts),
+        "$model": lambda parts: _model(classes, *parts),
+        "$dataclass": lambda parts: _dataclass(classes, *parts),
+        "$secret": lambda parts: classes.find(parts[0], _is_secret)(parts[1]),
+        "$url": lambda parts: classes.find(parts[0], _is_url)(parts[1]),
+        "$path": lambda parts: (_PATHS | {"Path": pathlib.Path})[parts[0]](parts[1]),
+        "$uuid": UUID,
+    }
 
 
 def _other_attributes(instance: object, fields: dict[str, Any]) -> dict[str, Any]:
@@ -169,13 +175,3 @@ def _named_tuple(classes: Classes, name: str, fields: list[str], values: list[An
 def _stand_in(name: str, fields: tuple[str, ...]) -> type:
     module, _, path = name.partition(":")
     return namedtuple(path.rpartition(".")[2], fields, rename=True, module=module or "__main__")
-
-
-_BUILDERS: dict[str, Callable[..., Any]] = {
-    "$enum": lambda classes, name, value: classes.find(name, lambda it: issubclass(it, Enum))(value),
-    "$namedtuple": _named_tuple,
-    "$model": _model,
-    "$dataclass": _dataclass,
-    "$secret": lambda classes, name, value: classes.find(name, _is_secret)(value),
-    "$url": lambda classes, name, text: classes.find(name, _is_url)(text),
-}

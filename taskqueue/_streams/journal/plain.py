@@ -2,7 +2,7 @@
 
 This is part of the journal's format, so what it writes for a value must never change.
 A type that JSON lacks becomes an object with one member, whose name starts with "$". `objects.py` has those
-that belong to a class.
+that belong to a class, and `tables.py` those of NumPy and pandas.
 """
 
 import hashlib
@@ -17,7 +17,7 @@ from functools import partial
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from . import objects
+from . import objects, tables
 from .classes import Classes
 
 MAX_DEPTH = 100  # What is written must be readable however deep the reader's stack already is.
@@ -33,7 +33,8 @@ def dumps(value: object, classes: Classes) -> bytes:
 
 
 def reader(classes: Classes) -> Callable[[bytes], Any]:
-    decode = json.JSONDecoder(object_hook=partial(_from_json, classes)).decode
+    readers = _READERS | objects.readers(classes) | tables.READERS
+    decode = json.JSONDecoder(object_hook=partial(_from_json, readers)).decode
     return lambda data: decode(data.decode("utf-8", "surrogatepass"))
 
 
@@ -66,12 +67,11 @@ def _to_json(value: Any, depth: int, is_sorted: bool, classes: Classes) -> Any:
         pairs = [[_to_json(part, depth, is_sorted, classes) for part in pair] for pair in value.items()]
         return {"$dict": sorted(pairs, key=_write) if is_sorted else pairs}
     if kind not in (list, tuple, set, frozenset):
-        parts = objects.take_apart(value, classes, is_identity=is_sorted)
-        if parts is None and isinstance(value, str) and not is_sorted:
+        if parts := objects.take_apart(value, classes, is_identity=is_sorted):
+            return {parts[0]: _to_json(parts[1], depth, is_sorted, classes)}
+        if isinstance(value, str) and not is_sorted:
             return str.__str__(value)  # LangChain's parser gives a subclass. A result may come back as text.
-        if parts is None:
-            raise NotPlain(f"an object of type {kind.__qualname__}")
-        return {parts[0]: _to_json(parts[1], depth, is_sorted, classes)}
+        raise NotPlain(f"an object of type {kind.__qualname__}")
     members = [_to_json(member, depth, is_sorted, classes) for member in value]
     if kind is list:
         return members
@@ -82,11 +82,11 @@ def _looks_tagged(members: dict[str, Any]) -> bool:
     return len(members) == 1 and next(iter(members)).startswith("$")
 
 
-def _from_json(classes: Classes, members: dict[str, Any]) -> Any:
+def _from_json(readers: dict[str, Callable[[Any], Any]], members: dict[str, Any]) -> Any:
     if not _looks_tagged(members):
         return members
     [(tag, content)] = members.items()
-    return _READERS[tag](content) if tag in _READERS else objects.put_together(tag, content, classes)
+    return readers[tag](content)
 
 
 def _write_moment(moment: datetime | time) -> list[Any]:

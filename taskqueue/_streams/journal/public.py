@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from . import plain
+from .changes import Maker
 from .classes import Classes, loaded
 from .journal import open_journals
 from .results import PLAIN, Codec, Results, check_codec
@@ -59,15 +60,20 @@ class Journal:
     def _opened(self) -> Iterator[Store]:
         """A stream of this process that has the file open lends its connection."""
         other = open_journals.get((os.getpid(), self._path))
-        if other is not None and other.writer is not None:
+        if other is not None:
             if other.on_takeover is not None:
                 yield other.store
                 return
             other.writer.wait_until_closed()
         if not os.path.exists(self._path):
             raise FileNotFoundError(errno.ENOENT, "there is no journal at this path", self._path)
-        with closing(Store(self._path)) as store:
+        # To check its pages is to read the whole file, which is too slow for each `get`.
+        with closing(Store(self._path, _latest_with_results, checks_pages=False)) as store:
             yield store
+
+
+def _latest_with_results(makers: list[Maker]) -> Maker:
+    return next((it for it in makers if it.has_results), Maker(0, {}))
 
 
 def _fingerprints(item: Any, classes: Classes) -> list[bytes]:

@@ -1,6 +1,8 @@
 """What makes a function's results: its code, and the data and the user's own code that it reaches by name.
 
-A *recipe* has a digest for each such part, under a name that an error can show.
+A *recipe* has a digest for each such part, under a name that an error can show. It is made by a walk from
+the function. Each step reads one callable or one value, and lines up further steps for what that leads to.
+Journals store the names and the digests, so a change to either would stop an unchanged program.
 """
 
 import inspect
@@ -18,7 +20,7 @@ from pathlib import Path, PurePath
 from types import FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
-from . import declarations, libraries, outside, plain, source
+from . import declarations, files, libraries, plain, source
 from .classes import Classes, loaded, short_name
 from .digest import (
     Digest,
@@ -31,6 +33,7 @@ from .digest import (
     pairs_of,
 )
 from .own_code import OwnCode
+from .source import Chain
 
 NAME = "its name"
 VERSION = "its version"
@@ -44,22 +47,12 @@ _LONGEST_PATH = 500
 _KEY = re.compile(r"[\w-]{1,40}")  # Any other may be the user's data, and must not be stored.
 _MISSING: Any = object()
 
-Variables = dict[str, tuple[str, Any]]  # By its name in the code: the name of its part, and its value.
 
-
-def stable_name(fn: object) -> str:
+def _stable_name(fn: object) -> str:
     """It leaves out the module and any enclosing function, so that code may be moved."""
     while isinstance(fn, partial):
         fn = fn.func
     return name_of_callable(fn)
-
-
-def digest_of_item(item: object, classes: Classes) -> bytes:
-    """It tells items apart even if they are no plain data, as far as they can be read."""
-    try:
-        return plain.fingerprint(item, classes)
-    except plain.NotPlain:
-        return Digest(OwnCode(None).has, Path()).of(item).encode()
 
 
 class Recipe:
@@ -70,7 +63,7 @@ class Recipe:
         texts: The names of the parts that are text, as a prompt or a model is.
         unread: The names of the parts that hold an object whose inside is unknown.
         read_anew: The names of the parts that format 2 did not read in this way.
-        files: For each part that is a file, its path and its stamp.
+        files: For each part that is a file, that file as it was.
         classes: The user's classes that were met.
         home: The module of the function.
         seconds: How long it took to make.
@@ -78,11 +71,11 @@ class Recipe:
 
     def __init__(self, fn: Any, version: object = None) -> None:
         began = time.monotonic()
-        self.parts: dict[str, str] = {NAME: stable_name(fn)}
+        self.parts: dict[str, str] = {NAME: _stable_name(fn)}
         self.texts: set[str] = set()
         self.unread: set[str] = set()
         self.read_anew: set[str] = set()
-        self.files: dict[str, tuple[Path, outside.Stamp]] = {}
+        self.files: dict[str, files.File] = {}
         self.classes: list[type] = []
         root = _innermost(fn)
         self.home = str(getattr(root, "__module__", None))
@@ -90,7 +83,7 @@ class Recipe:
         self._own_code = OwnCode(self.home.partition(".")[0] if type(root) is FunctionType else None)
         self._is_own = self._own_code.has
         self._folder = Path(getattr(sys.modules.get(self.home), "__file__", None) or ".").absolute().parent
-        self._assigned: set[str] = set()
+        self._assigned: set[str] = set()  # The variables and attributes that any of the code assigns to.
         self._paths: dict[str, str] = {}  # Text that may name a file, by the name that its part would have.
         self._seen: dict[tuple[object, ...], object] = {}
         self._steps: deque[Callable[[], None]] = deque()
@@ -121,12 +114,14 @@ class Recipe:
         self._steps.append(partial(step, *arguments))
 
     def _is_new(self, *things: object) -> bool:
+        """Whether the walk meets these together for the first time. This is what ends its cycles."""
         key = tuple(it if type(it) is str else id(it) for it in things)
         is_new = key not in self._seen
         self._seen[key] = things  # An id is good only while its object lives.
         return is_new
 
     def _put(self, name: str, value: object) -> None:
+        """Make one part of the whole value, and go on to the code and the files that it leads to."""
         reader = Digest(self._is_own, self._folder)
         digest = reader.of(value)
         for fn in reader.callables:
@@ -175,12 +170,12 @@ class Recipe:
                 self._add_data(name, fn.__self__)
         elif callable(fn):
             self._add_method(name, type(fn).__call__, fn)
-        if "__wrapped__" in attributes_of(fn) and not isinstance(fn, staticmethod):
+        if "__wrapped__" in attributes_of(fn):
             self._follow(name, fn.__wrapped__, owner)
 
     def _add_given_arguments(self, fn: Any) -> None:
         """Each goes by its parameter's name if it has one, so that a secret is known for one."""
-        function = stable_name(fn.func)
+        function = _stable_name(fn.func)
         is_plain = isinstance(fn, partial) and isinstance(fn.func, FunctionType)
         by_position = dict(zip(_parameters_of(fn.func) if is_plain else (), fn.args, strict=False))
         for parameter, value in (by_position | fn.keywords).items():
@@ -195,19 +190,21 @@ class Recipe:
             self._add_data(name, owner)  # There is no telling which of its fields are used.
 
     def _add_function(self, name: str, fn: FunctionType, owner: object) -> None:
+        """Add its code, and all that the code names: variables, imports, files and the environment."""
         reading = source.read(fn)
         self._put(f"the code of {fn.__code__.co_name}", reading.text)
         variables = _variables_of(fn)
         if owner is not _MISSING and (parameters := _parameters_of(fn)):
             variables[parameters[0]] = name, owner
-        for first, *attributes in sorted(reading.chains):
+        for chain in sorted(reading.chains):
+            first, *attributes = chain
             if first == source.SUPER and attributes and owner is not _MISSING:
                 self._later(self._add_inherited, name, fn, owner, attributes[0])
             elif first in variables and not is_secret(first):
                 self._later(self._add_chain, *variables[first], attributes)
-            for bound, (module, member) in reading.imports.items():
-                if [first, *attributes][: bound.count(".") + 1] == bound.split("."):
-                    self._later(self._add_import, fn, module, member, attributes[bound.count(".") :])
+            for bound, (module, members) in reading.imports.items():
+                if chain[: len(bound)] == bound:
+                    self._later(self._add_import, fn, module, members, chain[len(bound) :])
         self._assigned |= source.operands_of(fn.__code__, "STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
         constants = source.operands_of(fn.__code__, "LOAD_CONST")
         literals = [text for it in constants for text in ([it] if type(it) is str else _texts_in(it))]
@@ -216,15 +213,17 @@ class Recipe:
             for text in filter(os.environ.__contains__, filter(str.isidentifier, literals)):
                 self._add_data(f"the environment's {text}", os.environ[text])
 
-    def _add_import(self, fn: FunctionType, module: str, member: str | None, attributes: list[str]) -> None:
+    def _add_import(self, fn: FunctionType, module: str, members: Chain, attributes: Chain) -> None:
+        """The function imports a module when it runs. If that is the user's, it is imported now."""
         module = resolve_name(module, fn.__globals__.get("__package__"))
-        found = outside.own_module(module, self._own_code)
-        if found is not None and member is not None and not hasattr(found, member):
-            outside.own_module(f"{module}.{member}", self._own_code)
-        if found is not None:
-            self._add_chain(module, found, [member, *attributes] if member else attributes)
+        if self._own_code.has_package(module.partition(".")[0]):
+            __import__(
+                module, fromlist=members
+            )  # Unlike `import_module`, it loads a member that is a module.
+            self._add_chain(module, sys.modules[module], [*members, *attributes])
 
     def _add_inherited(self, name: str, fn: FunctionType, owner: object, attribute: str) -> None:
+        """`fn` names `super().attribute`, which is found after its own class in the owner's bases."""
         bases = (owner if isinstance(owner, type) else type(owner)).__mro__
         later = bases[bases.index(_cells_of(fn)["__class__"]) + 1 :]
         self._add_method(name, _member_of(later, attribute), owner)
@@ -234,7 +233,7 @@ class Recipe:
             return
         self.classes.append(kind)
         name = short_name(kind)
-        for attribute, value in declarations.constants(kind):
+        for attribute, value in declarations.constants(kind).items():
             self._later(self._add_data, f"{name}.{attribute}", value)
         for method in declarations.methods(kind):
             self._follow(name, method)
@@ -255,17 +254,10 @@ class Recipe:
                 self._add_chain(attribute, vars(value).get(attribute, _MISSING), rest)
         elif isinstance(value, type):
             self._add_class_member(name, value, attribute, rest)
-        elif (fields := fields_of(value, self._is_own)) is None:
-            self._add_entry_or_whole(name, value, attribute, rest)
-        elif attribute in fields:
-            self._add_chain(f"{name}.{attribute}", fields[attribute], rest)
-        else:
-            self._add_member(name, value, attribute, rest)
-
-    def _add_entry_or_whole(self, name: str, value: Any, attribute: str, rest: list[str]) -> None:
-        """A library's configuration may give its entries as attributes."""
-        is_entry = _is_library_mapping(value) and not hasattr(type(value), attribute) and attribute in value
-        if is_entry:
+        elif (fields := fields_of(value, self._is_own)) is not None:
+            self._add_member(name, value, fields, attribute, rest)
+        elif _is_library_mapping(value) and not hasattr(type(value), attribute) and attribute in value:
+            # A library's configuration may give its entries as attributes.
             self._add_chain(f"{name}.{attribute}", value[attribute], rest)
         else:
             self._add_data(name, value)
@@ -278,17 +270,18 @@ class Recipe:
         elif self._is_own(kind):
             self._add_chain(f"{name}.{attribute}", member, rest)
 
-    def _add_member(self, name: str, record: object, attribute: str, rest: list[str]) -> None:
-        """One that is missing may be set later, by the run itself."""
+    def _add_member(
+        self, name: str, record: object, fields: dict[str, Any], attribute: str, rest: list[str]
+    ) -> None:
+        """It looks where Python would: in the record's own `fields`, and then in its classes."""
         bases = type(record).__mro__
-        member = _member_of(bases, attribute)
-        if member is _MISSING:
-            if _member_of(bases, "__getattr__") is not _MISSING:
-                self._add_data(name, record)
-        elif declarations.is_method(member):
+        member = fields.get(attribute, _member_of(bases, attribute))
+        if attribute not in fields and declarations.is_method(member):
             self._add_method(name, member, record)
-        else:
+        elif member is not _MISSING:
             self._add_chain(f"{name}.{attribute}", member, rest)
+        elif _member_of(bases, "__getattr__") is not _MISSING:  # That may use any of the fields.
+            self._add_data(name, record)
 
     def _add_data(self, name: str, value: Any, depth: int = 0) -> None:
         """A record's fields are parts of their own, so that the run may alter one and not the others."""
@@ -311,6 +304,7 @@ class Recipe:
             self._later(self._add_data, name + suffix, entry, depth + 1)
 
     def _entries_of(self, value: Any) -> dict[str, Any] | None:
+        """By what each adds to the value's name. None if the value is to be one part."""
         if (fields := fields_of(value, self._is_own)) is not None:
             return {f".{name}": field for name, field in fields.items()}
         if isinstance(value, loaded("pandas", "DataFrame")):
@@ -327,24 +321,18 @@ class Recipe:
     # Files
 
     def _add_files(self) -> None:
-        """A name counts from the working folder, the program's own, or any that the function names."""
         texts = {name: text for name, text in self._paths.items() if 0 < len(text) < _LONGEST_PATH}
-        bases = [Path(), self._folder]
-        named = (base / text for base in bases for text in sorted(texts.values()) if text.strip("/."))
-        folders = [*bases, *filter(os.path.isdir, named)]
+        folders = files.folders_to_search(self._folder, texts.values())
         for name, text in texts.items():
             self._add_file(name, text, folders)
 
     def _add_file(self, name: str, text: str, folders: list[Path]) -> None:
-        for path in (folder / text for folder in folders):
-            stamp = outside.stamp_of(path)
-            if stamp and stamp[0] < outside.MOST_BYTES and (content := outside.content_of(path)):
-                self.parts[name] = content
-                self.files[name] = path.absolute(), stamp
-                for inner in libraries.templates_named_in(path):
-                    if f"{FILE}{inner!r}" not in self.parts:
-                        self._add_file(f"{FILE}{inner!r}", inner, folders)
-                return
+        if file := files.find(text, folders):
+            self.parts[name] = file.content
+            self.files[name] = file
+            for inner in libraries.templates_named_in(file.path):
+                if f"{FILE}{inner!r}" not in self.parts:
+                    self._add_file(f"{FILE}{inner!r}", inner, folders)
 
 
 def _texts_in(value: object) -> list[str]:
@@ -393,7 +381,8 @@ def _cells_of(fn: FunctionType) -> dict[str, Any]:
     return cells
 
 
-def _variables_of(fn: FunctionType) -> Variables:
+def _variables_of(fn: FunctionType) -> dict[str, tuple[str, Any]]:
+    """By the name of each in the code: the name of its part, and its value."""
     code = fn.__code__
     names = source.operands_of(code, "_GLOBAL", "LOAD_NAME")
     outer = {name: fn.__globals__.get(name, _MISSING) for name in names} | _cells_of(fn)

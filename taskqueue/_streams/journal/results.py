@@ -1,5 +1,6 @@
 """Turning a result into a row's bytes and back, with errors that say what to do."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from . import plain
@@ -29,18 +30,18 @@ class Results:
         self._path = path
         self._classes = classes
         self._codec = codec
-        self._read = plain.reader(classes)
+        self._readers: dict[str, Callable[[bytes], Any]] = {"plain": plain.reader(classes)}  # By encoding.
+        if codec is not None:
+            self._readers["codec-bytes"] = codec.loads
+            self._readers["codec-text"] = lambda data: codec.loads(data.decode("utf-8", "surrogatepass"))
 
     def decode(self, row: Row) -> Any:
-        if row.encoding != "plain" and self._codec is None:
+        if row.encoding not in self._readers:
             raise ValueError(
                 f"the journal {self._path!r} has results from a codec: pass the same codec= again"
             )
         try:
-            if row.encoding == "plain" or self._codec is None:
-                return self._read(row.result)
-            is_text = row.encoding == "codec-text"
-            return self._codec.loads(row.result.decode("utf-8", "surrogatepass") if is_text else row.result)
+            return self._readers[row.encoding](row.result)
         except UnknownClass as missing:
             raise ValueError(
                 f"a result in the journal {self._path!r} needs {missing}, which the program has not "

@@ -3,17 +3,15 @@
 import json
 import sqlite3
 import zlib
-from datetime import datetime, timezone
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from ..._values.kept_calls import KeptReply
 from .changes import Maker
 from .recipe import NAME
 
 APPLICATION_ID = int.from_bytes(b"tskq", "big")
 VERSION = 3
 
-_ABOUT = "CREATE TABLE about (name TEXT PRIMARY KEY, value TEXT NOT NULL)"
 _MAKERS = (
     "CREATE TABLE makers (maker INTEGER PRIMARY KEY, used INTEGER NOT NULL, recipe TEXT NOT NULL,"
     " checksum INTEGER NOT NULL)"
@@ -32,11 +30,26 @@ _FROM_2_TO_3 = (
     " rejected BLOB NOT NULL, PRIMARY KEY (item, copy))",
     "PRAGMA user_version = 3",
 )
-_DAMAGED = -1  # No checksum has this value.
-
-
-class Damaged(Exception):
-    pass
+_FROM_1_TO_2 = (
+    "ALTER TABLE results RENAME TO results_1",
+    _MAKERS,
+    _RESULTS,
+    "INSERT OR REPLACE INTO results SELECT 1, item, copy, encoding, result,"
+    " checksum_2(item, copy, encoding, result, checksum) FROM results_1 NOT INDEXED",
+    "DROP TABLE results_1",
+)
+_FROM_NOTHING = (
+    f"PRAGMA application_id = {APPLICATION_ID}",
+    "CREATE TABLE about (name TEXT PRIMARY KEY, value TEXT NOT NULL)",
+    "INSERT INTO about VALUES ('created', strftime('%Y-%m-%dT%H:%M:%S+00:00', 'now'))",
+    _MAKERS,
+    _RESULTS,
+    *_FROM_2_TO_3,
+)
+_READ_MAKERS = """
+    SELECT maker, recipe, checksum, EXISTS (SELECT 1 FROM results WHERE results.maker = makers.maker)
+    FROM makers ORDER BY used DESC
+"""
 
 
 class Row(NamedTuple):
@@ -51,6 +64,9 @@ class Row(NamedTuple):
         key = f"{maker} {self.item.hex()} {self.copy} {self.encoding} {self.file}"
         return zlib.crc32(self.result, zlib.crc32(key.encode()))
 
+    def columns(self, maker: int) -> tuple[Any, ...]:
+        return maker, self.item, self.copy, self.encoding, self.result, self.checksum(maker), self.file
+
 
 class Call(NamedTuple):
     item: bytes
@@ -58,17 +74,8 @@ class Call(NamedTuple):
     request: bytes
     number: int  # Which of the task's equal requests it answered.
     serial: bytes  # Tells it from a reply that has replaced it.
-    headers: str
+    headers: str  # As JSON.
     body: bytes
-
-    @classmethod
-    def of(
-        cls, item: bytes, copy: int, request: bytes, number: int, serial: bytes, reply: KeptReply
-    ) -> "Call":
-        return cls(item, copy, request, number, serial, json.dumps(reply.headers), reply.body)
-
-    def reply(self) -> KeptReply:
-        return KeptReply(json.loads(self.headers), self.body)
 
     def checksum(self) -> int:
         key = f"{self.item.hex()} {self.copy} {self.request.hex()} {self.number} {self.serial.hex()} "
@@ -80,85 +87,67 @@ class Failures(NamedTuple):
 
     item: bytes
     copy: int
-    times: int
-    rejected: bytes
+    times: int = 0
+    rejected: bytes = b""
 
 
 def set_up(db: sqlite3.Connection) -> None:
-    db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-    for statement in (_ABOUT, _MAKERS, _RESULTS, *_FROM_2_TO_3):
+    for statement in _FROM_NOTHING:
         db.execute(statement)
-    now = datetime.now(timezone.utc).isoformat(timespec="seconds")
-    db.execute("INSERT INTO about VALUES ('created', ?)", (now,))
-
-
-def read_makers(db: sqlite3.Connection, version: int) -> list[Maker]:
-    """The last to be used comes first."""
-    if version == 1:
-        names = db.execute("SELECT value FROM about WHERE name = 'function'").fetchall()
-        if not names:
-            raise Damaged
-        return [Maker(1, {NAME: names[0][0]}, is_old=True, has_results=True)]
-    makers = []
-    for number, recipe, checksum in db.execute(
-        "SELECT maker, recipe, checksum FROM makers ORDER BY used DESC"
-    ):
-        if _checksum_of(number, recipe) != checksum:
-            raise Damaged
-        fields = json.loads(recipe)
-        if isinstance(fields, list):
-            maker = Maker(number, fields[0], ignored=set(fields[1]) - {""}, is_old=True)
-        else:
-            maker = Maker(number, fields["parts"], fields["left"], set(fields["written"]))
-        maker.has_results = bool(
-            db.execute("SELECT 1 FROM results WHERE maker = ? LIMIT 1", (number,)).fetchall()
-        )
-        makers.append(maker)
-    return makers
-
-
-def unused_number(db: sqlite3.Connection) -> int:
-    """It goes by the results, so that those of a maker whose row is lost are never adopted."""
-    return int(db.execute("SELECT coalesce(max(maker), 0) + 1 FROM results").fetchall()[0][0])
-
-
-def write_maker(db: sqlite3.Connection, maker: Maker) -> None:
-    ignored = sorted(maker.ignored)
-    fields = {"parts": maker.parts, "left": maker.left, "written": ignored}
-    recipe = json.dumps([maker.parts, ignored] if maker.is_old else fields)
-    db.execute(
-        "INSERT OR REPLACE INTO makers VALUES (?, (SELECT coalesce(max(used), 0) + 1 FROM makers), ?, ?)",
-        (maker.number, recipe, _checksum_of(maker.number, recipe)),
-    )
-
-
-def _checksum_of(number: object, recipe: object) -> int:
-    return zlib.crc32(f"{number} {recipe}".encode())
 
 
 def migrate(db: sqlite3.Connection, version: int) -> None:
     """It is part of the caller's transaction, so a kill leaves the old format whole."""
     if version == 1:
-        _migrate_from_1_to_2(db)
-    for statement in _FROM_2_TO_3 if version < 3 else ():
-        db.execute(statement)
+        db.create_function("checksum_2", 5, _checksum_in_format_2)
+        for statement in _FROM_1_TO_2:
+            db.execute(statement)
+        write_maker(db.execute, _maker_of_format_1(db))
+        db.execute("DELETE FROM about WHERE name = 'function'")
+    if version < 3:
+        for statement in _FROM_2_TO_3:
+            db.execute(statement)
 
 
-def _migrate_from_1_to_2(db: sqlite3.Connection) -> None:
-    (maker,) = read_makers(db, 1)
-    db.create_function("checksum_2", 5, _new_checksum)
-    db.execute("ALTER TABLE results RENAME TO results_1")
-    db.execute(_MAKERS)
-    db.execute(_RESULTS)
-    db.execute(
-        "INSERT OR REPLACE INTO results SELECT 1, item, copy, encoding, result,"
-        " checksum_2(item, copy, encoding, result, checksum) FROM results_1 NOT INDEXED"
+def read_makers(db: sqlite3.Connection, version: int) -> list[Maker]:
+    """The last to be used comes first."""
+    if version == 1:
+        return [_maker_of_format_1(db)]
+    return [_maker_of(*row) for row in db.execute(_READ_MAKERS).fetchall()]
+
+
+def write_maker(execute: Callable[[str, Any], object], maker: Maker) -> None:
+    """It becomes the last to be used."""
+    ignored = sorted(maker.ignored)
+    fields = {"parts": maker.parts, "left": maker.left, "written": ignored}
+    recipe = json.dumps([maker.parts, ignored] if maker.is_old else fields)
+    execute(
+        "INSERT OR REPLACE INTO makers VALUES (?, (SELECT coalesce(max(used), 0) + 1 FROM makers), ?, ?)",
+        (maker.number, recipe, _checksum_of(maker.number, recipe)),
     )
-    db.execute("DROP TABLE results_1")
-    db.execute("DELETE FROM about WHERE name = 'function'")
-    write_maker(db, maker)
 
 
-def _new_checksum(item: bytes, copy: int, encoding: str, result: bytes, old: int) -> int:
+def _maker_of(number: int, recipe: str, checksum: int, has_results: bool) -> Maker:
+    if _checksum_of(number, recipe) != checksum:
+        raise sqlite3.DatabaseError("a recipe is malformed")  # That is SQLite's own word for damage.
+    fields = json.loads(recipe)
+    if isinstance(fields, list):  # Format 2 wrote it.
+        return Maker(number, fields[0], ignored=set(fields[1]) - {""}, is_old=True, has_results=has_results)
+    return Maker(number, fields["parts"], fields["left"], set(fields["written"]), has_results=has_results)
+
+
+def _checksum_of(number: int, recipe: str) -> int:
+    return zlib.crc32(f"{number} {recipe}".encode())
+
+
+def _maker_of_format_1(db: sqlite3.Connection) -> Maker:
+    names = db.execute("SELECT value FROM about WHERE name = 'function'").fetchall()
+    if not names:
+        raise sqlite3.DatabaseError("no such function")
+    return Maker(1, {NAME: names[0][0]}, is_old=True, has_results=True)
+
+
+def _checksum_in_format_2(item: bytes, copy: int, encoding: str, result: bytes, old: int) -> int:
+    """A row that was damaged gets -1, which no checksum equals, and so stays damaged."""
     is_whole = type(item) is bytes and type(result) is bytes and zlib.crc32(result) == old
-    return Row(item, copy, encoding, result).checksum(1) if is_whole else _DAMAGED
+    return Row(item, copy, encoding, result).checksum(1) if is_whole else -1

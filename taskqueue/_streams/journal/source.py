@@ -30,12 +30,13 @@ class Reading:
     Attributes:
         text: It differs if the code does.
         chains: What it reads.
-        imports: For each name that an `import` inside it binds: the module, and any attribute of that.
+        imports: For each name that an `import` inside it binds: the module, and any member taken from that.
+            The name is a chain, as `import a.b` binds a dotted one.
     """
 
     text: str
     chains: set[Chain] = field(default_factory=set)
-    imports: dict[str, tuple[str, str | None]] = field(default_factory=dict)
+    imports: dict[Chain, tuple[str, Chain]] = field(default_factory=dict)
 
 
 def read(function: Any) -> Reading:
@@ -44,14 +45,13 @@ def read(function: Any) -> Reading:
         if reading := _read(code, "".join(linecache.getlines(code.co_filename, function.__globals__))):
             return reading
         linecache.checkcache(code.co_filename)  # Its module may have been edited and reloaded.
-    return Reading(repr(compiled(code)), set(_compiled_chains(code)))
+    return Reading(repr(compiled(code)), _compiled_chains(code))
 
 
 @lru_cache(maxsize=1024)
 def operands_of(code: CodeType, *endings: str) -> frozenset[Any]:
     """Those of the instructions whose names have one of these endings, also in the functions inside it."""
-    steps = (step for inner in _codes_in(code) for step in dis.get_instructions(inner))
-    return frozenset(step.argval for step in steps if step.opname.endswith(endings))
+    return frozenset(step.argval for step in _instructions_in(code) if step.opname.endswith(endings))
 
 
 @lru_cache(maxsize=1024)
@@ -122,6 +122,10 @@ def _codes_in(code: CodeType) -> Iterator[CodeType]:
             yield from _codes_in(constant)
 
 
+def _instructions_in(code: CodeType) -> Iterator[dis.Instruction]:
+    return (step for inner in _codes_in(code) for step in dis.get_instructions(inner))
+
+
 def _shape(node: Any) -> Any:
     if isinstance(node, ast.Expr) and isinstance(getattr(node.value, "value", None), str):
         return inspect.cleandoc(node.value.value)  # type: ignore[attr-defined]
@@ -150,16 +154,15 @@ def _chain_of(node: ast.AST) -> Chain | None:
 
 
 def _note_chains(node: ast.AST, reading: Reading) -> None:
-    chain = _chain_of(node)
-    if chain is not None:
+    if chain := _chain_of(node):
         if not isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
             reading.chains.add(chain)
         return
     if isinstance(node, ast.Import):
-        reading.imports |= {it.asname or it.name: (it.name, None) for it in node.names}
+        reading.imports |= {tuple((it.asname or it.name).split(".")): (it.name, ()) for it in node.names}
     elif isinstance(node, ast.ImportFrom):
         module = "." * node.level + (node.module or "")
-        reading.imports |= {it.asname or it.name: (module, it.name) for it in node.names}
+        reading.imports |= {(it.asname or it.name,): (module, (it.name,)) for it in node.names}
     for child in ast.iter_child_nodes(node):
         _note_chains(child, reading)
 
@@ -173,19 +176,18 @@ def compiled(constant: object) -> object:
     return sorted(map(repr, constant)) if isinstance(constant, frozenset) else repr(constant)
 
 
-def _compiled_chains(code: CodeType) -> Iterator[Chain]:
-    chain: Chain = ()
-    for step in dis.get_instructions(code):
-        if chain and step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            chain = (*chain, step.argval)
+def _compiled_chains(code: CodeType) -> set[Chain]:
+    """A chain is an instruction that loads a name, and those straight after it that load attributes."""
+    chains: list[list[str]] = []
+    chain: list[str] = []  # It counts only if it begins with a name, and so is in `chains`.
+    for step in _instructions_in(code):
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            chain.append(step.argval)
+        elif step.opname.startswith(("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST")):
+            # From Python 3.13, one instruction may load two names.
+            for name in step.argval if isinstance(step.argval, tuple) else [step.argval]:
+                chain = [name]
+                chains.append(chain)
         elif step.opname != "EXTENDED_ARG":
-            if chain:
-                yield chain
-            names: tuple[str, ...] = ()
-            if step.opname.startswith(("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST")):
-                names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-            yield from ((name,) for name in names[:-1])
-            chain = names[-1:]
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _compiled_chains(constant)
+            chain = []
+    return set(map(tuple, chains))

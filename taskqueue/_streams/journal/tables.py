@@ -30,10 +30,6 @@ def take_apart(value: Any) -> tuple[str, Any] | None:
     return None
 
 
-def put_together(tag: str, content: Any) -> Any:
-    return _BUILDERS[tag](content)
-
-
 def _package(name: str) -> Any:
     if name not in sys.modules:
         raise UnknownClass(name)
@@ -42,11 +38,11 @@ def _package(name: str) -> Any:
 
 def _array_parts(tag: str, array: Any) -> tuple[str, Any] | None:
     dtype = array.dtype
-    if dtype.hasobject and dtype.names:
+    if not dtype.hasobject:
+        return tag, [dtype.descr if dtype.names else dtype.str, list(array.shape), array.tobytes()]
+    if dtype.names:  # Records with objects in them are not supported.
         return None
-    if dtype.hasobject:
-        return tag, [dtype.kind, list(array.shape), list(array.flat)]
-    return tag, [dtype.descr if dtype.names else dtype.str, list(array.shape), array.tobytes()]
+    return tag, [dtype.kind, list(array.shape), list(array.flat)]
 
 
 def _array(content: list[Any]) -> Any:
@@ -85,7 +81,8 @@ def _series(content: list[Any]) -> Any:
     return pandas.Series(values, index, dtype, name)
 
 
-_BUILDERS: dict[str, Callable[[Any], Any]] = {
+# For each tag, what makes the value from its content.
+READERS: dict[str, Callable[[Any], Any]] = {
     "$ndarray": _array,
     "$npscalar": lambda content: _array(content)[()],
     "$missing": lambda name: _package("pandas").NaT if name == "NaT" else _package("pandas").NA,

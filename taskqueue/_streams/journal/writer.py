@@ -4,7 +4,7 @@ import atexit
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 
 from ..._support.compat import start_thread
@@ -29,7 +29,7 @@ class Writer:
         self._wakeup = Wakeup()
         self._closes_at: float | None = None  # At the latest. It is set by `close`.
         self._is_closed = False
-        self.expects_more: Callable[[], bool] = bool
+        self.awaited: Collection[object] = ()  # Those who may still write after `close`.
         self._pid = os.getpid()
         self._thread = start_thread(name, self._run, daemon=True)
         atexit.register(self._close_at_exit)
@@ -43,11 +43,13 @@ class Writer:
         return None if self._is_closed else written
 
     def wake(self) -> None:
-        self._wakeup.ring()
+        """Have a writer that is closing look again at who is `awaited`."""
+        if self._closes_at is not None:
+            self._wakeup.ring()
 
-    def close(self, expects_more: Callable[[], bool] = bool) -> None:
-        """The thread writes what waits, and closes the file unless it `expects_more`. `wake` asks again."""
-        self.expects_more = expects_more
+    def close(self, awaited: Collection[object] = ()) -> None:
+        """The thread writes what waits, and closes the file once `awaited` is empty."""
+        self.awaited = awaited
         self._closes_at = time.monotonic() + _LONGEST_WAIT_FOR_MORE
         self._wakeup.ring()
 
@@ -68,7 +70,7 @@ class Writer:
                     self._write_waiting()
                 elif self._closes_at is None:
                     self._wakeup.wait()
-                elif self.expects_more() and (seconds := self._closes_at - time.monotonic()) > 0:
+                elif self.awaited and (seconds := self._closes_at - time.monotonic()) > 0:
                     self._wakeup.wait(seconds)
                 else:
                     self._is_closed = True

@@ -1,22 +1,41 @@
-"""What a function reads from outside its program: files, and modules that it imports only when it runs."""
+"""The files that a function names, and those that are items: finding them, and telling if they changed."""
 
 import hashlib
 import os
 import stat
-import sys
-from importlib import import_module
-from importlib.util import find_spec
+from collections.abc import Collection
 from pathlib import Path
-from types import ModuleType
+from typing import NamedTuple
 
-from .own_code import OwnCode
-
-MOST_BYTES = 1024 * 1024
+_MOST_BYTES = 1024 * 1024
 _DATABASE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 _SQLITE = b"SQLite format 3\0"
 _DATABASE_LOGS = ("-wal", "-journal")
 
 Stamp = tuple[int, int]  # A file's size, and when it was last written.
+
+
+class File(NamedTuple):
+    path: Path
+    stamp: Stamp
+    content: str  # A digest.
+
+
+def folders_to_search(home: Path, texts: Collection[str]) -> list[Path]:
+    """A file's name counts from the working folder, the program's own, or any that one of the texts names."""
+    bases = [Path(), home]
+    named = (base / text for base in bases for text in sorted(texts) if text.strip("/."))
+    return [*bases, *filter(os.path.isdir, named)]
+
+
+def find(name: str, folders: list[Path]) -> File | None:
+    """The first file of that name that is small, and no database."""
+    for folder in folders:
+        path = folder / name
+        stamp = stamp_of(path)
+        if stamp and stamp[0] < _MOST_BYTES and (content := content_of(path)):
+            return File(path.absolute(), stamp, content)
+    return None
 
 
 def stamp_of(path: str | Path) -> Stamp | None:
@@ -37,7 +56,7 @@ def content_of(path: str | Path) -> str | None:
         with open(path, "rb") as file:
             if file.peek().startswith(_SQLITE):  # Such as a journal, which every run writes.
                 return None
-            while piece := file.read(MOST_BYTES):
+            while piece := file.read(_MOST_BYTES):
                 digest.update(piece)
     except OSError:
         return None
@@ -59,17 +78,4 @@ def has_changed(path: Path, state: str) -> bool:
     is_untouched = stamp == (int(size), int(written_at))
     if content == "None":
         return not is_untouched
-    return not (is_untouched and stamp[0] > MOST_BYTES) and content_of(path) != content
-
-
-def own_module(name: str, own_code: OwnCode) -> ModuleType | None:
-    """Import a module if it is the user's. A library's is left alone, as that may be slow or optional."""
-    package = name.partition(".")[0]
-    if package not in sys.modules:
-        spec = find_spec(package)
-        place = spec and (spec.origin or next(iter(spec.submodule_search_locations or ()), None))
-        if not place or not os.path.exists(place) or not own_code.has_place(package, place):
-            return None
-    elif not own_code.has(sys.modules[package]):
-        return None
-    return import_module(name)
+    return not (is_untouched and stamp[0] > _MOST_BYTES) and content_of(path) != content
