@@ -1,15 +1,10 @@
 """Whole scripts that are run twice, each time in a new process, with or without an edit in between."""
 
-import subprocess
-import sys
-
 import pytest
 
-from tests.support.scripts import ROOT
+from tests.support.scripts import run_python
 
-START = f"""
-import sys
-sys.path.insert(0, {str(ROOT)!r})
+START = """
 from pathlib import Path
 from taskqueue import TaskQueue
 
@@ -22,14 +17,14 @@ def go(fn, items="ab", journal="job.db", **how):
 
 
 @pytest.fixture
-def run(tmp_path):
+def run(tmp_path, monkeypatch):
     """Gives the last line of what a script prints or raises. It runs in another folder than its own."""
     (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
 
     def run(text):
         (tmp_path / "job.py").write_text(START + text)
-        command = [sys.executable, "-B", tmp_path / "job.py"]
-        ended = subprocess.run(command, cwd=tmp_path / "elsewhere", capture_output=True, text=True)
+        ended = run_python("-B", tmp_path / "job.py")
         return (ended.stdout + ended.stderr).splitlines()[-1]
 
     return run
@@ -70,6 +65,53 @@ def test_an_edit_of_the_labels_in_a_librarys_object_is_a_change(run, library, da
     script = f"import {library}\nDATA = {data}\ngo(lambda item: DATA is None)"
     assert (run(script), run(script)) == ("0 reused", "2 reused")
     assert "this changed: DATA" in run(script.replace("good", "fine"))
+
+
+@pytest.mark.parametrize(
+    ("loader", "data", "call"),
+    [
+        ("FileSystemLoader(OWN)", "[environment.from_string('{% include \"tone.j2\" %}')]", "DATA[0]"),
+        (
+            "ChoiceLoader([FileSystemLoader(OWN), FileSystemLoader(DEFAULTS)])",
+            "environment",
+            "DATA.get_template('tone.j2')",
+        ),
+    ],
+    ids=["a template in a list", "a choice of loaders"],
+)
+def test_an_edit_of_the_file_that_jinja2_loads_is_a_change(run, tmp_path, loader, data, call):
+    pytest.importorskip("jinja2")
+    script = f"""
+from jinja2 import *
+OWN, DEFAULTS = Path(__file__).parent / "own", Path(__file__).parent / "defaults"
+environment = Environment(loader={loader})
+DATA = {data}
+go(lambda item: {call}.render())
+"""
+    for folder in ("own", "defaults"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "tone.j2").write_text("Be brief.")
+    assert run(script) == "0 reused"
+    (tmp_path / "defaults" / "tone.j2").write_text("Never loaded.")
+    assert run(script) == "2 reused"
+    (tmp_path / "own" / "tone.j2").write_text("Be kind.")
+    assert "this changed: the file 'tone.j2'." in run(script)
+
+
+def test_an_edit_of_a_filter_or_of_a_chosen_dict_of_templates_is_a_change(run):
+    pytest.importorskip("jinja2")
+    script = """
+from jinja2 import ChoiceLoader, DictLoader, Environment
+ENDING = "!"
+USED = []
+environment = Environment(loader=ChoiceLoader([DictLoader({"a": "Label {{ text | shout }}"})]))
+environment.filters["shout"] = lambda text: USED.append(environment) or text.upper() + ENDING
+go(lambda item: environment.get_template("a").render(text=item))
+"""
+    assert (run(script), run(script)) == ("0 reused", "2 reused")
+    assert "this changed: the code of <lambda>." in run(script.replace("upper", "lower"))
+    assert "this changed: ENDING." in run(script.replace("!", "?"))
+    assert "this changed: environment." in run(script.replace("Label", "Sort"))
 
 
 def test_stages_may_share_a_counter(run):

@@ -44,6 +44,17 @@ def test_a_path_is_made_again_if_its_file_is_not_as_its_task_left_it(path, tmp_p
     assert reused(run(path, tidy, [edited, untouched])) == [True, True]
 
 
+def test_a_path_is_made_again_if_its_file_appears_later(path, tmp_path):
+    late, never = files = [tmp_path / "late", tmp_path / "never"]
+    run(path, os.path.exists, files)
+    late.touch()
+    assert [(task.result(), task.reused) for task in run(path, os.path.exists, files)] == [
+        (True, False),
+        (False, True),
+    ]
+    assert reused(run(path, os.path.exists, [late, never])) == [True, True]
+
+
 class Opaque:
     def __init__(self, id, text):
         self.id = id

@@ -178,6 +178,16 @@ def test_a_new_column_of_a_frame_that_the_function_names_is_no_change(run):
         run(shout, frame.index)
 
 
+def test_a_categorical_series_keeps_its_order_and_its_unused_categories(run):
+    sizes = pd.Series(["big", None], dtype=pd.CategoricalDtype(["small", "medium", "big"], ordered=True))
+    values = [sizes, sizes.value_counts()]
+    run(same, values)
+    results, calls = run(same, values)
+    assert calls == 0
+    for result, expected in zip(results, values, strict=True):
+        pd.testing.assert_series_equal(result, expected)
+
+
 def test_a_models_descriptions_are_part_of_the_prompt(run):
     def asking(description):
         class Label(pydantic.BaseModel):

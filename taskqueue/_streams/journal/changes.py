@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from .recipe import FILE, NAME, VERSION, Recipe
+from .recipe import FILE, IN_JINJA, NAME, VERSION, Recipe
 
 IfChanged = Literal["stop", "keep", "redo"]
 _MOST_NAMED = 5
@@ -51,6 +51,8 @@ class Maker:
             return self._is_read_as_before(name, recipe, is_in_both)
         if name.startswith(FILE):  # One that has come or gone is a run's output.
             return is_in_both and name not in self.ignored
+        if name.endswith(IN_JINJA):  # Earlier releases did not record it.
+            return is_in_both
         if name == NAME:
             return VERSION not in recipe.parts
         return name in self.parts or " column " not in name  # A new column is how results are written back.
@@ -119,7 +121,10 @@ def _stop_error(path: str, maker: Maker, recipe: Recipe, changes: list[str]) -> 
     if NAME in changes:
         what = f"holds results of the function {maker.parts[NAME]!r}, not of {function!r}"
     else:
-        named = listed([VERSION] if VERSION in changes else changes)
+        names = dict.fromkeys(
+            name.removesuffix(IN_JINJA) for name in changes
+        )  # Both walks may find one file.
+        named = listed([VERSION] if VERSION in changes else list(names))
         what = f"holds results that {function!r} made before this changed: {named}"
     return ValueError(
         f'the journal {path!r} {what}. Pass if_changed="keep" to go on with those results, or '

@@ -127,6 +127,7 @@ class Digest:
 
     Attributes:
         callables: The functions and classes that were met.
+        templates: The templates and environments of jinja2 that were met.
         has_unread: An object was met whose inside is unknown.
         is_read_anew: Format 2 would have given another digest.
     """
@@ -136,6 +137,7 @@ class Digest:
 
     def __init__(self, is_own: Callable[[Any], bool], folder: PurePath) -> None:
         self.callables: list[Any] = []
+        self.templates: list[Any] = []
         self._is_own = is_own
         self._folder = os.path.join(folder, "")
         self._values = 0
@@ -216,6 +218,8 @@ class Digest:
             return repr(value)
         if callable(value):
             self.callables.append(value)
+        if isinstance(value, (loaded("jinja2", "Template"), loaded("jinja2", "Environment"))):
+            self.templates.append(value)
         if not isinstance(value, type) and (
             shown := libraries.contents_of(value) or libraries.settings_of(value)
         ):

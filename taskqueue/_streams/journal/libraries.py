@@ -60,6 +60,17 @@ def paths_in(value: Any) -> list[str]:
     return [*paths_in(value.environment), *sorted(literals)]
 
 
+def filters_of(environment: Any) -> dict[str, Any]:
+    """Those that the user has given to a jinja2 environment."""
+    built_in = loaded("jinja2.defaults", "DEFAULT_FILTERS")
+    return {name: it for name, it in environment.filters.items() if it is not built_in.get(name)}
+
+
+def loaders_in(loader: Any) -> list[Any]:
+    """A loader of jinja2's, and any that it chooses between, in the order in which they are tried."""
+    return [loader, *(it for choice in getattr(loader, "loaders", ()) for it in loaders_in(choice))]
+
+
 def templates_named_in(path: Path) -> list[str]:
     """The names of the files that a jinja2 template includes, imports or extends."""
     with suppress(OSError):

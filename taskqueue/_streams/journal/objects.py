@@ -45,7 +45,7 @@ def take_apart(value: Any, classes: Classes, is_identity: bool) -> tuple[str, An
         return "$path", ["Path" if isinstance(value, pathlib.Path) else kind.__name__, str(value)]
     if kind is UUID:
         return "$uuid", str(value)
-    return tables.take_apart(value)
+    return tables.take_apart(value, is_identity)
 
 
 def readers(classes: Classes) -> dict[str, Callable[[Any], Any]]:

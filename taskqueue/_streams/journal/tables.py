@@ -8,7 +8,7 @@ from typing import Any
 from .classes import UnknownClass, loaded
 
 
-def take_apart(value: Any) -> tuple[str, Any] | None:
+def take_apart(value: Any, is_identity: bool) -> tuple[str, Any] | None:
     kind = type(value)
     if kind is loaded("numpy", "ndarray"):
         return _array_parts("$ndarray", value)
@@ -25,8 +25,8 @@ def take_apart(value: Any) -> tuple[str, Any] | None:
         return "$duration", value.to_timedelta64()
     if kind is pandas.Series:
         index = value.index
-        labels = [list(index), list(index.names), str(index.dtype)]
-        return "$series", [list(value), str(value.dtype), value.name, *labels]
+        labels = [list(index), list(index.names), _dtype_parts(index.dtype, is_identity)]
+        return "$series", [list(value), _dtype_parts(value.dtype, is_identity), value.name, *labels]
     return None
 
 
@@ -71,14 +71,29 @@ def _timestamp(content: list[Any]) -> Any:
     return _package("pandas").Timestamp(moment, tz="UTC").tz_convert(zone)
 
 
+def _dtype_parts(dtype: Any, is_identity: bool) -> str | list[Any]:
+    """Its name is enough, except for the categories of a result. An item is known without those."""
+    if is_identity or dtype.name != "category":
+        return str(dtype)
+    return [list(dtype.categories), str(dtype.categories.dtype), dtype.ordered]
+
+
+def _dtype(parts: str | list[Any]) -> Any:
+    if isinstance(parts, str):
+        return parts
+    categories, dtype, is_ordered = parts
+    pandas = _package("pandas")
+    return pandas.CategoricalDtype(pandas.Index(categories, dtype, tupleize_cols=False), is_ordered)
+
+
 def _series(content: list[Any]) -> Any:
     values, dtype, name, labels, label_names, label_dtype = content
     pandas = _package("pandas")
     if len(label_names) > 1:
         index = pandas.MultiIndex.from_tuples(labels, names=label_names)
     else:
-        index = pandas.Index(labels, label_dtype, name=label_names[0], tupleize_cols=False)
-    return pandas.Series(values, index, dtype, name)
+        index = pandas.Index(labels, _dtype(label_dtype), name=label_names[0], tupleize_cols=False)
+    return pandas.Series(values, index, _dtype(dtype), name)
 
 
 # For each tag, what makes the value from its content.
