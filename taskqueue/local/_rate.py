@@ -5,7 +5,8 @@ near. Until then the asker stands in each limit's line, which lets a higher prio
 """
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from .._shared.fleet_finder import STARTED
@@ -22,10 +23,10 @@ class _Place(NamedTuple):
 
     id: str
     since: float
-    priority: float
-    span: float  # The seconds that its start will take.
-    due: float
-    late_at: float  # One that is frozen or dead keeps its place for a while, but then holds nobody back.
+    priority: float = 0.0
+    span: float = 0.0  # The seconds that its start will take.
+    due: float = 0.0
+    late_at: float = 0.0  # One that is frozen or dead keeps its place for a while, but holds nobody back.
 
 
 @dataclass
@@ -50,195 +51,174 @@ class _State:
     reports: list[Any] = field(default_factory=list)
 
 
-class _Limit:
+class _Limit(_State):
+    """One limit's state, during one asker's step."""
+
     def __init__(self, tables: Tables, key: str, index: int, ask: dict[str, Any]) -> None:
         self.given = ask["limits"][index]
-        self.state = _State(**(tables.load(key) or {"rate": self.given["rate"]}))
-        self.amount: float = ask["amounts"][index]
+        super().__init__(**{"rate": self.given["rate"], **tables.load(key)})
         self.is_automatic = self.given["rate"] == "auto"
         self._tables = tables
         self._key = key
         self._ask = ask
         self._now = tables.now
+        self._amount: float = ask["amounts"][index]
         self._priority = float(ask["priority"])
-        self._line = [_Place(*place) for place in self.state.line]
-        self._gap = self._follow_finder() if self.is_automatic else self.given["gap"]
+        self._is_higher_about = self._now < self.top_until and self._priority < self.top_priority
+        self._gap: float = self._follow_finder() if self.is_automatic else self.given["gap"]
+        self._places = {it.id: it for it in map(_Place._make, self.line) if self._now < it.late_at + _KEEP}
+        self._own = self._join_line()
+
+    def save(self, cooldown: float) -> None:
+        self.cooldown = cooldown
+        self.line = list(self._places.values())
+        state = {it.name: getattr(self, it.name) for it in fields(_State)}
+        in_use_until = max(self._now, cooldown, self.next, self.latest + self.given["per"])
+        self._tables.save(self._key, state, in_use_until + (_KEEP_PACE if self.is_automatic else _KEEP))
 
     # The log
 
     def _record(self, start: float, amount: float) -> None:
-        state = self.state
-        state.last_entry += 1
-        state.used += amount
+        self.last_entry += 1
+        self.used += amount
         self._tables.write_entry(
-            self._key, state.last_entry, start + self._ask["grace"] + self.given["per"], amount
+            self._key, self.last_entry, start + self._ask["grace"] + self.given["per"], amount
         )
-        state.next = max(state.next, start) + amount * self._gap
+        self.next = max(self.next, start) + amount * self._gap
 
     def forget_until(self, start: float) -> None:
-        last = 0
         for entry, expiry, amount in self._tables.entries(self._key):
             if expiry > start:
-                break
-            last = entry
-            self.state.used -= amount
-        else:
-            self.state.used = 0.0
-        if last:
-            self._tables.drop_entries(self._key, last)
+                return self._tables.drop_entries(self._key, entry - 1)
+            self.used -= amount
+        self._tables.drop_entries(self._key, self.last_entry)
+        self.used = 0.0  # Rounding must not add up for ever.
 
     def correct(self, fix: dict[str, Any]) -> None:
-        state = self.state
         if fix["debt"] > 0:
-            self._record(max(self._now, state.latest), fix["debt"])
-            return
-        entry, expiry, amount = self._tables.entries(self._key, fix["index"]).fetchone() or (0, 0.0, 0.0)
-        is_logged = entry == fix["index"] and abs(expiry - fix["expiry"]) < 1e-6
-        freed = max(0.0, amount - fix["amount"]) if is_logged else 0.0
+            return self._record(max(self._now, self.latest), fix["debt"])
+        logged = self._tables.amount_of(self._key, fix["index"], fix["expiry"])
+        freed = max(0.0, logged - fix["amount"])
         if freed:
-            self._tables.write_entry(self._key, entry, expiry, fix["amount"])
-            state.used -= freed
+            self._tables.write_entry(self._key, fix["index"], fix["expiry"], fix["amount"])
+            self.used -= freed
         if self.is_automatic:  # Its log is too short to tell, and it only ever gives back a whole start.
             freed = 1
-        state.next -= freed * self._gap
+        self.next -= freed * self._gap
         if fix["is_call"]:
-            state.next_call -= freed * self._gap
+            self.next_call -= freed * self._gap
         if fix["was_used"] and freed:
-            state.refunded_at = self._now
+            self.refunded_at = self._now
 
     # Starting
 
-    def spaced(self) -> float:
-        state = self.state
-        if not self.amount:
-            return state.latest
+    def earliest_start(self) -> float:
+        if not self._amount:
+            return self.latest
         # Calls keep their own distance, or tasks that refund their starts together would send together.
-        return max(state.latest, state.next, state.next_call if self._ask["is_call"] else 0.0)
-
-    def earliest_fit(self, start: float) -> float:
-        excess = self.state.used + self.amount - self.given["count"] * (1 + 1e-12)
-        for _, expiry, amount in self._tables.entries(self._key) if self.amount and excess > 0 else ():
+        start = max(self.latest, self.next, self.next_call if self._ask["is_call"] else 0.0)
+        excess = self.used + self._amount - self.given["count"] * (1 + 1e-12)
+        for _, expiry, amount in self._tables.entries(self._key) if excess > 0 else ():
             start = max(start, expiry)
             excess -= amount
             if excess <= 0:
                 break
         return start
 
-    def turn_at(self, start: float) -> float | None:
-        """When to ask again, or `None` if the asker may reserve that start now."""
+    def turn_at(self, start: float) -> float:
+        """Now, if the asker may reserve that start, and otherwise when it should ask again."""
         now = self._now
-        ask = self._ask
-        state = self.state
-        if not self.amount and start <= now + ask["lead"]:
-            return None
-        own = self._own_place()
-        ahead = self._places_ahead(own)
+        usual_lead: float = self._ask["lead"]
+        if not self._amount and start <= now + usual_lead:
+            return now
+        ahead = self._places_ahead()
         span_ahead = sum(place.span for place in ahead)
         is_outranked = any(place.priority > self._priority for place in ahead)
         # A higher priority that was here lately may be back at any moment, so each start stays open longer.
-        is_higher_about = now < state.top_until and self._priority < state.top_priority
-        lead = ask["short_lead"] if is_higher_about else ask["lead"]
+        lead: float = self._ask["short_lead"] if self._is_higher_about else usual_lead
         # In bursts, those ahead go first, but then leave no gap.
-        expected = max(start, state.next + span_ahead) if self._gap else start
+        expected = max(start, self.next + span_ahead) if self._gap else start
         if (expected if self._gap else start + span_ahead) <= now + lead and not is_outranked:
-            return None
+            return now
         # Nobody knows for how long a higher priority will go on, so it asks less often the longer that has.
-        waited = now - own.since if own else 0.0
-        pause = max(ask["lead"] / 2, waited / 10) if is_outranked else ask["lead"] / 10
-        return float(max(now + pause, expected - 0.75 * lead, *(place.due for place in ahead if place.span)))
+        pause = max(usual_lead / 2, (now - self._own.since) / 10) if is_outranked else usual_lead / 10
+        return max(now + pause, expected - 0.75 * lead, *(place.due for place in ahead if place.span))
 
     def take(self, start: float, is_replacement: bool) -> int:
         """Returns its entry in the log."""
-        state = self.state
-        state.latest = start
-        if self._priority >= state.top_priority or self._now >= state.top_until:
-            state.top_priority = self._priority
-            state.top_until = start + 1
+        self.latest = start
+        if not self._is_higher_about:
+            self.top_priority = self._priority
+            self.top_until = start + 1
         self.forget_until(start)
-        lateness = max(0.0, start - state.next)
+        lateness = max(0.0, start - self.next)
         made_up = lateness if is_replacement else min(lateness, self._excused_lateness())
-        self._record(start, self.amount)
-        state.next -= made_up
+        self._record(start, self._amount)
+        self.next -= made_up
         if self._ask["is_call"]:
-            state.next_call = max(state.next_call, start) + self.amount * self._gap
+            self.next_call = max(self.next_call, start) + self._amount * self._gap
         if self.is_automatic:
-            state.reports.append([repr(start), STARTED])
-        return state.last_entry
+            self.reports.append([repr(start), STARTED])
+        return self.last_entry
 
     def _excused_lateness(self) -> float:
         """A refund frees time that passes before the line hears of it. That is made up for."""
-        own = self._own_place()
-        is_recent = self._now <= self.state.refunded_at + 2 * _ASK_WITHIN
-        return _ASK_WITHIN if is_recent and own is not None and self._now < own.late_at else 0.0
+        is_recent = self._now <= self.refunded_at + 2 * _ASK_WITHIN
+        return _ASK_WITHIN if is_recent and self._now < self._own.late_at else 0.0
 
-    # The line
+    # The line. The asker stands in it throughout its step.
 
-    def _own_place(self) -> _Place | None:
-        return next((place for place in self._line if place.id == self._ask["id"]), None)
+    def _join_line(self) -> _Place:
+        own = self._places.get(self._ask["id"], _Place(self._ask["id"], self._now))
+        if not own.span:  # It was not waiting, so it goes to the back.
+            self._places.pop(own.id, None)
+        self._places[own.id] = own._replace(priority=self._priority)
+        return self._places[own.id]
 
-    def _places_ahead(self, own: _Place | None) -> list[_Place]:
-        position = self._line.index(own) if own is not None and own.span else len(self._line)
-        return [
-            place
-            for index, place in enumerate(self._line)
-            if place is not own
-            and self._now < place.late_at
-            and (place.priority > self._priority or (place.priority == self._priority and index < position))
-        ]
+    def _places_ahead(self) -> list[_Place]:
+        in_turn = sorted(self._places.values(), key=attrgetter("priority"), reverse=True)
+        return [place for place in in_turn[: in_turn.index(self._own)] if self._now < place.late_at]
 
-    def _update_line(self, due: float | None) -> None:
-        now = self._now
-        ask = self._ask
-        own = self._own_place()
-        keeps_place = own is not None and own.span > 0 and due is not None
-        line = [it for it in self._line if (keeps_place if it is own else now < it.late_at + _KEEP)]
-        span = 0.0 if due is None else self.amount * (self._gap or self.given["per"] / self.given["count"])
-        at = self.state.latest if due is None else due
-        place = _Place(ask["id"], now, self._priority, span, at, min(at, now + _ASK_WITHIN) + 2 * ask["lead"])
-        if own is not None and keeps_place:
-            line[line.index(own)] = place._replace(since=own.since)
-        elif due is not None or ask["has_more"]:
-            line.append(place)
-        self.state.line = line
+    def wait_in_line(self, due: float) -> None:
+        span = self._amount * (self._gap or self.given["per"] / self.given["count"])
+        self._hold_place(self._own.since if self._own.span else self._now, span, due)
+
+    def leave_line(self) -> None:
+        del self._places[self._own.id]
+        if self._ask["has_more"]:
+            self._hold_place(self._now, 0.0, self.latest)
+
+    def _hold_place(self, since: float, span: float, due: float) -> None:
+        late_at = min(due, self._now + _ASK_WITHIN) + 2 * self._ask["lead"]
+        self._places[self._own.id] = _Place(self._own.id, since, self._priority, span, due, late_at)
 
     # An automatic rate
 
     def _follow_finder(self) -> float:
-        state = self.state
-        ask = self._ask
-        state.reports += ask["reports"]
-        if not state.pace or (state.finder == ask["id"] and ask["is_finder"]):
-            state.pace = ask["pace"]
-        return float(max(state.pace[1], 1 / self.given["ceiling"]))
+        """Returns the gap between starts."""
+        self.reports += self._ask["reports"]
+        if not self.pace or (self.finder == self._ask["id"] and self._ask["is_finder"]):
+            self.pace = self._ask["pace"]
+        return float(max(self.pace[1], 1 / self.given["ceiling"]))
 
     def news_for_finder(self) -> str:
         """The pace, and any reports if the asker is the one to hear them. A closed one hands that on."""
-        state = self.state
-        ask = self._ask
-        if state.finder != ask["id"] and self._now < state.finder_until:
-            return json.dumps([state.pace, False])
-        news = json.dumps([state.pace, state.reports])
-        state.finder = ask["id"]
-        state.finder_until = 0.0 if ask["is_closed"] else self._now + _FINDERS_TERM
-        state.reports = []
+        if self.finder != self._ask["id"] and self._now < self.finder_until:
+            return json.dumps([self.pace, False])
+        news = json.dumps([self.pace, self.reports])
+        self.finder = self._ask["id"]
+        self.finder_until = 0.0 if self._ask["is_closed"] else self._now + _FINDERS_TERM
+        self.reports = []
         return news
-
-    def save(self, cooldown: float, due: float | None) -> None:
-        """`due` is `None` unless the asker waits."""
-        state = self.state
-        state.cooldown = cooldown
-        self._update_line(due)
-        in_use_until = max(self._now, cooldown, state.next, state.latest + self.given["per"])
-        self._tables.save(self._key, vars(state), in_use_until + (_KEEP_PACE if self.is_automatic else _KEEP))
 
 
 def reserve(tables: Tables, keys: list[str], ask: dict[str, Any]) -> list[Any]:
     now = tables.now
     limits = [_Limit(tables, key, index, ask) for index, key in enumerate(keys)]
     for number, limit in enumerate(limits, start=1):
-        if limit.state.rate != limit.given["rate"]:
-            return ["conflict", number, limit.state.rate]
-    cooldown = max(now + ask["cooldown"], *(limit.state.cooldown for limit in limits))
+        if limit.rate != limit.given["rate"]:
+            return ["conflict", number, limit.rate]
+    cooldown = max(now + ask["cooldown"], *(limit.cooldown for limit in limits))
     for fix in ask["corrections"]:
         limits[fix["limit"] - 1].correct(fix)
     for limit in limits:
@@ -247,18 +227,19 @@ def reserve(tables: Tables, keys: list[str], ask: dict[str, Any]) -> list[Any]:
     reserved: list[list[Any]] = []
     due = now
     while len(reserved) < ask["starts"]:
-        start = max(cooldown, *(limit.spaced() for limit in limits))
-        for limit in limits:
-            start = limit.earliest_fit(start)
+        start = max(cooldown, *(limit.earliest_start() for limit in limits))
         # A start that takes the place of a refunded one has had its turn.
         is_replacement = len(reserved) < ask["refunds"] and start <= now + ask["lead"]
-        turns = [] if is_replacement else list(filter(None, (limit.turn_at(start) for limit in limits)))
-        if turns:
-            due = max(turns)
+        due = now if is_replacement else max(limit.turn_at(start) for limit in limits)
+        if due > now:
             break
         reserved.append([repr(start), *(limit.take(start, is_replacement) for limit in limits)])
 
     news = next((limit.news_for_finder() for limit in limits if limit.is_automatic), "")
     for limit in limits:
-        limit.save(cooldown, due if ask["starts"] and not reserved else None)
+        if ask["starts"] and not reserved:
+            limit.wait_in_line(due)
+        else:
+            limit.leave_line()
+        limit.save(cooldown)
     return [now, cooldown, min(due, now + _ASK_WITHIN), news, *reserved]

@@ -10,7 +10,9 @@ VERSION = 1
 _JUMP = 60.0  # Seconds. If the two clocks part by more, the machine has slept or been restarted.
 _SWEEP_EVERY = 10.0
 
-_TABLES = (
+_SCHEMA = (
+    f"PRAGMA application_id = {APPLICATION_ID}",
+    f"PRAGMA user_version = {VERSION}",
     "CREATE TABLE clock (offset REAL NOT NULL, steady REAL NOT NULL, wall REAL NOT NULL)",
     "CREATE TABLE counts (key TEXT PRIMARY KEY, state TEXT NOT NULL, expires REAL NOT NULL) WITHOUT ROWID",
     "CREATE TABLE log (key TEXT, entry INTEGER, expiry REAL NOT NULL, amount REAL NOT NULL,"
@@ -20,10 +22,8 @@ _TABLES = (
 
 
 def set_up(db: sqlite3.Connection) -> None:
-    db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-    db.execute(f"PRAGMA user_version = {VERSION}")
-    for table in _TABLES:
-        db.execute(table)
+    for statement in _SCHEMA:
+        db.execute(statement)
     steady = time.monotonic()
     wall = time.time()
     db.execute("INSERT INTO clock VALUES (?, ?, ?)", (wall - steady, steady, wall))
@@ -62,10 +62,14 @@ class Tables:
     def save(self, key: str, state: dict[str, Any], expires: float) -> None:
         self._db.execute("INSERT OR REPLACE INTO counts VALUES (?, ?, ?)", (key, json.dumps(state), expires))
 
-    def entries(self, key: str, first: int = 0) -> sqlite3.Cursor:
+    def entries(self, key: str) -> sqlite3.Cursor:
         """Each is its number, when it expires, and its amount. The oldest comes first."""
-        query = "SELECT entry, expiry, amount FROM log WHERE key = ? AND entry >= ? ORDER BY entry"
-        return self._db.execute(query, (key, first))
+        return self._db.execute("SELECT entry, expiry, amount FROM log WHERE key = ? ORDER BY entry", (key,))
+
+    def amount_of(self, key: str, entry: int, expiry: float) -> float:
+        """0 if it is gone. A count that begins afresh uses the same numbers, so the expiry must match too."""
+        query = "SELECT total(amount) FROM log WHERE key = ? AND entry = ? AND abs(expiry - ?) < 1e-6"
+        return float(self._db.execute(query, (key, entry, expiry)).fetchone()[0])
 
     def write_entry(self, key: str, entry: int, expiry: float, amount: float) -> None:
         self._db.execute("INSERT OR REPLACE INTO log VALUES (?, ?, ?, ?)", (key, entry, expiry, amount))
