@@ -3,11 +3,12 @@
 The store collects the reports, and keeps what that process last found for all to go by.
 """
 
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NamedTuple, cast
 
 from .._limits.finder import Finder
-from .._limits.interface import ONE_START, Cost, Permit
+from .._limits.interface import ONE_START, Limiter, Permit
 from .._time.clock import NEVER
 from .._values.outcome import Kind, Outcome
 
@@ -16,6 +17,10 @@ REFUNDED = "refunded"
 UNKNOWN = "unknown"  # Its end says nothing about the server.
 _VAGUE = 503
 _MOST_UNDER_WAY = 10_000  # A process that is killed never reports its ends.
+# The reports say nothing of a job, so the finder is shown the plainest.
+_PLAIN_JOB = SimpleNamespace(
+    cost=ONE_START, priority=0.0, key=None, is_block=False, is_borrowing=False, parent=None
+)
 
 
 class Pace(NamedTuple):
@@ -24,42 +29,29 @@ class Pace(NamedTuple):
     limit: float
 
 
-class _OneStart:
-    cost: Cost = ONE_START
-    priority = 0.0
-    is_block = False
-    is_borrowing = False
-    key: Hashable = None
-    parent = None
-
-
 class _Nobody:
-    """Each process tells its own queue of a change, when it reads that from the store."""
+    """Stands in for the finder's queue."""
 
     latest_wait = NEVER  # The reports do not say, so a backlog is assumed.
 
     def rate_changed(
         self, old: float, new: float, period: float, hook: Callable[[Any], object] | None
     ) -> None:
-        pass
+        """Each process tells its own queue of a change, when it reads that from the store."""
 
 
-def report_of(start: str, outcome: Outcome | None, duration: float, is_refused: bool) -> list[Any]:
+def report_of(start: str, outcome: Outcome | None, duration: float, limiter: Limiter) -> list[Any]:
     """`start` is the store's time for it."""
     if outcome is None or outcome.doubt:
         return [start, UNKNOWN]
-    return [start, outcome.kind.name, duration, is_refused, outcome.wait or 0, _grade_of(outcome)]
-
-
-def _grade_of(outcome: Outcome) -> int:
-    """Stored reports have an HTTP status here. The finder asks only if there is one, and if it is 503."""
-    return _VAGUE if outcome.is_vague else int(outcome.is_answered)
+    # Stored reports have an HTTP status. The finder asks only if there is one, and if it is 503.
+    status = _VAGUE if outcome.is_vague else int(outcome.is_answered)
+    return [start, outcome.kind.name, duration, limiter in outcome.refused_by, outcome.wait or 0, status]
 
 
 class FleetFinder:
     def __init__(self, most: float, known: Pace) -> None:
-        nobody: Any = _Nobody()
-        self._finder = Finder(nobody, most, finds_cap=False)
+        self._finder = Finder(cast(Any, _Nobody()), most, finds_cap=False)
         self._finder.recall(known.rate, known.limit)
         self._under_way: dict[str, Permit] = {}
 
@@ -72,7 +64,7 @@ class FleetFinder:
         finder = self._finder
         at = float(start)
         if what == STARTED:
-            self._under_way[start] = finder.take(_OneStart(), at)
+            self._under_way[start] = finder.take(_PLAIN_JOB, at)
             if len(self._under_way) > _MOST_UNDER_WAY:
                 self.hear(next(iter(self._under_way)), UNKNOWN)
         elif (permit := self._under_way.pop(start, None)) is not None:

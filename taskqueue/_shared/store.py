@@ -1,6 +1,7 @@
 """What a shared limit needs of the place where its count is kept."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 Script = Literal["rate", "concurrency"]
@@ -28,14 +29,21 @@ class Connection(Protocol):
     def close(self) -> None: ...
 
 
-class Store(Protocol):
-    """It holds no connection itself."""
+@dataclass(frozen=True)
+class Store:
+    """Where the counts are. It holds no connection, so it can be pickled.
 
+    Attributes:
+        argument: The name of the argument by which the user chose it.
+        title: What the log calls it.
+        may_stay_silent: A call may take far longer than `TIMEOUT` before it raises.
+    """
+
+    argument: str
     address: str
-    title: str  # For the log.
-    may_stay_silent: bool  # A call may take far longer than `TIMEOUT` before it raises.
-
-    def connect(self) -> Connection: ...
+    title: str
+    connect: Callable[[], Connection] = field(repr=False)  # It may hold a password.
+    may_stay_silent: bool = False
 
 
 def text(value: object) -> str:

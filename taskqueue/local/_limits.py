@@ -3,7 +3,7 @@ from os import PathLike
 from .._limits.automatic import AutoRate
 from .._limits.fixed import Rate
 from .._shared.limits import SharedConcurrencyBase, SharedRateBase
-from ._file import File
+from ._file import store_in
 
 
 class SharedRate(SharedRateBase):
@@ -21,10 +21,7 @@ class SharedRate(SharedRateBase):
     def __init__(
         self, rate: str | Rate | AutoRate, *, name: str, path: str | PathLike[str] | None = None
     ) -> None:
-        super().__init__(rate, File(path), name)
-
-    def __repr__(self) -> str:
-        return f"SharedRate({self._rate!r}, name={self._name!r}, path={self._store.address!r})"
+        super().__init__(rate, store_in(path), name)
 
 
 class SharedConcurrency(SharedConcurrencyBase):
@@ -40,7 +37,4 @@ class SharedConcurrency(SharedConcurrencyBase):
     """
 
     def __init__(self, count: int, *, name: str, path: str | PathLike[str] | None = None) -> None:
-        super().__init__(count, File(path), name)
-
-    def __repr__(self) -> str:
-        return f"SharedConcurrency({self._count}, name={self._name!r}, path={self._store.address!r})"
+        super().__init__(count, store_in(path), name)

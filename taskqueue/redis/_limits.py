@@ -3,7 +3,7 @@ from redis import Redis
 from .._limits.automatic import AutoRate
 from .._limits.fixed import Rate
 from .._shared.limits import SharedConcurrencyBase, SharedRateBase
-from ._server import Server
+from ._server import store_on
 
 
 class SharedRate(SharedRateBase):
@@ -19,10 +19,7 @@ class SharedRate(SharedRateBase):
     """
 
     def __init__(self, rate: str | Rate | AutoRate, *, redis: str | Redis, name: str) -> None:
-        super().__init__(rate, Server(redis), name)
-
-    def __repr__(self) -> str:
-        return f"SharedRate({self._rate!r}, redis={self._store.address!r}, name={self._name!r})"
+        super().__init__(rate, store_on(redis), name)
 
 
 class SharedConcurrency(SharedConcurrencyBase):
@@ -38,7 +35,4 @@ class SharedConcurrency(SharedConcurrencyBase):
     """
 
     def __init__(self, count: int, *, redis: str | Redis, name: str) -> None:
-        super().__init__(count, Server(redis), name)
-
-    def __repr__(self) -> str:
-        return f"SharedConcurrency({self._count}, redis={self._store.address!r}, name={self._name!r})"
+        super().__init__(count, store_on(redis), name)

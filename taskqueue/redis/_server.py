@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from functools import cache, partial
 from importlib.resources import files
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 from urllib.parse import urlsplit
 
 from redis import Redis, exceptions
@@ -13,7 +13,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 from redis.sentinel import SentinelConnectionPool
 
-from .._shared.store import TIMEOUT, Script, SharedRateError, Unreachable, text
+from .._shared.store import TIMEOUT, Script, SharedRateError, Store, Unreachable, text
 
 T = TypeVar("T")
 
@@ -31,42 +31,46 @@ def _lua(script: Script) -> str:
     return files(__package__).joinpath(f"{script}.lua").read_text(encoding="utf-8")
 
 
-class Server:
-    """Where the server is. Given a URL, it holds no connection and can be pickled."""
+def store_on(given: object) -> Store:
+    if not isinstance(given, str | Redis):
+        kind = f"{type(given).__module__}.{type(given).__name__}"
+        raise TypeError(f"redis must be a URL or a redis.Redis (not an asyncio or cluster one), not a {kind}")
+    pool = _client_for(given).connection_pool
+    settings = pool.connection_kwargs
+    passwords = [settings.get("password")]
+    if isinstance(pool, SentinelConnectionPool):
+        if not pool.is_master:
+            raise ValueError("redis must be able to write: use sentinel.master_for(), not slave_for()")
+        place = f"sentinel:{pool.service_name}"
+        passwords.append(pool.sentinel_manager.sentinel_kwargs.get("password"))
+    else:
+        place = settings.get("path") or f"{settings.get('host', 'localhost')}:{settings.get('port', 6379)}"
+    address = f"{place}/{settings.get('db', 0)}"
+    title = f"Redis at {address}"
+    connect = partial(_Connection, given, title, passwords)
+    # The user's own client may wait and retry for a long time.
+    return Store("redis", address, title, connect, may_stay_silent=isinstance(given, Redis))
 
-    def __init__(self, given: object) -> None:
-        if not isinstance(given, str | Redis):
-            kind = f"{type(given).__module__}.{type(given).__name__}"
-            raise TypeError(
-                f"redis must be a URL or a redis.Redis (not an asyncio or cluster one), not a {kind}"
-            )
-        self._given = given.strip() if isinstance(given, str) else given
-        self.is_url = isinstance(given, str)
-        self.may_stay_silent = not self.is_url  # The user's client may wait and retry for a long time.
-        pool = self.client().connection_pool
-        settings = pool.connection_kwargs
-        passwords = [settings.get("password")]
-        if isinstance(pool, SentinelConnectionPool):
-            if not pool.is_master:
-                raise ValueError("redis must be able to write: use sentinel.master_for(), not slave_for()")
-            place = f"sentinel:{pool.service_name}"
-            passwords.append(pool.sentinel_manager.sentinel_kwargs.get("password"))
-        else:
-            place = (
-                settings.get("path") or f"{settings.get('host', 'localhost')}:{settings.get('port', 6379)}"
-            )
-        self.address = f"{place}/{settings.get('db', 0)}"
-        self.title = f"Redis at {self.address}"
-        self._passwords = [text(password) for password in passwords if password]
 
-    def client(self) -> Redis:
-        """The user's own client, or a new one for a URL."""
-        return _client_for(self._given) if isinstance(self._given, str) else self._given
+class _Connection:
+    def __init__(self, given: str | Redis, title: str, passwords: list[object]) -> None:
+        self._client = _client_for(given)
+        self._owns_client = self._client is not given
+        self._title = title
+        self._passwords = passwords
+        self._scripts = {script: self._client.register_script(_lua(script)) for script in get_args(Script)}
 
-    def connect(self) -> "_Connection":
-        return _Connection(self)
+    def run(self, script: Script, keys: list[str], ask: dict[str, Any]) -> Any:
+        return self._attempt(partial(self._call, self._scripts[script], keys, json.dumps(ask)))
 
-    def attempt(self, call: Callable[[], T]) -> T:
+    def listen(self, bell: str, hear: Callable[[str], None], goes_on: Callable[[], bool]) -> None:
+        self._attempt(partial(self._subscribe, bell, hear, goes_on))
+
+    def close(self) -> None:
+        if self._owns_client:
+            self._client.connection_pool.disconnect()
+
+    def _attempt(self, call: Callable[[], T]) -> T:
         """Make a call of redis-py's, and raise `Unreachable` or `SharedRateError` in place of its errors."""
         try:
             return call()
@@ -76,36 +80,17 @@ class Server:
             is_outage = isinstance(error, exceptions.ConnectionError | exceptions.TimeoutError | OSError)
         # Raised out here, so that the original, which may quote the password, is not its context.
         is_temporary = not is_login and (is_outage or _TEMPORARY.search(said))
-        for password in self._passwords:
-            said = said.replace(password, "***")
+        for password in filter(None, self._passwords):
+            said = said.replace(text(password), "***")
         if is_temporary:
             raise Unreachable(said)
         if _ACROSS_SLOTS.search(said):
             raise SharedRateError(
-                f"Redis at {self.address} keeps these rates in different cluster slots, so it cannot spend "
+                f"{self._title} keeps these rates in different cluster slots, so it cannot spend "
                 "them together: put one tag in braces in their names, as in '{api}-calls' and '{api}-tokens'"
             )
         hint = "the user name and password" if is_login else "that this user's ACL allows it"
-        raise SharedRateError(f"Redis at {self.address} turned the queue away (check {hint}): {said}")
-
-
-class _Connection:
-    def __init__(self, server: Server) -> None:
-        self._server = server
-        self._client = server.client()
-        self._scripts: dict[Script, Any] = {}
-
-    def run(self, script: Script, keys: list[str], ask: dict[str, Any]) -> Any:
-        if script not in self._scripts:
-            self._scripts[script] = self._client.register_script(_lua(script))
-        return self._server.attempt(partial(self._call, self._scripts[script], keys, json.dumps(ask)))
-
-    def listen(self, bell: str, hear: Callable[[str], None], goes_on: Callable[[], bool]) -> None:
-        self._server.attempt(partial(self._subscribe, bell, hear, goes_on))
-
-    def close(self) -> None:
-        if self._server.is_url:
-            self._client.connection_pool.disconnect()
+        raise SharedRateError(f"{self._title} turned the queue away (check {hint}): {said}")
 
     def _call(self, script: Any, keys: list[str], ask: str) -> Any:
         try:
@@ -125,7 +110,11 @@ class _Connection:
                     hear(text(message["data"]) if message["type"] == "message" else "")
 
 
-def _client_for(url: str) -> Redis:
+def _client_for(given: str | Redis) -> Redis:
+    """The user's own client, or a new one for a URL."""
+    if isinstance(given, Redis):
+        return given
+    url = given.strip()
     try:
         parts = urlsplit(url)
         # redis-py would take a password with a raw / ? or # for the host, and skip a bad database.

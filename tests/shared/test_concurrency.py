@@ -1,12 +1,14 @@
 """One cap for many queues. Each queue stands for a process, where it need not be killed."""
 
 import concurrent.futures as cf
+import itertools
 import time
 
 import pytest
 
 from taskqueue import KeyLimits, Rate, TaskTimeout, http_queue
 from taskqueue.testing import VirtualClock
+from tests.safety.test_interrupts import interrupted
 from tests.support.redis_server import wait_until
 from tests.support.tasks import PATIENCE
 
@@ -130,6 +132,22 @@ def test_attached_requests_have_a_shared_cap_of_their_own(cap):
             calls += [add(get, "http://api.test/") for add in (queue.add, pool.submit) for _ in range(5)]
         assert [call.result(PATIENCE).status_code for call in calls] == [200] * 20
     assert gauge.most == 1
+
+
+def test_an_add_cut_short_anywhere_leaves_nothing_calling_the_store(store, cap, make_queue, monkeypatch):
+    def was_cut(at):
+        queue.add(int).result(PATIENCE)
+        time.sleep(0.01)  # So that the next call to be planned is a renewal, which the add brings forward.
+        return interrupted(lambda: queue.add(int), at)
+
+    monkeypatch.setattr("taskqueue._shared.leases._RENEW_EVERY", 0.05)
+    queue = make_queue(cap(2))
+    hold = holding(queue)
+    assert sum(1 for _ in itertools.takewhile(was_cut, itertools.count())) > 3
+    time.sleep(0.05)  # Every renewal that was planned has fallen due.
+    hold.release()
+    queue.shutdown(wait=False)
+    wait_until(lambda: store.connections() == 0)
 
 
 def test_the_smallest_count_holds_while_queues_disagree(cap, make_queue):

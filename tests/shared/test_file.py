@@ -10,7 +10,7 @@ import pytest
 
 from taskqueue import Rate
 from taskqueue.local import SharedRate, SharedRateError
-from taskqueue.local._file import File
+from taskqueue.local._file import store_in
 from tests.support.scripts import output_of, run_script
 from tests.support.tasks import PATIENCE
 
@@ -45,7 +45,7 @@ def asking(process):
 
 def is_granted(store, process, **changes):
     ask = asking(process) | changes
-    connection = File(store.path).connect()
+    connection = store_in(store.path).connect()
     _, granted = connection.run("concurrency", ["cap"], ask)
     connection.close()
     return granted == 1
@@ -174,7 +174,7 @@ def test_a_process_that_was_frozen_with_the_lock_takes_no_slot_from_those_it_shu
 @pytest.mark.parametrize("deleted", ["limits.db", "limits.db*"])
 def test_those_who_use_a_file_that_is_deleted_meet_in_the_new_one(store, deleted):
     ask = asking("old")
-    with closing(File(store.path).connect()) as old:
+    with closing(store_in(store.path).connect()) as old:
         old.run("concurrency", ["other"], ask)
         for file in store.path.parent.glob(deleted):
             file.unlink()
@@ -184,7 +184,7 @@ def test_those_who_use_a_file_that_is_deleted_meet_in_the_new_one(store, deleted
 
 def test_the_log_stays_short(store):
     ask = asking("a")
-    with closing(File(store.path).connect()) as connection:
+    with closing(store_in(store.path).connect()) as connection:
         for _ in range(3000):
             connection.run("concurrency", ["cap"], ask)
         assert store.path.with_name("limits.db-wal").stat().st_size < 4_000_000
