@@ -2,9 +2,8 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import fields
 from itertools import accumulate
-from typing import get_args
+from typing import Any, get_args
 
 try:
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -16,16 +15,17 @@ except ImportError as error:
 
 from ._api.queue import TaskQueue
 from ._values.events import Event
-from ._values.stats import Reason, RequestStats, State, Stats
+from ._values.stats import Reason, RequestStats, State
 
 __all__ = ["QueueCollector"]
 
-# A field of `Stats`, its metric, and its help.
+# A figure of `_figures_of`, its metric, and its help.
 _GAUGES = [
     ("waiting", "waiting", "Tasks waiting, for a first attempt or a retry."),
     ("running", "running", "Tasks that hold a slot."),
     ("concurrency", "concurrency", "The cap now in force."),
     ("rate", "rate", "Starts per interval that the first limit allows now."),
+    ("rate_per_second", "rate_per_second", "The rate, per second."),
     ("cooldown_remaining", "cooldown_remaining_seconds", "Time until the cooldown ends."),
 ]
 _COUNTERS = [
@@ -39,11 +39,20 @@ _COUNTERS = [
     ("rate_decreases", "rate_decreases", "Times an adaptive rate went down."),
     ("cooldowns", "cooldowns", "Cooldowns that moved the end later."),
     ("cooldown_total", "cooldown_seconds", "Time that cooldowns added."),
+    *(
+        (
+            f"requests_{name}",
+            f"requests_{name}",
+            f"As taskqueue_{name}, for the requests of attached clients.",
+        )
+        for name in vars(RequestStats())
+    ),
 ]
-# Fields of `Stats` that have one of a few values. Each value gets a label.
-_CHOICES = [
-    ("state", "state", [state.value for state in State], "1 for the state it is in."),
-    ("limited_by", "reason", get_args(Reason), "1 for what holds the waiting tasks back."),
+# A figure that has an amount for each value of a label, that label, and its help.
+_LABELLED_GAUGES = [
+    ("state", "state", "1 for the state it is in."),
+    ("limited_by", "reason", "1 for what holds the waiting tasks back."),
+    ("spent", "unit", "The total so far in each unit."),  # It falls when an estimate proves too high.
 ]
 # A field of `Event`, its metric, and its help.
 _HISTOGRAMS = [
@@ -104,32 +113,21 @@ class QueueCollector(Collector):
         self._timings = {queue.name: _Timings(queue) for queue in queues}
 
     def collect(self) -> Iterator[Metric]:
-        snapshots = {queue.name: queue.stats() for queue in self._queues}
+        snapshots = {queue.name: _figures_of(queue) for queue in self._queues}
         for kind, rows in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for field, metric, description in rows:
                 family = kind(f"taskqueue_{metric}", description, labels=["queue"])
-                for name, stats in snapshots.items():
-                    if (value := getattr(stats, field)) is not None:
-                        family.add_metric([name], value)
+                for name, figures in snapshots.items():
+                    if figures[field] is not None:
+                        family.add_metric([name], figures[field])
                 yield family
-        for field, label, values, description in _CHOICES:
-            choices = GaugeMetricFamily(f"taskqueue_{field}", description, labels=["queue", label])
-            for name, stats in snapshots.items():
-                for value in values:
-                    choices.add_metric([name, value], getattr(stats, field) == value)
-            yield choices
-        yield from _counts_of_requests(snapshots)
-        yield _spending(snapshots)
-        yield self._rates_per_second()
+        for field, label, description in _LABELLED_GAUGES:
+            family = GaugeMetricFamily(f"taskqueue_{field}", description, labels=["queue", label])
+            for name, figures in snapshots.items():
+                for value, amount in figures[field].items():
+                    family.add_metric([name, value], amount)
+            yield family
         yield from self._histograms()
-
-    def _rates_per_second(self) -> Metric:
-        family = GaugeMetricFamily("taskqueue_rate_per_second", "The rate, per second.", labels=["queue"])
-        for queue in self._queues:
-            rate, period = queue._engine.lock.read(queue._engine.scheduler.snapshots.rate)
-            if rate is not None:
-                family.add_metric([queue.name], rate / period)
-        return family
 
     def _histograms(self) -> Iterator[Metric]:
         for queue in self._queues:
@@ -143,19 +141,14 @@ class QueueCollector(Collector):
             yield family
 
 
-def _counts_of_requests(snapshots: dict[str, Stats]) -> Iterator[Metric]:
-    for field in fields(RequestStats):
-        description = f"As taskqueue_{field.name}, for the requests of attached clients."
-        family = CounterMetricFamily(f"taskqueue_requests_{field.name}", description, labels=["queue"])
-        for name, stats in snapshots.items():
-            family.add_metric([name], getattr(stats.requests, field.name))
-        yield family
-
-
-def _spending(snapshots: dict[str, Stats]) -> Metric:
-    """It is a gauge, as a total falls when an estimate proves too high."""
-    family = GaugeMetricFamily("taskqueue_spent", "The total so far in each unit.", labels=["queue", "unit"])
-    for name, stats in snapshots.items():
-        for unit, amount in stats.spent.items():
-            family.add_metric([name, unit], amount)
-    return family
+def _figures_of(queue: TaskQueue) -> dict[str, Any]:
+    """The fields of its `Stats`, in the form that the tables above name."""
+    stats = queue.stats()
+    rate, period = queue._engine.lock.read(queue._engine.scheduler.snapshots.rate)
+    return {
+        **vars(stats),
+        **{f"requests_{name}": count for name, count in vars(stats.requests).items()},
+        "rate_per_second": None if rate is None else rate / period,
+        "state": {state.value: stats.state == state for state in State},
+        "limited_by": {reason: stats.limited_by == reason for reason in get_args(Reason)},
+    }

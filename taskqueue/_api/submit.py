@@ -307,12 +307,13 @@ class Submitter:
             GaveUp: The queue gave up on every server that the stream has used.
             ValueError: The function has changed since it made the journal's results.
         """
-        from .._streams.settings import stream_settings
+        from .._streams.settings import StreamSettings
         from .._streams.stream import Stream
 
         if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
             raise TypeError(f"items must be an iterable (stream_async takes async ones too), not {items!r}")
-        return Stream(stream_settings(self, fn, is_async(fn), items, options), iter(items))
+        settings = StreamSettings(self._engine, self._options, fn, is_async(fn), items, options)
+        return Stream(self, settings, iter(items))
 
     @overload
     def stream_async(
@@ -376,11 +377,11 @@ class Submitter:
     ) -> AsyncStream[Item, Any]:
         """`stream` for `async for`. It calls `fn` on the loop, and `items` may be an async iterable."""
         from .._streams.async_stream import AsyncStream
-        from .._streams.settings import stream_settings
+        from .._streams.settings import StreamSettings
 
         if not isinstance(items, Iterable | AsyncIterable) and not hasattr(items, "__getitem__"):
             raise TypeError(f"items must be an iterable or an async iterable, not {items!r}")
-        return AsyncStream(stream_settings(self, fn, True, items, options), items)
+        return AsyncStream(self, StreamSettings(self._engine, self._options, fn, True, items, options), items)
 
     def wrap(self, fn: Function) -> Function:
         """A decorator that sends every call of `fn` through the queue, waiting for room if need be.

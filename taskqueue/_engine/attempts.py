@@ -95,7 +95,7 @@ class Attempts:
                 is_its_own = outcome.kind is Kind.FAILED and not (attempt.lacks_reply or outcome.is_final)
                 _tell_of_no_result(attempt, has_failed=is_its_own)
                 self._discard_if_retried(attempt, outcome)
-            elif group is not None and attempt.lacks_reply and not group.shows_failures(job.args, value):
+            elif group is not None and attempt.lacks_reply and not group.shows_failures(job, value):
                 group.has_hidden_failure = True  # The result may be a stopgap, so it is not stored.
                 _tell_of_no_result(attempt)
             elif group is not None and group.store and self._store(attempt, outcome, value):
@@ -128,7 +128,7 @@ class Attempts:
         store = job.terms.group.store if job.terms.group else None
         if attempt.timer is not None:  # The function has returned in time, however long storing takes.
             self._lock.run(self._scheduler.stop_timeout, attempt)
-        stored = store(job.args, value) if store else None
+        stored = store(job, value) if store else None
         if stored is None:
             return False
 

@@ -17,7 +17,7 @@ class Group:
     The scheduler also counts here what the stream needs to know to decide how far it reads ahead.
 
     Attributes:
-        store: Called outside the lock with the arguments and the result of a job that has succeeded. The job
+        store: Called outside the lock with a job that has succeeded, and with its result. The job
             keeps its slot, and its task stays unsettled, until any future that this returns is done.
         shows_failures: Given the same, says whether the result itself tells which of its parts have failed.
         on_no_result: Called outside the lock with an attempt whose function has ended in any other way, and
@@ -36,12 +36,12 @@ class Group:
 
     def __init__(
         self,
-        store: Callable[[tuple[Any, ...], object], "Future[Any] | None"] | None,
+        store: Callable[[Any, object], "Future[Any] | None"] | None,
         wake: Callable[[], object],
         can_read_on: Callable[[], bool],
     ) -> None:
         self.store = store
-        self.shows_failures: Callable[[tuple[Any, ...], object], bool] = lambda args, value: False
+        self.shows_failures: Callable[[Any, object], bool] = lambda job, value: False
         self.on_no_result: Callable[[Any, bool], None] | None = None
         self.wake = wake
         self.can_read_on = can_read_on

@@ -3,7 +3,7 @@
 import asyncio
 import sys
 from collections import deque
-from collections.abc import AsyncIterable, Callable, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Iterable
 from contextlib import suppress
 from types import TracebackType
 from typing import Any, Generic, TypeVar
@@ -21,50 +21,47 @@ from .settings import StreamSettings
 Item = TypeVar("Item")
 T = TypeVar("T")
 
-_END: Any = object()
+_END = object()
 _PAUSE = 0.04  # Seconds. A batch that is not full goes after one or two of these with no new item.
 _READS_PER_TURN = 1000  # Then the loop's other work gets a turn.
 
 
-class AsyncStream(Generic[Item, T]):
+class AsyncStream(AsyncIterator[tuple[Item, Task[T]]], Generic[Item, T]):
     """An async iterator of `(item, task)`, and an async context manager that closes it."""
 
-    def __init__(self, settings: StreamSettings, items: Iterable[Item] | AsyncIterable[Item]) -> None:
-        self._queue = settings.queue
+    def __init__(
+        self, queue: object, settings: StreamSettings, items: Iterable[Item] | AsyncIterable[Item]
+    ) -> None:
+        self._queue = queue  # A queue that is dropped shuts down.
         self._wakeup = _AsyncWakeup()
-        self._buffer: Buffer[Item, T] = buffer_for(settings, self._wakeup.ring)
-        self._reader = _Reader(self._buffer, items, settings.batch is not None)
-        if settings.progress is not None:
-            settings.progress.start()
-
-    def __aiter__(self) -> Self:
-        return self
+        self._buffer = buffer_for(settings, self._wakeup.ring)
+        self._reader = _Reader(self._buffer, items, self._wakeup.may_read)
 
     async def __anext__(self) -> tuple[Item, Task[T]]:
         buffer = self._buffer
         reader = self._reader
-        journal = buffer.journal
         try:
+            if reader.task is None and buffer.is_reading:
+                reader.start()
             while True:
+                if buffer.journal is not None:
+                    buffer.journal.is_awaited = True
+                    buffer.journal.note_alterations()
                 buffer.refill()
-                if journal is not None:
-                    journal.is_awaited = True
-                    journal.note_alterations()
-                reader.resume()
+                self._wakeup.may_read.set()
                 if (pair := buffer.take()) is not None:
                     return pair
                 if buffer.is_over():
                     break
-                await self._wakeup.wait(reader.wake)  # Or the slots would idle for a turn.
+                await self._wakeup.wait()
         finally:
-            if journal is not None:
-                journal.is_awaited = False
+            if buffer.journal is not None:
+                buffer.journal.is_awaited = False
             del self  # A traceback keeps this frame, which must not keep the stream open.
         try:
             buffer.finish()
         finally:
-            reader.stop()
-            await _journal_closed(buffer.journal)
+            await reader.aclose()
         raise StopAsyncIteration
 
     async def aclose(self) -> None:
@@ -78,141 +75,113 @@ class AsyncStream(Generic[Item, T]):
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._buffer.close(error, is_deliberate=True)
-        self._reader.stop()
-        await _journal_closed(self._buffer.journal)
+        await self._reader.aclose()
 
     def __del__(self) -> None:
         """Leaving an `async for` loop drops the stream, unless a variable holds it."""
         if not sys.is_finalizing() and hasattr(self, "_reader"):
             self._buffer.close()
-            self._reader.stop()
+            self._reader.cancel()
 
 
-async def _journal_closed(journal: StreamJournal | None) -> None:
-    if journal is not None:
-        await asyncio.to_thread(journal.wait_until_closed)
-
-
-class _Reader(Generic[Item, T]):
+class _Reader:
     """Reads items in a task of its own, so that a slow source holds back no result."""
 
-    def __init__(
-        self, buffer: Buffer[Item, T], items: Iterable[Item] | AsyncIterable[Item], is_batched: bool
-    ) -> None:
+    def __init__(self, buffer: Buffer, items: Any, may_read: asyncio.Event) -> None:
+        self.task: asyncio.Task[None] | None = None
         self._buffer = buffer
-        self._watches_for_pauses = is_batched and isinstance(items, AsyncIterable)
-        self._items_read = 0
-        self._is_awaiting_item = False
         self._items = items
-        self._task: asyncio.Task[None] | None = None
-        self._resumed: asyncio.Future[None] | None = None  # While it waits for room.
-        self._unchecked: deque[tuple[Item, Identity]] = deque()  # Read, but not yet looked up in the journal.
+        self._may_read = may_read
+        self._reads = 0
+        self._is_awaiting_item = False
+        self._unchecked: deque[tuple[object, Identity]] = deque()  # Not yet looked up in the journal.
         self._look_ups: asyncio.Task[None] | None = None
 
-    def resume(self) -> None:
-        if self._resumed is not None:
-            self.wake()
-        elif self._task is None and self._buffer.is_reading:
-            self._task = asyncio.ensure_future(self._run())
-            self._task.add_done_callback(self._ended)
+    def start(self) -> None:
+        self._buffer.loop = asyncio.get_running_loop()
+        self.task = asyncio.create_task(self._run())
+        self.task.add_done_callback(self._ended)
 
-    def wake(self) -> None:
-        if (resumed := self._resumed) is not None:
-            self._resumed = None
-            set_unless_done(resumed)
-
-    def stop(self) -> None:
-        if task := self._task:
+    def cancel(self) -> None:
+        """Any thread may call it, as the stream may be dropped anywhere."""
+        for task in filter(None, (self.task, self._look_ups)):
             with suppress(RuntimeError):  # The loop has closed.
                 task.get_loop().call_soon_threadsafe(task.cancel)
 
-    async def _run(self) -> None:
-        buffer = self._buffer
-        if buffer.journal is not None:
-            await asyncio.to_thread(buffer.journal.open)
-        watcher = asyncio.ensure_future(self._watch_for_pauses()) if self._watches_for_pauses else None
-        try:
-            try:
-                is_all_read = await self._read()
-            except Exception:
-                await self._finish_look_ups()  # The items before one that raises still run.
-                raise
-            await self._finish_look_ups()
-        finally:
-            for helper in filter(None, (self._look_ups, watcher)):
-                helper.cancel()
-        if is_all_read:
-            buffer.note_end_of_items()
+    async def aclose(self) -> None:
+        self.cancel()
+        if self._buffer.journal is not None:
+            await asyncio.to_thread(self._buffer.journal.wait_until_closed)
 
-    async def _watch_for_pauses(self) -> None:
-        while True:
-            before = self._items_read
-            await asyncio.sleep(_PAUSE)
-            if self._items_read == before and self._is_awaiting_item:
-                self._buffer.note_pause()
+    async def _run(self) -> None:
+        if self._buffer.journal is not None:
+            await asyncio.to_thread(self._buffer.journal.open)
+        try:
+            is_all_read = await self._read()
+        finally:
+            if self._look_ups is not None:  # Even if the source has raised, the items before that still run.
+                await self._look_ups
+        if is_all_read:
+            self._buffer.note_end_of_items()
 
     async def _read(self) -> bool:
         """Returns whether it came to the end of the items."""
         buffer = self._buffer
-        items: Any = self._items
-        loop = asyncio.get_running_loop()
-        is_async = isinstance(items, AsyncIterable)
-        source: Any = aiter(items) if is_async else iter(items)
-        journal = buffer.journal
-        reads = 0
+        is_async = isinstance(self._items, AsyncIterable)
+        source: Any = aiter(self._items) if is_async else iter(self._items)
+        if is_async and buffer.settings.batch is not None:
+            self._watch_for_pause(self._reads)
         while buffer.is_reading:
-            if reads >= _READS_PER_TURN:
-                reads = 0
-                await asyncio.sleep(0)
-            elif (room := min(buffer.room() - len(self._unchecked), _READS_PER_TURN)) <= 0:
-                self._resumed = loop.create_future()
-                reads = 0
+            room = buffer.room() - len(self._unchecked)
+            if room <= 0:
+                self._may_read.clear()
                 buffer.note_full()
-                await self._resumed
-            else:
-                reads += room
-                for _ in range(room):
-                    self._is_awaiting_item = True
-                    item = await anext(source, _END) if is_async else next(source, _END)
-                    self._is_awaiting_item = False
-                    self._items_read += 1
-                    if item is _END or not buffer.is_reading:
-                        return item is _END
-                    if journal is None:
-                        buffer.add(item, loop)
-                    else:
-                        self._unchecked.append((item, journal.identify(item)))
-                        if self._look_ups is None:
-                            self._look_ups = asyncio.ensure_future(self._look_up(journal, loop))
+                await self._may_read.wait()
+            for _ in range(room):
+                self._is_awaiting_item = True
+                item = await anext(source, _END) if is_async else next(source, _END)
+                self._is_awaiting_item = False
+                if item is _END or not buffer.is_reading:
+                    return item is _END
+                if buffer.journal is None:
+                    buffer.add(item, None)
+                else:
+                    self._unchecked.append((item, buffer.journal.identify(item)))
+                    if self._look_ups is None:
+                        self._look_ups = asyncio.create_task(self._look_up(buffer.journal))
+                self._reads += 1
+                if self._reads % _READS_PER_TURN == 0:
+                    await asyncio.sleep(0)
+                    break
         return False
 
-    async def _look_up(self, journal: StreamJournal, loop: object) -> None:
+    def _watch_for_pause(self, reads_before: int) -> None:
+        if self._is_awaiting_item and self._reads == reads_before:
+            self._buffer.note_pause()
+        if self._buffer.is_reading:
+            asyncio.get_running_loop().call_later(_PAUSE, self._watch_for_pause, self._reads)
+
+    async def _look_up(self, journal: StreamJournal) -> None:
         """The items that are read during one trip to the journal share the next."""
-        unchecked = self._unchecked
         try:
-            while unchecked:
-                identities = [identity for _, identity in unchecked]
+            while self._unchecked:
+                identities = [identity for _, identity in self._unchecked]
                 for entry in await asyncio.to_thread(list, map(journal.look_up, identities)):
                     if self._buffer.is_closed:
                         return
-                    self._buffer.add(unchecked.popleft()[0], loop, entry)
+                    self._buffer.add(self._unchecked.popleft()[0], entry)
         except Exception as error:
             self._buffer.stop_reading(error)
         finally:
             self._look_ups = None
             self._buffer.wake()
 
-    async def _finish_look_ups(self) -> None:
-        if self._look_ups is not None:
-            await self._look_ups
-
     def _ended(self, task: "asyncio.Task[None]") -> None:
         error = asyncio.CancelledError() if task.cancelled() else task.exception()
         if error is not None and self._buffer.is_reading:
             self._buffer.stop_reading(error)
-        # The task here, on its loop (see `LoopRunner`); the source, as it may be a stream that this closes.
-        self._task = None
-        self._items = ()
+        self.task = None  # Free-threaded Python needs a task to be freed on its loop's own thread.
+        self._items = ()  # The source may be another stream, which is closed by being dropped.
         self._buffer.wake()
 
 
@@ -220,23 +189,20 @@ class _AsyncWakeup:
     """As `Wakeup`, for a coroutine: any thread may ring, and a ring that nobody waits for is kept."""
 
     def __init__(self) -> None:
+        self.may_read = asyncio.Event()  # It has the reader look for room again.
         self._is_rung = False
         self._waiter: asyncio.Future[None] | None = None
-        self._then: Callable[[], None] | None = None
 
-    async def wait(self, then: Callable[[], None]) -> None:
-        """A ring on the loop calls `then` too, so that what it wakes runs in the waiter's turn."""
+    async def wait(self) -> None:
         if self._waiter is not None:
             raise RuntimeError("a stream can have only one consumer at a time: read it in one loop")
         try:
-            self._waiter = waiter = asyncio.get_running_loop().create_future()
-            self._then = then
+            self._waiter = asyncio.get_running_loop().create_future()
             if not self._is_rung:
-                await waiter
+                await self._waiter
         finally:
             self._is_rung = False
             self._waiter = None
-            self._then = None
 
     def ring(self) -> None:
         if self._is_rung:
@@ -246,8 +212,7 @@ class _AsyncWakeup:
             return
         if running_loop() is waiter.get_loop():
             set_unless_done(waiter)
-            if self._then is not None:
-                self._then()
+            self.may_read.set()  # The reader runs in the consumer's turn, or the slots would idle for one.
         else:
             with suppress(RuntimeError):  # The loop has closed.
                 waiter.get_loop().call_soon_threadsafe(set_unless_done, waiter)

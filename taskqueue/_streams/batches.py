@@ -8,150 +8,131 @@ by for a later one.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import copy_context
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from .._engine.task import Latch, Task
-from .._limits.interface import Cost
-from .._limits.keys import KeyLimits
-from .._scheduling.job import EMPTY_CONTEXT, NO_KEYWORDS, Job
+from .._scheduling.job import NO_KEYWORDS, Job
 from .._scheduling.reporter import LONG_WAIT
-from .._scheduling.states import CANCELLED, RAISED, RETURNED
+from .._scheduling.states import CANCELLED, NEW, RAISED, RETURNED
+from .._scheduling.terms import Terms
 from .._support.log import log_failure, name_of
 from .._time.clock import NEVER
 from .._values.error_rules import answer_of
 from .._values.failure import Failure
 from .._values.kept_calls import KEPT_CALLS
-from .buffer import Args, Buffer, StreamTask, was_stopped
-from .journal.journal import Entry
+from .buffer import MOST_UNYIELDED, Buffer, StreamTask
+from .journal.journal import Entry, StreamJournal
 from .packing import Batch, Member, Packer
-from .read_ahead import MOST_UNYIELDED
+from .read_ahead import ItemBuffer
 from .settings import StreamSettings
 from .tally import has_run
-
-Item = TypeVar("Item")
-T = TypeVar("T")
 
 _SPARE_BATCHES = 2  # One that fills, and one that waits, which is what makes an automatic limit grow.
 
 
-class BatchBuffer(Buffer[Item, T]):
-    def __init__(self, settings: StreamSettings, wake: Callable[[], None]) -> None:
+class BatchBuffer(Buffer):
+    def __init__(self, settings: StreamSettings, wake: Callable[[], None], size: int) -> None:
         super().__init__(settings, wake)
-        assert settings.batch is not None
-        self._packer = Packer(settings.batch, self._could_fit)
-        self._split_on = settings.split_on
-        self._buffersize = settings.buffersize
-        self._loop: object = None
-        self._given: dict[Task[Any], tuple[Job, Args]] = {}  # The tasks of the batches that the queue has.
-        self._batches: dict[int, Batch] = {}  # The same batches, by the `id` of their arguments.
-        self._ended: deque[Task[Any]] = deque()
-        self._backing_off: dict[int, list[Member]] = {}
-        self._due: deque[int] = deque()
+        self._packer = Packer(size, self.engine.settings, self._give_to_queue)
+        self._batches: dict[Any, Batch] = {}  # By their tasks, until their outcomes are handed out.
+        self._ended: deque[Task[Any]] = deque()  # The tasks of those that are done.
+        self._backing_off: dict[int, list[Member]] = {}  # By the `id` of the list.
+        self._due: deque[int] = deque()  # The keys of those whose backoff is over.
         self._group.shows_failures = self._has_failed_items
         self.engine.after_winding_up.add(wake)  # No backoff ends after that.
 
-    # Reading
+    # From items to a job
 
     def room(self) -> int:
         if not self.is_reading or self.engine.lock.is_inherited:
             return 0
-        if self._buffersize is not None:
-            return self._buffersize - len(self._tasks)
+        if self.settings.buffersize is not None:
+            return self.settings.buffersize - len(self._unyielded)
         size = self._packer.size
         batches = self.engine.scheduler.gate.slots + self._group.held_back + self._group.look_ahead
         window = min((batches + _SPARE_BATCHES) * size, max(MOST_UNYIELDED, _SPARE_BATCHES * size))
         # Stored results that wait for their turn must not keep the batch before them from filling.
-        reused = min(self._reused, MOST_UNYIELDED) if self._is_ordered and not self.is_next_done() else 0
-        return int(window) + reused - len(self._tasks)
+        if self.settings.is_ordered and not self.is_next_done():
+            window += min(self._reused, MOST_UNYIELDED)
+        return int(window) - len(self._unyielded)
 
-    def _run(self, args: Args, loop: object, entry: Entry | None) -> None:
-        terms = self._terms_of(args, loop)
-        if terms is None:
-            return
-        task: Task[T] = Task(self.engine)
-        self._tasks[task] = args
-        if self._is_ordered:
-            self._in_turn.append(task)
-        self._loop = loop
+    def _run(self, item: object, terms: Terms, entry: Entry | None) -> None:
+        task: Task[Any] = Task(self.engine)
         ends_at = NEVER if terms.deadline is None else self.engine.settings.clock.now() + terms.deadline
-        if full := self._packer.add(Member(args[0], task, entry, terms, ends_at)):
-            self._give(full)
-
-    def _could_fit(self, cost: Cost, key_limits: KeyLimits | None) -> bool:
-        settings = self.engine.settings
-        try:
-            settings.check_cost(cost, key_limits)
-        except ValueError:
-            return False
-        return all(cost.get(unit, 0) <= limit for unit, limit in (settings.budget or {}).items())
-
-    def note_pause(self) -> None:
-        self._give(self._packer.take_all())
+        self._unyielded[task] = member = Member(item, terms, entry, task, ends_at)
+        if self.settings.is_ordered:
+            self._in_turn.append(task)
+        self._packer.add(member)
 
     def refill(self) -> None:
         while self._ended:
-            self._hand_out(self._ended.popleft())
-        has_ended = self._group.stop_reason is not None or self.engine.last_threads is not None
-        if self._backing_off and has_ended:
-            self._due.extend(self._backing_off)
+            self._hand_out(self._ended[0])
+            del self._ended[0]  # Only now, or Ctrl-C could leave a batch that is waited for in vain.
+        if self._group.stop_reason is not None or self.engine.last_threads is not None:
+            self._due.extend(self._backing_off)  # They cannot run again, so let the queue tell them so.
         while self._due:
             for member in self._backing_off.pop(self._due.popleft(), ()):
-                self._give(self._packer.add(member))
+                self._packer.add(member)
         if not self.is_reading:
-            self._give(self._packer.take_all())
-        else:
+            self._packer.flush_all()
+        elif self._packer.open:
             self.note_full()
+
+    def note_pause(self) -> None:
+        self._packer.flush_all()
 
     def note_full(self) -> None:
         """If no batch can fill, as happens with many keys, the oldest go as they are."""
         if not self.is_next_done() and not self._ended and self.room() <= 0:
-            while len(self._given) < self.engine.scheduler.gate.slots and (
-                oldest := self._packer.take_oldest()
-            ):
-                self._give(oldest)
+            while self._packer.open and len(self._batches) < self.engine.scheduler.gate.slots:
+                self._packer.flush_oldest()
 
-    def _give(self, batches: Iterable[Batch]) -> None:
-        engine = self.engine
-        for batch in batches:
-            args = ([member.item for member in batch.members],)
-            context = copy_context()
-            context.run(KEPT_CALLS.set, None)  # Another run would pack other batches.
-            job = Job(self._fn, args, NO_KEYWORDS, context, batch.terms(), self._loop)
-            task: StreamTask[Any] = StreamTask(engine, job)
-            task._on_settled = self._batch_settled
-            self._batches[id(args)] = batch
-            self._given[task] = job, args
-            room = None if engine.settings.max_size is None else Latch(engine, [job])
-            try:
-                engine.add(job, self._is_on_loop, True, room, task)
-            except Exception as error:  # The queue is closed, and the task has that error too.
-                self.stop_reading(error)
+    def _give_to_queue(self, batch: Batch) -> None:
+        items = [member.item for member in batch.members]
+        context = copy_context()
+        context.run(KEPT_CALLS.set, None)  # Another run would pack other batches.
+        batch.job = job = Job(self.settings.fn, (items,), NO_KEYWORDS, context, batch.terms(), self.loop)
+        task = StreamTask(self.engine, job)
+        task._on_settled = self._batch_settled
+        room = None if self.engine.settings.max_size is None else Latch(self.engine, [job])
+        try:
+            self._batches[task] = batch
+            self.engine.add(job, self.settings.is_on_loop, True, room, task)
+        except Exception as error:  # The queue is closed, and the task has that error too.
+            self.stop_reading(error)
+        finally:
+            if job.state is NEW:  # Ctrl-C came before the queue had it, so it will never end.
+                self._batches.pop(task, None)
 
     # What the queue calls, on any thread
 
-    def _store(self, args: tuple[Any, ...], value: object) -> Future[None] | None:
-        batch = self._batches.get(id(args))
-        if self.journal is None or batch is None or isinstance(results := batch.read(value), Exception):
-            return None
-        pairs = zip(batch.members, results, strict=True)
-        return self.journal.save_all(
-            [(it.entry, result) for it, result in pairs if it.entry and not isinstance(result, BaseException)]
+    def _results_of(self, job: Job, value: object) -> list[tuple[Member, object]]:
+        """There are none if the stream has been closed, or the value is not one result for each item."""
+        batch = self._batches.get(job.task)
+        if batch is None or isinstance(results := batch.read(value), Exception):
+            return []
+        return list(zip(batch.members, results, strict=True))
+
+    def _store(self, journal: StreamJournal, job: Job, value: object) -> Future[None] | None:
+        return journal.save_all(
+            (member.entry, result)
+            for member, result in self._results_of(job, value)
+            if member.entry and not isinstance(result, BaseException)
         )
 
-    def _has_failed_items(self, args: tuple[Any, ...], value: object) -> bool:
-        batch = self._batches.get(id(args))
-        results = batch.read(value) if batch else []
-        has_any = isinstance(results, list) and any(isinstance(it, BaseException) for it in results)
+    def _has_failed_items(self, job: Job, value: object) -> bool:
+        has_any = any(isinstance(result, BaseException) for _, result in self._results_of(job, value))
         self._group.has_hidden_failure |= has_any
         return has_any
 
     def _batch_settled(self, task: Task[Any]) -> None:
         """Under the queue's lock."""
-        self._stop_if_given_up(task)
+        if task._status == RAISED or self._group.has_hidden_failure:
+            self._stop_if_given_up(task)
         self._ended.append(task)
         self.wake()
 
@@ -162,37 +143,38 @@ class BatchBuffer(Buffer[Item, T]):
     # From a batch's outcome to its items'
 
     def _hand_out(self, task: Task[Any]) -> None:
-        job, args = self._given.pop(task, (None, None))
-        if job is None:  # The stream was closed.
+        batch = self._batches.pop(task, None)
+        if batch is None:  # The stream was closed, or Ctrl-C cut this short before.
             return
-        batch = self._batches.pop(id(args))
+        if has_run(task) and self._may_split(batch, task.exception()):
+            self._packer.split(batch)
+            return
+        for member in batch.members:
+            member.tries += task.attempts
         if task.cancelled():
-            self._settle_all(batch, CANCELLED, task.cancel_reason, task.attempts)
-        elif (error := task.exception()) is not None and self._may_split(batch, task, error):
-            self._give(self._packer.parts_of(batch, abs(job.number)))
-        elif error is not None:
-            self._settle_all(batch, RAISED, error, task.attempts)
+            self._settle_all(batch, CANCELLED, task.cancel_reason)
+        elif task.exception() is not None:
+            self._settle_all(batch, RAISED, task.exception())
         elif isinstance(results := batch.read(task.result()), Exception):
-            self._settle_all(batch, RAISED, results, task.attempts)
+            self._settle_all(batch, RAISED, results)
         else:
             self._packer.note_success(batch)
-            self._hand_out_results(batch, results, task.attempts)
+            self._hand_out_results(batch, results)
 
-    def _may_split(self, batch: Batch, task: Task[Any], error: BaseException) -> bool:
-        if len(batch.members) == 1 or not has_run(task) or not isinstance(error, Exception):
+    def _may_split(self, batch: Batch, error: BaseException | None) -> bool:
+        if len(batch.members) == 1 or not isinstance(error, Exception):
             return False
         try:
-            is_named = answer_of(self._split_on, error)
+            is_named = answer_of(self.settings.split_on, error)
         except Exception as mistake:
             log_failure(f"split_on raised for a {type(error).__name__}, so the batch is not split", mistake)
             return False
         return bool(is_named) or self.engine.settings.classifier.rules.blames_input(error)
 
-    def _hand_out_results(self, batch: Batch, results: list[Any], attempts: int) -> None:
+    def _hand_out_results(self, batch: Batch, results: list[Any]) -> None:
         again = []
         delay = 0.0
         for member, result in zip(batch.members, results, strict=True):
-            member.tries += attempts
             if not isinstance(result, BaseException):
                 self._settle(member, RETURNED, result)
             elif (seconds := self._delay_before_retry(member, result)) == NEVER:
@@ -207,37 +189,30 @@ class BatchBuffer(Buffer[Item, T]):
     def _delay_before_retry(self, member: Member, error: BaseException) -> float:
         if self._group.stop_reason is not None or not self.engine.scheduler.lifecycle.allows_retries:
             return NEVER
-        settings = self.engine.settings
-        delay = settings.classifier.delay_for_item(self._job_for(member), Failure(error, None, member.tries))
-        return delay if settings.clock.now() + delay < member.ends_at else NEVER
-
-    def _job_for(self, member: Member) -> Job:
-        """It never runs. It gives an item's terms and the function's name to what expects a job."""
-        return Job(self._fn, (), NO_KEYWORDS, EMPTY_CONTEXT, member.terms, None)
+        failure = Failure(error, None, member.tries)
+        delay = self.engine.settings.classifier.delay_for_item(self._stand_in(member.terms), failure)
+        return delay if self.engine.settings.clock.now() + delay < member.ends_at else NEVER
 
     def _begin_backoff(self, now: float, key: int, delay: float) -> None:
         if delay >= LONG_WAIT:
-            message = (
-                f"some items of {name_of(self._fn)} keep failing, and wait {delay:.0f} s for their next batch"
-            )
+            name = name_of(self.settings.fn)
+            message = f"some items of {name} keep failing, and wait {delay:.0f} s for their next batch"
             self.engine.scheduler.reporter.warn_once("items of batches", message)
         self.engine.scheduler.expiries.set(now + delay, partial(self._end_backoff, key))
 
-    def _settle_all(self, batch: Batch, status: int, value: object, attempts: int) -> None:
+    def _settle_all(self, batch: Batch, status: int, value: object) -> None:
         for member in batch.members:
-            member.tries += attempts
             self._settle(member, status, value)
 
     def _settle(self, member: Member, status: int, value: object) -> None:
         task = member.task
         if status == RAISED:  # A failure that nobody reads is logged under the name of its job's function.
-            task._job = self._job_for(member)
+            task._job = self._stand_in(member.terms)
         task._attempts = member.tries
         task._settle(status, value)
-        if not self._is_ordered:
+        self._tally.count(task)
+        if not self.settings.is_ordered:
             self._in_turn.append(task)
-        if self._progress is not None and not was_stopped(task):
-            self.engine.lock.read(self._progress.count, "succeeded" if status == RETURNED else "failed")
 
     # Yielding and ending
 
@@ -246,26 +221,24 @@ class BatchBuffer(Buffer[Item, T]):
 
     def is_over(self) -> bool:
         """A Ctrl-C may land while a batch is handed out, and leave some of its items with no outcome."""
-        is_at_rest = not (self._given or self._backing_off or self.is_next_done())
+        is_at_rest = not (self._batches or self._backing_off or self.is_next_done())
         return super().is_over() or (isinstance(self.error, KeyboardInterrupt) and is_at_rest)
 
     def awaited(self) -> list[Job | None]:
         return [*self._jobs(), *[None] * len(self._backing_off)]
 
-    def _jobs(self) -> list[Job]:
-        return [job for task in list(self._given) if (job := task._job)]
-
-    def _running(self) -> list[Task[Any]]:
-        return [task for task in list(self._given) if task.running()]
+    def _tasks_in_queue(self) -> list[Task[Any]]:
+        return list(self._batches)
 
     def _forget_all(self) -> None:
         super()._forget_all()
         self.engine.after_winding_up.discard(self.wake)
-        self._given = {}
         self._batches = {}
         self._backing_off = {}
-        list(self._packer.take_all())
+        self._packer.open = {}
 
 
-def buffer_for(settings: StreamSettings, wake: Callable[[], None]) -> Buffer[Any, Any]:
-    return Buffer(settings, wake) if settings.batch is None else BatchBuffer(settings, wake)
+def buffer_for(settings: StreamSettings, wake: Callable[[], None]) -> Buffer:
+    if settings.batch is None:
+        return ItemBuffer(settings, wake)
+    return BatchBuffer(settings, wake, settings.batch)

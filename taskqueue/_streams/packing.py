@@ -1,56 +1,50 @@
 """Packing a stream's items into batches, and learning how large a batch may be."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Set
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
+from .._engine.settings import Settings
 from .._engine.task import Task
 from .._limits.interface import ONE_START, Cost
+from .._limits.keys import KeyLimits
+from .._scheduling.job import Job
 from .._scheduling.terms import Terms
-from .journal.journal import Entry
+from .buffer import Work
 
 
 @dataclass(slots=True)
-class Member:
-    """An item that has yet to get its outcome. `tries` counts the attempts of its batches."""
+class Member(Work):
+    """An item that runs in batches."""
 
-    item: Any
     task: Task[Any]
-    entry: Entry | None
-    terms: Terms
     ends_at: float  # Its deadline.
-    tries: int = 0
-
-
-@dataclass
-class Split:
-    """What the two halves of a batch that was rejected have in common."""
-
-    successes: int = 0
+    tries: int = 0  # The attempts of its batches.
 
 
 @dataclass
 class Batch:
-    """Its members have one key and one priority.
+    """Its members have one key and one priority."""
 
-    Attributes:
-        place: If it is a part of a batch that was rejected: the place in line that this had.
-        results: What its function has returned for each, or the error that makes that unusable.
-    """
-
-    members: list[Member] = field(default_factory=list)
-    split: Split | None = None
-    place: int = 0
-    results: list[Any] | Exception | None = None
+    members: list[Member]
+    whole: "Batch | None" = None  # The batch that it is a part of, if that was rejected.
+    job: Job | None = None  # Once the queue has it.
+    results: list[Any] | Exception | None = None  # One for each member, or what is wrong with them.
+    good_parts: int = 0  # If it was rejected: how many of its parts have succeeded.
 
     def terms(self) -> Terms:
+        """Batches share their members' terms if they can, which lets the queue take its short cuts."""
         terms = self.members[0].terms
-        cost = terms.cost
-        for member in () if cost is ONE_START else self.members[1:]:
-            cost = sum_of(cost, member.terms.cost)
-        return terms.changed(cost=cost, seniority=self.place)
+        if terms.cost is not ONE_START:
+            terms = terms.changed(cost=reduce(_sum_of, (member.terms.cost for member in self.members)))
+        if self.whole is not None and (rejected := self.whole.job) is not None:
+            # A part goes before later batches, which can then be cut to the size that it finds.
+            terms = terms.changed(seniority=rejected.terms.seniority or abs(rejected.number))
+        return terms
 
     def read(self, value: Any) -> list[Any] | Exception:
+        """`value` is what the function has returned. It may be an iterator, and so is read only once."""
         if self.results is None:
             try:
                 self.results = _results_in(value, len(self.members))
@@ -59,7 +53,7 @@ class Batch:
         return self.results
 
 
-def sum_of(first: Cost, second: Cost) -> Cost:
+def _sum_of(first: Cost, second: Cost) -> Cost:
     """A cost in named units also has one plain start, and a batch is one start however many items it has."""
     total = {unit: first.get(unit, 0) + second.get(unit, 0) for unit in {*first, *second}}
     return total | ONE_START if len(total) > 1 else total  # type: ignore[operator]
@@ -80,63 +74,63 @@ def _results_in(value: Any, count: int) -> list[Any]:
 
 
 class Packer:
-    """Attributes:
-    size: The most items that a batch may have now.
-    """
+    """Fills a batch for each key and priority, and passes it to `send` when it is full or is flushed."""
 
-    def __init__(self, size: int, could_fit: Callable[[Cost, Any], bool]) -> None:
-        """`could_fit` is given a cost and the limits of its key."""
-        self.size = size
-        self._could_fit = could_fit
-        self._open: dict[Hashable, tuple[Batch, Cost]] = {}  # The oldest first.
+    def __init__(self, size: int, settings: Settings, send: Callable[[Batch], None]) -> None:
+        self.size = size  # The most items that a batch may have now.
+        self.open: dict[Hashable, tuple[list[Member], Cost]] = {}  # The oldest first.
+        self._settings = settings
+        self._send = send
         self._largest_success = 0
-        self._is_too_large_known = False
+        self._is_size_to_blame = False
 
-    def add(self, member: Member) -> list[Batch]:
-        """Gives the batches that are full now."""
+    def add(self, member: Member) -> None:
         terms = member.terms
         kind = terms.key, terms.priority
-        full = []
-        batch, cost = self._open.get(kind) or (Batch(), terms.cost)
-        if batch.members and terms.cost is not ONE_START:
-            cost = sum_of(cost, terms.cost)
+        members, cost = self.open.get(kind) or ([], terms.cost)
+        if members and terms.cost is not ONE_START:
+            cost = _sum_of(cost, terms.cost)
             if not self._could_fit(cost, terms.key_limits):
-                full.append(self._open.pop(kind)[0])
-                batch = Batch()
+                self._flush(kind)
+                members = []
                 cost = terms.cost
-        batch.members.append(member)
-        self._open[kind] = batch, cost
-        if len(batch.members) >= self.size:
-            full += self._cut_to_size(self._open.pop(kind)[0])
-        return full
+        members.append(member)
+        self.open[kind] = members, cost
+        if len(members) >= self.size:
+            self._flush(kind)
 
-    def take_oldest(self) -> list[Batch]:
-        """One that is not full, if there is any."""
-        return self._cut_to_size(self._open.pop(next(iter(self._open)))[0]) if self._open else []
+    def _could_fit(self, cost: Cost, key_limits: KeyLimits | None) -> bool:
+        try:
+            self._settings.check_cost(cost, key_limits)
+        except ValueError:
+            return False
+        return all(cost.get(unit, 0) <= limit for unit, limit in (self._settings.budget or {}).items())
 
-    def take_all(self) -> Iterator[Batch]:
-        while self._open:
-            yield from self.take_oldest()
+    def flush_oldest(self) -> None:
+        self._flush(next(iter(self.open), None))
+
+    def flush_all(self) -> None:
+        for kind in list(self.open):
+            self._flush(kind)
+
+    def _flush(self, kind: Hashable) -> None:
+        members, _ = self.open.pop(kind, ([], None))  # Another thread may have closed the stream.
+        self._cut(members, self.size)  # The size may have shrunk since the batch was begun.
+
+    def split(self, batch: Batch) -> None:
+        """Send a rejected batch again in halves, or in smaller parts if the size has shrunk below that."""
+        half = (len(batch.members) + 1) // 2
+        self._cut(batch.members, min(half, self.size), batch)
+
+    def _cut(self, members: list[Member], size: int, whole: Batch | None = None) -> None:
+        for start in range(0, len(members), size):
+            self._send(Batch(members[start : start + size], whole))
 
     def note_success(self, batch: Batch) -> None:
         self._largest_success = max(self._largest_success, len(batch.members))
-        if batch.split is not None:
-            batch.split.successes += 1
+        if batch.whole is not None:
+            batch.whole.good_parts += 1
             # If both halves pass, no item was bad, and so it was the size.
-            self._is_too_large_known |= batch.split.successes == 2
-        if self._is_too_large_known:
+            self._is_size_to_blame |= batch.whole.good_parts == 2
+        if self._is_size_to_blame:
             self.size = self._largest_success
-
-    def parts_of(self, batch: Batch, place: int) -> list[Batch]:
-        """It was rejected. Its parts go before later batches, which can then be cut to the size found."""
-        members = batch.members
-        middle = len(members) // 2
-        split = Split()
-        halves = [Batch(members[:middle], split), Batch(members[middle:], split)]
-        parts = self._cut_to_size(batch) if len(members) > self.size else halves
-        return [replace(part, place=batch.place or place) for part in parts]
-
-    def _cut_to_size(self, batch: Batch) -> list[Batch]:
-        """The size may have shrunk since it was begun."""
-        members = batch.members
-        return [Batch(members[start : start + self.size]) for start in range(0, len(members), self.size)]

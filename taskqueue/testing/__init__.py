@@ -47,7 +47,7 @@ class VirtualClock(Clock):
     runs_itself = False
 
     def __init__(self, patience: Duration = 0.1) -> None:
-        self._glances = _QUICK_GLANCES + int(checks.seconds("patience", patience, zero=True) / _GLANCE)
+        self._patience = checks.seconds("patience", patience, zero=True)
         self._now = self._target = 0.0
         self._alarms: weakref.WeakSet[_Alarm] = weakref.WeakSet()
         self._lock = threading.RLock()
@@ -89,7 +89,7 @@ class VirtualClock(Clock):
 
     async def advance_async(self, seconds: Duration) -> None:
         """`advance`, letting the running loop's coroutines run at each stop."""
-        if self._loop is not None and self._loop is running_loop():
+        if self._loop is asyncio.get_running_loop():
             await self._loop.sleep_until_calm(checks.seconds("seconds", seconds, zero=True))
             return
         for pause in self._steps(seconds, blocked_thread=None):
@@ -103,7 +103,7 @@ class VirtualClock(Clock):
 
     async def sleep_async(self, seconds: Duration) -> None:
         """In a coroutine task: take this long, in virtual time."""
-        if self._loop is not None and self._loop is running_loop():
+        if self._loop is asyncio.get_running_loop():
             await asyncio.sleep(checks.seconds("seconds", seconds, zero=True))
             return
         with self._nap(seconds, None) as woken:
@@ -136,21 +136,21 @@ class VirtualClock(Clock):
         """Does the work, and yields the real seconds for which the caller should give way."""
         self._target = target = max(self._target, self._now) + checks.seconds("seconds", seconds, zero=True)
         while True:
-            yield from self._let_tasks_catch_up(blocked_thread, _CALM_TURNS if blocked_thread is None else 0)
+            yield from self._let_tasks_catch_up(blocked_thread, None)
             if not self._do_next(target + _ROUNDING * max(1, target)):
                 break
         self._now = max(self._now, target)
 
     def _jump(self, loop: VirtualLoop, until: float) -> bool:
         """The loop has nothing to do before `until`. Returns false if nothing else could happen either."""
-        for pause in self._let_tasks_catch_up(threading.get_ident(), 0, loop):
+        for pause in self._let_tasks_catch_up(threading.get_ident(), loop):
             if loop.poll(pause):
                 return True
         if loop.poll(0) or self._do_next(self._now) or loop.wake_calm_sleepers():
             return True
         # A reply may be on its way, or a thread that we cannot see may be about to wake the loop.
         is_last_chance = until == NEVER and self._next_due() == NEVER
-        if (is_last_chance or loop.has_sockets()) and loop.poll((self._glances - _QUICK_GLANCES) * _GLANCE):
+        if (is_last_chance or loop.has_sockets()) and loop.poll(self._patience):
             return True
         if is_last_chance:
             return bool(self._lingering) or loop.has_sockets() or self._next_due() < NEVER
@@ -168,24 +168,21 @@ class VirtualClock(Clock):
         """Move to the next alarm or nap, if that comes by `limit`. Naps end one by one, in order."""
         with self._lock:
             due = self._next_due()
-            alarms = list(self._alarms)
             if due > limit or due == NEVER:
                 return False
             self._now = max(self._now, due)
-            ringing = [alarm for alarm in alarms if alarm.when <= self._now]
-            woken = None if ringing else next(it for it, nap in self._naps.items() if nap.until <= self._now)
-            if woken is not None:
+            ringing = [alarm for alarm in self._alarms if alarm.when <= self._now]
+            if not ringing:
+                woken = next(it for it, nap in self._naps.items() if nap.until <= self._now)
                 del self._naps[woken]
+                woken.set_result(None)
         for alarm in ringing:
             alarm.sleeper.ring(inline=True)
-        if woken is not None:
-            woken.set_result(None)
         return True
 
-    def _let_tasks_catch_up(
-        self, blocked_thread: int | None, calm_turns: int, loop: VirtualLoop | None = None
-    ) -> Iterator[float]:
+    def _let_tasks_catch_up(self, blocked_thread: int | None, loop: VirtualLoop | None) -> Iterator[float]:
         # Patience is counted in glances, not read off a clock, so a stall of the whole process uses none.
+        calm_turns = _CALM_TURNS if blocked_thread is None else 0
         calm = 0
         glances = 0
         awaited = set[Hashable]()
@@ -196,24 +193,22 @@ class VirtualClock(Clock):
                 return
             glances = glances + 1 if active and active == awaited else 0
             awaited = active
-            if glances > self._glances:
+            if glances > _QUICK_GLANCES + self._patience / _GLANCE:
                 self._lingering |= active
             yield _GLANCE if glances > _QUICK_GLANCES else 0
 
     def _at_work(self, blocked_thread: int | None, loop: VirtualLoop | None) -> set[Hashable]:
         with self._lock:
-            alarms = list(self._alarms)
+            engines: list[Any] = [alarm.sleeper for alarm in self._alarms]
             naps = list(self._naps.values())
-        engines: list[Any] = [alarm.sleeper for alarm in alarms]
-        activity = [pair for engine in engines for pair in engine.read(work_under_way, engine, loop)]
-        activity += [(call, None) for call in (loop.executor_calls() if loop else ())]
-        if not activity and not self._lingering:
-            return set()
-        self._lingering &= {token for token, _ in activity}
+        threads: dict[Hashable, int | None] = dict.fromkeys(loop.executor_calls if loop else ())
+        for engine in engines:
+            threads |= engine.read(work_under_way, engine, loop)
+        self._lingering.intersection_update(threads)
         asleep = {blocked_thread, *(nap.thread for nap in naps)} - {None}
         # A coroutine that has been cancelled is about to wake.
         napping = {nap.attempt for nap in naps if nap.attempt and (nap.thread or not nap.attempt.stop_reason)}
-        return {token for token, thread in activity if thread not in asleep} - napping - self._lingering
+        return {work for work, thread in threads.items() if thread not in asleep} - napping - self._lingering
 
 
 class _Alarm:

@@ -5,10 +5,10 @@ from collections.abc import Hashable
 from .._engine.engine import Engine
 
 
-def work_under_way(engine: Engine, skipped_loop: object) -> list[tuple[Hashable, int | None]]:
+def work_under_way(engine: Engine, skipped_loop: object) -> dict[Hashable, int | None]:
     """All of it other than on that loop, each with the id of its thread, if known. Call it under the lock."""
     admission = engine.scheduler.admission
-    found: list[tuple[Hashable, int | None]] = []
+    found: dict[Hashable, int | None] = {}
     runners = [it for it in admission.runners if it.running and (it.loop or engine) is not skipped_loop]
     if runners:
         # An attempt that waits for other work of the queue holds a slot, but is not at work.
@@ -17,8 +17,8 @@ def work_under_way(engine: Engine, skipped_loop: object) -> list[tuple[Hashable,
         }
         if engine.scheduler.stalls.last_added or any(runner.is_callers for runner in admission.runners):
             waiting.update(job.terms.parent for job in engine.scheduler.unsettled())
-        at_work = (it for it in admission.attempts if it.runner in runners and it not in waiting)
-        found += [(attempt, attempt.runner.thread_of(attempt)) for attempt in at_work]
-    found += [(number, thread) for number, (_, thread) in engine.lock.batches.copy().items()]
-    found += [(attempt, None) for attempt in engine.attempts.being_stored.copy()]
-    return found
+        for attempt in admission.attempts:
+            if attempt.runner in runners and attempt not in waiting:
+                found[attempt] = attempt.runner.thread_of(attempt)
+    found |= {number: thread for number, (_, thread) in engine.lock.batches.copy().items()}
+    return found | dict.fromkeys(engine.attempts.being_stored.copy())

@@ -32,9 +32,9 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._now = now
         self._jump = jump
         self._jumping_selector = _JumpingSelector(self._when_idle)
-        self._executor_calls: set[asyncio.Future[Any]] = set()
-        self._calm_sleepers: list[asyncio.Future[None]] = []
-        self._has_news = False
+        self.executor_calls: set[asyncio.Future[Any]] = set()
+        self._calm = asyncio.Event()
+        self._has_news = False  # Something was scheduled since the loop fell idle.
         super().__init__(self._jumping_selector)
         self._own_sockets = len(self._jumping_selector.get_map())
 
@@ -62,14 +62,11 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> asyncio.Future[Any]:  # type: ignore[override]
         future = super().run_in_executor(executor, func, *args)
-        self._executor_calls.add(future)
-        future.add_done_callback(self._executor_calls.discard)
+        self.executor_calls.add(future)
+        future.add_done_callback(self.executor_calls.discard)
         return future
 
     # What the clock calls
-
-    def executor_calls(self) -> set[asyncio.Future[Any]]:
-        return self._executor_calls
 
     def poll(self, seconds: float) -> bool:
         """Wait up to so many real seconds for something to do. Returns whether there is."""
@@ -81,16 +78,13 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     async def sleep_until_calm(self, seconds: float) -> None:
         """Sleep, and then let all that is due at that instant happen first."""
         await asyncio.sleep(seconds)
-        self._calm_sleepers.append(calm := self.create_future())
-        await calm
+        await self._calm.wait()
 
     def wake_calm_sleepers(self) -> bool:
-        sleepers = self._calm_sleepers
-        self._calm_sleepers = []
-        for sleeper in sleepers:
-            if not sleeper.done():
-                sleeper.set_result(None)
-        return bool(sleepers)
+        """Returns whether there were any."""
+        self._calm.set()
+        self._calm.clear()
+        return self._has_news
 
     def _when_idle(self, timeout: float | None) -> None:
         self._has_news = False

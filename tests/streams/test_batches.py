@@ -396,11 +396,13 @@ def test_batches_that_were_read_ahead_are_cut_to_the_size_that_the_first_has_fou
 
 
 def test_a_batch_that_never_ran_is_not_halved():
+    errors = []
     with TaskQueue(1) as queue:
         stream = queue.stream(list, range(8), batch=8, split_on=Exception)
-    with pytest.raises(QueueClosed):
+    with pytest.raises(QueueClosed) as raised:
         for _, task in stream:
-            assert isinstance(task.exception(), QueueClosed)
+            errors.append(task.exception())
+    assert errors == [raised.value] * 8  # Each part would have been refused with an error of its own.
 
 
 def test_an_item_is_not_retried_beyond_its_deadline():

@@ -165,6 +165,39 @@ def test_leaving_the_loop_does_not_lose_the_first(leave):
     assert words == ["raised", "2"]
 
 
+@pytest.mark.parametrize("ordered", [False, True])
+@pytest.mark.parametrize("batch", [None, 2])
+def test_wherever_it_lands_the_stream_ends_and_raises(batch, ordered):
+    """A real Ctrl-C is raised as some function is entered. Each run here chooses the next function."""
+    words, _ = run(
+        f"""
+        import gc, itertools
+        gc.disable()  # Python would ignore a Ctrl-C in a finaliser.
+        logging.disable()
+
+        def press_at_a_call(frame, event, arg):
+            if event == "call" and "_streams" in frame.f_back.f_code.co_filename and next(calls) == chosen:
+                pressed.append(frame.f_code.co_name)
+                raise KeyboardInterrupt
+
+        for chosen in itertools.count():
+            calls, pressed, seen = itertools.count(), [], []
+            with queue.stream(list, "abcd", batch={batch}, ordered={ordered}) as stream:
+                try:
+                    sys.setprofile(press_at_a_call)
+                    while len(seen) < 4 or pressed:
+                        seen.append(next(stream)[0])
+                except KeyboardInterrupt:
+                    assert len(set(seen)) == len(seen), pressed
+                sys.setprofile(None)
+            if not pressed:
+                break
+        """,
+        after="print(chosen > 40)",
+    )
+    assert words == ["True"]
+
+
 def test_ctrl_c_inside_the_source_delivers_too():
     words, _ = run("""
         def slow_source():
