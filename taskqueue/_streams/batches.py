@@ -149,8 +149,9 @@ class BatchBuffer(Buffer):
         if has_run(task) and self._may_split(batch, task.exception()):
             self._packer.split(batch)
             return
+        attempts = task.attempts
         for member in batch.members:
-            member.tries += task.attempts
+            member.tries += attempts
         if task.cancelled():
             self._settle_all(batch, CANCELLED, task.cancel_reason)
         elif task.exception() is not None:
