@@ -30,9 +30,9 @@ class Group:
         has_hidden_failure: A job has returned a result although the queue had given up on a call of it.
         held_back: How many of its jobs wait for their key, or for the delay before a retry.
         held_back_by_key: The same count for each key that has any.
-        size: How many items the stream has read.
         look_ahead: How many more items than usual the stream should read.
-        depends_on: What its jobs have needed so far. Only a subclass of the scheduler fills this in.
+        begun: How many of its jobs have begun. Only a subclass of the scheduler fills in this and the next.
+        depends_on: What its jobs have needed so far.
     """
 
     def __init__(
@@ -52,8 +52,8 @@ class Group:
         self.has_hidden_failure = False
         self.held_back = 0
         self.held_back_by_key: dict[Hashable, int] = {}
-        self.size = 0
         self.look_ahead = 0
+        self.begun = 0
         self.depends_on: dict[Any, Any] = {}
 
     def count_held_back(self, key: Hashable, change: int) -> None:

@@ -42,8 +42,8 @@ class QueueOutlook:
 
     def size(self) -> int:
         group = self._job.outermost().terms.group
-        gate = (self._task or self._job).gates[-1]
-        return group.size if group else gate.counters.succeeded + gate.waiting + gate.running
+        counters = (self._task or self._job).gates[-1].counters
+        return group.begun if group else counters.started - counters.retried
 
     def is_rest_done(self, since: float) -> bool:
         # If all servers failed at once it is the network, and much may depend on waiting for that.

@@ -73,7 +73,7 @@ class Outlook(Protocol):
         """Whether the program is waiting for the end of the work."""
 
     def size(self) -> int:
-        """How many items the batch has had so far."""
+        """How many tasks have begun. Those that wait are left out, as any of them may need this server."""
 
     def is_rest_done(self, since: float) -> bool:
         """Whether other servers have served calls since then, and have now finished."""

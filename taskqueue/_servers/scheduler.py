@@ -208,6 +208,7 @@ class ServerScheduler(Scheduler):
             call.has_requests = False
             call.rejected = None
             if job.terms.group is not None:
+                job.terms.group.begun += job.attempt is None
                 _note_dependency(job.terms.group, call)
             return super().start(now, job)
         if job.state is WAITING:

@@ -134,7 +134,6 @@ class Buffer(ABC):
         if self._misses is not None and not self._is_stored(entry):
             return
         self._tally.read += 1
-        self._group.size += 1
         options = self._options
         if entry is not None and entry.row is not None:
             assert self.journal is not None

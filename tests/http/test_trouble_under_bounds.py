@@ -110,3 +110,52 @@ def test_a_bad_item_in_the_last_slot_of_a_shared_cap_costs_no_good_ones(tmp_path
     with TaskQueue(cap) as other, other.slot(), http_queue(cap, patience=1) as queue:
         errors = {url: task.exception() for url, task in queue.stream(fetch, items(10))}
     assert failed(errors) == {"/items/2"}
+
+
+def refuses_for_400_seconds(at, request):
+    return httpx.ConnectError if 0.12 < at < 400 else 200
+
+
+def test_a_job_in_batches_is_not_taken_for_a_small_part_of_itself():
+    async def job(queue, client):
+        async def send(batch):
+            await client.get(f"/items/{batch[0]}")
+
+        return [task.exception() async for _, task in queue.stream_async(send, range(2000), batch=100)]
+
+    errors, _ = run_attached(job, refuses_for_400_seconds, concurrency=2)
+    assert errors == [None] * 2000
+
+
+def test_nor_is_the_rest_of_a_resumed_job(tmp_path):
+    def run(count, *server):
+        async def job(queue, client):
+            async def fetch(url):
+                return (await client.get(url)).status_code
+
+            stream = queue.stream_async(fetch, items(count), journal=tmp_path / "job.db", version=1)
+            return [task.result() async for _, task in stream]
+
+        statuses, _ = run_attached(job, *server)
+        return statuses
+
+    run(300)
+    assert run(320, refuses_for_400_seconds) == [200] * 320
+
+
+def test_nor_is_a_host_that_most_tasks_have_yet_to_call():
+    def answer(at, request):
+        return 200 if request.url.host == "store.example" else refuses_for_400_seconds(at, request)
+
+    async def job(queue, client):
+        async def copy(url):
+            await client.get(url)
+            await asyncio.sleep(1)
+            return (await client.put(f"https://store.example{url}")).status_code
+
+        tasks = [queue.add_async(copy, url) for url in items(1000)]
+        await queue.aclose()
+        return await asyncio.gather(*tasks)
+
+    statuses, _ = run_attached(job, answer)
+    assert statuses == [200] * 1000
