@@ -1,6 +1,7 @@
 """All that joins a journal, which keeps the replies of models, to the clients, which get them."""
 
 import os
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import ContextVar
 from typing import NamedTuple, Protocol
@@ -18,9 +19,11 @@ class KeptCalls(Protocol):
 
     Attributes:
         last_write: It is done once all that was given to `keep` is in the file.
+        before_end: Functions to call when the task ends. Each may still `keep` a reply that was left open.
     """
 
     last_write: Future[None] | None
+    before_end: set[Callable[[], None]]
 
     def find(self, request: bytes) -> KeptReply | None:
         """Give a reply that this run of the task has not had yet. If there is none, the request is sent."""

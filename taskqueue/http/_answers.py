@@ -4,8 +4,10 @@ import base64
 import json
 import re
 import struct
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+
+from ._json import Document, as_dict, dicts_in, parsed
 
 EVENT_STREAM = "text/event-stream"
 _AWS_EVENT_STREAM = "application/vnd.amazon.eventstream"
@@ -15,55 +17,96 @@ _END_OF_EVENT = re.compile(r"\r\n\r\n|\n\n|\r\r")
 _DATA_LINE = re.compile(r"^data:(.*)", re.MULTILINE)
 _AWS_PRELUDE = struct.Struct(">III")  # The lengths of a message and of its headers, and a checksum.
 _AWS_TRAILER = 4
+_LONG_BODY = 100_000
+_USAGE_FIELD = re.compile(rb'"(?:usage|usageMetadata)"\s*:\s*')
 
-PREAMBLE = ("ping", "response.created", "response.in_progress")  # These come before the model is asked.
-_DONE = "[DONE]"
+_PREAMBLE = ("ping", "response.created", "response.in_progress")  # These come before the model is asked.
 _FINAL_TYPES = ("message_stop", "response.completed", "response.incomplete", "message-end", "stream-end")
 _FINAL_FIELDS = ("done", "stopReason", "amazon-bedrock-invocationMetrics")
-_FAILED_TYPES = ("error", "response.failed")
+_REASON_FIELDS = ("finish_reason", "finishReason", "stop_reason")  # Each says why a choice has ended.
 # A piece of a stream that has none of these does not hold its final event.
 MAY_BE_FINAL = re.compile(rb"\[DONE\]|message_stop|response\.(?:in)?complete")
+
+
+class ModelReply:
+    """A 200, as far as it has come. Its body is decoded, and the names of its headers are in lower case.
+
+    Attributes:
+        documents: One for each event of a stream, or else the body's own.
+    """
+
+    def __init__(self, headers: Mapping[str, str], body: bytes) -> None:
+        self.headers = headers
+        self.body = body
+        media_type = media_type_of(headers)
+        self.is_stream = media_type in (EVENT_STREAM, _AWS_EVENT_STREAM, *_JSON_LINES)
+        self.documents = list(_documents_in(media_type, body))
+
+    def is_good(self, has_ended: bool) -> bool:
+        """Whether it is whole and holds no error. `has_ended` says that the body has come to a proper end."""
+        return self._is_whole(has_ended) and not any(map(_is_failed, self.documents))
+
+    def _is_whole(self, has_ended: bool) -> bool:
+        if not self.is_stream:
+            return has_ended and self.body.rstrip().endswith((b"}", b"]"))
+        if any(map(_is_final, self.documents)):
+            return True
+        # Google never sends a final event, so nothing is missing if its stream breaks at that point.
+        is_googles = any("candidates" in it for it in self.documents)
+        return (has_ended or is_googles) and _have_all_choices_ended(self.documents)
+
+    def begins_with_error(self) -> bool:
+        """Then the model was never asked."""
+        return _is_failed(as_dict(first_after_preamble(self.documents)))
 
 
 def media_type_of(headers: Mapping[str, str]) -> str:
     return headers.get("content-type", "").partition(";")[0].strip().lower()
 
 
-def is_stream(media_type: str) -> bool:
-    return media_type in (EVENT_STREAM, _AWS_EVENT_STREAM, *_JSON_LINES)
-
-
-def parsed(text: str | bytes) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-
-
-def server_sent_events(text: str) -> Iterator[Any]:
+def server_sent_events(text: str) -> Iterator[Document]:
     """The data of each whole event."""
     for event in _END_OF_EVENT.split(text)[:-1]:
         if lines := _DATA_LINE.findall(event):
             data = "".join(lines).strip()
-            yield {"done": True} if data == _DONE else parsed(data)
+            yield {"done": True} if data == "[DONE]" else as_dict(parsed(data))
 
 
-def documents_in(media_type: str, body: bytes) -> list[dict[str, Any]]:
-    """One for each event of a stream, or else the body's own."""
-    documents: Any
+def first_after_preamble(events: Iterable[Document]) -> Document | None:
+    return next((it for it in events if it.get("type") not in _PREAMBLE), None)
+
+
+def error_in(document: Document) -> object:
+    """The error that a document or an event states, whatever else it holds."""
+    if document.get("type") == "response.failed":
+        return as_dict(document.get("response")).get("error") or {"code": "server_error"}
+    if document.get("type") == "error":
+        return document.get("error") or document
+    of_choices = (choice.get("error") for choice in _choices_in(document))
+    return next(filter(None, (document.get("error"), document.get("errors"), *of_choices)), None)
+
+
+def _documents_in(media_type: str, body: bytes) -> Iterable[Document]:
     if media_type == EVENT_STREAM:
-        documents = server_sent_events(body.decode(errors="replace") + "\n\n")
-    elif media_type == _AWS_EVENT_STREAM:
-        documents = _aws_events(body)
-    elif media_type in _JSON_LINES:
-        documents = map(parsed, body.splitlines())
-    else:
-        document = parsed(body)
-        documents = document if isinstance(document, list) else [document]  # Google may stream an array.
-    return [it for it in documents if isinstance(it, dict)]
+        return server_sent_events(body.decode(errors="replace") + "\n\n")
+    if media_type == _AWS_EVENT_STREAM:
+        return _aws_events(body)
+    if media_type in _JSON_LINES:
+        return map(as_dict, map(parsed, body.splitlines()))
+    document = _abridged(body) or parsed(body)
+    return dicts_in(document) or [as_dict(document)]  # Google may stream an array.
 
 
-def _aws_events(body: bytes) -> Iterator[Any]:
+def _abridged(body: bytes) -> Document | None:
+    """Embeddings may be many megabytes long. If those hold no error, only the usage at their end is read."""
+    if len(body) > _LONG_BODY and b'"error' not in body and b'"failed"' not in body:
+        with suppress(ValueError, RecursionError):  # There is no such field, or its value is no JSON.
+            *_, last = _USAGE_FIELD.finditer(body, len(body) - _LONG_BODY)
+            return {"usage": json.JSONDecoder().raw_decode(body[last.end() :].decode())[0]}
+    return None
+
+
+def _aws_events(body: bytes) -> Iterator[Document]:
     start = 0
     while start + _AWS_PRELUDE.size <= len(body):
         size, headers_size, _ = _AWS_PRELUDE.unpack_from(body, start)
@@ -73,56 +116,30 @@ def _aws_events(body: bytes) -> Iterator[Any]:
         if start > len(body) or b":event-type" not in headers:
             yield {"error": "it is cut short, or is an exception"}
             return
-        document = parsed(body[payload_start : start - _AWS_TRAILER])
-        inner = document.get("bytes") if isinstance(document, dict) else None
-        try:
-            yield parsed(base64.b64decode(inner)) if isinstance(inner, str) else document
-        except ValueError:
-            yield None
+        document = as_dict(parsed(body[payload_start : start - _AWS_TRAILER]))
+        with suppress(KeyError, TypeError, ValueError):  # Only some events wrap the model's own.
+            document = as_dict(parsed(base64.b64decode(document["bytes"])))
+        yield document
 
 
-def is_good_answer(media_type: str, body: bytes, has_ended: bool) -> bool:
-    """Whether it is whole and holds no error. `has_ended` says that the server has ended the body."""
-    if not is_stream(media_type):
-        # An answer may be many megabytes of embeddings, so it is parsed only if it may hold an error.
-        may_be_failed = b'"error' in body or b'"failed"' in body
-        is_whole = has_ended and body.rstrip().endswith((b"}", b"]"))
-        return is_whole and not (may_be_failed and any(map(_is_failed, documents_in(media_type, body))))
-    documents = documents_in(media_type, body)
-    # Some gateways send no final event after the one that says why the model stopped.
-    is_whole = any(_is_final(it) or (has_ended and _of_choices(it, "finish_reason")) for it in documents)
-    return (is_whole or _have_all_candidates_ended(documents)) and not any(map(_is_failed, documents))
-
-
-def begins_with_error(media_type: str, body: bytes) -> bool:
-    """Then the model was never asked. A stream may first say that it has begun."""
-    documents = documents_in(media_type, body)
-    return any(map(_is_failed, documents[: 1 + sum(it.get("type") in PREAMBLE for it in documents)]))
-
-
-def _is_final(event: dict[str, Any]) -> bool:
+def _is_final(event: Document) -> bool:
     is_named_so = (event.get("type") or event.get("event_type")) in _FINAL_TYPES
     return is_named_so or any(map(event.get, _FINAL_FIELDS))
 
 
-def _have_all_candidates_ended(documents: list[dict[str, Any]]) -> bool:
-    """Google sends no final event, and may stream several answers side by side."""
-    candidates = [it for document in documents for it in _choices_in(document, "candidates")]
-    ended = {str(it.get("index", 0)) for it in candidates if it.get("finishReason")}
-    return bool(ended) and all(str(it.get("index", 0)) in ended for it in candidates)
+def _have_all_choices_ended(events: list[Document]) -> bool:
+    """A model may stream several answers side by side."""
+    choices = [choice for event in events for choice in _choices_in(event)]
+    begun = {str(it.get("index", 0)) for it in choices}
+    ended = {str(it.get("index", 0)) for it in choices if any(map(it.get, _REASON_FIELDS))}
+    return bool(ended) and ended == begun
 
 
-def _is_failed(document: dict[str, Any]) -> bool:
-    if document.get("error") or document.get("errors") or document.get("type") in _FAILED_TYPES:
-        return True
-    has_failed_choice = _of_choices(document, "error") or "error" in _of_choices(document, "finish_reason")
-    return bool(has_failed_choice) or document.get("status") == "failed"
+def _is_failed(document: Document) -> bool:
+    reasons = [choice.get("finish_reason") for choice in _choices_in(document)]
+    return bool(error_in(document)) or "error" in reasons or document.get("status") == "failed"
 
 
-def _of_choices(document: dict[str, Any], field: str) -> list[object]:
-    return [it[field] for it in _choices_in(document, "choices") if it.get(field)]
-
-
-def _choices_in(document: dict[str, Any], name: str) -> list[dict[str, Any]]:
-    found = document.get(name)
-    return [it for it in found if isinstance(it, dict)] if isinstance(found, list) else []
+def _choices_in(document: Document) -> list[Document]:
+    """Google calls them candidates. Anthropic has only one, of which each event has a `delta`."""
+    return dicts_in(document.get("choices") or document.get("candidates") or [document.get("delta")])

@@ -62,15 +62,14 @@ def attach(queue: Any, target: object, key: Callable[[Any], Hashable] | None) ->
 
 
 def _warn_of_lost_limits(queue: Any, pattern: Pattern) -> None:
-    for other in {
-        it.queue for it in others_with(pattern) if isinstance(it, Attachment) and not it.has_ended()
-    }:
+    others = {it.queue for it in others_with(pattern) if not it.has_ended()}
+    for other in others - {queue}:
         settings = other._engine.settings
         limits = (*settings.rates, settings.cap)
         has_given_limit = settings.per_key or any(
             it and not getattr(it, "is_automatic", False) for it in limits
         )
-        if other is not queue and has_given_limit:
+        if has_given_limit:
             message = "%r has attached %s, so the limits that %r was given no longer hold there"
             logger.warning(message, queue.name, pattern.name + pattern.port, other.name)
 
@@ -86,7 +85,7 @@ def _attach_client(queue: Any, client: Any, package: str, key: Callable[[Any], H
 def wrap_all() -> None:
     """Wrap each library now, or else when it is imported. One that cannot be wrapped is left alone."""
     for library, file in _LIBRARIES.items():
-        when_imported(library, partial(_wrap_module, file))
+        when_imported(library, partial(_wrap_or_warn, file))
 
 
 def _wrap(*libraries: str) -> None:
@@ -96,7 +95,7 @@ def _wrap(*libraries: str) -> None:
             _file(_LIBRARIES[library]).wrap(sys.modules[library])
 
 
-def _wrap_module(file: str, module: ModuleType) -> None:
+def _wrap_or_warn(file: str, module: ModuleType) -> None:
     try:
         _file(file).wrap(module)
     except (RuntimeError, ImportError, AttributeError) as error:

@@ -1,7 +1,7 @@
 """What takes the requests of a client, a host or a queue's own tasks through that queue."""
 
 import re
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Callable, Hashable
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,7 +11,7 @@ from .._scheduling.job import Attempt
 from .._scheduling.lifecycle import ENDED, FINAL
 from .._scheduling.terms import Terms
 from ._body import run_blocking
-from ._clients.exchange import Carrier, Exchange
+from ._clients.exchange import Exchange
 from ._request import RetryLoop
 
 # Clouds keep their credentials at these addresses, and an SDK expects to learn at once that there are none.
@@ -46,23 +46,24 @@ class Attachment:
         admission = scheduler.admission
         return scheduler.lifecycle.state in ENDED and not (admission.waiting or admission.attempts)
 
-    def send_blocking(self, exchange: Exchange) -> Any:
-        return run_blocking(self.send(exchange))
+    def send(self, exchange: Exchange) -> Any:
+        """Gives the last response, or raises the client's last error or the queue's own.
 
-    def send(self, exchange: Exchange) -> Coroutine[Any, Any, Any]:
-        """Gives the last response, or raises the client's last error or the queue's own."""
-        return RetryLoop(self.queue, self.key, exchange).send()
+        Unless the exchange is blocking, the result must be awaited.
+        """
+        sending = RetryLoop(self.queue, self.key, exchange).send()
+        return run_blocking(sending) if exchange.is_blocking else sending
 
 
-def carrier_in_task(attempts: Any, attempt: Attempt, host: str, carrier: Carrier | None) -> Carrier | None:
+def carrier_in_task(
+    engine: Any, attempt: Attempt, host: str, carrier: Attachment | None
+) -> Attachment | None:
     """A task of an `http_queue` is making a request. `carrier` is whatever has a better claim to that."""
-    engine = attempts.owner
-    rules = engine.settings.classifier.rules
     if carrier is None and engine.settings.carries_all and not _LINK_LOCAL.match(host):
         own = Attachment(SimpleNamespace(_engine=engine, _options=_NO_OPTIONS), None)
         return None if attempt.is_over and own.has_ended() else own
-    is_ours = isinstance(carrier, Attachment) and carrier.queue._engine is engine
-    missed = rules.missed_hosts
+    is_ours = carrier is not None and carrier.queue._engine is engine
+    missed = engine.settings.classifier.rules.missed_hosts
     if not is_ours and missed is not None and len(missed) < _MOST_HOSTS_NAMED:
         missed[host] = None
     return carrier

@@ -26,8 +26,8 @@ class Source(Protocol):
 class BodyListener(Protocol):
     def hear(self, piece: bytes) -> None: ...
 
-    def hear_end(self, has_ended: bool) -> None:
-        """`has_ended` is false if the body broke off, or its reader left."""
+    def hear_end(self, has_ended: bool, has_broken: bool) -> None:
+        """Both are false if the reader has left."""
 
 
 class Body:
@@ -64,17 +64,12 @@ class Body:
 
     async def peek(self, is_enough: Callable[[bytes], bool]) -> bytes:
         """Give the start of the body, which the caller can still read. It never raises for a break."""
-        start = b""
-        pieces_seen = 0
-        while not is_enough(start) and (pieces_seen < len(self.ahead) or not self.is_over):
-            if pieces_seen == len(self.ahead):
-                await self._fetch()
-            else:
-                start += self.ahead[pieces_seen]
-                pieces_seen += 1
+        start = b"".join(self.ahead)
+        while not is_enough(start) and not self.is_over:
+            start += await self._fetch()
         return start
 
-    async def _fetch(self) -> None:
+    async def _fetch(self) -> bytes:
         try:
             piece = await self._source.read()
         except Exception as error:
@@ -86,8 +81,8 @@ class Body:
                 self._listener.hear(piece)
         else:
             self.is_whole = self.error is None and not self.is_over
-            self._tell_listener_of_end(has_ended=self.is_whole)
             await self.close()
+        return piece
 
     async def close(self) -> None:
         if not self.is_over:
@@ -95,7 +90,7 @@ class Body:
             try:
                 await self._source.close()
             finally:
-                self._note_left()
+                self._end()
 
     def tell_of_end(self) -> None:
         """An adapter may call this early, if its client has let go of the connection by itself."""
@@ -104,17 +99,13 @@ class Body:
         if on_end is not None:
             on_end(self.error)
 
-    def _tell_listener_of_end(self, has_ended: bool) -> None:
-        listener = self._listener
-        self._listener = None
-        if listener is not None:
-            listener.hear_end(has_ended)
-
-    def _note_left(self) -> None:
-        self._tell_listener_of_end(has_ended=False)
+    def _end(self) -> None:
+        if self._listener is not None:
+            self._listener.hear_end(has_ended=self.is_whole, has_broken=self.error is not None)
+        self._listener = None  # It leads to the task, whose result may be this body's response.
         self.tell_of_end()
 
-    __del__ = _note_left
+    __del__ = _end
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:

@@ -9,7 +9,6 @@ from .._values.failure import Failure
 from .._values.outcome import Kind
 from ._connection import FINAL, Meaning, meaning_of
 from ._hidden_errors import error_inside
-from ._quotas import stated_quotas
 from ._refusals import REFUSED, is_global, judge, refusal_wait
 from ._reply import Reply, read_reply, status_of
 from ._route import Route, route_of
@@ -84,14 +83,10 @@ def result_of(outcome: CallOutcome) -> object:
 def _refusal_behind(error: BaseException) -> BaseException | None:
     """An error of the user's own, or of an SDK, does not hide a refusal that it was raised `from`."""
     cause = error.__cause__
-    if (
-        cause is None
-        or isinstance(error, TaskFailed)
-        or read_reply(error)
-        or not (reply := read_reply(cause))
-    ):
+    reply = read_reply(cause)
+    if reply is None or isinstance(error, TaskFailed) or read_reply(error):
         return None
-    meaning, _ = judge(reply, stated_quotas(reply.headers), None)
+    meaning, _ = judge(reply, None)
     return cause if meaning and meaning.kind in (Kind.REFUSED, Kind.EXHAUSTED) else None
 
 
@@ -124,8 +119,8 @@ def fill_in(
         reply = error_inside(reply, route)
         outcome.status = reply.status
         outcome.is_answered = True
-        outcome.quotas = stated_quotas(reply.headers)
-        meaning, outcome.wait = judge(reply, outcome.quotas, route.host)
+        outcome.quotas = reply.quotas
+        meaning, outcome.wait = judge(reply, route.host)
         outcome.is_global = meaning is not None and is_global(reply)
     if meaning is None and outcome.error is not None:
         if reply is None or reply.status < 300:  # An error may name the 200 whose body broke off.
@@ -136,7 +131,7 @@ def fill_in(
     if own_rule is not None:
         is_refusal, wait = own_rule(result)
         if is_refusal:
-            named = refusal_wait(reply, outcome.quotas) if reply else None
+            named = refusal_wait(reply) if reply else None
             meaning = REFUSED
             outcome.wait = named if wait is None else max(wait, outcome.wait or 0.0)
     if meaning is not None:

@@ -3,10 +3,11 @@
 import errno
 import re
 from traceback import walk_tb
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._values.outcome import Kind
 from ._foreign import attribute, lineage
+from ._json import as_dict
 
 _MAX_WRAPPERS = 8  # A chain of causes can be a circle.
 
@@ -102,22 +103,21 @@ _HTTP2_RACE = re.compile(
 _HTTP2_MODULES = ("h2.", "hpack.", "httpcore._sync.http2")
 
 
-def causes(error: BaseException) -> list[BaseException]:
-    """The error and those it wraps, outermost first."""
+def causes(error: object) -> list[Any]:
+    """The error and those it wraps, outermost first. Anything else, such as a response, wraps none."""
     chain = [error]
-    while len(chain) < _MAX_WRAPPERS:
-        keywords = attribute(error, "kwargs")
+    while isinstance(error, BaseException) and len(chain) < _MAX_WRAPPERS:
         group = attribute(error, "exceptions")
         places = (
             attribute(error, "reason"),
-            keywords.get("error") if isinstance(keywords, dict) else None,  # botocore
+            as_dict(attribute(error, "kwargs")).get("error"),  # botocore
             attribute(error, "inner_exception"),  # azure-core
             *(group[:1] if isinstance(group, tuple) else ()),
             *error.args[:4],
             error.__cause__,
         )
         inner = next((place for place in places if isinstance(place, BaseException)), None)
-        if inner is None or came_from_another_process(inner):
+        if inner is None or _is_remote_traceback(inner):
             break
         chain.append(error := inner)
     return chain
@@ -126,7 +126,6 @@ def causes(error: BaseException) -> list[BaseException]:
 def meaning_of(error: BaseException) -> Meaning:
     """An error of the user's own is final, whatever caused it."""
     chain = causes(error)
-    meaning = FINAL
     for link in chain:
         name = _known_as(link)
         meaning = _WRAPPERS.get(name) or _MEANINGS.get(name) or _meaning_of_unlisted(link, link is not error)
@@ -150,7 +149,7 @@ def is_bare(error: BaseException) -> bool:
     )
 
 
-def came_from_another_process(cause: BaseException | None) -> bool:
+def _is_remote_traceback(cause: BaseException) -> bool:
     """Whether this is the text that a process pool leaves in place of an error's cause and traceback."""
     return type(cause).__name__.endswith("RemoteTraceback")
 

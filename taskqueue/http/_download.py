@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 from ._answers import EVENT_STREAM, media_type_of
 from ._body import Source
+from ._clients.exchange import Exchange
 from ._connection import meaning_of
 from ._given_up import note_given_up
 from ._times import seconds_between
@@ -30,26 +31,47 @@ _PARTIAL_CONTENT = 206
 
 
 class Content(NamedTuple):
-    """What the headers say of a body. All of it must be the same after a break."""
+    """What the headers say of a body."""
 
     status: int
     length: str | None
     part: str | None  # Its `Content-Range`, if the caller has asked for a range itself.
     encoding: str | None
     tag: str | None
+    modified: str | None
     version: str | None  # A value for `If-Range`, by which the server vouches for every byte.
 
     @classmethod
     def of(cls, status: int, headers: Mapping[str, str]) -> "Content":
-        tag = headers.get("etag")
-        version = None if tag is None or tag.startswith("W/") else tag
-        if tag is None and (modified := headers.get("last-modified")):
-            # Dates have whole seconds, so a file may change twice under one of them.
-            version = modified if (seconds_between(modified, headers.get("date", "")) or 0) > 1 else None
         length = headers.get("content-length")
-        return cls(
-            status, length, headers.get("content-range"), headers.get("content-encoding"), tag, version
-        )
+        part = headers.get("content-range")
+        encoding = headers.get("content-encoding")
+        modified = headers.get("last-modified")
+        return cls(status, length, part, encoding, headers.get("etag"), modified, _version_in(headers))
+
+    def is_like(self, first: "Content") -> bool:
+        """Whether it may be the same content as at first. Only a date that named a version must be equal."""
+        is_equal = self._replace(modified=first.modified, version=first.version) == first
+        return is_equal and first.version in (None, self.version)
+
+    def is_rest_of(self, first: "Content", position: int) -> bool:
+        match = _REST.fullmatch(self.part or "")
+        if self.status != _PARTIAL_CONTENT or match is None:
+            return False
+        start, last, length = match.groups()
+        is_to_the_end = str(int(last) + 1) == (first.length or length)
+        # A server that has heeded `If-Range` need not repeat the date.
+        is_same_version = self.tag == first.tag and (self.tag or self.modified) in (None, first.version)
+        is_same = is_same_version and self.encoding == first.encoding and first.length in (None, length)
+        return is_same and is_to_the_end and int(start) == position
+
+
+def _version_in(headers: Mapping[str, str]) -> str | None:
+    if (tag := headers.get("etag")) is not None:
+        return None if tag.startswith("W/") else tag
+    modified = headers.get("last-modified", "")
+    # Dates have whole seconds, so a file may change twice under one of them.
+    return modified if seconds_between(modified, headers.get("date", "")) > 1 else None
 
 
 # Sends the request again with more headers, and gives each good reply to `Download.catch_up`.
@@ -114,24 +136,11 @@ class Download:
     async def catch_up(self, source: Source, status: int, headers: Mapping[str, str]) -> None:
         """Read a new reply up to the first piece that the caller has not had. Raises if it breaks sooner."""
         content = Content.of(status, headers)
-        if self._is_the_rest(content, headers.get("last-modified")):
+        if self._by_range and content.is_rest_of(self._content, self._position):
             self._first_new_piece = await source.read()
-            return
-        if content[:-1] == self._content[:-1] and self._content.version in (None, content.version):
+        elif content.is_like(self._content):
             self._first_new_piece = await self._read_past_old_part(source)
         self._has_changed = self._first_new_piece is None
-
-    def _is_the_rest(self, content: Content, modified: str | None) -> bool:
-        first = self._content
-        match = _REST.fullmatch(content.part or "")
-        if not (self._by_range and content.status == _PARTIAL_CONTENT and match):
-            return False
-        start, last, length = match.groups()
-        is_to_the_end = str(int(last) + 1) == (first.length or length)
-        # A server that has heeded `If-Range` need not repeat the date.
-        is_same_version = content.tag == first.tag and (content.tag or modified) in (None, first.version)
-        is_same = is_same_version and content.encoding == first.encoding and first.length in (None, length)
-        return is_same and is_to_the_end and int(start) == self._position
 
     async def _read_past_old_part(self, source: Source) -> bytes | None:
         """Gives the piece that follows it, or `None` if that part has changed."""
@@ -152,28 +161,17 @@ class Download:
 
 
 def resumable(
-    source: Source,
-    status: int,
-    headers: Mapping[str, str],
-    ask_again: AskAgain,
-    *,
-    is_streamed: bool,
-    is_decoded: bool,
+    source: Source, status: int, headers: Mapping[str, str], exchange: Exchange, ask_again: AskAgain
 ) -> Source:
-    """Give a source that resumes, if that is of use for this reply to a GET.
-
-    Args:
-        is_streamed: The caller gets the body bit by bit. If not, the whole request can be retried instead.
-        is_decoded: The source has undone the `Content-Encoding`, so its positions are not the server's.
-    """
+    """Give a source that resumes, if that is of use for this reply to a GET."""
     if media_type_of(headers) == EVENT_STREAM:
         return source
     content = Content.of(status, headers)
     ranges = headers.get("accept-ranges", "").lower()
     # A range of the caller's own may be signed, and so cannot be replaced.
     by_range = content.version is not None and content.part is None and ranges != "none"
-    by_range &= not (is_decoded and content.encoding)
+    by_range &= not (exchange.decodes and content.encoding)  # Then our positions are not the server's.
     is_vouched_for = content.version is not None and ranges == "bytes"
-    if not (is_streamed or (by_range and is_vouched_for)):
-        return source
+    if not (exchange.is_streamed or (by_range and is_vouched_for)):
+        return source  # The caller has had none of it, so the whole request can be retried instead.
     return Download(source, content, ask_again, by_range=by_range, sums=not is_vouched_for)

@@ -29,7 +29,8 @@ def note_given_up(result: object) -> None:
 
 def was_given_up(result: object) -> bool:
     """`result` is what a task returned or raised."""
-    for link in causes(result) if isinstance(result, BaseException) else [result]:
+    known = set(map(id, _headers.copy())) - {id(None)}
+    for link in causes(result):
         response = response_in(link)
         # requests keeps urllib3's response, and Google's discovery client keeps httplib2's.
         places = (
@@ -37,8 +38,7 @@ def was_given_up(result: object) -> bool:
             attribute(response, "raw", "headers"),
             attribute(link, "resp"),
         )
-        known = set(map(id, _headers.copy()))
-        if attribute(link, _MARK) is True or any(it is not None and id(it) in known for it in places):
+        if attribute(link, _MARK) is True or not known.isdisjoint(map(id, places)):
             return True
     return False
 
@@ -57,8 +57,7 @@ def as_client_error(error: GaveUp, client_error: type, fields: dict[str, Any]) -
 def make_client_error(client_error: Any, error: GaveUp) -> None:
     """Turn a client's error into a `GaveUp` as well."""
     if not isinstance(client_error, GaveUp):
-        client_class: type = type(client_error)
-        client_error.__class__ = _mixed_class(client_class)
+        client_error.__class__ = _mixed_class(client_error.__class__)
     client_error.args = error.args
     client_error.value = error.value
     client_error.__cause__ = error.__cause__

@@ -6,12 +6,12 @@ may begin with an error. A wiki turns a request away with a 200 that has `Retry-
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
 
-from ._answers import EVENT_STREAM, PREAMBLE, media_type_of, parsed, server_sent_events
+from ._answers import EVENT_STREAM, error_in, first_after_preamble, media_type_of, server_sent_events
 from ._clients.exchange import Exchange
+from ._json import Document, as_dict, dicts_in, parsed
 from ._reply import MOST_BODY, Reply
 from ._route import Route
 
@@ -48,22 +48,20 @@ def error_inside(reply: Reply, route: Route) -> Reply:
     """The reply that the error in a 200 stands for, or else the same reply."""
     if reply.status != 200 or reply.is_event:
         return reply
+    may_be_refused = route.is_for_model or "retry-after" in reply.headers
     if route.is_for_model and media_type_of(reply.headers) == EVENT_STREAM:
-        error = _error_of_event(next(_events(reply.body), None))
+        error = error_in(as_dict(_first_event(reply.body)))
     else:
-        document = parsed(reply.body) if ERROR_TELLTALE.decode() in reply.body else {}
-        error = _lone_error(document)
-        if error and len(document) > 1 and not (route.is_for_model or "retry-after" in reply.headers):
-            return reply  # It may be the record of a job that has failed.
+        document = as_dict(parsed(reply.body)) if ERROR_TELLTALE.decode() in reply.body else {}
+        may_be_record = len(document) > 1 and not may_be_refused  # Such as that of a job that has failed.
+        error = None if may_be_record or _has_data(document) else error_in(document)
     if not error:
         return reply
     body = json.dumps({"error": error})
-    code = str(error.get("code")) if isinstance(error, dict) else ""
+    code = str(as_dict(error).get("code"))
     if route.method == "POST" and _ERROR_STATUS.fullmatch(code):
         return replace(reply, status=int(code), body=body)
-    if route.is_for_model or "retry-after" in reply.headers:
-        return replace(reply, body=body, is_event=True)
-    return reply
+    return replace(reply, body=body, is_event=True) if may_be_refused else reply
 
 
 def _has_first_document(start: bytes) -> bool:
@@ -73,40 +71,24 @@ def _has_first_document(start: bytes) -> bool:
 
 
 def _has_first_event(start: bytes) -> bool:
-    return is_all_we_read(start) or any(True for _ in _events(start.decode(errors="replace")))
+    return is_all_we_read(start) or _first_event(start.decode(errors="replace")) is not None
 
 
-def _events(text: str) -> Iterator[object]:
-    """The data of each whole event, without those that say nothing of the answer."""
-    events = server_sent_events(text)
-    return (it for it in events if not (isinstance(it, dict) and it.get("type") in PREAMBLE))
+def _first_event(text: str) -> Document | None:
+    return first_after_preamble(server_sent_events(text))
 
 
-def _error_of_event(data: Any) -> object:
-    kind = data.get("type") if isinstance(data, dict) else None
-    if kind == "response.failed":
-        response = data.get("response")
-        return (isinstance(response, dict) and response.get("error")) or {"code": "server_error"}
-    return data.get("error", data) if kind == "error" else _lone_error(data)
+def _has_data(document: Document) -> bool:
+    """Whether it has more to give than an error, labels and an empty message."""
+    return any(_is_data(name, value) for name, value in document.items() if value and name not in _NOT_DATA)
 
 
-def _lone_error(document: Any) -> object:
-    """The error of a document that has nothing else to give, apart from labels and an empty message."""
-    if not isinstance(document, dict):
-        return None
-    error = document.get("error") or document.get("errors")
-    for name, value in document.items():
-        if name == "choices" and isinstance(value, list) and all(map(_is_empty_choice, value)):
-            error = error or next((choice.get("error") for choice in value), None)
-        elif (
-            value and name not in _NOT_DATA and (isinstance(value, list | dict) or name in ("data", "result"))
-        ):
-            return None
-    return error
+def _is_data(name: str, value: object) -> bool:
+    if name == "choices" and (choices := dicts_in(value)):
+        return any(map(_has_answer, choices))
+    return isinstance(value, list | dict) or name in ("data", "result")
 
 
-def _is_empty_choice(choice: object) -> bool:
-    if not isinstance(choice, dict):
-        return False
-    parts = (choice, choice.get("message"), choice.get("delta"))
-    return not any(isinstance(part, dict) and any(map(part.get, _ANSWERS)) for part in parts)
+def _has_answer(choice: Document) -> bool:
+    parts = dicts_in([choice, choice.get("message"), choice.get("delta")])
+    return any(any(map(part.get, _ANSWERS)) for part in parts)

@@ -1,13 +1,14 @@
 """Whose limit a request may count against: its credential, its model and its endpoint."""
 
 import hashlib
-import json
 import os
 import re
-from collections.abc import Hashable
 from contextlib import suppress
 from functools import lru_cache
 from weakref import WeakKeyDictionary
+
+from ._json import as_dict, parsed
+from ._reply import header_text
 
 # Names that hold a credential, in a header or in the query. Tokens for paging and against forgery are not.
 _CREDENTIAL_NAME = re.compile(
@@ -42,7 +43,7 @@ _digests_by_maker: WeakKeyDictionary[object, bytes] = WeakKeyDictionary()
 @lru_cache(maxsize=1024)
 def is_credential(name: str | bytes) -> bool:
     """Whether a header or a parameter of the query has a name such as `X-Auth-Token` or `api_key`."""
-    text = name.decode("latin-1") if isinstance(name, bytes) else name
+    text = header_text(name)
     return len(text) < _LONGEST_PATH and _CREDENTIAL_NAME.fullmatch(text.lower()) is not None
 
 
@@ -68,18 +69,15 @@ def endpoint_of(path: str) -> str:
     return _ID.sub("*", path[:_LONGEST_PATH])
 
 
-def model_of(path: str, body: bytes) -> str | None:
-    if match := _MODEL_IN_PATH.search(path[:_LONGEST_PATH]):
-        return match[match.lastindex or 0]
-    return model_in(body) if path.endswith(INFERENCE_PATHS) else None
+def model_of(path: str, body: bytes, is_for_sdk: bool) -> str | None:
+    """In the body of an SDK's request that field is always a model, and it counts before the path."""
+    match = _MODEL_IN_PATH.search(path[:_LONGEST_PATH])
+    if match is None:
+        return _model_in(body) if is_for_sdk or path.endswith(INFERENCE_PATHS) else None
+    in_body = _model_in(body) if is_for_sdk else None
+    return in_body or match[match.lastindex or 0]
 
 
-def model_in(body: bytes) -> str | None:
-    with suppress(ValueError, LookupError, TypeError, RecursionError):
-        if isinstance(model := json.loads(body)["model"], str):
-            return model
-    return None
-
-
-def key_of(host: str | None, model: str | None) -> Hashable:
-    return host if model is None else (host, model)
+def _model_in(body: bytes) -> str | None:
+    model = as_dict(parsed(body)).get("model")
+    return model if isinstance(model, str) else None

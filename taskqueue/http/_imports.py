@@ -1,7 +1,6 @@
 """Running a function on a module as soon as the program has imported it, and never importing it for that."""
 
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -17,27 +16,23 @@ class _Watcher:
 
     def __init__(self) -> None:
         self.hooks: dict[str, Hook] = {}
+        self._searching: set[str] = set()  # Python asks its finders under one lock.
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in self.hooks or name in _searching.names:
+        if name not in self.hooks or name in self._searching:
             return None
-        _searching.names.add(name)  # Another finder of this kind may ask this one in turn.
+        self._searching.add(name)  # Another finder of this kind may ask this one in turn.
         try:
             finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
             specs = (finder.find_spec(name, path, target) for finder in finders)
             spec = next(filter(None, specs), None)
         finally:
-            _searching.names.discard(name)
+            self._searching.discard(name)
         if spec is not None and spec.loader is not None:
             spec.loader = _Loader(spec.loader, self.hooks[name])  # type: ignore[assignment]
         return spec
-
-
-class _Searching(threading.local):
-    def __init__(self) -> None:
-        self.names: set[str] = set()
 
 
 class _Loader:
@@ -57,7 +52,6 @@ class _Loader:
 
 
 _watcher = _Watcher()
-_searching = _Searching()
 
 
 def when_imported(name: str, hook: Hook) -> None:

@@ -10,10 +10,11 @@ from urllib.parse import unquote
 
 from .._engine.engine import Engine
 from .._limits.interface import ONE_START
-from .._scheduling.job import Attempt
+from .._scheduling.job import Attempt, Job
 from .._servers.outcome import printable
 from .._values.kept_calls import KEPT_CALLS, KeptReply
-from . import _answers, _usage
+from . import _repeats, _usage
+from ._answers import EVENT_STREAM, MAY_BE_FINAL, ModelReply, media_type_of
 from ._clients.exchange import Exchange
 from ._identity import is_credential
 
@@ -34,31 +35,22 @@ _LONGEST_MARK = 32  # Of those that `MAY_BE_FINAL` looks for, which may lie acro
 class ModelCall:
     """One request for a model, with all its tries.
 
-    Args:
-        parent: The innermost attempt around it.
-        only_asks: It has no side effects, so its reply may be kept.
+    Attributes:
+        only_asks: It has no side effects, so it can be repeated, and its reply can be kept.
+        before_task_ends: Functions that a journal calls then, if one is to keep the reply.
     """
 
-    def __init__(
-        self,
-        engine: Engine,
-        parent: Attempt | None,
-        exchange: Exchange,
-        host: str | None,
-        model: str | None,
-        only_asks: bool,
-    ) -> None:
+    def __init__(self, engine: Engine, job: Job, exchange: Exchange, host: str | None, model: str | None):
         self.exchange = exchange
+        self.only_asks = _repeats.only_asks(exchange)
+        self._kept = KEPT_CALLS.get() if self.only_asks and exchange.body() else None
+        self._digest = b"" if self._kept is None else _digest_of(exchange, host)
+        self.before_task_ends = set() if self._kept is None else self._kept.before_end
         self._engine = engine
-        rules: Any = engine.settings.classifier.rules
-        self._meter: _usage.Meter = rules.meter
-        self._answer: KeptReply | None = None  # One that waits for its verdict.
-        self._may_keep = rules.own_rule is None  # The user's `throttled` may call any reply a refusal.
-        self._payer = _payer_around(parent)
+        self._meter: _usage.Meter = engine.settings.classifier.rules.meter  # type: ignore[attr-defined]
+        self._payer = _payer_for(job)
         self._host = host
         self._model = model and unquote(model)
-        self._kept = KEPT_CALLS.get() if only_asks and exchange.body() else None
-        self._digest = b"" if self._kept is None else _digest_of(exchange, host)
 
     async def kept_response(self) -> Any:
         """None if the request must be sent."""
@@ -73,25 +65,16 @@ class ModelCall:
             last_write.result() if self.exchange.is_blocking else await asyncio.to_thread(last_write.result)
         return None
 
-    def note_answer(self, headers: Mapping[str, str], body: bytes, is_good: bool) -> None:
-        """The server has given a 200 to its end. It `is_good` if that is a whole answer with no error."""
-        if is_good and self._kept is not None:
-            kept_headers = {name: value for name, value in headers.items() if _is_kept(name)}
-            self._answer = KeptReply(kept_headers, body)
-            if self._may_keep:
-                self.note_verdict(is_success=True)
-        tokens = _usage.tokens_in(headers, body)
-        if tokens is not None or is_good:
-            usage = _usage.usage_of(tokens, self._model, self._host, self.exchange.path) if tokens else {}
-            name = f"the model '{printable(self._model)}'" if self._model else "a model"
-            self._tell(self._meter.note_reply, usage, name)
+    def keep(self, reply: ModelReply) -> None:
+        if self._kept is not None:
+            headers = {name: value for name, value in reply.headers.items() if _is_kept(name)}
+            self._kept.keep(self._digest, KeptReply(headers, reply.body))
 
-    def note_verdict(self, is_success: bool) -> None:
-        """The reply has been judged. That may be before or after its body has ended."""
-        if is_success and self._kept is not None and self._answer is not None:
-            self._kept.keep(self._digest, self._answer)
-        self._answer = None
-        self._may_keep |= is_success
+    def note_usage(self, tokens: _usage.Tokens | None) -> None:
+        """If a reply states none, a budget cannot be kept."""
+        usage = _usage.usage_of(tokens, self._model, self._host, self.exchange.path) if tokens else {}
+        name = f"the model '{printable(self._model)}'" if self._model else "a model"
+        self._tell(self._meter.note_reply, usage, name)
 
     def note_break(self) -> None:
         self._tell(self._meter.note_break)
@@ -107,61 +90,93 @@ class ModelCall:
 
 
 class Listener:
-    """Hears the body of one 200 go by, and tells its call how it ends. Header names are in lower case."""
+    """Hears the body of one 200 go by, and tells its call how it ends. Header names are in lower case.
+
+    An answer is kept once it is whole and its request has been judged a success. Either may come first.
+    """
+
+    _answer: ModelReply | None = None
+    _is_success = False
+    _may_be_final = False
+    _is_done = False
 
     def __init__(self, call: ModelCall, headers: Mapping[str, str]) -> None:
         self._call = call
         self._headers = headers
-        self._media_type = _answers.media_type_of(headers)
         self._encoding = headers.get("content-encoding", "")
         self._length = None if self._encoding and call.exchange.decodes else headers.get("content-length")
+        self._has_plain_events = media_type_of(headers) == EVENT_STREAM and not self._encoding
         self._body = bytearray()
-        self._may_be_final = False
-        self._is_done = False
+
+    def note_success(self) -> None:
+        self._is_success = True
+        self._keep_if_ready()
+        if not self._is_done:
+            self._call.before_task_ends.add(self._hear_task_end)
 
     def hear(self, piece: bytes) -> None:
         """A client may stop reading at the last byte or the final event, and leave its response open."""
         start = max(0, len(self._body) - _LONGEST_MARK)
         self._body += piece
         if str(len(self._body)) == self._length:
-            self.hear_end(has_ended=True)
-        elif self._media_type == _answers.EVENT_STREAM and not self._encoding:
-            self._may_be_final |= _answers.MAY_BE_FINAL.search(self._body, start) is not None
+            self.hear_end(has_ended=True, has_broken=False)
+        elif self._has_plain_events:
+            self._may_be_final |= MAY_BE_FINAL.search(self._body, start) is not None
             if self._may_be_final and piece.endswith(b"\n"):
                 self._may_be_final = False
-                self._end_if_whole()
+                self._end_if_good(has_ended=False)
 
-    def _end_if_whole(self) -> None:
-        body = bytes(self._body)
-        if not self._is_done and _answers.is_good_answer(self._media_type, body, has_ended=False):
-            self._is_done = True
-            self._body.clear()
-            self._call.note_answer(self._headers, body, is_good=True)
+    def _hear_task_end(self) -> None:
+        """After a `break` out of an SDK's stream, only the garbage collector would close the response."""
+        if self._has_plain_events:
+            self._end_if_good(has_ended=True)
 
-    def hear_end(self, has_ended: bool) -> None:
+    def _end_if_good(self, has_ended: bool) -> None:
+        if not self._is_done and (reply := self._reply_so_far()).is_good(has_ended):
+            self._end_with(reply, has_ended=False, has_broken=False)
+
+    def hear_end(self, has_ended: bool, has_broken: bool) -> None:
         if not self._is_done:
-            self._is_done = True
-            body = bytes(self._body)
-            self._body.clear()
-            self.hear_all(
-                self._call.exchange.decoded(body, self._encoding) if self._encoding else body, has_ended
-            )
+            self._end_with(self._reply_so_far(), has_ended, has_broken)
 
-    def hear_all(self, decoded_body: bytes, has_ended: bool) -> None:
-        is_good = _answers.is_good_answer(self._media_type, decoded_body, has_ended)
-        if is_good or has_ended:
-            self._call.note_answer(self._headers, decoded_body, is_good)
-        elif not _answers.begins_with_error(self._media_type, decoded_body):
+    def hear_whole(self, decoded_body: bytes) -> None:
+        """For a body that its client had read before the queue got the response."""
+        self._end_with(ModelReply(self._headers, decoded_body), has_ended=True, has_broken=False)
+
+    def _reply_so_far(self) -> ModelReply:
+        body = bytes(self._body)
+        if self._encoding:
+            body = self._call.exchange.decoded(body, self._encoding)
+        return ModelReply(self._headers, body)
+
+    def _end_with(self, reply: ModelReply, has_ended: bool, has_broken: bool) -> None:
+        self._is_done = True
+        self._body.clear()
+        self._call.before_task_ends.discard(self._hear_task_end)
+        is_good = reply.is_good(has_ended)
+        # A reader may leave once every choice has ended. That is all of the answer, but maybe not its usage.
+        if is_good or (reply.is_stream and not has_broken and reply.is_good(has_ended=True)):
+            self._answer = reply
+        tokens = _usage.tokens_in(reply) if self._answer or has_ended else None
+        self._keep_if_ready()
+        if tokens or is_good:
+            self._call.note_usage(tokens)
+        elif not has_ended and not reply.begins_with_error():
             self._call.note_break()
 
+    def _keep_if_ready(self) -> None:
+        if self._is_success and self._answer is not None:
+            self._call.keep(self._answer)
+            self._answer = None
 
-def _payer_around(attempt: Attempt | None) -> Attempt | None:
-    """The innermost attempt that has an estimate for a reply to replace, or else the outermost."""
-    while (
-        attempt is not None and attempt.job.terms.cost is ONE_START and attempt.job.terms.parent is not None
-    ):
-        attempt = attempt.job.terms.parent
-    return attempt
+
+def _payer_for(job: Job) -> Attempt | None:
+    """The innermost attempt around it that has an estimate for a reply to replace, or else the outermost."""
+    payer = None
+    for payer in job.parents():
+        if payer.job.terms.cost is not ONE_START:
+            break
+    return payer
 
 
 def _digest_of(exchange: Exchange, host: str | None) -> bytes:

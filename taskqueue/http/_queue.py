@@ -15,9 +15,8 @@ from .._support import checks
 from .._support.checks import Duration
 from .._values.retry import Retry
 from ._attach import attach, wrap_all
-from ._attachment import carrier_in_task
 from ._rules import HttpRules
-from ._wanted import drop_those_gone, stop_watching_tasks, watch_tasks
+from ._wanted import drop_those_gone, live_queues
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -32,9 +31,9 @@ class HttpQueue(ServerQueue):
 
     def _adopt(self, engine: Engine) -> None:
         super()._adopt(engine)
-        watch_tasks(engine.attempts, carrier_in_task)
+        live_queues.add(engine.attempts)
         engine.after_winding_up.add(drop_those_gone)
-        engine.after_winding_up.add(partial(stop_watching_tasks, engine.attempts))
+        engine.after_winding_up.add(partial(live_queues.discard, engine.attempts))
 
     def attach(self, client: Client, *, key: Callable[[Any], Hashable] | None = None) -> Client:
         """Send every request of a client, or to a host, through this queue. Returns its argument.

@@ -83,7 +83,7 @@ def _scope_and_field(header: str) -> tuple[str, str] | None:
 
 
 def _reset(fields: Mapping[str, str], headers: Mapping[str, str]) -> float | None:
-    after = seconds_until(fields["reset-after"], headers) if "reset-after" in fields else None
+    after = seconds_until(fields.get("reset-after", ""), headers)
     return seconds_until(fields.get("reset", ""), headers) if after is None else after
 
 
@@ -117,10 +117,9 @@ def _ietf_quotas(headers: Mapping[str, str]) -> Iterator[Quota]:
 
 
 def _used_of_size(headers: Mapping[str, str]) -> Iterator[Quota]:
-    if _USED_OF_SIZE_HEADER in headers:
-        used, _, size = map(number, headers[_USED_OF_SIZE_HEADER].partition("/"))
-        if used is not None and size:
-            yield Quota(_DEFAULT_NAME, max(0.0, size - used), size, is_bucket=True)
+    used, _, size = map(number, headers.get(_USED_OF_SIZE_HEADER, "").partition("/"))
+    if used is not None and size:
+        yield Quota(_DEFAULT_NAME, max(0.0, size - used), size, is_bucket=True)
 
 
 def _quota(

@@ -1,13 +1,12 @@
 """Which replies are refusals or faults, and how long they ask us to wait."""
 
-import json
 import re
 from collections.abc import Container
 from typing import NamedTuple
 
-from .._servers.outcome import Quota
 from .._values.outcome import Kind
 from ._connection import BROKEN, FINAL, TIMED_OUT, Meaning
+from ._json import as_dict, dicts_in, parsed
 from ._quotas import lone_reset
 from ._reply import Reply
 from ._times import number, plausible, seconds_until
@@ -17,7 +16,9 @@ REFUSED = Meaning(Kind.REFUSED, may_be_done=False)
 SERVER_ERROR = Meaning(Kind.SERVER_ERROR)
 _EXHAUSTED = Meaning(Kind.EXHAUSTED, may_pass=False, may_be_done=False)
 
-_BY_STATUS = {
+_BY_STATUS: dict[int, Meaning | None] = {
+    **dict.fromkeys(range(500, 600), FINAL),
+    **dict.fromkeys((501, 505), None),  # These are answers like a 404, and no fault of the server's.
     429: REFUSED,
     529: REFUSED,
     # nginx refuses with a bare 503, but a gateway also sends one when the server behind it dies halfway.
@@ -27,7 +28,6 @@ _BY_STATUS = {
     **dict.fromkeys((502, 520, 521, 523), BROKEN),
 }
 _REFUSED_WITH_A_WAIT = (403, 413, 503)
-_ABOUT_THE_REQUEST = (501, 505)  # Answers like a 404, and no fault of the server's.
 
 
 class _Sign(NamedTuple):
@@ -85,14 +85,14 @@ _WAIT_IN_BODY = re.compile(r"retry_?delay\W{1,20}(?:seconds: )?([0-9]{1,9}(?:\.[
 _ROUNDING = 2.0  # Of a reset and of the `Date` that it is measured from.
 
 
-def judge(reply: Reply, quotas: tuple[Quota, ...], host: str | None) -> tuple[Meaning | None, float | None]:
+def judge(reply: Reply, host: str | None) -> tuple[Meaning | None, float | None]:
     """What the reply means, or None if it is an ordinary answer; and the seconds that it asks us to wait."""
     if reply.status < 400 and not reply.is_event:
-        return (REFUSED, refusal_wait(reply, quotas)) if _is_graphql_refusal(reply.body) else (None, None)
+        return (REFUSED, refusal_wait(reply)) if _is_graphql_refusal(reply.body) else (None, None)
     sign = _sign_in(reply, host)
-    meaning = sign.meaning if sign else _meaning_of_status(reply, quotas)
+    meaning = sign.meaning if sign else _meaning_of_status(reply)
     if sign is None or (meaning is REFUSED and not sign.phrase and not sign.domain):
-        meaning = _meaning_of_words(reply, quotas, meaning)
+        meaning = _meaning_of_words(reply, meaning)
     advice = reply.headers.get("x-should-retry", "").lower()
     if advice == "true" and meaning is None:
         meaning = SERVER_ERROR
@@ -101,8 +101,8 @@ def judge(reply: Reply, quotas: tuple[Quota, ...], host: str | None) -> tuple[Me
     if advice in ("true", "false"):
         meaning = meaning._replace(may_pass=advice == "true", may_be_done=False)
     if meaning.kind is not Kind.REFUSED:
-        return meaning, _named_wait(reply, quotas)
-    wait = refusal_wait(reply, quotas)
+        return meaning, _named_wait(reply)
+    wait = refusal_wait(reply)
     return meaning, sign.wait if wait is None and sign else wait
 
 
@@ -113,31 +113,28 @@ def is_global(reply: Reply) -> bool:
     return is_discords or _SECONDARY_LIMIT in reply.body.lower()
 
 
-def refusal_wait(reply: Reply, quotas: tuple[Quota, ...]) -> float | None:
+def refusal_wait(reply: Reply) -> float | None:
     """The wait that a refusal names, or else the time until its spent quotas have room."""
-    if (named := _named_wait(reply, quotas)) is not None:
+    if (named := _named_wait(reply)) is not None:
         return named
     if match := _WAIT_IN_BODY.search(reply.body):  # Google
         return plausible(float(match[1]))
     # A quota with room to spare did not refuse this request, and its reset may be an hour off.
     waits = [
         quota.reset / max(1.0, quota.limit or 1.0) if quota.is_bucket else quota.reset
-        for quota in quotas
+        for quota in reply.quotas
         if quota.remaining < 1 and quota.reset is not None
     ]
     return max(waits) if waits else lone_reset(reply.headers)
 
 
-def _meaning_of_status(reply: Reply, quotas: tuple[Quota, ...]) -> Meaning | None:
-    if reply.status in _REFUSED_WITH_A_WAIT and _named_wait(reply, quotas) is not None:
-        return REFUSED
-    is_spent = any(quota.remaining < 1 for quota in quotas)
+def _meaning_of_status(reply: Reply) -> Meaning | None:
+    is_spent = any(quota.remaining < 1 for quota in reply.quotas)
     if reply.status == 403 and is_spent:
         return REFUSED
-    if _may_be_refusal(reply) and (is_spent or not quotas) and _named_wait(reply, quotas) is not None:
-        return REFUSED
-    is_fault = 500 <= reply.status < 600 and reply.status not in _ABOUT_THE_REQUEST
-    return _BY_STATUS.get(reply.status, FINAL if is_fault else None)
+    has_room = bool(reply.quotas) and not is_spent
+    is_refused_by_wait = reply.status in _REFUSED_WITH_A_WAIT or (_may_be_refusal(reply) and not has_room)
+    return REFUSED if is_refused_by_wait and _named_wait(reply) is not None else _BY_STATUS.get(reply.status)
 
 
 def _may_be_refusal(reply: Reply) -> bool:
@@ -145,18 +142,18 @@ def _may_be_refusal(reply: Reply) -> bool:
     return reply.is_event or (reply.status < 500 and reply.status not in (404, 408))
 
 
-def _meaning_of_words(reply: Reply, quotas: tuple[Quota, ...], meaning: Meaning | None) -> Meaning | None:
+def _meaning_of_words(reply: Reply, meaning: Meaning | None) -> Meaning | None:
     """`meaning` is what the reply would mean if it said nothing."""
-    if not reply.body or not _may_be_refusal(reply):
+    if not _may_be_refusal(reply):
         return meaning
     words = Wording(reply)
     if meaning is None and words.says_limit_was_reached():
         meaning = REFUSED
-    has_wait = _named_wait(reply, quotas) is not None or _WAIT_IN_BODY.search(reply.body)
+    has_wait = _named_wait(reply) is not None or _WAIT_IN_BODY.search(reply.body)
     return _EXHAUSTED if not has_wait and words.says_used_up(is_refusal=meaning is REFUSED) else meaning
 
 
-def _named_wait(reply: Reply, quotas: tuple[Quota, ...]) -> float | None:
+def _named_wait(reply: Reply) -> float | None:
     for name in _MILLISECOND_HEADERS:
         milliseconds = number(reply.headers.get(name, ""))
         if milliseconds is not None and (wait := plausible(milliseconds / 1000)) is not None:
@@ -165,15 +162,13 @@ def _named_wait(reply: Reply, quotas: tuple[Quota, ...]) -> float | None:
     if wait is None or reply.status == 429:
         return wait
     # Flask-Limiter and slowapi repeat the window's end as `Retry-After` on every reply.
-    resets = (q.reset for q in quotas if q.remaining >= 1 and q.reset is not None and not q.is_bucket)
+    resets = (q.reset for q in reply.quotas if q.remaining >= 1 and q.reset is not None and not q.is_bucket)
     return None if any(abs(reset - wait) <= _ROUNDING for reset in resets) else wait
 
 
 def _sign_in(reply: Reply, host: str | None) -> _Sign | None:
     text = reply.body.lower()
     codes = {*_CODE.findall(text), reply.headers.get("x-amzn-errortype", "").partition(":")[0].lower()}
-    if not text and codes == {""}:
-        return None
     status = _EVENT if reply.is_event else reply.status
     name = (host or "").partition(":")[0]
     for sign in _SIGNS:
@@ -185,13 +180,7 @@ def _sign_in(reply: Reply, host: str | None) -> _Sign | None:
 
 
 def _is_graphql_refusal(body: str) -> bool:
-    if not any(code in body for code in _GRAPHQL_REFUSALS):
-        return False
-    try:
-        document = json.loads(body)
-        return not document.get("data") and any(
-            (error.get("type") or (error.get("extensions") or {}).get("code")) in _GRAPHQL_REFUSALS
-            for error in document["errors"]
-        )
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):  # Some other document.
-        return False
+    document = as_dict(parsed(body)) if '"errors"' in body else {}
+    errors = dicts_in(document.get("errors"))
+    codes = (error.get("type") or as_dict(error.get("extensions")).get("code") for error in errors)
+    return not document.get("data") and any(code in _GRAPHQL_REFUSALS for code in codes)

@@ -1,11 +1,10 @@
 """Which POSTs and PATCHes are safe to send again, and how often if they may have been paid for."""
 
-import json
 import re
-from contextlib import suppress
 
 from ._clients.exchange import Exchange
 from ._identity import INFERENCE_PATHS
+from ._json import as_dict, dicts_in, parsed
 
 PAID_SENDS = 3
 BOTOCORES_HEADER = "amz-sdk-invocation-id"
@@ -43,9 +42,7 @@ def only_asks(exchange: Exchange) -> bool:
         return True
     if not _MAY_HAVE_SIDE_EFFECTS.search(exchange.body()):
         return bool(exchange.body())
-    with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        call = json.loads(exchange.body())
-        tools = call.get("tools") if exchange.path.endswith("/responses") else None
-        has_own_tools = all(tool["type"] in _TOOLS_THAT_THE_CALLER_RUNS for tool in tools or ())
-        return has_own_tools and not any(map(call.get, _SIDE_EFFECTS))
-    return False
+    call = as_dict(parsed(exchange.body()))
+    tools = dicts_in(call.get("tools")) if exchange.path.endswith("/responses") else []
+    has_own_tools = all(tool.get("type") in _TOOLS_THAT_THE_CALLER_RUNS for tool in tools)
+    return bool(call) and has_own_tools and not any(map(call.get, _SIDE_EFFECTS))

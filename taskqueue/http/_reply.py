@@ -6,8 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 
+from .._servers.outcome import Quota
 from ._connection import causes, grpc_never_connected
 from ._foreign import attribute, lineage
+from ._json import as_dict
+from ._quotas import stated_quotas
 
 MOST_BODY = 64 * 1024  # Refusals are short, so no more of a body is looked at.
 _MOST_HEADERS = 500
@@ -26,6 +29,7 @@ class Reply:
     status: int
     headers: Mapping[str, str] = field(default_factory=dict)  # Names are in lower case.
     body: str = ""
+    quotas: tuple[Quota, ...] = ()  # Those that its headers state.
     is_event: bool = False  # The status was 200, and the body is an error that came inside that.
     sent: tuple[object, ...] = ()  # The request's address and body, as far as they are known.
 
@@ -61,12 +65,11 @@ def read_reply(result: object) -> Reply | None:
         or attribute(response, "resp")  # Google's discovery client
         or attribute(response, "meta", "headers")  # Elasticsearch
     )
-    if status < 300 and _is_stream_error(result):
-        return Reply(status, headers, _error_body(result), is_event=True)
-    body = held_body(response).decode(errors="replace")
+    is_event = status < 300 and _is_stream_error(result)
+    body = "" if is_event else held_body(response).decode(errors="replace")
     if not body and isinstance(result, BaseException):
         body = _error_body(result)
-    return Reply(status, headers, body, sent=_sent_for(response) if status >= 400 else ())
+    return Reply(status, headers, body, stated_quotas(headers), is_event, _sent_for(response))
 
 
 def _sent_for(response: object) -> tuple[object, ...]:
@@ -81,8 +84,8 @@ def lower_headers(headers: object) -> dict[str, str]:
     try:
         raw = getattr(headers, "raw", None)  # httpx decodes slowly.
         for name, value in islice(raw if type(raw) is list else attribute(headers, "items")(), _MOST_HEADERS):
-            name = (name.decode("latin-1") if type(name) is bytes else str(name)).lower()
-            value = (value.decode("latin-1") if type(value) is bytes else str(value)).strip()
+            name = header_text(name).lower()
+            value = header_text(value).strip()
             if name in lowered:
                 value = f"{lowered[name]}, {value}"
             if len(value) <= _LONGEST_HEADER:
@@ -90,6 +93,10 @@ def lower_headers(headers: object) -> dict[str, str]:
     except Exception:  # No headers, or odd ones. The status still counts.
         pass
     return lowered
+
+
+def header_text(part: object) -> str:
+    return part.decode("latin-1") if isinstance(part, bytes) else str(part)
 
 
 def held_body(response: object, most: int | None = MOST_BODY) -> bytes:
@@ -101,10 +108,8 @@ def held_body(response: object, most: int | None = MOST_BODY) -> bytes:
 
 
 def _error_body(error: object) -> str:
-    for name in _ERROR_BODY_FIELDS:
-        if text := _as_text(attribute(error, name)):
-            return text
-    return ""
+    texts = (_as_text(attribute(error, name)) for name in _ERROR_BODY_FIELDS)
+    return next(filter(None, texts), "")
 
 
 def _as_text(body: object) -> str:
@@ -131,11 +136,12 @@ def _reply_without_status(error: BaseException) -> Reply | None:
     if _is_stream_error(error):
         return Reply(200, body=_error_body(error), is_event=True)
     if isinstance(parsed := attribute(error, "response"), dict):  # botocore
-        metadata = parsed.get("ResponseMetadata") or {}
+        metadata = as_dict(parsed.get("ResponseMetadata"))
         status = metadata.get("HTTPStatusCode")
         headers = lower_headers(metadata.get("HTTPHeaders"))
         body = _as_text(parsed.get("Error"))
-        return Reply(status if isinstance(status, int) and status >= 400 else 400, headers, body)
+        status = status if isinstance(status, int) and status >= 400 else 400
+        return Reply(status, headers, body, stated_quotas(headers))
     if "google.GoogleAPICallError" in classes and isinstance(code := attribute(error, "code"), int):
         return Reply(int(code), body=_as_text(str(error)))
     if "grpc.RpcError" in classes and not grpc_never_connected(error):

@@ -21,7 +21,7 @@ from .._time.clock import NEVER
 from .._values.errors import GaveUp
 from .._values.outcome import Kind
 from . import _hidden_errors, _identity, _repeats, _sdk
-from ._body import Body, BodyListener, Source
+from ._body import Body, Source
 from ._classify import fill_in
 from ._clients.exchange import Exchange
 from ._connection import meaning_of
@@ -29,11 +29,13 @@ from ._download import Download, resumable
 from ._foreign import host_of
 from ._given_up import as_client_error, note_given_up, was_given_up
 from ._model_call import Listener, ModelCall
-from ._reply import lower_headers, read_reply
+from ._reply import lower_headers, read_reply, status_of
 from ._route import IDEMPOTENT_METHODS, Route, note_route
 from ._rules import HttpRules, says_no_more
-from ._wanted import CARRIED
 
+# While a request is out: its host and its library. One library may send through another, which must let it
+# pass, and then empties this list.
+CARRIED: ContextVar[list[str | None] | None] = ContextVar("taskqueue.carried", default=None)
 # This caller's requests that may hold a slot which it cannot give back by waiting. It may borrow those.
 # One is a request whose response is open. The other is one under way, which may run the caller's own code:
 # the generator of its body, or on a thread a hook.
@@ -45,6 +47,7 @@ class RetryLoop:
     _is_fresh = False
     _needs_renewal = False
     _body: Body | None = None  # Of the latest response, if that had one to read.
+    _listener: Listener | None = None  # To that, if it is a model's answer.
     _model_call: ModelCall | None = None
     _paid_sends = NEVER  # How many more times it may go unanswered.
     _tries_for_rest = 0  # Those that have asked for the rest of its body.
@@ -65,35 +68,33 @@ class RetryLoop:
         call.host = self._host = exchange.host or host_of(request.url)
         call.blocks_a_loop = exchange.is_blocking and running_loop() is not None
         call.endpoint = _identity.endpoint_of(exchange.path)
-        model = _model_of(exchange) if request.method == "POST" else None
-        self._is_for_model = request.method == "POST" and _repeats.is_for_model(exchange.path, model)
-        self._only_asks = self._is_for_model and _repeats.only_asks(exchange)
+        is_post = request.method == "POST"
+        model = _identity.model_of(exchange.path, exchange.body(), exchange.is_for_sdk) if is_post else None
         if key_of is not None:
             key = check_key(key_of(request))
             call.host = None  # The user has said whose limit it is, so no endpoint is set apart.
         else:
-            key = _identity.key_of(self._host, model) if exchange.is_for_sdk else self._host
+            key = (self._host, model) if exchange.is_for_sdk and model is not None else self._host
             call.credential = _identity.digest_of(exchange.credential, exchange.query, exchange.maker)
             call.model = model
         self._sender = Sender(engine, queue._options.fixed, call, key, self._holding + lenders)
-        if self._is_for_model:
-            parent = self._sender.job.terms.parent
-            self._model_call = ModelCall(engine, parent, exchange, self._host, model, self._only_asks)
-        self._idempotent = self._sender.job.terms.idempotent
-        if self._idempotent is None:
-            self._idempotent = self._rules.idempotent
-        call.is_repeatable = self._find_whether_safe()
+        job = self._sender.job
+        if is_post and _repeats.is_for_model(exchange.path, model):
+            self._model_call = ModelCall(engine, job, exchange, self._host, model)
 
-    def _find_whether_safe(self) -> bool:
-        exchange = self._exchange
-        if self._idempotent is not None:
-            return self._idempotent
-        if exchange.request.method in IDEMPOTENT_METHODS:
-            return True
-        if self._only_asks or _repeats.has_idempotency_key(exchange):
-            self._paid_sends = _repeats.paid_sends(exchange)
-            self._idempotent = True
-        return bool(self._idempotent)
+        idempotent = self._rules.idempotent if job.terms.idempotent is None else job.terms.idempotent
+        self._forbids_repeats = idempotent is False
+        if idempotent is None:
+            idempotent = request.method in IDEMPOTENT_METHODS or self._allow_paid_repeats()
+        call.is_repeatable = self._is_safe = idempotent
+
+    def _allow_paid_repeats(self) -> bool:
+        """Returns whether the request can be repeated although its method does not say so."""
+        only_asks = self._model_call is not None and self._model_call.only_asks
+        if not (only_asks or _repeats.has_idempotency_key(self._exchange)):
+            return False
+        self._paid_sends = _repeats.paid_sends(self._exchange)
+        return True
 
     async def send(self) -> Any:
         """Gives the last response, or raises the client's last error or the queue's own."""
@@ -111,7 +112,7 @@ class RetryLoop:
                     raise sender.why_ended()
                 if response is not None:
                     await exchange.discard(response)
-                    response = self._body = None
+                    response = self._body = self._listener = None
                 if (self._needs_renewal or sender.has_waited) and not await self._renew():
                     continue
 
@@ -122,15 +123,13 @@ class RetryLoop:
                     if not self._record_failure(self._read_error(error), error):
                         raise
                 else:
-                    if self._model_call is not None:
-                        self._model_call.note_verdict(outcome.kind is _SUCCEEDED)
                     if outcome.kind is _SUCCEEDED or not self._record_failure(outcome, response):
                         break
                 if self._body is not None:
                     await self._body.close()  # Its connection must not wait with it.
                 self._needs_renewal = True
                 sender.release()
-            is_open = self._hand_over(outcome, response)
+            is_open = self._hand_over(outcome)
         except BaseException as error:
             replacement = sender.why_ended() if sender.was_interrupted(error) else None
             sender.abandon()
@@ -166,7 +165,7 @@ class RetryLoop:
 
     async def _send_once(self) -> Any:
         before = CARRIED.get()
-        CARRIED.set([(self._host, self._exchange.library)])
+        CARRIED.set([self._host, self._exchange.library])
         try:
             return await self._exchange.send()
         except asyncio.CancelledError:
@@ -181,51 +180,38 @@ class RetryLoop:
     async def _receive(self, response: Any) -> CallOutcome:
         """Read as much of the body as it takes to tell how the request went."""
         exchange = self._exchange
-        status = _status_of(response)
-        listener = None
+        status = self._status = getattr(response, "status_code", None) or response.status
         if self._model_call is not None and status == 200:
-            listener = Listener(self._model_call, lower_headers(response.headers))
-        body = self._body = exchange.tap(response, partial(self._body_of, status, response.headers, listener))
-        if body is None and listener is not None:
-            listener.hear_all(exchange.content_of(response), has_ended=True)
-        if body is not None and status < 300:
-            await self._load(response, status, body)
+            self._listener = Listener(self._model_call, lower_headers(response.headers))
+        body = self._body = exchange.tap(response, partial(self._body_of, response.headers))
+        if body is None and self._listener is not None:
+            self._listener.hear_whole(exchange.content_of(response))
+        if body is not None and status < 300 and not exchange.is_streamed:
+            await exchange.load(response, body)
         is_ordinary = status < 400 and self._rules.own_rule is None and says_no_more(response)
         is_plain_get = is_ordinary and exchange.request.method == "GET"
-        is_enough = None if is_plain_get else self._how_far_to_peek(response, status)
-        if body is not None and is_enough is not None:
-            response = exchange.holding(response, await body.peek(is_enough))
-        if body is not None and body.error is not None and status < 300:
-            return self._read_error(body.error)
+        is_enough = None if is_plain_get else self._how_far_to_peek(response)
+        if body is not None:
+            if is_enough is not None:
+                response = exchange.holding(response, await body.peek(is_enough))
+            if body.error is not None and status < 300:
+                return self._read_error(body.error)
         if is_enough is None and is_ordinary:
             return _success_at(self._host, status)
         return self._read(response, None)
 
-    def _body_of(self, status: int, headers: Any, listener: BodyListener | None, source: Source) -> Body:
-        exchange = self._exchange
-        if status < 300 and exchange.request.method == "GET" and self._idempotent is not False:
-            source = resumable(
-                source,
-                status,
-                headers,
-                self._ask_again,
-                is_streamed=exchange.is_streamed,
-                is_decoded=exchange.decodes,
-            )
-        return Body(source, listener)
+    def _body_of(self, headers: Any, source: Source) -> Body:
+        if self._status < 300 and self._exchange.request.method == "GET" and self._is_safe:
+            source = resumable(source, self._status, headers, self._exchange, self._ask_again)
+        return Body(source, self._listener)
 
-    async def _load(self, response: Any, status: int, body: Body) -> None:
-        if not self._exchange.is_streamed:
-            await self._exchange.load(response, body)
-
-    def _how_far_to_peek(self, response: Any, status: int) -> Callable[[bytes], bool] | None:
+    def _how_far_to_peek(self, response: Any) -> Callable[[bytes], bool] | None:
         """Most good replies are not read ahead, as that would delay a caller who streams."""
-        if status != 200:
-            return _hidden_errors.is_all_we_read if status >= 400 else None
+        if self._status != 200:
+            return _hidden_errors.is_all_we_read if self._status >= 400 else None
+        is_for_model = self._model_call is not None
         has_own_rule = self._rules.own_rule is not None
-        return _hidden_errors.how_far_to_peek(
-            self._exchange, response.headers, self._is_for_model, has_own_rule
-        )
+        return _hidden_errors.how_far_to_peek(self._exchange, response.headers, is_for_model, has_own_rule)
 
     def _read_error(self, error: Exception) -> CallOutcome:
         outcome = self._read(None, error)
@@ -238,12 +224,12 @@ class RetryLoop:
         outcome = CallOutcome(_SUCCEEDED if error is None else Kind.FAILED, response, error)
         result = response if error is None else error
         method = exchange.request.method
-        route = Route(method, self._host, method in IDEMPOTENT_METHODS, is_for_model=self._is_for_model)
+        route = Route(method, self._host, method in IDEMPOTENT_METHODS, is_for_model=bool(self._model_call))
         if error is not None:
             note_route(error, route)
         if (reply := read_reply(result)) is not None:
             reply.sent = exchange.path, exchange.query, exchange.body()
-        fill_in(outcome, result, reply, route, self._idempotent, self._rules.own_rule)
+        fill_in(outcome, result, reply, route, self._is_safe, self._rules.own_rule)
         return outcome
 
     # Ending
@@ -256,32 +242,32 @@ class RetryLoop:
         self._paid_sends -= may_be_paid_for
         if may_be_paid_for and self._model_call is not None and self._body is None:  # A body tells by itself.
             self._model_call.note_break()
-        sdk_may_retry = self._call is not None and self._idempotent is not False
-        is_left_to_sdk = sdk_may_retry and _sdk.retries_itself(outcome)
+        is_left_to_sdk = self._call is not None and not self._forbids_repeats and _sdk.retries_itself(outcome)
         body_error = self._body and self._body.error
         is_spent = is_left_to_sdk or self._paid_sends <= 0 or was_given_up(body_error or result)
         outcome.is_final = is_spent or not (never_left or self._exchange.rewind())
         if self._sender.record(outcome):
             return True
+        is_unsafe = not is_spent and (outcome.is_final or not outcome.is_repeatable)
         for task in self._sender.job.parents():
-            task.job.record.has_unsafe_failure = not is_spent and (
-                outcome.is_final or not outcome.is_repeatable
-            )
+            task.job.record.has_unsafe_failure = is_unsafe
         # Neither the task around the request nor its SDK is to try it again.
-        for failure in (result, body_error) if body_error else (result,):
-            note_given_up(failure)
+        note_given_up(result)
+        if body_error:
+            note_given_up(body_error)
         if self._call is not None and not is_left_to_sdk:
             _sdk.forbid_second_try(self._call, body_error if has_no_reply and body_error else result)
         return False
 
-    def _hand_over(self, outcome: CallOutcome, response: Any) -> bool:
+    def _hand_over(self, outcome: CallOutcome) -> bool:
         """Returns whether the request keeps its slot, as its body is still to come."""
         sender = self._sender
         success = outcome if outcome.kind is _SUCCEEDED else None
-        status = _status_of(response)
-        if status < 400:
+        if success is not None and self._listener is not None:
+            self._listener.note_success()
+        if self._status < 400:
             sender.job.note_reply(success is not None)  # An error inside a 200 may be taken for an answer.
-        elif status < 500 and self._model_call is not None:
+        elif self._status < 500 and self._model_call is not None:
             self._model_call.note_rejection()
         if self._body is None or self._body.is_over:
             sender.release(success)
@@ -289,7 +275,7 @@ class RetryLoop:
         if success is not None:
             sender.record_headers(success)
         call = self._call if self._exchange.request.method == "POST" else None
-        self._body.on_end = partial(_end_body, sender, call, self._idempotent is not False)
+        self._body.on_end = partial(_end_body, sender, call, self._forbids_repeats)
         return True
 
     def _error_for_caller(self, error: BaseException) -> BaseException:
@@ -328,7 +314,6 @@ class _Resumption(RetryLoop):
     """
 
     _needs_renewal = True
-    _rest: Body
 
     async def resume(self, download: Download) -> Source:
         self._download = download
@@ -338,15 +323,15 @@ class _Resumption(RetryLoop):
             del self._download  # It will hold this object.
         return self
 
-    def _body_of(self, status: int, headers: Any, listener: BodyListener | None, source: Source) -> Body:
-        self._rest = Body(source)
-        return self._rest
-
-    async def _load(self, response: Any, status: int, body: Body) -> None:
-        await self._download.catch_up(body, status, response.headers)
-
-    def _how_far_to_peek(self, response: Any, status: int) -> Callable[[bytes], bool] | None:
-        return _hidden_errors.is_all_we_read if status >= 400 else None
+    async def _receive(self, response: Any) -> CallOutcome:
+        self._status = status_of(response) or 0
+        if self._status >= 300:
+            return await super()._receive(response)
+        self._body = self._exchange.tap(response, Body)
+        if self._body is not None:
+            self._rest = self._body
+            await self._download.catch_up(self._rest, self._status, response.headers)
+        return self._read(response, None)
 
     async def read(self) -> bytes:
         return await self._rest.read()
@@ -366,20 +351,11 @@ def _success_at(host: str | None, status: int) -> CallOutcome:
     return outcome
 
 
-def _status_of(response: Any) -> int:
-    return getattr(response, "status_code", None) or response.status  # type: ignore[no-any-return]
-
-
-def _model_of(exchange: Exchange) -> str | None:
-    model = _identity.model_in(exchange.body()) if exchange.is_for_sdk else None
-    return model or _identity.model_of(exchange.path, exchange.body())
-
-
-def _end_body(sender: Sender, call: _sdk.Call | None, is_safe: bool, error: Exception | None) -> None:
+def _end_body(sender: Sender, call: _sdk.Call | None, forbids_repeats: bool, error: Exception | None) -> None:
     # anthropic asks for a stream, and reads it whole.
     if error is not None and call is not None and call.is_under_way:
         note_given_up(error)
-        if not is_safe:
+        if forbids_repeats:
             _sdk.forbid_second_try(call, error)
     sender.release(body_failure=None if error is None else meaning_of(error).kind)
 

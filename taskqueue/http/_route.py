@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ._connection import causes
 from ._foreign import attribute, host_of, lineage
+from ._json import as_dict
 from ._reply import response_in, status_of
 
 IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY"})
@@ -37,7 +38,7 @@ def note_route(error: BaseException, route: Route) -> None:
 
 
 def route_of(result: object) -> Route:
-    chain = causes(result) if isinstance(result, BaseException) else [result]
+    chain = causes(result)
     for link in chain:
         if isinstance(noted := attribute(link, _NOTE), Route):
             return noted
@@ -66,14 +67,13 @@ def _method_in(thing: object) -> str | None:
 
 
 def _host_in(thing: object) -> str | None:
-    keywords = attribute(thing, "kwargs")  # botocore
     # In that one error, urllib3's `pool` is a connection, and warns when it is read.
     pool = None if "urllib3.NewConnectionError" in lineage(thing) else attribute(thing, "pool")
     urls = (
         attribute(thing, "request", "url"),
         attribute(thing, "request_info", "url"),
         attribute(thing, "url"),
-        keywords.get("endpoint_url") if isinstance(keywords, dict) else None,
+        as_dict(attribute(thing, "kwargs")).get("endpoint_url"),  # botocore
         pool and "{}://{}:{}".format(*(attribute(pool, name) for name in ("scheme", "host", "port"))),
     )
     return next(filter(None, map(host_of, urls)), None)

@@ -43,10 +43,11 @@ def seconds_until(text: str, headers: Mapping[str, str]) -> float | None:
     return _until(_moment(text), headers)
 
 
-def seconds_between(earlier: str, later: str) -> float | None:
+def seconds_between(earlier: str, later: str) -> float:
+    """It is 0 if either makes no sense."""
     start = _moment(earlier[:_LONGEST_TEXT])
     end = _moment(later[:_LONGEST_TEXT])
-    return None if start is None or end is None else end - start
+    return 0.0 if start is None or end is None else end - start
 
 
 def plausible(seconds: float) -> float | None:

@@ -1,9 +1,7 @@
 """What a model's reply says that it has cost, in the units of `stats().spent`."""
 
-import json
-import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from importlib.util import find_spec
@@ -11,7 +9,8 @@ from typing import Any, NamedTuple
 
 from .._scheduling.job import Attempt
 from .._scheduling.ledger import Ledger
-from . import _answers
+from ._answers import ModelReply
+from ._json import Document, dicts_in
 
 # For each figure, the names that services have for it. The first that a reply has counts.
 _NAMES = {
@@ -34,8 +33,6 @@ _PLACES = ("usage", "usageMetadata", "amazon-bedrock-invocationMetrics")
 _DETAILS = ("prompt_tokens_details", "input_tokens_details", "tokens")
 _ENVELOPES = ("message", "response", "delta", "x_groq", "meta")
 _IMPLAUSIBLE = 1e12
-_LONG_BODY = 100_000
-_USAGE_FIELD = re.compile(rb'"(?:usage|usageMetadata)"\s*:\s*')
 # Where a model's name does not say who sells it, as behind a gateway, the shape of the path may.
 _PROVIDERS = {"/model/": "aws", "/v1/messages": "anthropic", "/models/": "google", "/": "openai"}
 
@@ -48,58 +45,47 @@ class Tokens(NamedTuple):
     usd: float | None
 
 
-def tokens_in(headers: Mapping[str, str], body: bytes) -> Tokens | None:
-    """A stream states running totals, so of each figure the last counts."""
-    stated: dict[str, Any] = {name: float(text) for name, text in headers.items() if text.isdecimal()}
-    for document in _documents_with_usage(_answers.media_type_of(headers), body):
-        for part in _parts_of(document):
-            stated |= {name: it for name, it in part.items() if type(it) in (int, float)}
-    fields = {name: it for name, it in stated.items() if 0 <= it < _IMPLAUSIBLE}
-    found = {
-        figure: next((fields[it] for it in names if it in fields), None) for figure, names in _NAMES.items()
-    }
-    if found["input"] is None and found["total"] is None:
-        return None
-    written = found["written to cache"] or 0
-    read = found["read from cache"] or 0
-    output = found["output"] or 0
-    total = found["total"] or 0
-    if found["input"] is None:
-        input_ = max(0, total - output)
-    else:
+def tokens_in(reply: ModelReply) -> Tokens | None:
+    fields = _numbers_in(reply)
+    found = {figure: fields[it] for figure, names in _NAMES.items() for it in reversed(names) if it in fields}
+    written = found.get("written to cache", 0)
+    read = found.get("read from cache", 0)
+    output = found.get("output", 0)
+    total = found.get("total", 0)
+    if "input" in found:
         # A gateway's `prompt_tokens` includes the cache, although it also passes on Anthropic's own figures.
         input_ = found["input"] + (0 if "prompt_tokens" in fields else written + read)
-    # A total may include thoughts, which are paid for as output.
-    return Tokens(
-        input_, max(output, total - input_), read or found["cached part of input"] or 0, written, found["usd"]
-    )
+    elif "total" in found:
+        input_ = max(0, total - output)
+    else:
+        return None
+    output = max(output, total - input_)  # A total may include thoughts, which are paid for as output.
+    return Tokens(input_, output, read or found.get("cached part of input", 0), written, found.get("usd"))
 
 
-def _documents_with_usage(media_type: str, body: bytes) -> list[dict[str, Any]]:
-    """Embeddings may be many megabytes long, and their usage is at the end."""
-    if len(body) > _LONG_BODY and not _answers.is_stream(media_type):
-        tail = body[-_LONG_BODY:]
-        for match in list(_USAGE_FIELD.finditer(tail))[-1:]:
-            with suppress(ValueError, RecursionError):
-                return [{"usage": json.JSONDecoder().raw_decode(tail[match.end() :].decode())[0]}]
-    return _answers.documents_in(media_type, body)
+def _numbers_in(reply: ModelReply) -> dict[str, float]:
+    """A stream states running totals, so of each name the last counts."""
+    stated = {name: float(text) for name, text in reply.headers.items() if text.isdecimal()}
+    for document in reply.documents:
+        for part in _parts_of(document):
+            stated |= {name: it for name, it in part.items() if type(it) in (int, float)}
+    return {name: it for name, it in stated.items() if 0 <= it < _IMPLAUSIBLE}
 
 
-def _parts_of(document: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _parts_of(document: Document) -> Iterator[Document]:
     if "prompt_eval_count" in document or "eval_count" in document:
         # Ollama leaves out an input that it had cached.
         yield {
             "prompt_eval_count": document.get("prompt_eval_count", 0),
             "eval_count": document.get("eval_count"),
         }
-    for outer in (document, *_dicts_in(document, _ENVELOPES)):
-        for usage in _dicts_in(outer, _PLACES):
-            yield usage
-            yield from _dicts_in(usage, _DETAILS)
+    for outer in (document, *_dicts_at(document, _ENVELOPES)):
+        for usage in _dicts_at(outer, _PLACES):
+            yield from (usage, *_dicts_at(usage, _DETAILS))
 
 
-def _dicts_in(document: dict[str, Any], names: tuple[str, ...]) -> list[dict[str, Any]]:
-    return [document[name] for name in names if isinstance(document.get(name), dict)]
+def _dicts_at(document: Document, names: tuple[str, ...]) -> list[Document]:
+    return dicts_in(list(map(document.get, names)))
 
 
 def usage_of(tokens: Tokens, model: str | None, host: str | None, path: str) -> dict[str, float]:
@@ -108,17 +94,13 @@ def usage_of(tokens: Tokens, model: str | None, host: str | None, path: str) -> 
         "output_tokens": tokens.output,
         "tokens": tokens.input + tokens.output,
     }
-    usd = tokens.usd
-    if usd is None and model is not None:
-        by_path = next(name for part, name in _PROVIDERS.items() if part in f"/{path}")
-        provider = _provider_of(model, host, by_path)
-        usd = None if provider is None else _price_of(tokens, model, provider)
+    usd = _price_of(tokens, model, host, path) if tokens.usd is None else tokens.usd
     return usage if usd is None else usage | {"usd": usd}
 
 
 @lru_cache(maxsize=256)
-def _provider_of(model: str, host: str | None, by_path: str) -> str | None:
-    if find_spec("genai_prices") is None:
+def _provider_of(model: str | None, host: str | None, by_path: str) -> str | None:
+    if model is None or find_spec("genai_prices") is None:
         return None
     import genai_prices
 
@@ -129,7 +111,10 @@ def _provider_of(model: str, host: str | None, by_path: str) -> str | None:
     return None
 
 
-def _price_of(tokens: Tokens, model: str, provider: str) -> float | None:
+def _price_of(tokens: Tokens, model: Any, host: str | None, path: str) -> float | None:
+    by_path = next(name for part, name in _PROVIDERS.items() if part in f"/{path}")
+    if (provider := _provider_of(model, host, by_path)) is None:
+        return None
     import genai_prices
 
     with suppress(LookupError, ValueError):  # Its figures may contradict each other.

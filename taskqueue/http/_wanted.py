@@ -6,32 +6,20 @@ That is the queue to which its client is attached, or else the latest to have at
 
 import re
 import weakref
-from collections.abc import Callable, Hashable
 from contextlib import suppress
-from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any
 from urllib.parse import urlsplit
 
 from .._runners.running import enclosing, get_running
 from . import _seen
-from ._clients.exchange import Carrier
+from ._attachment import Attachment, carrier_in_task
 from ._foreign import host_of
+from ._request import CARRIED
 
 CLIENTS_FIELD = "_taskqueue_attachment"
 _HOST = re.compile(r"([a-z0-9_*.-]{1,255}|\[[0-9a-f:.]{2,60}\])(:\d{1,5})?")
-
-# While a request is out: its host and library. One library may send through another, which must let it pass.
-CARRIED: ContextVar[list[tuple[str | None, str]] | None] = ContextVar("taskqueue.carried", default=None)
-
-
-class HostCarrier(Carrier, Hashable, Protocol):
-    def has_ended(self) -> bool:
-        """Whether its queue takes no more requests from this caller."""
-
-    def is_gone(self) -> bool:
-        """Whether it takes none from anybody."""
 
 
 class Pattern:
@@ -66,33 +54,19 @@ def _can_exist(host: re.Match[str]) -> bool:
     return all(name.removesuffix(".").split(".")) and 0 < int(port[1:]) < 2**16
 
 
-OnRequest = Callable[[Any, Any, str, Carrier | None], Carrier | None]
-_Hosts = tuple[tuple[Pattern, HostCarrier], ...]
-
 # The latest first. It has no lock, as a finaliser that sends a request may come in at any point.
-_hosts: list[tuple[Pattern, HostCarrier]] = []
+_hosts: list[tuple[Pattern, Attachment]] = []
+# The `Attempts` of each `http_queue` that has not ended.
+live_queues: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-# The `http_queue`s that have not ended, by their `Attempts`. Each has a function that is told of its tasks'
-# requests. It is given the `Attempts`, the attempt, the host and the carrier so far, and returns the carrier.
-_live_queues: "weakref.WeakKeyDictionary[Any, OnRequest]" = weakref.WeakKeyDictionary()
-
-
-def watch_tasks(attempts: Any, on_request: OnRequest) -> None:
-    _live_queues[attempts] = on_request
-
-
-def stop_watching_tasks(attempts: Any) -> None:
-    _live_queues.pop(attempts, None)
-
-
-def others_with(pattern: Pattern) -> list[HostCarrier]:
+def others_with(pattern: Pattern) -> list[Attachment]:
     """The carriers that have been given any of the same hosts."""
     mine = pattern.name + pattern.port
     return [it for other, it in _hosts if other.covers(mine) or pattern.covers(other.name + other.port)]
 
 
-def add_host(pattern: Pattern, carrier: HostCarrier) -> None:
+def add_host(pattern: Pattern, carrier: Attachment) -> None:
     _hosts.insert(0, (pattern, carrier))
     drop_those_gone()
 
@@ -106,18 +80,26 @@ def drop_those_gone() -> None:
 
 
 @lru_cache(maxsize=1024)
-def _carriers_for(host: str, hosts: _Hosts) -> tuple[HostCarrier, ...]:
+def _carriers_for(host: str, hosts: tuple[tuple[Pattern, Attachment], ...]) -> tuple[Attachment, ...]:
     return tuple(carrier for pattern, carrier in hosts if pattern.covers(host))
 
 
 def may_be_wanted(client: object = None) -> bool:
     """A quick look, before a request's host is worked out."""
-    return bool(_live_queues) or hasattr(client, CLIENTS_FIELD)
+    return bool(live_queues) or hasattr(client, CLIENTS_FIELD)
 
 
-def carrier_for(host: str | None, client: Any = None) -> Carrier | None:
-    """Every adapter asks this for each request, so it is also where the tasks around that hear of it."""
-    carrier: Carrier | None = getattr(client, CLIENTS_FIELD, None)
+def carrier_for(host: str | None, client: Any = None, sent_by: str | None = None) -> Attachment | None:
+    """Every adapter asks this for each request, so it is also where the tasks around that hear of it.
+
+    Args:
+        sent_by: The library that is about to send it. One that only asks ahead leaves this out.
+    """
+    carried = CARRIED.get()
+    if sent_by and carried and carried[0] == host and carried[1] != sent_by:
+        carried.clear()  # A library above has taken it through a queue. That holds for one request.
+        return None
+    carrier: Attachment | None = getattr(client, CLIENTS_FIELD, None)
     if host is None:
         return carrier
     if carrier is None and _hosts:
@@ -129,20 +111,11 @@ def carrier_for(host: str | None, client: Any = None) -> Carrier | None:
     # A coroutine may outlive the task that has started it, as the siblings in a failed `gather` do.
     for attempts, attempt, _ in enclosing() or (running,):
         attempt.has_side_effects = True
-        if on_request := _live_queues.get(attempts):
-            carrier = on_request(attempts, attempt, host, carrier)
+        if attempts in live_queues:
+            carrier = carrier_in_task(attempts.owner, attempt, host, carrier)
         if carrier is None:  # It may go to a backup, and no queue will learn how it went.
             attempt.unanswered = None
     return carrier
-
-
-def is_carried(host: str | None, library: str) -> bool:
-    """Whether a library above this one has taken the request through a queue. That holds for one request."""
-    carried = CARRIED.get()
-    if not carried or carried[0][0] != host or carried[0][1] == library:
-        return False
-    carried.clear()
-    return True
 
 
 @lru_cache(maxsize=1024)

@@ -8,12 +8,12 @@ All text is brought into one form first, in which `rateLimitExceeded`, `RATE_LIM
 "Rate-limit exceeded" are alike.
 """
 
-import json
 import re
 from collections.abc import Iterator
 from itertools import islice
 from urllib.parse import unquote_plus
 
+from ._json import parsed
 from ._reply import Reply
 
 _OWN_FIELD = re.compile(
@@ -89,10 +89,9 @@ class Wording:
 
 
 def _own_fields(body: str) -> Iterator[str]:
-    try:
-        return _own_strings(json.loads(body))
-    except (ValueError, RecursionError):
-        text = body.lstrip()
+    if (document := parsed(body)) is not None:
+        return _own_strings(document)
+    text = body.lstrip()
     if text.startswith("<"):
         return (match[1] for match in _OWN_ELEMENT.finditer(text))
     return iter(() if text.startswith(("{", "[")) else (text,))

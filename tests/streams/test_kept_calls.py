@@ -1,6 +1,7 @@
 """Which calls a journal keeps, and which requests get them."""
 
 import asyncio
+import gc
 import json
 import logging
 import pickle
@@ -109,6 +110,87 @@ def test_a_stream_is_whole_at_its_final_event(job, last_line, paid_again, is_clo
         left_open.clear()
         queue.abort()
     assert job.api.prompts == ["item", *paid_again]
+
+
+LAST_CHOICE = {
+    "chat, streamed": '"finish_reason": "stop"',
+    "anthropic, streamed": '"stop_reason": "end_turn"',
+}
+
+
+def reader_up_to(job, way, mark):
+    def read(item):
+        path, body = request_for(way, item)
+        with job.client.stream("POST", path, content=body) as response:
+            return next(line for line in response.iter_lines() if mark in line)
+
+    return read
+
+
+@pytest.mark.parametrize("way", LAST_CHOICE)
+def test_a_stream_is_kept_if_its_reader_leaves_once_the_choices_have_ended(job, way):
+    read = reader_up_to(job, way, LAST_CHOICE[way])
+    results, paid = job.replay(read)
+    assert paid == ["item"] and LAST_CHOICE[way] in results[0]
+    assert job.replay(read) == (results, [])
+
+
+def test_it_is_not_kept_if_another_choice_goes_on(job):
+    choices = [{"index": 1, "finish_reason": None}, {"index": 0, "finish_reason": "stop"}, {"index": 1}]
+    events = "".join(f"data: {json.dumps({'choices': [it]})}\n\n" for it in choices)
+    job.api.before = lambda prompt: (200, events.encode(), EVENTS)
+    read = reader_up_to(job, "chat, streamed", "stop")
+    job.replay(read)
+    job.api.before = lambda prompt: None
+    assert job.replay(read)[1] == ["item"]
+
+
+def test_it_is_not_kept_if_it_breaks_there(job):
+    sent = []
+
+    def events():
+        sent.append(1)
+        yield b'data: {"choices": [{"finish_reason": "stop"}]}\n\n'
+        raise httpx.ReadError("reset")
+
+    def read(item):
+        with suppress(httpx.ReadError):
+            reader_up_to(job, "chat, streamed", "[DONE]")(item)
+
+    transport = httpx.MockTransport(lambda _: httpx.Response(200, headers=EVENTS, content=events()))
+    job.client = httpx.Client(transport=transport, base_url="https://api.example")
+    job.replay(read)
+    job.replay(read)
+    assert len(sent) == 2
+
+
+def test_a_stream_that_is_left_before_its_usage_does_not_make_a_budget_give_up(job):
+    read = reader_up_to(job, "chat, streamed", LAST_CHOICE["chat, streamed"])
+    with http_queue(rate=None, budget={"tokens": 10_000}) as queue:
+        tasks = [task for _, task in queue.stream(read, "abc", journal=job.path, replay=True)]
+    assert [task.exception() for task in tasks] == [None] * 3
+
+
+def test_a_stream_is_kept_if_an_sdks_reader_leaves_without_closing_it(job):
+    openai = pytest.importorskip("openai")
+
+    def read(item):
+        messages = [{"role": "user", "content": item}]
+        for chunk in llm.chat.completions.create(model="small", messages=messages, stream=True):
+            if chunk.choices[0].finish_reason:
+                return chunk.choices[0].finish_reason
+
+    llm = openai.OpenAI(api_key="dummy", base_url="http://127.0.0.1:1/v1", http_client=job.client)
+    gc.disable()  # The SDK's stream refers to itself, so a collection would close it.
+    try:
+        with http_queue(rate=None) as queue:
+            for _ in range(2):
+                stream = queue.stream(read, ["item"], journal=job.path, replay=True, version=1)
+                assert [task.result() for _, task in stream] == ["stop"]
+            queue.abort()
+    finally:
+        gc.enable()
+    assert job.api.prompts == ["item"]
 
 
 def test_other_requests_are_not_kept(job):

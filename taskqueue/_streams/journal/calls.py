@@ -79,6 +79,7 @@ class ItemCalls:
         self._good = {(it.request, it.number): it for it in stored if it.serial not in rejected}
         self._used: dict[tuple[bytes, int], Call] = {}  # By this run of the task.
         self._rejected = rejected
+        self.before_end: set[Callable[[], None]] = set()
 
     def find(self, request: bytes) -> KeptReply | None:
         # A call may outlive its item's task, and then no `note_end` is to come.
@@ -107,6 +108,8 @@ class ItemCalls:
 
     def note_end(self, has_succeeded: bool, has_rejected: bool) -> None:
         """One run of the task is over. A retry may follow, and then finds what was not rejected."""
+        for last_chance in self.before_end.copy():
+            last_chance()
         used = self._used
         self._used = {}
         if has_succeeded:

@@ -20,7 +20,7 @@ from yarl import URL
 from ..._values.errors import TaskTimeout
 from .._body import Body, Source
 from .._foreign import host_of
-from .._wanted import carrier_for, is_carried, may_be_wanted
+from .._wanted import carrier_for, may_be_wanted
 from .aiohttp_streams import response_from, tap
 from .exchange import Exchange, credential_in
 from .signing import note_for, resolved
@@ -127,9 +127,7 @@ class _Middleware:
     async def _carry(self, request: Any, handler: Handler) -> Any:
         if self._last_error is not None:  # aiohttp's own second try would double the queue's retries.
             raise self._last_error
-        host = host_of(request.url)
-        carrier = None if is_carried(host, "aiohttp") else carrier_for(host, self._session)
-        self._exchange = None
+        carrier = carrier_for(host_of(request.url), self._session, _Exchange.library)
         if carrier is None and self._time_left is None:
             return await handler(request)
         exchange = _Exchange(request, handler, self._time_left, self._maker)
@@ -168,8 +166,7 @@ class _Exchange(Exchange):
         self.sends = 0
         self._note = note_for(request.headers)
         self.credential = credential_in(request.headers)
-        if self._note is not None or not self.credential:
-            self.maker = self._note.maker if self._note else maker
+        self.maker = self._note.maker or (None if self.credential else maker)
         self._unsigned = None if maker is None else (request.url, request.headers.copy())
         self._handler = handler
         self._total = total
@@ -181,7 +178,7 @@ class _Exchange(Exchange):
         if self._unsigned is not None:
             request.url = self._unsigned[0]
             request.headers = self._unsigned[1].copy()
-        if self._note is not None and self._note.sign is not None:
+        if self._note.sign is not None:
             signed = await resolved(self._note.sign())
             request.url = URL(signed.url, encoded=True)
             request.headers.update(signed.headers)
@@ -241,12 +238,9 @@ class _Exchange(Exchange):
         return value if type(value) is bytes else b""
 
     def rewind(self) -> bool:
-        if self._note is not None and self._note.rewind is not None:
-            try:
-                self._note.rewind()  # aiohttp would do so only after the body has been signed.
-            except Exception:
-                return False
-        return _can_replay(self.request.body)
+        # aiohttp would rewind a file only after the body has been signed.
+        is_rewound = self._note.rewind is None or self._note.rewind()
+        return is_rewound and _can_replay(self.request.body)
 
     def connection_error(self) -> tuple[type[Exception], dict[str, Any]]:
         fields = {"_conn_key": self.request.connection_key, "_os_error": OSError("the queue has given up")}

@@ -3,14 +3,15 @@
 import copy
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
 
 from typing_extensions import Self
 
 from .._body import Body, Source
 from .._identity import is_credential
-from .._reply import held_body
+from .._reply import header_text, held_body
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
@@ -71,17 +72,17 @@ class Exchange(ABC):
     async def send(self) -> Any:
         """Send the request once, and give the response as soon as its headers have come."""
 
-    @abstractmethod
     def tap(self, response: Any, body_of: Callable[[Source], Body]) -> Body | None:
         """Make the response read from `body_of` its own source. Gives `None` if nothing is left to read."""
+        return None
 
     async def load(self, response: Any, body: Body) -> None:
         """Read the whole body, as a caller who does not stream would do next. A break may be raised."""
         await body.read_all_ahead()
 
-    @abstractmethod
     def holding(self, response: Any, start: bytes) -> Any:
         """A response to judge, which holds the start of the body. `start` is as the source gave it."""
+        return response
 
     def content_of(self, response: Any) -> bytes:
         """The whole body of a response that had nothing left to `tap`, decoded."""
@@ -100,11 +101,12 @@ class Exchange(ABC):
 
     def header_items(self) -> Iterable[tuple[str, str]]:
         """The request's headers, with their names in lower case."""
-        return ((_text(name).lower(), _text(value)) for name, value in self.request.headers.items())
+        return (
+            (header_text(name).lower(), header_text(value)) for name, value in self.request.headers.items()
+        )
 
-    @abstractmethod
     async def discard(self, response: Any) -> None:
-        """Close a response that nobody will read."""
+        """Close a response that nobody will read, if it can hold a connection."""
 
     @abstractmethod
     def body(self) -> bytes:
@@ -117,18 +119,6 @@ class Exchange(ABC):
     @abstractmethod
     def connection_error(self) -> tuple[type[Exception], dict[str, Any]]:
         """What the client raises if it gets no connection, and the attributes that such an error has."""
-
-
-class Carrier(Protocol):
-    """Takes a client's requests through a queue."""
-
-    def send(self, exchange: Exchange) -> Awaitable[Any]: ...
-
-    def send_blocking(self, exchange: Exchange) -> Any: ...
-
-
-def _text(value: object) -> str:
-    return value.decode("latin-1") if isinstance(value, bytes) else str(value)
 
 
 def credential_in(headers: Any) -> bytes:
@@ -146,10 +136,8 @@ def position_of(file: Any) -> int | None:
 
 
 def seek_back(file: Any, position: int | None) -> bool:
-    if position is None:
-        return False
-    try:
-        file.seek(position)
-    except (OSError, ValueError):
-        return False
-    return True
+    if position is not None:
+        with suppress(OSError, ValueError):
+            file.seek(position)
+            return True
+    return False

@@ -9,7 +9,7 @@ from typing import Any
 
 import httplib2
 
-from .._wanted import carrier_for, host_at, is_carried, may_be_wanted
+from .._wanted import carrier_for, host_at, may_be_wanted
 from .plain import Answer, BlockingExchange, Request
 from .wrapping import wrap_method
 
@@ -22,15 +22,15 @@ def _through_a_queue(conn_request: Any) -> Any:
     def wrapper(http: Any, connection: Any, path: str, method: str, body: Any, headers: Any) -> Any:
         scheme = "https" if isinstance(connection, HTTPSConnection) else "http"
         host = host_at(scheme, connection.host, connection.port) if may_be_wanted() else None
-        carrier = carrier_for(host)
-        if carrier is None or is_carried(host, "httplib2"):
+        carrier = carrier_for(host, sent_by=_Exchange.library)
+        if carrier is None:
             return conn_request(http, connection, path, method, body, headers)
 
         def send() -> Any:
             return conn_request(http, _OneAttempt(connection), path, method, body, headers)
 
         request = Request(method, f"{scheme}://{host}{path}", headers)
-        return carrier.send_blocking(_Exchange(send, connection, request, path, body)).result
+        return carrier.send(_Exchange(send, connection, request, path, body)).result
 
     return wrapper
 
@@ -70,6 +70,8 @@ def _is_stale(sock: object) -> bool:
 
 
 class _Exchange(BlockingExchange):
+    """httplib2 has read a body by the time it gives the response, so one that breaks off is retried whole."""
+
     library = "httplib2"
 
     def __init__(
@@ -87,18 +89,9 @@ class _Exchange(BlockingExchange):
             raise
         return Answer(response.status, response, (response, content), content)
 
-    def tap(self, response: Answer, body_of: object) -> None:
-        """It has read the body, so one that breaks off is retried whole."""
-
-    def holding(self, response: Answer, start: bytes) -> Answer:
-        return response
-
     def response_from(self, headers: dict[str, str], body: bytes) -> Answer:
         response = httplib2.Response(headers)
         return Answer(response.status, response, (response, body))
-
-    async def discard(self, response: Answer) -> None:
-        """It holds no connection."""
 
     def connection_error(self) -> tuple[type[Exception], dict[str, Any]]:
         return ConnectionRefusedError, {}

@@ -6,21 +6,24 @@ redirect included, through the queue: below the client's hooks, and above its tr
 
 import copy
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
+from typing_extensions import Self
+
 from ..._support.compat import running_loop
 from ..._support.log import logger
+from .._attachment import Attachment
 from .._body import Body, Source
 from .._identity import is_credential
 from .._reply import MOST_BODY
 from .._sdk import CALL, LANGUAGE_HEADER
-from .._wanted import CLIENTS_FIELD, carrier_for, is_carried, may_be_wanted
-from .exchange import Carrier, Exchange, position_of, seek_back
+from .._wanted import CLIENTS_FIELD, carrier_for, may_be_wanted
+from .exchange import Exchange, position_of, seek_back
 from .httpx_streams import AsyncSource, SyncSource, stream_class
 from .signing import resolved
 from .wrapping import is_streamed_by_caller, require_fields, wrap_method
@@ -29,16 +32,16 @@ _RAW_SDK_HEADER = LANGUAGE_HEADER.encode()
 
 
 def wrap(httpx: ModuleType) -> None:
-    for client, stand_in in ((httpx.Client, _SyncClient), (httpx.AsyncClient, _AsyncClient)):
+    for client, kind in ((httpx.Client, _SyncExchange), (httpx.AsyncClient, _AsyncExchange)):
         require_fields(client, "_send_single_request", "_send_handling_redirects", "_transport_for_url")
-        wrap_method(client, "_send_handling_auth", partial(_through_a_queue, httpx, stand_in))
+        wrap_method(client, "_send_handling_auth", partial(_through_a_queue, httpx, kind))
 
 
-def _through_a_queue(httpx: ModuleType, stand_in: "type[_Client]", send: Any) -> Any:
+def _through_a_queue(httpx: ModuleType, kind: "type[_Exchange]", send: Any) -> Any:
     def wrapper(client: Any, request: Any, auth: Any, follow_redirects: bool, history: Any) -> Any:
         may_change_host = follow_redirects or type(auth) is not httpx.Auth
         if hasattr(client, CLIENTS_FIELD) or (may_be_wanted() and (may_change_host or _carrier(request))):
-            client = stand_in(httpx, client, request, auth, is_streamed_by_caller())
+            client = _Client(httpx, kind, client, request, auth, is_streamed_by_caller())
         return send(client, request, auth, follow_redirects, history)
 
     return wrapper
@@ -49,12 +52,19 @@ def _carrier(request: Any) -> Any:
 
 
 class _Client:
-    """Stands for a client during one call."""
+    """Stands for a client during one call. Its `host` is that of the request that it is sending."""
 
-    host: str  # Of the request that it is sending.
-
-    def __init__(self, httpx: ModuleType, client: Any, request: Any, auth: Any, is_streamed: bool) -> None:
+    def __init__(
+        self,
+        httpx: ModuleType,
+        kind: "type[_Exchange]",
+        client: Any,
+        request: Any,
+        auth: Any,
+        is_streamed: bool,
+    ) -> None:
         self.httpx = httpx
+        self._kind = kind
         self.client = client
         self.is_streamed = is_streamed
         self.first_request = request
@@ -83,33 +93,20 @@ class _Client:
     def _send_single_request(self, request: Any) -> Any:
         client = self.client
         host = self.host = request.url.netloc.decode()
-        carrier = carrier_for(host, client)
-        if carrier is None or is_carried(host, self.httpx.__name__):
+        carrier = carrier_for(host, client, self.httpx.__name__)
+        if carrier is None:
+            return client._send_single_request(request)
+        if not self._kind.is_blocking and running_loop() is None:
+            _warn_of_other_event_loop()
             return client._send_single_request(request)
         transport = client._transport_for_url(request.url)
         if not hasattr(transport, "next_transport"):
-            return self.carry(carrier, client._send_single_request, request)
+            return carrier.send(self._kind(self, client._send_single_request, request))
         # It is hishel's cache. The queue goes below that, so that a hit spends no rate.
         cache = copy.copy(transport)
-        cache.next_transport = _BelowCache(partial(self.carry, carrier), transport.next_transport)
+        cache.next_transport = _BelowCache(carrier, partial(self._kind, self), transport.next_transport)
         self._transport_for_url = lambda url: cache
         return type(client)._send_single_request(self, request)
-
-    def carry(self, carrier: Carrier, send: Any, request: Any) -> Any:
-        raise NotImplementedError
-
-
-class _SyncClient(_Client):
-    def carry(self, carrier: Carrier, send: Any, request: Any) -> Any:
-        return carrier.send_blocking(_SyncExchange(self, send, request))
-
-
-class _AsyncClient(_Client):
-    def carry(self, carrier: Carrier, send: Any, request: Any) -> Any:
-        if running_loop() is None:
-            _warn_of_other_event_loop()
-            return send(request)
-        return carrier.send(_AsyncExchange(self, send, request))
 
 
 @cache
@@ -118,21 +115,28 @@ def _warn_of_other_event_loop() -> None:
 
 
 class _BelowCache:
-    def __init__(self, carry: Any, transport: Any) -> None:
-        self._carry = carry
+    def __init__(self, carrier: Attachment, exchange_of: Callable[[Any, Any], Exchange], transport: Any):
+        self._carrier = carrier
+        self._exchange_of = exchange_of
         self._transport = transport
 
     def handle_request(self, request: Any) -> Any:
-        return self._carry(self._transport.handle_request, request)
+        return self._carrier.send(self._exchange_of(self._transport.handle_request, request))
 
     def handle_async_request(self, request: Any) -> Any:
-        return self._carry(self._transport.handle_async_request, request)
+        return self._carrier.send(self._exchange_of(self._transport.handle_async_request, request))
 
 
 def _copy_of(request: Any) -> Any:
     twin = object.__new__(type(request))
     vars(twin).update(vars(request), headers=request.headers.copy())
     return twin
+
+
+def _send_with(send: Any, more_headers: Mapping[str, str], request: Any) -> Any:
+    twin = _copy_of(request)
+    twin.headers.update(more_headers)
+    return send(twin)
 
 
 def _is_alike(request: Any, other: Any) -> bool:
@@ -164,7 +168,7 @@ class _Exchange(Exchange):
         self._provider = self._provider_of(request) if self.is_for_sdk else None
         if request is call.signed:
             self.maker = getattr(call.auth, "_func", call.auth)
-        elif self._provider is not None:
+        else:
             self.maker = self._provider
         self.source = getattr(request.stream, "_stream", None)
         is_in_memory = type(self.source) is bytes
@@ -202,7 +206,19 @@ class _Exchange(Exchange):
 
     async def _sign(self, unsigned: Any) -> Any:
         """Run the `auth` up to the point at which it would send the request."""
-        raise NotImplementedError
+        auth = self._call.auth
+        flow = auth.sync_auth_flow(unsigned) if self.is_blocking else auth.async_auth_flow(unsigned)
+        advance = flow.send if self.is_blocking else flow.asend
+        try:
+            request = await resolved(advance(None))
+            while not _is_alike(request, unsigned):
+                response = await resolved(self._call.client.send(request, auth=None))
+                request = await resolved(advance(response))
+        except (StopIteration, StopAsyncIteration):
+            return None
+        finally:
+            flow.close() if self.is_blocking else await flow.aclose()
+        return request
 
     def body(self) -> bytes:
         return self.source if type(self.source) is bytes else b""
@@ -219,12 +235,10 @@ class _Exchange(Exchange):
         self.request.stream = type(stream)(self.source)  # httpx2 refuses to read one twice.
         return True
 
-    def _request_to_send(self) -> Any:
-        if not self.more_headers:
-            return self.request
-        request = _copy_of(self.request)
-        request.headers.update(self.more_headers)
-        return request
+    def again(self, more_headers: Mapping[str, str]) -> Self:
+        twin = super().again(more_headers)
+        twin._send = partial(_send_with, self._send, more_headers)
+        return twin
 
     def tap(self, response: Any, body_of: Callable[[Source], Body]) -> Body | None:
         # A mock's response is closed from the start, but its stream can still give the rest of a body.
@@ -273,20 +287,8 @@ class _Exchange(Exchange):
 class _SyncExchange(_Exchange):
     is_blocking = True
 
-    async def _sign(self, unsigned: Any) -> Any:
-        flow = self._call.auth.sync_auth_flow(unsigned)
-        try:
-            request = next(flow)
-            while not _is_alike(request, unsigned):
-                request = flow.send(self._call.client.send(request, auth=None))
-        except StopIteration:
-            return None
-        finally:
-            flow.close()
-        return request
-
     async def send(self) -> Any:
-        return self._send(self._request_to_send())
+        return self._send(self.request)
 
     async def load(self, response: Any, body: Body) -> None:
         response.read()
@@ -296,20 +298,8 @@ class _SyncExchange(_Exchange):
 
 
 class _AsyncExchange(_Exchange):
-    async def _sign(self, unsigned: Any) -> Any:
-        flow = self._call.auth.async_auth_flow(unsigned)
-        try:
-            request = await anext(flow)
-            while not _is_alike(request, unsigned):
-                request = await flow.asend(await self._call.client.send(request, auth=None))
-        except StopAsyncIteration:
-            return None
-        finally:
-            await flow.aclose()
-        return request
-
     async def send(self) -> Any:
-        return await self._send(self._request_to_send())
+        return await self._send(self.request)
 
     async def load(self, response: Any, body: Body) -> None:
         await response.aread()

@@ -17,11 +17,11 @@ from ..._values.errors import GaveUp
 from .._body import Body, Source
 from .._foreign import host_of, lineage
 from .._given_up import make_client_error
-from .._wanted import carrier_for, may_be_wanted
+from .._wanted import CLIENTS_FIELD, carrier_for, may_be_wanted
 from .plain import BlockingExchange
 from .signing import NOTE, Note, Signed
 from .urllib3 import SESSION, decoded, elapsed_of, note_elapsed, raw_from, tap
-from .wrapping import is_streamed_by_caller, wrap_method
+from .wrapping import is_streamed_by_caller, set_meanwhile, wrap_method
 
 
 class _Signing(NamedTuple):
@@ -102,9 +102,9 @@ def _with_note(request_url: Any) -> Any:
 def _is_for(reference: Callable[[], Any], headers: Any) -> bool:
     """urllib3 adds a proxy's headers to a copy."""
     request = reference()
-    if request is None or headers is request.headers:
-        return request is not None
-    return type(headers) is type(request.headers) and request.headers.items() <= headers.items()
+    if request is None or type(headers) is not type(request.headers):
+        return False
+    return headers is request.headers or request.headers.items() <= headers.items()
 
 
 def _sign(request: Any) -> Signed:
@@ -127,21 +127,21 @@ def _sign(request: Any) -> Signed:
 
 
 def attach(session: Any) -> None:
-    own = vars(session).get("send")
-    if getattr(own, "func", None) is not _send:
-        session.send = MethodType(partial(_send, own), session)
-    _stand_in_for_adapters(session)
+    _replace_method(session, "send", _send)
+    _replace_method(session, "get_adapter", _get_adapter)
+
+
+def _replace_method(session: Any, name: str, function: Callable[..., Any]) -> None:
+    """The function is given what the session itself had under that name, if anything."""
+    own = vars(session).get(name)
+    if getattr(own, "func", None) is not function:
+        setattr(session, name, MethodType(partial(function, own), session))
 
 
 def _send(own: Any, session: Any, *args: Any, **options: Any) -> Any:
-    _stand_in_for_adapters(session)  # requests-mock undoes that at each request that it answers.
+    # requests-mock undoes this at each request that it answers.
+    _replace_method(session, "get_adapter", _get_adapter)
     return own(*args, **options) if own else type(session).send(session, *args, **options)
-
-
-def _stand_in_for_adapters(session: Any) -> None:
-    own = vars(session).get("get_adapter")
-    if getattr(own, "func", None) is not _get_adapter:
-        session.get_adapter = MethodType(partial(_get_adapter, own), session)
 
 
 def _get_adapter(own: Any, session: Any, url: str) -> "_Adapter":
@@ -162,17 +162,12 @@ class _Adapter:
                 return self._adapter.send(request, stream, *args, **kwargs)
             return self._adapter.send(request, stream=stream, **kwargs)
 
-        carrier = carrier_for(None, self._session)
-        assert carrier is not None
-        is_left_to_urllib3 = _sends_more_or_less(self._adapter)
-        token = SESSION.set(self._session if is_left_to_urllib3 else None)
-        try:
-            if is_left_to_urllib3:
+        if _sends_more_or_less(self._adapter):
+            with set_meanwhile(SESSION, self._session):
                 response = send_once(request)
-            else:
-                response = carrier.send_blocking(_Exchange(send_once, request, stream))
-        finally:
-            SESSION.reset(token)
+        else:
+            with set_meanwhile(SESSION, None):
+                response = getattr(self._session, CLIENTS_FIELD).send(_Exchange(send_once, request, stream))
         if getattr(response, "connection", None) is self._adapter:
             response.connection = self  # Digest auth sends its second request through this.
         return response

@@ -21,10 +21,10 @@ class Note:
 
     Attributes:
         is_for: Given a request's headers, says whether it is that one.
-        request: Gives the upper library's own object for it.
+        request: Gives the upper library's own object for it, if there is one.
         maker: What makes its credentials, if they are not fixed.
         sign: Gives `Signed`, or an awaitable of that.
-        rewind: Makes its body ready to be sent again, or raises.
+        rewind: Makes its body ready to be sent again, and says whether that could be done.
         is_streamed: Its caller reads the body bit by bit.
     """
 
@@ -32,16 +32,17 @@ class Note:
     request: Callable[[], Any]
     maker: object = None
     sign: Callable[[], Any] | None = None
-    rewind: Callable[[], None] | None = None
+    rewind: Callable[[], bool] | None = None
     is_streamed: bool = True
 
 
-NOTE: ContextVar[Note | None] = ContextVar("taskqueue.note", default=None)
+_NO_NOTE = Note(is_for=lambda headers: False, request=lambda: None)
+NOTE: ContextVar[Note] = ContextVar("taskqueue.note", default=_NO_NOTE)
 
 
-def note_for(headers: Any) -> Note | None:
+def note_for(headers: Any) -> Note:
     note = NOTE.get()
-    return note if note is not None and note.is_for(headers) else None
+    return note if note.is_for(headers) else _NO_NOTE
 
 
 async def resolved(result: Any) -> Any:

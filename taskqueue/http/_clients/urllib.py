@@ -9,7 +9,7 @@ from urllib.error import URLError
 
 from .._body import Body, Source
 from .._foreign import host_of
-from .._wanted import carrier_for, is_carried, may_be_wanted
+from .._wanted import carrier_for, may_be_wanted
 from .http_client import ResponseSource, has_unread_body, response_from, twin_reading
 from .plain import Answer, BlockingExchange, Request, path_and_query
 from .wrapping import wrap_method
@@ -22,11 +22,11 @@ def wrap(module: ModuleType) -> None:
 def _through_a_queue(do_open: Any) -> Any:
     def wrapper(handler: Any, http_class: Any, req: Any, **options: Any) -> Any:
         host = host_of(req.full_url) if may_be_wanted() else None
-        carrier = carrier_for(host)
-        if carrier is None or is_carried(host, "urllib"):
+        carrier = carrier_for(host, sent_by=_Exchange.library)
+        if carrier is None:
             return do_open(handler, http_class, req, **options)
         send = partial(do_open, handler, http_class, **options)
-        return carrier.send_blocking(_Exchange(send, req)).result
+        return carrier.send(_Exchange(send, req)).result
 
     return wrapper
 

@@ -21,11 +21,11 @@ from ..._values.errors import TaskTimeout
 from .._body import Body, Source
 from .._foreign import host_of
 from .._reply import MOST_BODY
-from .._wanted import carrier_for, host_at, is_carried, may_be_wanted
+from .._wanted import carrier_for, host_at, may_be_wanted
 from .http_client import ResponseSource, has_unread_body, response_from, twin_reading
 from .plain import Answer, BlockingExchange, Request, path_and_query
-from .signing import Note, note_for
-from .wrapping import unknown_version, wrap_method
+from .signing import note_for, resolved
+from .wrapping import set_meanwhile, unknown_version, wrap_method
 
 # An attached session that leaves its request to this file.
 SESSION: ContextVar[object] = ContextVar("taskqueue.session", default=None)
@@ -68,23 +68,18 @@ def _connecting_later(prepare_proxy: Any) -> Any:
 def _through_a_queue(make_request: Any) -> Any:
     def wrapper(pool: Any, connection: Any, method: str, url: str, **options: Any) -> Any:
         session = SESSION.get()
-        if not may_be_wanted(session):
-            return make_request(pool, connection, method, url, **options)
         is_for_proxy = not url.startswith("/")
         host = host_of(url) if is_for_proxy else host_at(pool.scheme, pool.host, pool.port)
-        carrier = carrier_for(host, session)
-        if carrier is None or is_carried(host, "urllib3"):
+        carrier = carrier_for(host, session, _Exchange.library) if may_be_wanted(session) else None
+        if carrier is None:
             return make_request(pool, connection, method, url, **options)
         headers = options.get("headers") or {}
         request = Request(method, url if is_for_proxy else f"{pool.scheme}://{host}{url}", headers)
         keeps_connection = options.pop("response_conn", None) is not None
         send = partial(make_request, pool, method=method)
-        exchange = _Exchange(send, pool, connection, request, url, options, note_for(headers))
-        token = SESSION.set(None)  # Its body or its signer may make requests of their own.
-        try:
-            response = carrier.send_blocking(exchange).result
-        finally:
-            SESSION.reset(token)
+        exchange = _Exchange(send, pool, connection, request, url, options)
+        with set_meanwhile(SESSION, None):  # Its body or its signer may make requests of their own.
+            response = carrier.send(exchange).result
         if keeps_connection and getattr(response, "_pool", None) is pool and not response.isclosed():
             response._connection = connection
         elif keeps_connection:
@@ -107,7 +102,6 @@ class _Exchange(BlockingExchange):
         request: Request,
         target: str,
         options: dict[str, Any],
-        note: Note | None,
     ) -> None:
         super().__init__(request, path_and_query(target), options.get("body"))
         self._send = send
@@ -117,11 +111,10 @@ class _Exchange(BlockingExchange):
         self._target = target
         self._preloads = options.get("preload_content", True)
         self._options = {**options, "preload_content": False}
-        self._note = note
-        self.is_streamed = not self._preloads and (note is None or note.is_streamed)
-        if note is not None:
-            self.request = note.request() or request
-            self.maker = note.maker
+        self._note = note_for(request.headers)
+        self.is_streamed = not self._preloads and self._note.is_streamed
+        self.request = self._note.request() or request
+        self.maker = self._note.maker
 
     def again(self, more_headers: Mapping[str, str]) -> Self:
         """The first response has the pool's connection, and may have given it back. So this has its own."""
@@ -133,9 +126,9 @@ class _Exchange(BlockingExchange):
     async def renew(self) -> None:
         if not getattr(self._connection, "is_connected", True):  # The server has hung up meanwhile.
             self._connection.close()
-        if self._note is None or self._note.sign is None:
+        if self._note.sign is None:
             return
-        signed = self._note.sign()
+        signed = await resolved(self._note.sign())
         for_proxy = {name: value for name, value in self._options["headers"].items() if _is_for_proxy(name)}
         self._options = {**self._options, "headers": {**signed.headers, **for_proxy}}
         self._target = path_and_query(signed.url) if self._target[0] == "/" else signed.url
@@ -187,12 +180,7 @@ class _Exchange(BlockingExchange):
             self._connection.close()
 
     def rewind(self) -> bool:
-        if self._note is None or self._note.rewind is None:
-            return super().rewind()
-        with suppress(Exception):
-            self._note.rewind()
-            return True
-        return False
+        return self._note.rewind() if self._note.rewind else super().rewind()
 
     def connection_error(self) -> tuple[type[Exception], dict[str, Any]]:
         return urllib3.exceptions.MaxRetryError, {"pool": self._pool, "url": self._target, "reason": None}

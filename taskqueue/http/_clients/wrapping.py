@@ -1,8 +1,9 @@
 """Stepping into a library's class, once, and loudly if it is not built as expected."""
 
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from functools import wraps
 from typing import Any
 
@@ -39,6 +40,16 @@ def wrap_in_context(
         return awaiting if is_async else blocking
 
     wrap_method(owner, name, wrapper_of)
+
+
+@contextmanager
+def set_meanwhile(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    before = variable.get()
+    variable.set(value)
+    try:
+        yield
+    finally:
+        variable.set(before)  # `reset` raises if the garbage collector is closing a coroutine.
 
 
 def is_streamed_by_caller() -> bool:
