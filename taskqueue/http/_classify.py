@@ -16,7 +16,7 @@ from ._route import Route, route_of
 # The user's own rule: whether a response or an error is a refusal, and the seconds to wait.
 OwnRule = Callable[[object], tuple[bool, float | None]]
 
-MOST_BESIDE_A_RESPONSE = 8  # As in `return url, response`.
+_MOST_BESIDE_A_RESPONSE = 8  # As in `return url, response`.
 _UNAUTHORIZED = Meaning(Kind.UNAUTHORIZED, may_pass=False)
 
 
@@ -66,7 +66,7 @@ def result_in(value: object, error: BaseException | None) -> object:
         result = result.value
     elif error is not None:
         return _refusal_behind(error) or error
-    if isinstance(result, (tuple, list, dict)) and len(result) <= MOST_BESIDE_A_RESPONSE:
+    if isinstance(result, (tuple, list, dict)) and len(result) <= _MOST_BESIDE_A_RESPONSE:
         parts = result.values() if isinstance(result, dict) else result
         responses = [
             part for part in parts if status_of(part) is not None and not isinstance(part, Exception)
@@ -74,10 +74,6 @@ def result_in(value: object, error: BaseException | None) -> object:
         if len(responses) == 1:  # With more, a retry would repeat those that went well.
             return responses[0]
     return result
-
-
-def result_of(outcome: CallOutcome) -> object:
-    return result_in(outcome.value, outcome.error if outcome.value is None else None)
 
 
 def _refusal_behind(error: BaseException) -> BaseException | None:
@@ -97,7 +93,8 @@ def read_outcome(
     outcome = CallOutcome(Kind.SUCCEEDED if error is None else Kind.FAILED, value, error)
     try:
         result = result_in(value, error)
-        fill_in(outcome, result, read_reply(result), route_of(result), idempotent, own_rule)
+        if error is not None or own_rule is not None or status_of(result) is not None:  # Or it is only data.
+            fill_in(outcome, result, read_reply(result), route_of(result), idempotent, own_rule)
     except Exception:
         logger.debug("Could not read a result as HTTP", exc_info=True)
     return outcome

@@ -8,28 +8,43 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from ._answers import EVENT_STREAM, error_in, first_after_preamble, media_type_of, server_sent_events
 from ._clients.exchange import Exchange
 from ._json import Document, as_dict, dicts_in, parsed
+from ._quotas import TELLTALE
 from ._reply import MOST_BODY, Reply
 from ._route import Route
 
-ERROR_TELLTALE = b'"error'  # A short body without this has no error in it.
-
+_ERROR_TELLTALE = b'"error'  # A short body without this has no error in it.
+_QUOTA_TELLTALE = TELLTALE.encode()
 _ERROR_STATUS = re.compile(r"[45]\d\d")
 _NOT_DATA = ("error", "errors", "warnings", "usage")
 _ANSWERS = ("content", "text", "tool_calls", "function_call")
 
 
-def is_all_we_read(start: bytes) -> bool:
-    return len(start) >= MOST_BODY
+def says_no_more(response: Any) -> bool:
+    """A quick look at a good response: it states no quota or wait, and holds no refusal in its body."""
+    if hasattr(response.headers, "_list"):  # httpx decodes slowly.
+        for _, name, _ in response.headers._list:
+            if _QUOTA_TELLTALE in name or name == b"retry-after":
+                return False
+    elif TELLTALE in "".join(response.headers).lower() or "retry-after" in response.headers:
+        return False
+    body = getattr(response, "_content", None) or b""
+    return len(body) > MOST_BODY or _ERROR_TELLTALE not in body
 
 
 def how_far_to_peek(
-    exchange: Exchange, headers: Mapping[str, str], is_for_model: bool, has_own_rule: bool
+    exchange: Exchange, status: int, headers: Mapping[str, str], *, is_for_model: bool, has_own_rule: bool
 ) -> Callable[[bytes], bool] | None:
-    """For a 200 that may hide an error: a function that says whether enough of its start has been read."""
+    """For a reply that may hold an error: a function that says whether enough of its start has been read.
+
+    Most good replies are not read ahead, as that would delay a caller who streams.
+    """
+    if status != 200:
+        return _is_all_we_read if status >= 400 else None
     media_type = media_type_of(headers)
     if media_type == EVENT_STREAM and is_for_model:
         # Compressed events cannot be told apart, and waiting for more would hold up the first.
@@ -52,7 +67,7 @@ def error_inside(reply: Reply, route: Route) -> Reply:
     if route.is_for_model and media_type_of(reply.headers) == EVENT_STREAM:
         error = error_in(as_dict(_first_event(reply.body)))
     else:
-        document = as_dict(parsed(reply.body)) if ERROR_TELLTALE.decode() in reply.body else {}
+        document = as_dict(parsed(reply.body)) if _ERROR_TELLTALE.decode() in reply.body else {}
         may_be_record = len(document) > 1 and not may_be_refused  # Such as that of a job that has failed.
         error = None if may_be_record or _has_data(document) else error_in(document)
     if not error:
@@ -64,14 +79,18 @@ def error_inside(reply: Reply, route: Route) -> Reply:
     return replace(reply, body=body, is_event=True) if may_be_refused else reply
 
 
+def _is_all_we_read(start: bytes) -> bool:
+    return len(start) >= MOST_BODY
+
+
 def _has_first_document(start: bytes) -> bool:
     """Some servers stream a document on each line, and the caller must not wait for the later ones."""
     line, line_break, _ = start.lstrip().partition(b"\n")
-    return is_all_we_read(start) or (bool(line_break) and parsed(line) is not None)
+    return _is_all_we_read(start) or (bool(line_break) and parsed(line) is not None)
 
 
 def _has_first_event(start: bytes) -> bool:
-    return is_all_we_read(start) or _first_event(start.decode(errors="replace")) is not None
+    return _is_all_we_read(start) or _first_event(start.decode(errors="replace")) is not None
 
 
 def _first_event(text: str) -> Document | None:

@@ -29,7 +29,6 @@ _NOT_KEPT = re.compile(
     rf"{_SECRET}|{_OF_THE_CONNECTION}|content-encoding|content-md5|x-amz-crc32|.*rate-?limit.*"
 )
 _IS_FREE = re.compile(r"(?:count.?tokens|input_tokens|moderations)$", re.IGNORECASE)
-_LONGEST_MARK = 32  # Of those that `MAY_BE_FINAL` looks for, which may lie across two pieces.
 
 
 class ModelCall:
@@ -97,7 +96,7 @@ class Listener:
 
     _answer: ModelReply | None = None
     _is_success = False
-    _may_be_final = False
+    _searched = 0  # The bytes that have been searched for the final event.
     _is_done = False
 
     def __init__(self, call: ModelCall, headers: Mapping[str, str]) -> None:
@@ -116,15 +115,13 @@ class Listener:
 
     def hear(self, piece: bytes) -> None:
         """A client may stop reading at the last byte or the final event, and leave its response open."""
-        start = max(0, len(self._body) - _LONGEST_MARK)
         self._body += piece
         if str(len(self._body)) == self._length:
             self.hear_end(has_ended=True, has_broken=False)
-        elif self._has_plain_events:
-            self._may_be_final |= MAY_BE_FINAL.search(self._body, start) is not None
-            if self._may_be_final and piece.endswith(b"\n"):
-                self._may_be_final = False
+        elif self._has_plain_events and piece.endswith(b"\n"):
+            if MAY_BE_FINAL.search(self._body, self._searched):
                 self._end_if_good(has_ended=False)
+            self._searched = len(self._body)
 
     def _hear_task_end(self) -> None:
         """After a `break` out of an SDK's stream, only the garbage collector would close the response."""

@@ -20,7 +20,7 @@ from .._support.compat import contexts_awaiting, running_loop
 from .._time.clock import NEVER
 from .._values.errors import GaveUp
 from .._values.outcome import Kind
-from . import _hidden_errors, _identity, _repeats, _sdk
+from . import _identity, _repeats, _sdk
 from ._body import Body, Source
 from ._classify import fill_in
 from ._clients.exchange import Exchange
@@ -28,10 +28,11 @@ from ._connection import meaning_of
 from ._download import Download, resumable
 from ._foreign import host_of
 from ._given_up import as_client_error, note_given_up, was_given_up
+from ._hidden_errors import how_far_to_peek, says_no_more
 from ._model_call import Listener, ModelCall
 from ._reply import lower_headers, read_reply, status_of
 from ._route import IDEMPOTENT_METHODS, Route, note_route
-from ._rules import HttpRules, says_no_more
+from ._rules import HttpRules
 
 # While a request is out: its host and its library. One library may send through another, which must let it
 # pass, and then empties this list.
@@ -44,10 +45,9 @@ _SUCCEEDED = Kind.SUCCEEDED
 
 
 class RetryLoop:
-    _is_fresh = False
     _needs_renewal = False
     _body: Body | None = None  # Of the latest response, if that had one to read.
-    _listener: Listener | None = None  # To that, if it is a model's answer.
+    _listener: Listener | None = None  # It hears that body, if that is a model's answer.
     _model_call: ModelCall | None = None
     _paid_sends = NEVER  # How many more times it may go unanswered.
     _tries_for_rest = 0  # Those that have asked for the rest of its body.
@@ -113,8 +113,8 @@ class RetryLoop:
                 if response is not None:
                     await exchange.discard(response)
                     response = self._body = self._listener = None
-                if (self._needs_renewal or sender.has_waited) and not await self._renew():
-                    continue
+                if self._needs_renewal or sender.has_waited:
+                    await self._renew()
 
                 try:
                     response = await self._send_once()
@@ -149,19 +149,21 @@ class RetryLoop:
                 context.run(_note_open, sender)
         return response
 
-    async def _renew(self) -> bool:
-        """Make the credentials afresh. Returns false if that has cost the request its slot."""
-        is_watched = self._exchange.maker is not None
-        if self._is_fresh:  # They were just made, and a slow signer would otherwise never get to send.
-            self._is_fresh = False
-            return True
+    async def _renew(self) -> None:
+        """Make the credentials afresh."""
+        sender = self._sender
+        exchange = self._exchange
+        is_watched = exchange.maker is not None
         if is_watched:
-            self._sender.watch_signing()
-        await self._exchange.renew()
+            sender.watch_signing()
+        await exchange.renew()
         if self._call is not None:
-            await _sdk.renew_aws_signature(self._call, self._exchange.request)
-        self._is_fresh = is_watched and self._sender.has_lost_slot()
-        return not self._is_fresh
+            await _sdk.renew_aws_signature(self._call, exchange.request)
+        # They are not made again after this wait, or a slow signer would never get to send.
+        if is_watched and sender.has_lost_slot():
+            has_slot = sender.wait() if exchange.is_blocking else await sender.wait_async()
+            if not has_slot:
+                raise sender.why_ended()
 
     async def _send_once(self) -> Any:
         before = CARRIED.get()
@@ -188,9 +190,15 @@ class RetryLoop:
             self._listener.hear_whole(exchange.content_of(response))
         if body is not None and status < 300 and not exchange.is_streamed:
             await exchange.load(response, body)
-        is_ordinary = status < 400 and self._rules.own_rule is None and says_no_more(response)
-        is_plain_get = is_ordinary and exchange.request.method == "GET"
-        is_enough = None if is_plain_get else self._how_far_to_peek(response)
+        has_own_rule = self._rules.own_rule is not None
+        is_ordinary = status < 400 and not has_own_rule and says_no_more(response)
+        if is_ordinary and exchange.request.method == "GET":
+            is_enough = None
+        else:
+            is_for_model = self._model_call is not None
+            is_enough = how_far_to_peek(
+                exchange, status, response.headers, is_for_model=is_for_model, has_own_rule=has_own_rule
+            )
         if body is not None:
             if is_enough is not None:
                 response = exchange.holding(response, await body.peek(is_enough))
@@ -204,14 +212,6 @@ class RetryLoop:
         if self._status < 300 and self._exchange.request.method == "GET" and self._is_safe:
             source = resumable(source, self._status, headers, self._exchange, self._ask_again)
         return Body(source, self._listener)
-
-    def _how_far_to_peek(self, response: Any) -> Callable[[bytes], bool] | None:
-        """Most good replies are not read ahead, as that would delay a caller who streams."""
-        if self._status != 200:
-            return _hidden_errors.is_all_we_read if self._status >= 400 else None
-        is_for_model = self._model_call is not None
-        has_own_rule = self._rules.own_rule is not None
-        return _hidden_errors.how_far_to_peek(self._exchange, response.headers, is_for_model, has_own_rule)
 
     def _read_error(self, error: Exception) -> CallOutcome:
         outcome = self._read(None, error)

@@ -20,20 +20,15 @@ from .._support.log import log_failure, logger
 from .._values.errors import TaskFailed, TaskTimeout
 from .._values.outcome import Kind
 from . import _seen
-from ._classify import MOST_BESIDE_A_RESPONSE, read_outcome, result_in, result_of
+from ._classify import read_outcome, result_in
 from ._close import close_response
 from ._connection import causes, is_bare
-from ._foreign import host_of, lineage
+from ._foreign import lineage
 from ._given_up import note_given_up, was_given_up
-from ._hidden_errors import ERROR_TELLTALE
 from ._inputs import inputs_of, put_back
-from ._quotas import TELLTALE
-from ._reply import MOST_BODY, response_in
+from ._reply import response_in
 from ._usage import Meter
 
-_RAW_TELLTALE = TELLTALE.encode()
-_SUCCEEDED = Kind.SUCCEEDED
-_DATA_TYPES = frozenset({str, bytes, int, float, bool, type(None), dict, list, tuple})
 # Some errors of these clients do not say which request they are about, so that may be the latest one.
 _NAME_NO_HOST = ("urllib.", "urllib3.", "requests.", "aiohttp.", "http.", "httplib2.")
 _TASKS_TO_WARN = 10  # If so many end and nothing that is attached has had a request, it is probably misspelt.
@@ -86,7 +81,7 @@ class HttpRules(Rules):
         rerun = self._rerun if terms.rerun is None else terms.rerun
         idempotent = self.idempotent if terms.idempotent is None else terms.idempotent
         outcome = self.read_result(value, error, rerun or idempotent)
-        if outcome.kind is _SUCCEEDED:
+        if outcome.kind is Kind.SUCCEEDED:
             return outcome
 
         notes = attempt.job.record
@@ -113,12 +108,6 @@ class HttpRules(Rules):
 
     def read_result(self, value: Any, error: BaseException | None, idempotent: bool | None) -> CallOutcome:
         """What a task's result or error says about a server. It never raises."""
-        if error is None and self.own_rule is None:
-            try:
-                if outcome := _ordinary_success(value):
-                    return outcome
-            except Exception:  # An unusual response, which the long way reads.
-                pass
         return read_outcome(value, error, idempotent, self.own_rule)
 
     def read_item(self, error: BaseException) -> CallOutcome:
@@ -153,7 +142,8 @@ class HttpRules(Rules):
 
     def discard(self, outcome: Any) -> None:
         """A retry is certain, so the response's connection can go back to its client."""
-        close_response(result_of(outcome))
+        error = outcome.error if outcome.value is None else None
+        close_response(result_in(outcome.value, error))
 
 
 def _take_for_tasks_own(outcome: CallOutcome) -> None:
@@ -162,36 +152,6 @@ def _take_for_tasks_own(outcome: CallOutcome) -> None:
     outcome.is_repeatable = False
     outcome.wait = None
     outcome.quotas = ()
-
-
-def _ordinary_success(value: Any) -> CallOutcome | None:
-    """The short way for most results: no response, or a good one of httpx or requests with no quota."""
-    outcome = CallOutcome(_SUCCEEDED, value)
-    if isinstance(value, (tuple, list, dict)):
-        parts = value.values() if isinstance(value, dict) else value
-        is_data = len(value) > MOST_BESIDE_A_RESPONSE or _DATA_TYPES.issuperset(map(type, parts))
-        return outcome if is_data else None
-    status = getattr(value, "status_code", None)
-    if status is None:
-        return None if hasattr(value, "status") else outcome
-    if status >= 400 or not says_no_more(value):
-        return None
-    outcome.host = host_of(value.request.url)
-    outcome.status = status
-    outcome.is_answered = True
-    return outcome
-
-
-def says_no_more(response: Any) -> bool:
-    """A quick look at a good response: it states no quota or wait, and holds no refusal in its body."""
-    if hasattr(response.headers, "_list"):  # httpx decodes slowly.
-        for _, name, _ in response.headers._list:
-            if _RAW_TELLTALE in name or name == b"retry-after":
-                return False
-    elif TELLTALE in "".join(response.headers).lower() or "retry-after" in response.headers:
-        return False
-    body = getattr(response, "_content", None) or b""
-    return len(body) > MOST_BODY or ERROR_TELLTALE not in body
 
 
 class _OwnRule:

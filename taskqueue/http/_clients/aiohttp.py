@@ -10,7 +10,7 @@ import asyncio
 import copy
 from collections.abc import Awaitable, Callable
 from functools import partial
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import aiohttp
@@ -42,25 +42,20 @@ def wrap(module: ModuleType) -> None:
     wrap_method(session, "_request", _for_direct_callers)
 
 
-def _through_a_queue(method: Any) -> Any:
-    def wrapper(session: Any, *args: Any, **kwargs: Any) -> Any:
-        if may_be_wanted(session) and not _is_mocked(session):
-            session = _Session(session, session._request)
-        return method(session, *args, **kwargs)
-
-    return wrapper
+def _through_a_queue(method: Any, /, session: Any, *args: Any, **kwargs: Any) -> Any:
+    if may_be_wanted(session) and not _is_mocked(session):
+        session = SimpleNamespace(_request=partial(_request, session, session._request))
+    return method(session, *args, **kwargs)
 
 
-def _for_direct_callers(request: Any) -> Any:
+async def _for_direct_callers(
+    request: Any, /, session: Any, method: str, str_or_url: Any, **options: Any
+) -> Any:
     """`aiohttp.request` is one. This cannot serve for all, as mocks replace `_request`."""
-
-    async def wrapper(session: Any, method: str, str_or_url: Any, **options: Any) -> Any:
-        is_seen = type(options.get("middlewares")) is _Chain
-        if is_seen or not may_be_wanted(session) or _is_mocked(session):
-            return await request(session, method, str_or_url, **options)
-        return await _Session(session, partial(request, session))._request(method, str_or_url, **options)
-
-    return wrapper
+    is_seen = type(options.get("middlewares")) is _Chain
+    if is_seen or not may_be_wanted(session) or _is_mocked(session):
+        return await request(session, method, str_or_url, **options)
+    return await _request(session, partial(request, session), method, str_or_url, **options)
 
 
 def _is_mocked(session: Any) -> bool:
@@ -72,28 +67,23 @@ class _Chain(tuple[Any, ...]):
     """Middlewares that have the queue among them."""
 
 
-class _Session:
-    """Stands for a session during one call."""
-
-    def __init__(self, session: Any, send: Any) -> None:
-        self._session = session
-        self._send = send
-
-    async def _request(self, method: str, url: Any, *, middlewares: Any = None, **options: Any) -> Any:
-        session = self._session
-        theirs = (session._middlewares if middlewares is None else middlewares) or ()
-        host = host_of(url) or host_of(session._base_url)
-        is_wanted = carrier_for(host, session) is not None
-        ours = _Middleware(session, _take_total(options, session) if is_wanted else None, theirs)
-        ours.lets_next_hop_pass = not is_wanted and host is not None
-        chain = _Chain((ours, *theirs, ours.innermost) if theirs else (ours,))
-        try:
-            return await self._send(method, url, middlewares=chain, **options)
-        except aiohttp.ClientOSError as error:
-            # Before Python 3.11, aiohttp takes our timeout for a socket's.
-            if isinstance(error.__cause__, TaskTimeout):
-                raise error.__cause__ from None
-            raise
+async def _request(
+    session: Any, send: Any, method: str, url: Any, *, middlewares: Any = None, **options: Any
+) -> Any:
+    """Takes the place of a session's `_request`, which is `send`, during one call."""
+    theirs = (session._middlewares if middlewares is None else middlewares) or ()
+    host = host_of(url) or host_of(session._base_url)
+    is_wanted = carrier_for(host, session) is not None
+    ours = _Middleware(session, _take_total(options, session) if is_wanted else None, theirs)
+    ours.lets_next_hop_pass = not is_wanted and host is not None
+    chain = _Chain((ours, *theirs, ours.innermost) if theirs else (ours,))
+    try:
+        return await send(method, url, middlewares=chain, **options)
+    except aiohttp.ClientOSError as error:
+        # Before Python 3.11, aiohttp takes our timeout for a socket's.
+        if isinstance(error.__cause__, TaskTimeout):
+            raise error.__cause__ from None
+        raise
 
 
 def _take_total(options: dict[str, Any], session: Any) -> float | None:

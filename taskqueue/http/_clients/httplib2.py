@@ -18,21 +18,20 @@ def wrap(module: ModuleType) -> None:
     wrap_method(module.Http, "_conn_request", _through_a_queue)
 
 
-def _through_a_queue(conn_request: Any) -> Any:
-    def wrapper(http: Any, connection: Any, path: str, method: str, body: Any, headers: Any) -> Any:
-        scheme = "https" if isinstance(connection, HTTPSConnection) else "http"
-        host = host_at(scheme, connection.host, connection.port) if may_be_wanted() else None
-        carrier = carrier_for(host, sent_by=_Exchange.library)
-        if carrier is None:
-            return conn_request(http, connection, path, method, body, headers)
+def _through_a_queue(
+    conn_request: Any, http: Any, connection: Any, path: str, method: str, body: Any, headers: Any
+) -> Any:
+    scheme = "https" if isinstance(connection, HTTPSConnection) else "http"
+    host = host_at(scheme, connection.host, connection.port) if may_be_wanted() else None
+    carrier = carrier_for(host, sent_by=_Exchange.library)
+    if carrier is None:
+        return conn_request(http, connection, path, method, body, headers)
 
-        def send() -> Any:
-            return conn_request(http, _OneAttempt(connection), path, method, body, headers)
+    def send() -> Any:
+        return conn_request(http, _OneAttempt(connection), path, method, body, headers)
 
-        request = Request(method, f"{scheme}://{host}{path}", headers)
-        return carrier.send(_Exchange(send, connection, request, path, body)).result
-
-    return wrapper
+    request = Request(method, f"{scheme}://{host}{path}", headers)
+    return carrier.send(_Exchange(send, connection, request, path, body)).result
 
 
 class _OneAttempt:

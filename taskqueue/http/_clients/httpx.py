@@ -5,6 +5,7 @@ redirect included, through the queue: below the client's hooks, and above its tr
 """
 
 import copy
+import sys
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -32,19 +33,18 @@ _RAW_SDK_HEADER = LANGUAGE_HEADER.encode()
 
 
 def wrap(httpx: ModuleType) -> None:
-    for client, kind in ((httpx.Client, _SyncExchange), (httpx.AsyncClient, _AsyncExchange)):
+    for client in (httpx.Client, httpx.AsyncClient):
         require_fields(client, "_send_single_request", "_send_handling_redirects", "_transport_for_url")
-        wrap_method(client, "_send_handling_auth", partial(_through_a_queue, httpx, kind))
+        wrap_method(client, "_send_handling_auth", partial(_through_a_queue, httpx))
 
 
-def _through_a_queue(httpx: ModuleType, kind: "type[_Exchange]", send: Any) -> Any:
-    def wrapper(client: Any, request: Any, auth: Any, follow_redirects: bool, history: Any) -> Any:
-        may_change_host = follow_redirects or type(auth) is not httpx.Auth
-        if hasattr(client, CLIENTS_FIELD) or (may_be_wanted() and (may_change_host or _carrier(request))):
-            client = _Client(httpx, kind, client, request, auth, is_streamed_by_caller())
-        return send(client, request, auth, follow_redirects, history)
-
-    return wrapper
+def _through_a_queue(
+    httpx: ModuleType, send: Any, client: Any, request: Any, auth: Any, follow_redirects: bool, history: Any
+) -> Any:
+    may_change_host = follow_redirects or type(auth) is not httpx.Auth
+    if hasattr(client, CLIENTS_FIELD) or (may_be_wanted() and (may_change_host or _carrier(request))):
+        client = _Client(httpx, client, request, auth, is_streamed_by_caller())
+    return send(client, request, auth, follow_redirects, history)
 
 
 def _carrier(request: Any) -> Any:
@@ -54,17 +54,9 @@ def _carrier(request: Any) -> Any:
 class _Client:
     """Stands for a client during one call. Its `host` is that of the request that it is sending."""
 
-    def __init__(
-        self,
-        httpx: ModuleType,
-        kind: "type[_Exchange]",
-        client: Any,
-        request: Any,
-        auth: Any,
-        is_streamed: bool,
-    ) -> None:
+    def __init__(self, httpx: ModuleType, client: Any, request: Any, auth: Any, is_streamed: bool) -> None:
         self.httpx = httpx
-        self._kind = kind
+        self._exchange_class = _SyncExchange if isinstance(client, httpx.Client) else _AsyncExchange
         self.client = client
         self.is_streamed = is_streamed
         self.first_request = request
@@ -96,15 +88,16 @@ class _Client:
         carrier = carrier_for(host, client, self.httpx.__name__)
         if carrier is None:
             return client._send_single_request(request)
-        if not self._kind.is_blocking and running_loop() is None:
+        if not self._exchange_class.is_blocking and running_loop() is None:
             _warn_of_other_event_loop()
             return client._send_single_request(request)
-        transport = client._transport_for_url(request.url)
+        transport: Any = client._transport_for_url(request.url) if "hishel" in sys.modules else None
         if not hasattr(transport, "next_transport"):
-            return carrier.send(self._kind(self, client._send_single_request, request))
+            return carrier.send(self._exchange_class(self, client._send_single_request, request))
         # It is hishel's cache. The queue goes below that, so that a hit spends no rate.
         cache = copy.copy(transport)
-        cache.next_transport = _BelowCache(carrier, partial(self._kind, self), transport.next_transport)
+        exchange_of = partial(self._exchange_class, self)
+        cache.next_transport = _BelowCache(carrier, exchange_of, transport.next_transport)
         self._transport_for_url = lambda url: cache
         return type(client)._send_single_request(self, request)
 

@@ -40,26 +40,18 @@ def wrap(module: ModuleType) -> None:
     wrap_method(module.ConnectionError, "__init__", _keeping_gave_up)
 
 
-def _with_true_elapsed(dispatch_hook: Any) -> Any:
+def _with_true_elapsed(dispatch_hook: Any, /, key: str, hooks: Any, hook_data: Any, **options: Any) -> Any:
     """A session has just timed its adapter, and so the waits in the queue and a body that was read ahead."""
-
-    def wrapper(key: str, hooks: Any, hook_data: Any, **options: Any) -> Any:
-        if (elapsed := elapsed_of(getattr(hook_data, "raw", None))) is not None:
-            hook_data.elapsed = elapsed
-        return dispatch_hook(key, hooks, hook_data, **options)
-
-    return wrapper
+    if (elapsed := elapsed_of(getattr(hook_data, "raw", None))) is not None:
+        hook_data.elapsed = elapsed
+    return dispatch_hook(key, hooks, hook_data, **options)
 
 
-def _keeping_gave_up(initialize: Any) -> Any:
+def _keeping_gave_up(initialize: Any, /, error: Any, *args: Any, **options: Any) -> None:
     """An adapter wraps the errors of urllib3 in one of its own, which must still be a `GaveUp`."""
-
-    def wrapper(error: Any, *args: Any, **options: Any) -> None:
-        initialize(error, *args, **options)
-        if args and isinstance(args[0], GaveUp):
-            make_client_error(error, args[0])
-
-    return wrapper
+    initialize(error, *args, **options)
+    if args and isinstance(args[0], GaveUp):
+        make_client_error(error, args[0])
 
 
 def _has_hooks(request: Any) -> bool:
@@ -70,33 +62,27 @@ def _has_hooks(request: Any) -> bool:
 # Signing
 
 
-def _keeping_auth(prepare_auth: Any) -> Any:
-    def wrapper(request: Any, auth: Any, *args: Any, **kwargs: Any) -> None:
-        if not callable(auth) or isinstance(auth, requests.auth.HTTPBasicAuth):
-            prepare_auth(request, auth, *args, **kwargs)
-            return
-        before = Signed(request.url, request.headers.copy())
-        body = request.body
+def _keeping_auth(prepare_auth: Any, /, request: Any, auth: Any, *args: Any, **kwargs: Any) -> None:
+    if not callable(auth) or isinstance(auth, requests.auth.HTTPBasicAuth):
         prepare_auth(request, auth, *args, **kwargs)
-        if request.body is body:  # The body stays the same, so a signature inside it cannot be renewed.
-            _signings[request] = _Signing(auth, before, Signed(request.url, request.headers.copy()))
+        return
+    before = Signed(request.url, request.headers.copy())
+    body = request.body
+    prepare_auth(request, auth, *args, **kwargs)
+    if request.body is body:  # The body stays the same, so a signature inside it cannot be renewed.
+        _signings[request] = _Signing(auth, before, Signed(request.url, request.headers.copy()))
 
-    return wrapper
 
-
-def _with_note(request_url: Any) -> Any:
-    def wrapper(adapter: Any, request: Any, proxies: Any) -> Any:
-        session = SESSION.get()
-        if may_be_wanted(session) and carrier_for(host_of(request.url), session) is not None:
-            reference = weakref.ref(request)
-            signing = _signings.get(request)
-            sign = signing and (lambda: _sign(reference()))
-            is_for = partial(_is_for, reference)
-            is_streamed = is_streamed_by_caller() or _has_hooks(request)
-            NOTE.set(Note(is_for, reference, signing and signing.auth, sign, None, is_streamed))
-        return request_url(adapter, request, proxies)
-
-    return wrapper
+def _with_note(request_url: Any, adapter: Any, request: Any, proxies: Any) -> Any:
+    session = SESSION.get()
+    if may_be_wanted(session) and carrier_for(host_of(request.url), session) is not None:
+        reference = weakref.ref(request)
+        signing = _signings.get(request)
+        sign = signing and (lambda: _sign(reference()))
+        is_for = partial(_is_for, reference)
+        is_streamed = is_streamed_by_caller() or _has_hooks(request)
+        NOTE.set(Note(is_for, reference, signing and signing.auth, sign, None, is_streamed))
+    return request_url(adapter, request, proxies)
 
 
 def _is_for(reference: Callable[[], Any], headers: Any) -> bool:

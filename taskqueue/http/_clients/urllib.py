@@ -19,16 +19,13 @@ def wrap(module: ModuleType) -> None:
     wrap_method(module.AbstractHTTPHandler, "do_open", _through_a_queue)
 
 
-def _through_a_queue(do_open: Any) -> Any:
-    def wrapper(handler: Any, http_class: Any, req: Any, **options: Any) -> Any:
-        host = host_of(req.full_url) if may_be_wanted() else None
-        carrier = carrier_for(host, sent_by=_Exchange.library)
-        if carrier is None:
-            return do_open(handler, http_class, req, **options)
-        send = partial(do_open, handler, http_class, **options)
-        return carrier.send(_Exchange(send, req)).result
-
-    return wrapper
+def _through_a_queue(do_open: Any, /, handler: Any, http_class: Any, req: Any, **options: Any) -> Any:
+    host = host_of(req.full_url) if may_be_wanted() else None
+    carrier = carrier_for(host, sent_by=_Exchange.library)
+    if carrier is None:
+        return do_open(handler, http_class, req, **options)
+    send = partial(do_open, handler, http_class, **options)
+    return carrier.send(_Exchange(send, req)).result
 
 
 class _Exchange(BlockingExchange):

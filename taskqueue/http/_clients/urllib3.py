@@ -41,52 +41,43 @@ def wrap(module: ModuleType) -> None:
     wrap_method(module.HTTPSConnectionPool, "_prepare_proxy", _connecting_later)
 
 
-def _letting_our_timeout_out(increment: Any) -> Any:
+def _letting_our_timeout_out(increment: Any, /, *args: Any, **options: Any) -> Any:
     """urllib3 takes any `TimeoutError` for a broken connection, and would try again beyond the deadline."""
-
-    def wrapper(*args: Any, **options: Any) -> Any:
-        for cause in getattr(options.get("error"), "args", ()):
-            if isinstance(cause, TaskTimeout):
-                raise cause
-        return increment(*args, **options)
-
-    return wrapper
+    for cause in getattr(options.get("error"), "args", ()):
+        if isinstance(cause, TaskTimeout):
+            raise cause
+    return increment(*args, **options)
 
 
-def _connecting_later(prepare_proxy: Any) -> Any:
+def _connecting_later(prepare_proxy: Any, pool: Any, connection: Any) -> None:
     """A pool opens a proxy's tunnel before the queue sees the request. Each attempt does that instead."""
-
-    def wrapper(pool: Any, connection: Any) -> None:
-        session = SESSION.get()
-        if may_be_wanted(session) and carrier_for(host_at(pool.scheme, pool.host, pool.port), session):
-            connection = SimpleNamespace(set_tunnel=connection.set_tunnel, connect=lambda: None)
-        prepare_proxy(pool, connection)
-
-    return wrapper
+    session = SESSION.get()
+    if may_be_wanted(session) and carrier_for(host_at(pool.scheme, pool.host, pool.port), session):
+        connection = SimpleNamespace(set_tunnel=connection.set_tunnel, connect=lambda: None)
+    prepare_proxy(pool, connection)
 
 
-def _through_a_queue(make_request: Any) -> Any:
-    def wrapper(pool: Any, connection: Any, method: str, url: str, **options: Any) -> Any:
-        session = SESSION.get()
-        is_for_proxy = not url.startswith("/")
-        host = host_of(url) if is_for_proxy else host_at(pool.scheme, pool.host, pool.port)
-        carrier = carrier_for(host, session, _Exchange.library) if may_be_wanted(session) else None
-        if carrier is None:
-            return make_request(pool, connection, method, url, **options)
-        headers = options.get("headers") or {}
-        request = Request(method, url if is_for_proxy else f"{pool.scheme}://{host}{url}", headers)
-        keeps_connection = options.pop("response_conn", None) is not None
-        send = partial(make_request, pool, method=method)
-        exchange = _Exchange(send, pool, connection, request, url, options)
-        with set_meanwhile(SESSION, None):  # Its body or its signer may make requests of their own.
-            response = carrier.send(exchange).result
-        if keeps_connection and getattr(response, "_pool", None) is pool and not response.isclosed():
-            response._connection = connection
-        elif keeps_connection:
-            pool._put_conn(connection)
-        return response
-
-    return wrapper
+def _through_a_queue(
+    make_request: Any, /, pool: Any, connection: Any, method: str, url: str, **options: Any
+) -> Any:
+    session = SESSION.get()
+    is_for_proxy = not url.startswith("/")
+    host = host_of(url) if is_for_proxy else host_at(pool.scheme, pool.host, pool.port)
+    carrier = carrier_for(host, session, _Exchange.library) if may_be_wanted(session) else None
+    if carrier is None:
+        return make_request(pool, connection, method, url, **options)
+    headers = options.get("headers") or {}
+    request = Request(method, url if is_for_proxy else f"{pool.scheme}://{host}{url}", headers)
+    keeps_connection = options.pop("response_conn", None) is not None
+    send = partial(make_request, pool, method=method)
+    exchange = _Exchange(send, pool, connection, request, url, options)
+    with set_meanwhile(SESSION, None):  # Its body or its signer may make requests of their own.
+        response = carrier.send(exchange).result
+    if keeps_connection and getattr(response, "_pool", None) is pool and not response.isclosed():
+        response._connection = connection
+    elif keeps_connection:
+        pool._put_conn(connection)
+    return response
 
 
 class _Exchange(BlockingExchange):

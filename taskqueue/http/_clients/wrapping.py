@@ -1,5 +1,6 @@
 """Stepping into a library's class, once, and loudly if it is not built as expected."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -14,13 +15,25 @@ _originals: dict[tuple[Any, str], Any] = {}
 _wrapped: set[tuple[Any, str]] = set()
 
 
-def wrap_method(owner: Any, name: str, wrapper_of: Callable[[Any], Any]) -> None:
-    """Choose a method that mocks and tracers leave alone. When they stop, they put back what they found."""
-    if (owner, name) not in _wrapped:
-        require_fields(owner, name)
-        original = _originals.setdefault((owner, name), getattr(owner, name))
-        setattr(owner, name, wraps(original)(wrapper_of(original)))
-        _wrapped.add((owner, name))
+def wrap_method(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """Give each call of a method to `replacement`, with the original method before the call's arguments.
+
+    Choose a method that mocks and tracers leave alone. When they stop, they put back what they found.
+    """
+    if (owner, name) in _wrapped:
+        return
+    require_fields(owner, name)
+    original = _originals.setdefault((owner, name), getattr(owner, name))
+
+    def blocking(*args: Any, **options: Any) -> Any:
+        return replacement(original, *args, **options)
+
+    async def awaiting(*args: Any, **options: Any) -> Any:
+        return await replacement(original, *args, **options)
+
+    wrapper = awaiting if inspect.iscoroutinefunction(replacement) else blocking
+    setattr(owner, name, wraps(original)(wrapper))
+    _wrapped.add((owner, name))
 
 
 def wrap_in_context(
@@ -28,18 +41,15 @@ def wrap_in_context(
 ) -> None:
     """Run each call of a method inside the context that `context_of` gives for the same arguments."""
 
-    def wrapper_of(method: Any) -> Any:
-        def blocking(*args: Any, **options: Any) -> Any:
-            with context_of(*args, **options):
-                return method(*args, **options)
+    def blocking(method: Any, /, *args: Any, **options: Any) -> Any:
+        with context_of(*args, **options):
+            return method(*args, **options)
 
-        async def awaiting(*args: Any, **options: Any) -> Any:
-            with context_of(*args, **options):
-                return await method(*args, **options)
+    async def awaiting(method: Any, /, *args: Any, **options: Any) -> Any:
+        with context_of(*args, **options):
+            return await method(*args, **options)
 
-        return awaiting if is_async else blocking
-
-    wrap_method(owner, name, wrapper_of)
+    wrap_method(owner, name, awaiting if is_async else blocking)
 
 
 @contextmanager
@@ -53,11 +63,11 @@ def set_meanwhile(variable: ContextVar[Any], value: object) -> Iterator[None]:
 
 
 def is_streamed_by_caller() -> bool:
-    """For a wrapper that a library's `send` calls: the `stream` that was given to that. If in doubt, True.
+    """For the replacement of a method that a library's `send` calls: the `stream` of that, or else True.
 
     `send` itself cannot be wrapped to learn this, as it is what mocks and tracers replace.
     """
-    return bool(variables_of_caller(2).get("stream", True))
+    return bool(variables_of_caller(3).get("stream", True))
 
 
 def require_fields(owner: Any, *names: str) -> None:
