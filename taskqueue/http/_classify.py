@@ -9,7 +9,6 @@ from .._values.failure import Failure
 from .._values.outcome import Kind
 from ._connection import FINAL, Meaning, meaning_of
 from ._hidden_errors import error_inside
-from ._quotas import stated_quotas
 from ._refusals import REFUSED, is_global, judge, refusal_wait
 from ._reply import Reply, read_reply, status_of
 from ._route import Route, route_of
@@ -17,7 +16,7 @@ from ._route import Route, route_of
 # The user's own rule: whether a response or an error is a refusal, and the seconds to wait.
 OwnRule = Callable[[object], tuple[bool, float | None]]
 
-MOST_BESIDE_A_RESPONSE = 8  # As in `return url, response`.
+_MOST_BESIDE_A_RESPONSE = 8  # As in `return url, response`.
 _UNAUTHORIZED = Meaning(Kind.UNAUTHORIZED, may_pass=False)
 
 
@@ -67,7 +66,7 @@ def result_in(value: object, error: BaseException | None) -> object:
         result = result.value
     elif error is not None:
         return _refusal_behind(error) or error
-    if isinstance(result, (tuple, list, dict)) and len(result) <= MOST_BESIDE_A_RESPONSE:
+    if isinstance(result, (tuple, list, dict)) and len(result) <= _MOST_BESIDE_A_RESPONSE:
         parts = result.values() if isinstance(result, dict) else result
         responses = [
             part for part in parts if status_of(part) is not None and not isinstance(part, Exception)
@@ -77,21 +76,13 @@ def result_in(value: object, error: BaseException | None) -> object:
     return result
 
 
-def result_of(outcome: CallOutcome) -> object:
-    return result_in(outcome.value, outcome.error if outcome.value is None else None)
-
-
 def _refusal_behind(error: BaseException) -> BaseException | None:
     """An error of the user's own, or of an SDK, does not hide a refusal that it was raised `from`."""
     cause = error.__cause__
-    if (
-        cause is None
-        or isinstance(error, TaskFailed)
-        or read_reply(error)
-        or not (reply := read_reply(cause))
-    ):
+    reply = read_reply(cause)
+    if reply is None or isinstance(error, TaskFailed) or read_reply(error):
         return None
-    meaning, _ = judge(reply, stated_quotas(reply.headers), None)
+    meaning, _ = judge(reply, None)
     return cause if meaning and meaning.kind in (Kind.REFUSED, Kind.EXHAUSTED) else None
 
 
@@ -102,7 +93,8 @@ def read_outcome(
     outcome = CallOutcome(Kind.SUCCEEDED if error is None else Kind.FAILED, value, error)
     try:
         result = result_in(value, error)
-        fill_in(outcome, result, read_reply(result), route_of(result), idempotent, own_rule)
+        if error is not None or own_rule is not None or status_of(result) is not None:  # Or it is only data.
+            fill_in(outcome, result, read_reply(result), route_of(result), idempotent, own_rule)
     except Exception:
         logger.debug("Could not read a result as HTTP", exc_info=True)
     return outcome
@@ -124,8 +116,8 @@ def fill_in(
         reply = error_inside(reply, route)
         outcome.status = reply.status
         outcome.is_answered = True
-        outcome.quotas = stated_quotas(reply.headers)
-        meaning, outcome.wait = judge(reply, outcome.quotas, route.host)
+        outcome.quotas = reply.quotas
+        meaning, outcome.wait = judge(reply, route.host)
         outcome.is_global = meaning is not None and is_global(reply)
     if meaning is None and outcome.error is not None:
         if reply is None or reply.status < 300:  # An error may name the 200 whose body broke off.
@@ -136,7 +128,7 @@ def fill_in(
     if own_rule is not None:
         is_refusal, wait = own_rule(result)
         if is_refusal:
-            named = refusal_wait(reply, outcome.quotas) if reply else None
+            named = refusal_wait(reply) if reply else None
             meaning = REFUSED
             outcome.wait = named if wait is None else max(wait, outcome.wait or 0.0)
     if meaning is not None:

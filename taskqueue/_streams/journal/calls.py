@@ -75,6 +75,7 @@ class ItemCalls:
         # Both are by request, and by which of several equal requests it is.
         self._good = {(it.request, it.number): it for it in stored if it.serial not in failures.rejected}
         self._used: dict[tuple[bytes, int], Call] = {}  # By this run of the task.
+        self.before_end: set[Callable[[], None]] = set()
 
     def find(self, request: bytes) -> KeptReply | None:
         # A call may outlive its item's task, and then nothing would take it out of `callers`.
@@ -102,8 +103,8 @@ class ItemCalls:
         self.last_write = self._log.write(call)
 
     def note_success(self) -> None:
-        self._log.note_success(self._is_unmatched and bool(self._used))
-        self._used = {}
+        used = self._end_run()
+        self._log.note_success(self._is_unmatched and bool(used))
         if self._failures.times:
             self.last_write = self._log.write(Failures(*self._key))
         self._has_succeeded = True
@@ -111,8 +112,7 @@ class ItemCalls:
 
     def note_failure(self, has_rejected: bool) -> None:
         """One run of the task is over. A retry may follow, and then finds what was not rejected."""
-        used = self._used
-        self._used = {}
+        used = self._end_run()
         if has_rejected and used:
             last = [key for key in used if key[0] == self._last_request][-1:]
             rejected = list(used) if self._failures.times else last
@@ -121,3 +121,11 @@ class ItemCalls:
             self.last_write = self._log.write(self._failures)
         self._good.update(used)
         self._log.callers.discard(self)
+
+    def _end_run(self) -> dict[tuple[bytes, int], Call]:
+        """Gives the calls that it has used, with any whose replies it has left open."""
+        for keep_open_reply in self.before_end.copy():
+            keep_open_reply()
+        used = self._used
+        self._used = {}
+        return used
