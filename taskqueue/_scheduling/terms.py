@@ -41,7 +41,7 @@ class Group:
         can_read_on: Callable[[], bool],
         has_unread: Callable[[], bool],
     ) -> None:
-        self.store: Callable[[Any, object], "Future[Any] | None"] | None = None
+        self.store: Callable[[Any, object], Future[Any] | None] | None = None
         self.shows_failures: Callable[[Any, object], bool] = lambda job, value: False
         self.on_no_result: Callable[[Any, bool], None] | None = None
         self.wake = wake
