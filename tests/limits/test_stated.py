@@ -31,7 +31,7 @@ def test_a_quota_that_another_client_uses_too():
 
 def test_what_is_stated_is_no_promise():
     api = Api(stated=StatedWindow(10_000, 60), limiter=LeakyBucket(10, 2))
-    finish(api, 600, within=64, refused=0.04)
+    finish(api, 600, within=64, refused=0.065)  # From 2.9% to 6.2% are refused, depending on the seed.
 
 
 @pytest.mark.parametrize("latency", [1, 8])
