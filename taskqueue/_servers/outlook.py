@@ -4,18 +4,19 @@ from .._scheduling.job import Job
 from .._scheduling.scheduler import Scheduler
 from .._values.stats import State
 from .hold import LONGEST_GAP
+from .progress import ProgressWatch
 
 
 class QueueOutlook:
     """The outlook from one job that has just failed: a request, or a task that is taken for a call."""
 
-    def __init__(self, scheduler: Scheduler, job: Job, now: float, others_served_at: float) -> None:
+    def __init__(self, scheduler: Scheduler, job: Job, now: float, progress: ProgressWatch) -> None:
         task = job.outermost()
         self._scheduler = scheduler
         self._job = job
         self._task = task if task.gates[-1] is scheduler.gate else None  # A request may belong to none.
         self._now = now
-        self._others_served_at = others_served_at
+        self._progress = progress
 
     def has_untried(self) -> bool:
         if self._task is None:
@@ -46,9 +47,10 @@ class QueueOutlook:
         return group.begun if group else counters.started - counters.retried
 
     def is_rest_done(self, since: float) -> bool:
-        # If all servers failed at once it is the network, and much may depend on waiting for that.
+        if self._now <= self._progress.served_at + LONGEST_GAP:
+            return False
+        if self._progress.served_call_began_at > since:
+            return True
+        # No later call was served anywhere. So it may be the network, and much may depend on waiting.
         gate = self._scheduler.gate
-        is_little_left = gate.waiting + gate.running < self.size() / 10
-        return (
-            is_little_left or self._others_served_at > since
-        ) and self._now > self._others_served_at + LONGEST_GAP
+        return gate.waiting + gate.running < self.size() / 10 and not self.is_input_blocked()

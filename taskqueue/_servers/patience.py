@@ -76,7 +76,7 @@ class Outlook(Protocol):
         """How many tasks have begun. Those that wait are left out, as any of them may need this server."""
 
     def is_rest_done(self, since: float) -> bool:
-        """Whether other servers have served calls since then, and have now finished."""
+        """Whether the other servers have finished, and were not cut off with this one at that time."""
 
 
 class Verdict(Enum):

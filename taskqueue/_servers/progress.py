@@ -16,11 +16,12 @@ from .jobs import is_request
 class ProgressWatch:
     """Attributes:
     served_at: When a call last succeeded.
+    served_call_began_at: The latest start of any call that has succeeded.
     carries_all: Nothing is attached, so the queue waits for every host that its tasks call.
     """
 
     def __init__(self, scheduler: Scheduler, hosts: Keys) -> None:
-        self.served_at = self._look_at = -NEVER
+        self.served_at = self.served_call_began_at = self._look_at = -NEVER
         self.carries_all = True
         self._scheduler = scheduler
         self._hosts = hosts

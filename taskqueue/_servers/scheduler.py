@@ -77,7 +77,6 @@ class ServerScheduler(Scheduler):
         self._key_counts = KeyCounts(around)
         self._patience = policy.patience
         self._has_bounded_waits = False  # Some job has had a reason not to sit out every wait.
-        self._served_by: object = None  # The backend of the latest call that succeeded.
 
     def configure(self, rates: tuple[Limit, ...], cap: int | Limit | None) -> None:
         super().configure(rates, cap)
@@ -235,7 +234,7 @@ class ServerScheduler(Scheduler):
         if not is_request(job):
             result = self._outcome_of_task(now, attempt, result)
         if is_request(job) or not call.has_requests:
-            self._served_by = call.backend
+            self.progress.served_call_began_at = max(self.progress.served_call_began_at, call.began_at)
         self._finish(now, attempt, result)
         if self.probes.suspected_run is not None:
             self.probes.note_success(job)
@@ -310,9 +309,7 @@ class ServerScheduler(Scheduler):
         stopped_until = max(now, call.account.stop_for(call).until)
         self.reporter.let_go_of(call.account.stop_for(call))  # Its cause may hold a response.
         self._finish(now, attempt, outcome)
-        outlook = QueueOutlook(
-            self, job, now, -NEVER if self._served_by is call.backend else self.progress.served_at
-        )
+        outlook = QueueOutlook(self, job, now, self.progress)
         retry_in: float | None = gate.server.retry_in(call, outcome, now, outlook)
         # At the back of a long line, a call's next try would say nothing about this one.
         attempt.keeps_place = is_request(job) or outcome.kind in TROUBLE or job.terms.group is not None

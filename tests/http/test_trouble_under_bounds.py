@@ -159,3 +159,22 @@ def test_nor_is_a_host_that_most_tasks_have_yet_to_call():
 
     statuses, _ = run_attached(job, answer)
     assert statuses == [200] * 1000
+
+
+@pytest.mark.parametrize("settings", [{}, {"concurrency": 8}], ids=str)
+def test_an_outage_of_the_network_is_outlasted_although_each_host_is_a_small_part(settings):
+    served = []
+
+    async def answer(at, request):
+        if len(served) >= 300 and at < 400:
+            return httpx.ConnectError
+        await asyncio.sleep(0.5)  # So some calls succeed after others have begun to fail.
+        served.append(request)
+        return 200
+
+    async def job(queue, client):
+        urls = [f"https://host-{number % 30}.example/{number}" for number in range(900)]
+        return [task.exception() async for _, task in queue.stream_async(client.get, urls)]
+
+    errors, _ = run_attached(job, answer, **settings)
+    assert errors == [None] * 900
