@@ -39,6 +39,7 @@ class _Allowance:
     limit: float
     payers: int = 0  # The tasks that have paid and ended.
     paid: float = 0  # Their sum.
+    full_payers: int = 0  # Those that succeeded. Another may have stopped halfway, and so proves nothing.
     most_paid: float = 0  # By any task. Those that run count too, as the cheapest tend to end first.
     worst_overrun: float = 1  # Of what a task has paid, over its own estimate.
     unpaid_in_a_row: int = 0
@@ -56,11 +57,11 @@ class _Allowance:
         return max(0, in_all - self.running_paid)
 
     def has_room(self, cost: Cost, running: int, left: float) -> bool:
-        if self.unit not in cost and running >= _RUNNING_FOR_EACH_PAYER * self.payers:
+        if self.unit not in cost and running >= _RUNNING_FOR_EACH_PAYER * self.full_payers:
             return False
         reserve = (self.running_estimates + cost.get(self.unit, 0)) * self.worst_overrun
         if unestimated := self.running_unestimated + (self.unit not in cost):
-            for_each = self.most_paid * (1 + (_FEW / self.payers) ** 2) if self.payers else NEVER
+            for_each = self.most_paid * (1 + (_FEW / self.full_payers) ** 2) if self.full_payers else NEVER
             reserve += unestimated * for_each
         return reserve - self.running_paid <= left
 
@@ -75,8 +76,9 @@ class _Allowance:
         self.most_paid = max(self.most_paid, paid)
         self.worst_overrun = max(self.worst_overrun, paid / task.cost.get(self.unit, NEVER))
 
-    def note_payer(self, amount: float) -> None:
+    def note_payer(self, amount: float, has_succeeded: bool) -> None:
         self.payers += 1
+        self.full_payers += has_succeeded
         self.paid += amount
         self.unpaid_in_a_row = 0
 
@@ -208,7 +210,7 @@ class Budget(Ledger):
             if not paid and task.has_kept_replies:
                 continue  # It says nothing of what a task costs.
             if paid is not None:
-                allowance.note_payer(paid)
+                allowance.note_payer(paid, attempt.has_succeeded)
             elif attempt.has_succeeded and not task.has_follow_ups:
                 allowance.unpaid_in_a_row += 1
             if allowance.unpaid_in_a_row >= _UNPAID_TO_GIVE_UP:

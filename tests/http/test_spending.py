@@ -401,3 +401,23 @@ def test_the_good_results_of_a_batch_are_stored_although_a_later_call_was_refuse
     for _ in range(2):
         run_attached(job, answering(api), budget={"calls": 5})
     assert api.prompts == [f"item {number}" for number in range(10)]
+
+
+@pytest.mark.parametrize("failing", [25, 80])
+def test_tasks_that_fail_halfway_do_not_make_the_others_look_cheap(failing):
+    def answer(at, request):
+        return httpx.Response(200, json={"usage": {"prompt_tokens": 1, "completion_tokens": 1, "cost": 1}})
+
+    async def job(queue, client):
+        async def work(item):
+            await call_router(client, "first")
+            assert item >= failing
+            await call_router(client, "second")
+
+        with pytest.raises(BudgetSpent):
+            async for _, task in queue.stream_async(work, range(80)):
+                task.exception()
+        return queue.stats().spent["usd"]
+
+    spent, _ = run_attached(job, answer, budget={"usd": 60}, rate=None)
+    assert 57 <= spent <= 63
