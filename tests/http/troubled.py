@@ -9,7 +9,7 @@ from functools import cached_property
 
 import pytest
 
-from taskqueue import GaveUp, http_queue
+from taskqueue import AutoConcurrency, GaveUp, http_queue
 from taskqueue.testing import VirtualClock
 
 httpx = pytest.importorskip("httpx")
@@ -42,6 +42,7 @@ class Plan:
     is_ordered: bool
     is_late: bool  # A failure takes as long as a success.
     cap: int | None  # The user's.
+    bound: str = "concurrency"  # How the user gives that.
     rate: float = math.inf  # The server's.
     at_once: float = math.inf  # The server's.
     troubles: list[Trouble] = field(default_factory=list)
@@ -101,6 +102,10 @@ def draw_plan(seed):
         plan.resets_at = draw.randint(2000, 3400)
         plan.states_quota = draw.random() < 0.5
         plan.is_ordered = False  # Nothing could be yielded until the reset.
+    if plan.cap:
+        # No probe can come from beyond a full buffer, and an item that fails alone has less patience.
+        may_be_buffer = plan.cap > 1 and len(plan.bad) <= FEW and not (plan.is_ordered or plan.spent)
+        plan.bound = draw.choice(["concurrency", "ceiling", *["max_size", "buffersize"] * may_be_buffer])
     return plan
 
 
@@ -161,14 +166,20 @@ class Run:
 
     async def _job(self):
         plan = self.plan
-        settings = {} if plan.cap is None else {"concurrency": plan.cap}
+        bounds = {
+            "concurrency": {"concurrency": plan.cap or "auto"},
+            "ceiling": {"concurrency": AutoConcurrency(max=plan.cap or 1)},
+            "max_size": {"max_size": plan.cap},
+        }
+        settings = bounds.get(plan.bound, {})
+        options = {"ordered": plan.is_ordered, "buffersize": plan.cap if plan.bound == "buffersize" else None}
         self._client = httpx.AsyncClient(transport=httpx.MockTransport(self._handle))
         self._begin_trouble()
         self._keep_within_patience()
         async with self._client, http_queue(clock=self._clock, **settings) as queue:
             if plan.is_attached:
                 queue.attach(self._client)
-            stream = queue.stream_async(self._task, range(plan.items), ordered=plan.is_ordered)
+            stream = queue.stream_async(self._task, range(plan.items), **options)
             with contextlib.suppress(*[GaveUp] * plan.may_fill_cap):
                 async for item, task in stream:
                     self.yielded.append(item)
