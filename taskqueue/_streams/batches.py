@@ -231,6 +231,9 @@ class BatchBuffer(Buffer):
     def _tasks_in_queue(self) -> list[Task[Any]]:
         return list(self._batches)
 
+    def _batched(self) -> list[Task[Any]]:
+        return [task for task, batch in self._batches.copy().items() for _ in batch.members]
+
     def _forget_all(self) -> None:
         super()._forget_all()
         self.engine.after_winding_up.discard(self.wake)

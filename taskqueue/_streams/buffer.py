@@ -121,6 +121,10 @@ class Buffer(ABC):
     def _tasks_in_queue(self) -> list[Task[Any]]:
         """The tasks of the stream's jobs. Another thread may be asking."""
 
+    def _batched(self) -> list[Task[Any]]:
+        """For each item that is in a batch of the queue's, that batch's task."""
+        return []
+
     def note_pause(self) -> None:
         """The items have stopped coming for now."""
 
@@ -299,7 +303,7 @@ class Buffer(ABC):
         account = None
         if not engine.lock.is_inherited:  # In a forked child, the work is still the parent's.
             if isinstance(cause, GaveUp) or not self._tally.is_complete():
-                account = engine.lock.read(self._tally.describe, list(self._unyielded))
+                account = engine.lock.read(self._tally.describe, list(self._unyielded), self._batched())
             engine.lock.run(controls.cancel_all, engine.scheduler, self._jobs(), CLOSED)
         self._forget_all()
 

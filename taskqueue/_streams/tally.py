@@ -1,6 +1,5 @@
 """What has become of a stream's items, for its progress bar and for the log line when it ends early."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,9 +35,13 @@ class Tally:
     def is_complete(self) -> bool:
         return self.yielded == self.read == self.total
 
-    def describe(self, unyielded: Collection[Task[Any]]) -> str:
-        """Such as "40 item(s) had run (2 not yielded), 8 were cut off, and 952 had not run"."""
-        ran = self.done - self.unrun
+    def describe(self, unyielded: list[Task[Any]], batched: list[Task[Any]]) -> str:
+        """Such as "40 item(s) had run (2 not yielded), 8 were cut off, and 952 had not run".
+
+        `batched` has a batch's task once for each item that has yet to get its outcome from that.
+        """
+        unyielded = unyielded + batched
+        ran = self.done - self.unrun + sum(map(has_run, batched))
         cut_off = sum(task.running() for task in unyielded)
         known = max(self.read, self.total or 0)
         notes = [(self.reused, "in an earlier run"), (sum(map(has_run, unyielded)), "not yielded")]

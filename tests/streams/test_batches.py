@@ -22,6 +22,7 @@ from taskqueue import (
 )
 from taskqueue.testing import VirtualClock
 from tests.http.fakes import Response
+from tests.support.tasks import PATIENCE, Threads
 
 
 class Rejected(Exception):
@@ -414,3 +415,25 @@ def test_an_item_is_not_retried_beyond_its_deadline():
 
     (task,) = clock.run(main())
     assert (type(task.exception()), task.attempts, clock.now()) == (KeyError, 3, 20)
+
+
+def test_the_log_counts_the_items_of_batches_that_ran_or_were_cut_off(make_queue, logged):
+    first, cut_off = Threads().hold(), Threads().hold()
+
+    def items():
+        yield from (first, first, int, int, cut_off, cut_off, int)
+        first.release()
+
+    def run(batch):
+        batch[0]()
+        if batch[0] is int:
+            has_yielded.wait(PATIENCE)
+
+    has_yielded = threading.Event()
+    stream = make_queue(1).stream(run, items(), batch=2, buffersize=8)
+    next(stream)
+    has_yielded.set()
+    cut_off.wait()
+    del stream
+    cut_off.release()
+    assert logged()[0].endswith("early: 4 item(s) had run (3 not yielded), 2 were cut off, and 1 had not run")
