@@ -40,7 +40,8 @@ class Batch:
             terms = terms.changed(cost=reduce(_sum_of, (member.terms.cost for member in self.members)))
         if self.whole is not None and (rejected := self.whole.job) is not None:
             # A part goes before later batches, which can then be cut to the size that it finds.
-            terms = terms.changed(seniority=rejected.terms.seniority or abs(rejected.number))
+            # A place below 0 was that of a probe, and would go before any priority.
+            terms = terms.changed(seniority=abs(rejected.terms.seniority or rejected.number))
         return terms
 
     def read(self, value: Any) -> list[Any] | Exception:

@@ -437,3 +437,36 @@ def test_the_log_counts_the_items_of_batches_that_ran_or_were_cut_off(make_queue
     del stream
     cut_off.release()
     assert logged()[0].endswith("early: 4 item(s) had run (3 not yielded), 2 were cut off, and 1 had not run")
+
+
+def test_the_parts_of_a_batch_that_tested_a_held_server_do_not_outrank_urgent_tasks():
+    clock = VirtualClock()
+    calls = []
+
+    async def embed(batch):
+        calls.append(len(batch))
+        number = len(calls)
+        if number == 7:
+            is_back.set()
+        await asyncio.sleep(1)
+        if len(batch) > 2:
+            raise Busy if 1 < number < 7 else KeyError
+
+    async def urgent():
+        calls.append("urgent")
+        await asyncio.sleep(1)
+
+    async def add_urgent(queue):
+        await is_back.wait()
+        await asyncio.gather(*(queue.options(priority=1).add_async(urgent) for _ in range(3)))
+
+    async def main():
+        async with service_queue(1, down=Busy, clock=clock) as queue:
+            adding = asyncio.create_task(add_urgent(queue))
+            async for _ in queue.stream_async(embed, range(8), batch=8, split_on=KeyError):
+                pass
+            await adding
+
+    is_back = asyncio.Event()
+    clock.run(main())
+    assert calls[-4:] == [2] * 4
