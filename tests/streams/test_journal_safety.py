@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import json
 import pickle
 import random
 import shutil
@@ -246,6 +247,22 @@ def test_what_format_2_has_recorded_is_still_compared(path, old_job, edit):
     exec(edit, vars(old_job))
     with pytest.raises(ValueError, match=edit.partition(" ")[0].replace("[", r"\[")):
         results_of(path, old_job.label)
+
+
+def test_a_dict_of_templates_is_no_change_to_format_2(path):
+    jinja2 = pytest.importorskip("jinja2")
+    templates = {"label": jinja2.Template("Label {{ number }}")}
+
+    def label(number):
+        return templates["label"].render(number=number)
+
+    results_of(path, label, [1])
+    with closing(sqlite3.connect(path)) as db, db:  # The recipe is put as format 2 wrote it.
+        parts = json.loads(db.execute("SELECT recipe FROM makers").fetchone()[0])["parts"]
+        recipe = json.dumps([{name: it for name, it in parts.items() if "jinja2" not in name}, []])
+        db.execute("UPDATE makers SET recipe = ?, checksum = ?", (recipe, crc32(f"1 {recipe}".encode())))
+    with TaskQueue(1) as queue:
+        assert [task.reused for _, task in queue.stream(label, [1], journal=path)] == [True]
 
 
 @pytest.mark.parametrize("statement", ["ALTER TABLE", "CREATE TABLE failures", "INSERT OR REPLACE", "COMMIT"])

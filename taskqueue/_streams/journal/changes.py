@@ -47,12 +47,12 @@ class Maker:
 
     def _can_compare(self, name: str, recipe: Recipe) -> bool:
         is_in_both = name in self.parts and name in recipe.parts
+        if name.endswith(IN_JINJA):  # Earlier releases did not record it.
+            return is_in_both and name not in self.ignored
         if self.is_old:
             return self._is_read_as_before(name, recipe, is_in_both)
         if name.startswith(FILE):  # One that has come or gone is a run's output.
             return is_in_both and name not in self.ignored
-        if name.endswith(IN_JINJA):  # Earlier releases did not record it.
-            return is_in_both
         if name == NAME:
             return VERSION not in recipe.parts
         return name in self.parts or " column " not in name  # A new column is how results are written back.
@@ -121,9 +121,8 @@ def _stop_error(path: str, maker: Maker, recipe: Recipe, changes: list[str]) -> 
     if NAME in changes:
         what = f"holds results of the function {maker.parts[NAME]!r}, not of {function!r}"
     else:
-        names = dict.fromkeys(
-            name.removesuffix(IN_JINJA) for name in changes
-        )  # Both walks may find one file.
+        # A file may be a part both with that ending and without it.
+        names = dict.fromkeys(name.removesuffix(IN_JINJA) for name in changes)
         named = listed([VERSION] if VERSION in changes else list(names))
         what = f"holds results that {function!r} made before this changed: {named}"
     return ValueError(

@@ -234,9 +234,8 @@ class Recipe:
         """The function imports a module when it runs. If that is the user's, it is imported now."""
         module = resolve_name(module, fn.__globals__.get("__package__"))
         if self._own_code.has_package(module.partition(".")[0]):
-            __import__(
-                module, fromlist=members
-            )  # Unlike `import_module`, it loads a member that is a module.
+            # Unlike `import_module`, this loads a member that is a module.
+            __import__(module, fromlist=members)
             self._add_chain(module, sys.modules[module], [*members, *attributes])
 
     def _add_inherited(self, name: str, fn: FunctionType, owner: object, attribute: str) -> None:
@@ -356,9 +355,8 @@ class Recipe:
 
     def _add_file(self, name: str, text: str, folders: list[Path]) -> None:
         part = name + self._suffix
-        if part not in self.parts and (
-            file := files.find(text, folders)
-        ):  # Templates may include each other.
+        # Templates may include each other, so a file that is known is not read again.
+        if part not in self.parts and (file := files.find(text, folders)):
             self.parts[part] = file.content
             self.files[part] = file
             for inner in libraries.templates_named_in(file.path):
