@@ -44,15 +44,12 @@ def test_a_path_is_made_again_if_its_file_is_not_as_its_task_left_it(path, tmp_p
     assert reused(run(path, tidy, [edited, untouched])) == [True, True]
 
 
-def test_a_path_is_made_again_if_its_file_appears_later(path, tmp_path):
-    late, never = files = [tmp_path / "late", tmp_path / "never"]
-    run(path, os.path.exists, files)
-    late.touch()
-    assert [(task.result(), task.reused) for task in run(path, os.path.exists, files)] == [
-        (True, False),
-        (False, True),
-    ]
-    assert reused(run(path, os.path.exists, [late, never])) == [True, True]
+def test_a_path_that_the_loop_writes_its_result_to_is_paid_for_once(path, tmp_path):
+    output = tmp_path / "answer.txt"
+    for is_reused in (False, True, True):
+        [task] = run(path, str, [output])
+        output.write_text(task.result())
+        assert task.reused == is_reused
 
 
 class Opaque:

@@ -64,15 +64,15 @@ def content_of(path: str | Path) -> str | None:
 
 
 def state_of(path: Path) -> str:
-    """What is stored of an item's file. A missing one has a size that no file can match, if one appears."""
+    """What is stored of an item's file. It is empty if there is none, as the item may name an output."""
     stamp = stamp_of(path)
-    return "-1 0 None" if stamp is None else f"{stamp[0]} {stamp[1]} {content_of(path)}"
+    return "" if stamp is None else f"{stamp[0]} {stamp[1]} {content_of(path)}"
 
 
 def has_changed(path: Path, state: str) -> bool:
     """A copy of a file is the same file. A large one is read only if it has been written since."""
     stamp = stamp_of(path)
-    if not state or stamp is None:  # Earlier releases stored no state. A missing file is no change.
+    if not state or stamp is None:  # A file that was missing then, or is now, is no change.
         return False
     size, written_at, content = state.split()
     is_untouched = stamp == (int(size), int(written_at))
