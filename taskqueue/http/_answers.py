@@ -35,7 +35,8 @@ class ModelReply:
         documents: One for each event of a stream, or else the body's own.
     """
 
-    def __init__(self, headers: Mapping[str, str], body: bytes) -> None:
+    def __init__(self, headers: Mapping[str, str], body: bytes, request_body: bytes) -> None:
+        self._request_body = request_body
         self.headers = headers
         self.body = body
         media_type = media_type_of(headers)
@@ -53,7 +54,7 @@ class ModelReply:
             return True
         # Google never sends a final event, so nothing is missing if its stream breaks at that point.
         is_googles = any("candidates" in it for it in self.documents)
-        return (has_ended or is_googles) and _have_all_choices_ended(self.documents)
+        return (has_ended or is_googles) and _have_all_choices_ended(self.documents, self._request_body)
 
     def begins_with_error(self) -> bool:
         """Then the model was never asked."""
@@ -127,12 +128,20 @@ def _is_final(event: Document) -> bool:
     return is_named_so or any(map(event.get, _FINAL_FIELDS))
 
 
-def _have_all_choices_ended(events: list[Document]) -> bool:
-    """A model may stream several answers side by side."""
+def _have_all_choices_ended(events: list[Document], request_body: bytes) -> bool:
+    """A model may stream several answers, side by side or one after another."""
     choices = [choice for event in events for choice in _choices_in(event)]
     begun = {str(it.get("index", 0)) for it in choices}
     ended = {str(it.get("index", 0)) for it in choices if any(map(it.get, _REASON_FIELDS))}
-    return bool(ended) and ended == begun
+    return bool(ended) and ended == begun and len(ended) >= _choices_asked_for(as_dict(parsed(request_body)))
+
+
+def _choices_asked_for(request: Document) -> int:
+    """A completion may have a list of prompts. A list of numbers is the tokens of one."""
+    each = request.get("n") or as_dict(request.get("generationConfig")).get("candidateCount")
+    prompt = request.get("prompt")
+    prompts = sum(not isinstance(it, int) for it in prompt) if isinstance(prompt, list) else 1
+    return max(1, prompts) * (each if isinstance(each, int) else 1)
 
 
 def _is_failed(document: Document) -> bool:

@@ -27,7 +27,7 @@ class BodyListener(Protocol):
     def hear(self, piece: bytes) -> None: ...
 
     def hear_end(self, has_ended: bool, has_broken: bool) -> None:
-        """Both are false if the reader has left."""
+        """Both are false if the reader has left, unless it was cut off while it waited for more."""
 
 
 class Body:
@@ -43,6 +43,7 @@ class Body:
     is_over = False
     is_whole = False
     on_end: Callable[[Exception | None], None] | None = None
+    _owes_piece = False  # The latest read has not returned: it is under way, has failed or was cancelled.
 
     def __init__(self, source: Source, listener: BodyListener | None = None) -> None:
         self._source = source
@@ -70,8 +71,10 @@ class Body:
         return start
 
     async def _fetch(self) -> bytes:
+        self._owes_piece = True
         try:
             piece = await self._source.read()
+            self._owes_piece = False
         except Exception as error:
             self.error = error
             piece = b""
@@ -101,7 +104,7 @@ class Body:
 
     def _end(self) -> None:
         if self._listener is not None:
-            self._listener.hear_end(has_ended=self.is_whole, has_broken=self.error is not None)
+            self._listener.hear_end(has_ended=self.is_whole, has_broken=self._owes_piece)
         self._listener = None  # It leads to the task, whose result may be this body's response.
         self.tell_of_end()
 

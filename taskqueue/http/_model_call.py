@@ -138,13 +138,14 @@ class Listener:
 
     def hear_whole(self, decoded_body: bytes) -> None:
         """For a body that its client had read before the queue got the response."""
-        self._end_with(ModelReply(self._headers, decoded_body), has_ended=True, has_broken=False)
+        reply = ModelReply(self._headers, decoded_body, self._call.exchange.body())
+        self._end_with(reply, has_ended=True, has_broken=False)
 
     def _reply_so_far(self) -> ModelReply:
         body = bytes(self._body)
         if self._encoding:
             body = self._call.exchange.decoded(body, self._encoding)
-        return ModelReply(self._headers, body)
+        return ModelReply(self._headers, body, self._call.exchange.body())
 
     def _end_with(self, reply: ModelReply, has_ended: bool, has_broken: bool) -> None:
         self._is_done = True

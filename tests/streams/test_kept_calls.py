@@ -9,6 +9,7 @@ import random
 import sqlite3
 import threading
 from contextlib import closing, suppress
+from itertools import islice
 
 import pytest
 
@@ -143,6 +144,54 @@ def test_it_is_not_kept_if_another_choice_goes_on(job):
     job.replay(read)
     job.api.before = lambda prompt: None
     assert job.replay(read)[1] == ["item"]
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        {"n": 2},
+        {"prompt": ["a", "b"]},
+        {"prompt": [1, 2], "n": 2},
+        {"generationConfig": {"candidateCount": 2}},
+    ],
+)
+@pytest.mark.parametrize(("choices_read", "sends"), [(1, 2), (2, 1)])
+def test_it_is_kept_only_once_all_the_choices_that_were_asked_for_have_come(job, asked, choices_read, sends):
+    field = "candidates" if "generationConfig" in asked else "choices"
+    sent = []
+
+    def events():
+        sent.append(1)
+        for index in range(2):
+            yield f"data: {json.dumps({field: [{'index': index, 'finish_reason': 'stop'}]})}\n\n".encode()
+
+    def read(item):
+        with client.stream("POST", "/v1/completions", json={"model": "small"} | asked) as response:
+            return len(list(islice(filter(None, response.iter_lines()), choices_read)))
+
+    transport = httpx.MockTransport(lambda _: httpx.Response(200, headers=EVENTS, content=events()))
+    client = httpx.Client(transport=transport, base_url="https://api.example")
+    assert job.replay(read)[0] == job.replay(read)[0] == [choices_read]
+    assert len(sent) == sends
+
+
+def test_it_is_not_kept_if_its_reader_is_cancelled_while_it_waits_for_the_usage(job):
+    delays = [60, 0]
+
+    async def events():
+        yield b'data: {"choices": [{"finish_reason": "stop"}]}\n\n'
+        await asyncio.sleep(delays.pop(0))
+        yield b'data: {"usage": {"prompt_tokens": 1}}\n\ndata: [DONE]\n\n'
+
+    async def read(item):
+        path, body = request_for("chat, streamed", item)
+        async with client.stream("POST", path, content=body) as response:
+            with suppress(asyncio.TimeoutError):
+                return b"usage" in await asyncio.wait_for(response.aread(), 0.5)
+
+    transport = httpx.MockTransport(lambda _: httpx.Response(200, headers=EVENTS, content=events()))
+    client = httpx.AsyncClient(transport=transport, base_url="https://api.example")
+    assert (job.replay(read)[0], job.replay(read)[0]) == ([None], [True])
 
 
 def test_it_is_not_kept_if_it_breaks_there(job):
