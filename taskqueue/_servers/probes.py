@@ -67,7 +67,10 @@ class Probes:
         elif tried:
             sign = -1 if choice == "most tried" else 1
             suspicions = {job: job.record.suspicion_for(hold.cause) for job in tried}
-            ranks = {job: (it.faults, sign * it.failures) for job, it in suspicions.items()}
+            # A call that others have got past would fail as a probe even if the server were back.
+            ranks = {
+                job: (it.faults, breaker.is_suspect(it), sign * it.failures) for job, it in suspicions.items()
+            }
             self.bring_forward(now, min(tried, key=ranks.__getitem__))
 
     def note_success(self, job: Job) -> None:

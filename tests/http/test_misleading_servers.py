@@ -166,3 +166,19 @@ def test_bad_items_whose_status_varies_fail_as_soon_as_others():
 
     (failures, took), _ = run_attached(job, answer, latency=0.1)
     assert failures == 20 and took < 150
+
+
+def test_items_that_hung_before_an_outage_are_not_its_probes():
+    served = {}
+
+    async def answer(at, request):
+        number = number_of(request)
+        if number < 6 or (number >= 8 and at < 20):
+            await asyncio.sleep(40)
+            return httpx.ReadTimeout
+        served[number] = at
+        return 200
+
+    run_attached(fetch_all(items(16)), answer)
+    assert sorted(served) == list(range(6, 16))
+    assert max(served.values()) < 160  # To probe with each of the six first takes 240 s.
