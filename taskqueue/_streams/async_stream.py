@@ -131,12 +131,14 @@ class _Reader:
         source: Any = aiter(self._items) if is_async else iter(self._items)
         if is_async and buffer.settings.batch is not None:
             self._watch_for_pause(self._reads)
+        reads_this_turn = 0
         while buffer.is_reading:
             room = buffer.room() - len(self._unchecked)
             if room <= 0:
                 self._may_read.clear()
                 buffer.note_full()
                 await self._may_read.wait()
+                reads_this_turn = 0  # A needless turn would put the reader out of step with the consumer.
             for _ in range(room):
                 self._is_awaiting_item = True
                 item = await anext(source, _END) if is_async else next(source, _END)
@@ -150,7 +152,8 @@ class _Reader:
                     if self._look_ups is None:
                         self._look_ups = asyncio.create_task(self._look_up(buffer.journal))
                 self._reads += 1
-                if self._reads % _READS_PER_TURN == 0:
+                reads_this_turn += 1
+                if reads_this_turn % _READS_PER_TURN == 0:
                     await asyncio.sleep(0)
                     break
         return False
