@@ -220,6 +220,6 @@ class Engine:
 
     def has_callbacks_on_own_loop(self) -> bool:
         """Other than on this thread. The loop is shared, so its thread cannot be joined."""
-        threads = {own.thread.ident for own in self.loops.own_loops.copy() if own.thread}
+        threads = {thread.ident for own in self.loops.own_loops.copy() if (thread := own.thread)}
         threads.discard(threading.get_ident())
         return any(thread in threads for _, thread in self.lock.batches.copy().values())

@@ -196,7 +196,8 @@ def _inherit(engine: Engine, terms: Terms, call: RequestCall) -> bool:
                 _inherit_from_parent(terms, attempt)
             call.task = attempt
             is_in_task |= not job.terms.is_block
-            ends_at = min(ends_at, job.deadline_timer[0]) if job.deadline_timer else ends_at
+            if timer := job.deadline_timer:  # Another thread may clear it at any time.
+                ends_at = min(ends_at, timer[0])
     if terms.parent is not None:
         terms.deadline = None if ends_at == NEVER else max(0.0, ends_at - engine.settings.clock.now())
     return is_in_task

@@ -80,8 +80,8 @@ class Body:
             piece = b""
         if piece:
             self.ahead.append(piece)
-            if self._listener is not None:
-                self._listener.hear(piece)
+            if listener := self._listener:  # Another thread may close the body, which clears that.
+                listener.hear(piece)
         else:
             self.is_whole = self.error is None and not self.is_over
             await self.close()
@@ -103,8 +103,8 @@ class Body:
             on_end(self.error)
 
     def _end(self) -> None:
-        if self._listener is not None:
-            self._listener.hear_end(has_ended=self.is_whole, has_broken=self._owes_piece)
+        if listener := self._listener:
+            listener.hear_end(has_ended=self.is_whole, has_broken=self._owes_piece)
         self._listener = None  # It leads to the task, whose result may be this body's response.
         self.tell_of_end()
 

@@ -163,9 +163,9 @@ class Listener:
             self._call.note_break()
 
     def _keep_if_ready(self) -> None:
-        if self._is_success and self._answer is not None:
-            self._call.keep(self._answer)
+        if self._is_success and (answer := self._answer):
             self._answer = None
+            self._call.keep(answer)
 
 
 def _payer_for(job: Job) -> Attempt | None:
