@@ -4,6 +4,7 @@ import threading
 
 from taskqueue import http_queue
 from tests.support.redis_server import wait_until
+from tests.support.tasks import PATIENCE
 
 from .jobs import httpx
 
@@ -17,14 +18,17 @@ def client_of(queue, status, headers=None):
 
 
 def send_together(queue, client, count):
-    all_running = threading.Barrier(count)
+    """Returns once all the tasks run, so that an abort cannot leave one waiting for another."""
+    all_running = threading.Barrier(count + 1, timeout=PATIENCE)
 
     def fetch(number):
         all_running.wait()
         client.get(f"/items/{number}")
         return client.get(f"/items/{number}/details")
 
-    return [queue.add(fetch, number) for number in range(count)]
+    tasks = [queue.add(fetch, number) for number in range(count)]
+    all_running.wait()
+    return tasks
 
 
 def test_a_host_that_is_only_paced_is_not_called_stuck(caplog):
