@@ -11,7 +11,7 @@ PYTEST = -m pytest --numprocesses $(WORKERS) --dist worksteal
 CLIENT_TESTS = tests/http/contract $(patsubst %,tests/http/test_%.py,signing sdks sdk_credentials)
 OPERATIONS ?= 1500000
 
-.PHONY: demo test test-valkey test-oldest-redis test-oldest-clients lint bench coverage soak soak-one mutate clean
+.PHONY: demo test test-valkey test-oldest-redis test-oldest-clients lint bench coverage soak soak-one stalls mutate clean
 .PRECIOUS: $(VENVS)-%/ready
 
 demo: $(VENVS)-demo/ready
@@ -54,6 +54,9 @@ soak-one: $(VENVS)-test-core/ready
 	TASKQUEUE_SOAK=1 $(<D)/bin/python -m pytest -q tests/*/test_state_machine.py
 	$(<D)/bin/python -m tests.soak.storm $(OPERATIONS)
 	$(<D)/bin/python -m tests.soak.storm $$(($(OPERATIONS) / 5)) --uvloop
+
+stalls: $(VENVS)-$(TEST_EXTRA)/ready
+	$(<D)/bin/python $(PYTEST) -p tests.soak.stalls $(ARGS)
 
 mutate: $(VENVS)-test-core/ready
 	$(<D)/bin/python -m tests.soak.mutate $(ARGS)

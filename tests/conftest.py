@@ -1,5 +1,6 @@
 import gc
 import logging
+import random
 import sys
 
 import pytest
@@ -49,6 +50,12 @@ def no_automatic_collections(collection_between_modules):
     That is python/cpython#153809. Tests that run many loops at once would meet it now and then.
     """
     gc.disable()
+
+
+@pytest.fixture(autouse=True)
+def seeded_jitter():
+    """Backoffs and the gaps between probes vary at random, and a test must not depend on its luck."""
+    random.seed(0)
 
 
 @pytest.fixture(autouse=True)

@@ -103,7 +103,7 @@ def test_the_error_names_the_argument_and_the_value(call, kind, name):
         (lambda: aimd(decrease_factor=0), "between"),
         (lambda: options(prio=1), "'prio'"),
         (lambda: options(key=[]), "hashable"),
-        (lambda: options(cost={"tokens": 0}), r"cost\['tokens'\]"),
+        (lambda: options(cost={"tokens": -1}), r"cost\['tokens'\]"),
         (lambda: options(priority=str).add(int), "priority"),
         (lambda: TaskQueue().add(None), r"add\(f, arg\)"),
         (lambda: TaskQueue().add(asyncio.sleep(1)), r"add_async\(sleep, arg\)"),

@@ -157,7 +157,7 @@ class BlockingWaits:
             return
         waits = [other for other, has_ended in self.watched.items() if not has_ended()]
         graph = WaitGraph(scheduler.admission, scheduler.blocked, waits, trusts_timers=True)
-        if graph.is_deadlocked(wait) and (wait.goal() == "idle" or not scheduler.stalls.gates_to_widen()):
+        if (wait.goal() == "idle" or not scheduler.stalls.attempts_to_excuse()) and graph.is_deadlocked(wait):
             del self.watched[wait]
             if not wait.attempts:
                 raise DeadlockError(_LOOP)

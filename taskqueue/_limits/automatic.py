@@ -11,7 +11,7 @@ from .finder import Finder
 from .interface import Limit, Limiter, OwningGate
 from .pacer import Pacer
 from .rate_estimator import HIGHEST_RATE
-from .slot_finder import FIRST_SLOTS, SlotFinder
+from .slot_finder import SlotFinder
 
 
 @dataclass(frozen=True)
@@ -93,10 +93,6 @@ class AutoConcurrency(Limit):
 
         open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         return self.max if open_files == resource.RLIM_INFINITY else max(1, min(self.max, open_files // 2))
-
-    @property
-    def spare_slots(self) -> int:
-        return min(FIRST_SLOTS, self.most_slots)
 
     @property
     def most_with_excused(self) -> int:

@@ -8,7 +8,11 @@ from .interface import Cost, Limit
 
 def parse_cost(given: object) -> Cost:
     if isinstance(given, Mapping):
-        units = {checks.text("a unit of cost", u): checks.amount(f"cost[{u!r}]", n) for u, n in given.items()}
+        # An estimate from the length of a text is 0 for an empty one. The task still costs one start.
+        units = {
+            checks.text("a unit of cost", unit): checks.amount(f"cost[{unit!r}]", amount, zero=True)
+            for unit, amount in given.items()
+        }
         return {None: 1, **units}  # type: ignore[dict-item]
     return {None: checks.amount("cost", given)}
 

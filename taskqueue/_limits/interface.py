@@ -130,11 +130,6 @@ class Limit(ABC):
         return NEVER
 
     @property
-    def spare_slots(self) -> int:
-        """Of a cap: how far it may be widened if all its slots are held by tasks that wait for others."""
-        return 0
-
-    @property
     def most_with_excused(self) -> int:
         """Of an automatic cap: the most that may run, with those that only wait for something else."""
         return 0

@@ -235,6 +235,15 @@ class Admission:
         self.use(runner)
         self.reopen(attempt.job)
 
+    def excuse(self, job: Job, change: int) -> None:
+        """A running job stops counting against automatic caps, or with -1 counts against them again."""
+        for gate in job.gates:
+            gate.excuse(change)
+        if change > 0:
+            self.reopen(job)
+            if job.terms.group is not None:
+                self.around.reporter.after_unlock.append(job.terms.group.wake)
+
     def _stop_awaiting_entry(self, attempt: Attempt) -> None:
         runner = attempt.job.runner
         attempt.awaits_entry = False

@@ -74,7 +74,7 @@ class _Allowance:
         paid = task.paid[self.unit]
         self.running_paid += change
         self.most_paid = max(self.most_paid, paid)
-        self.worst_overrun = max(self.worst_overrun, paid / task.cost.get(self.unit, NEVER))
+        self.worst_overrun = max(self.worst_overrun, paid / (task.cost.get(self.unit) or NEVER))
 
     def note_payer(self, amount: float, has_succeeded: bool) -> None:
         self.payers += 1
@@ -96,6 +96,7 @@ class _Task:
     unknown: dict[str, tuple[Attempt, str]] = field(default_factory=dict)
     has_follow_ups: bool = False
     has_kept_replies: bool = False
+    has_uncounted_calls: bool = False
 
 
 class _Check(Limiter):
@@ -211,7 +212,7 @@ class Budget(Ledger):
                 continue  # It says nothing of what a task costs.
             if paid is not None:
                 allowance.note_payer(paid, attempt.has_succeeded)
-            elif attempt.has_succeeded and not task.has_follow_ups:
+            elif task.has_uncounted_calls or (attempt.has_succeeded and not task.has_follow_ups):
                 allowance.unpaid_in_a_row += 1
             if allowance.unpaid_in_a_row >= _UNPAID_TO_GIVE_UP:
                 self._why_unknown = self._why_unknown or _advice_for_unpaid(allowance.unit)
@@ -243,6 +244,10 @@ class Budget(Ledger):
                 task.unknown[unit] = attempt, model
             elif unit in STATED_BY_MODELS:
                 self._why_unknown = self._why_unknown or _advice_for_unknown(unit, model)
+
+    def note_uncounted_call(self, attempt: Attempt | None) -> None:
+        if (task := self._task_around(attempt)) is not None:
+            task.has_uncounted_calls = True
 
     def _add(self, attempt: Attempt | None, unit: str, change: float) -> None:
         super()._add(attempt, unit, change)
@@ -277,5 +282,5 @@ def _advice_for_unknown(unit: str, model: str) -> str:
 def _advice_for_unpaid(unit: str) -> str:
     return (
         f"gave up, as the budget in {unit!r} cannot be kept: {_UNPAID_TO_GIVE_UP} tasks in a row have "
-        f"succeeded with no cost and no call of a model that the queue could see; {_how_to_say_cost(unit)}"
+        f"ended with no cost and no whole reply of a model that the queue could see; {_how_to_say_cost(unit)}"
     )

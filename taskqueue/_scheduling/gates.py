@@ -69,7 +69,6 @@ class LimitedGate(Gate):
     cooldown_until = -NEVER
     timer: Timer | None = None  # When it is reviewed, if nothing happens before.
     forget: "Callable[[Any], None] | None" = None  # Called once it is idle, if it is that of a key.
-    least_slots = 0  # An automatic cap is kept this high while its tasks wait for one another.
     is_cap_a_ceiling = False  # Its cap is no limit that the user gave, but the most for an automatic one.
     # A queue that carries requests has a second gate for those, which asks some of this one's limiters too.
     request_gate: "LimitedGate | None" = None
@@ -158,18 +157,14 @@ class LimitedGate(Gate):
         self._limits = limits
 
     def count_slots(self) -> None:
-        """Work out `cap` and `slots` afresh.
-
-        An automatic cap may be stretched in two ways: to `spare_slots` to end a deadlock, and to
-        `most_with_excused` by jobs that only wait for something else.
-        """
+        """Work out `cap` and `slots` afresh."""
         given = self._given_cap
         if isinstance(given, Limit):
-            found = min(limiter.slots for limiter in self.limiters)
-            self.cap = max(found, min(self.least_slots, given.spare_slots))
+            self.cap = min(limiter.slots for limiter in self.limiters)
+            self._most_slots = given.most_with_excused
         else:
             self.cap = given or NEVER
-        self._most_slots = given.most_with_excused if isinstance(given, Limit) else 0
+            self._most_slots = 0
         self.excuse(0)
 
     @property
@@ -189,11 +184,6 @@ class LimitedGate(Gate):
         """So many more running jobs wait for something else, and do not count against an automatic cap."""
         self._excused += change
         self.slots = max(self.cap, min(self.cap + self._excused, self._most_slots))
-
-    def can_widen(self) -> bool:
-        """Whether it is full only because an automatic cap has shrunk."""
-        given = self._given_cap
-        return isinstance(given, Limit) and self.running >= self.slots and self.cap < given.spare_slots
 
     # What its limiters call
 

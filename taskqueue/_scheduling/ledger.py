@@ -82,6 +82,9 @@ class Ledger:
     def note_unstated(self, attempt: Attempt | None, usage: Mapping[str, float], model: str) -> None:
         """A good reply of a model has stated no more than this. Only a budget cares what is missing."""
 
+    def note_uncounted_call(self, attempt: Attempt | None) -> None:
+        """A call of it has broken off before any showed what one costs. Only a budget cares."""
+
     def refusal(self) -> GaveUp | None:
         """Why nothing more will start, if that is so."""
         return None

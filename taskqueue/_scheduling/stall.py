@@ -1,17 +1,17 @@
 """Notices when every running task has added work that cannot start, and nothing moves.
 
 The tasks may be waiting for that work, which would be a deadlock, or they may just be slow. An `await` gives
-no way to tell, so this only logs an error. But an automatic cap must not bring about a deadlock by shrinking.
-So such a cap is widened by one slot instead, until one of those tasks ends.
+no way to tell, so under a cap that the user gave this only logs an error. But an automatic cap must not bring
+about a deadlock. So the tasks that fill one are *excused*: they stop counting against it until they end.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection
 from functools import partial
 
 from .._time.timers import Timers
 from .admission import Admission
 from .deadlock import Wait, WaitGraph
-from .gates import LimitedGate
 from .job import Attempt, Job
 from .states import WAITING
 
@@ -27,24 +27,26 @@ class StallWatch:
         self._blocked = blocked
         self._timers = timers
         self._is_timer_set = False
-        self._widened: set[LimitedGate] = set()
+        self._excused: set[Attempt] = set()
 
     def note_add(self, now: float, attempt: Attempt, job: Job) -> None:
         self.last_added[attempt] = job
         self._look_later(now)
 
     def note_release(self, now: float, attempt: Attempt) -> None:
-        if self.last_added.pop(attempt, None):
-            while self._widened:
-                _keep_at_least(0, self._widened.pop())
+        self.last_added.pop(attempt, None)
+        if attempt in self._excused:
+            self._excused.remove(attempt)
+            self._admission.excuse(attempt.job, -1)
         if self.last_added:
             self._look_later(now)
 
-    def gates_to_widen(self) -> set[LimitedGate]:
-        """Those that will be widened unless something moves."""
-        waiting = (job for job in self.last_added.values() if job.line is not None)
-        gates = {gate for job in waiting for gate in job.gates if gate.can_widen()}
-        return gates if gates and self._is_stalled() else set()
+    def attempts_to_excuse(self) -> list[Attempt]:
+        """Those that will be excused unless something moves."""
+        adders = [it for it, job in self.last_added.items() if job.task and it not in self._excused]
+        held = Counter(gate for attempt in adders for gate in attempt.job.gates)
+        full = {gate for gate, count in held.items() if gate.cap <= count and gate.slots < gate.ceiling}
+        return [attempt for attempt in adders if not full.isdisjoint(attempt.job.gates)]
 
     def _is_stalled(self) -> bool:
         """Whether it would be a deadlock if each attempt were waiting for the job that it added last."""
@@ -67,17 +69,11 @@ class StallWatch:
         is_any_backing_off = any(it.state is WAITING and it.line is None for it in self.last_added.values())
         if earlier_progress != self._progress() or is_any_backing_off:
             self._look_later(now)
-        elif gates := self.gates_to_widen():
-            self._widened |= gates
-            for gate in gates:
-                _keep_at_least(int(gate.cap) + 1, gate)
+        elif attempts := self.attempts_to_excuse():
+            self._excused.update(attempts)
+            for attempt in attempts:
+                self._admission.excuse(attempt.job, 1)
             self._look_later(now)
         elif self._is_stalled():
             names = [attempt.job.name() for attempt in self.last_added]
             self._admission.around.reporter.stalled(names, STALL_SECONDS)
-
-
-def _keep_at_least(slots: int, gate: LimitedGate) -> None:
-    gate.least_slots = slots
-    gate.count_slots()
-    gate.look_again()

@@ -8,7 +8,7 @@ prevent that:
    counting once a task that started after its own has made a request and succeeded. That shows that not all
    work needs what it waits for, so a stuck host or credential holds up no other.
 2. In return, a task does not count against an automatic cap while it has a request under way. Its server
-   decides how many of those there may be.
+   decides how many of those there may be. The scheduler sees to this rule, and this file to the first.
 """
 
 from itertools import islice
@@ -70,12 +70,3 @@ class Backpressure:
                 request: serial for request, serial in self.backlog.items() if serial > task.serial
             }
             self._admission.unpark(self.held_back)
-
-    def count_task(self, task: Job, change: int) -> None:
-        """A task has begun to have requests under way, or has ceased to."""
-        for gate in task.gates:
-            gate.excuse(change)
-        if change > 0:
-            self._admission.reopen(task)
-            if task.terms.group is not None:
-                self._admission.around.reporter.after_unlock.append(task.terms.group.wake)

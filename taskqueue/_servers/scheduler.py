@@ -178,7 +178,7 @@ class ServerScheduler(Scheduler):
         if not task.is_over:
             record.requests += change
             if record.requests == (change > 0):
-                self.backpressure.count_task(task.job, change)
+                self.admission.excuse(task.job, change)
 
     def note_added_by(self, now: float, adder: Attempt, job: Job) -> None:
         if is_request(job):
@@ -422,7 +422,7 @@ class ServerScheduler(Scheduler):
                     self.release(now, other)
         if task.job.record.requests:
             task.job.record.requests = 0
-            self.backpressure.count_task(task.job, -1)
+            self.admission.excuse(task.job, -1)
 
     def is_idle(self, now: float) -> bool:
         """Nobody waits for open responses, which may be read later. A queue that has ended lets them go."""

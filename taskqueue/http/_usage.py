@@ -154,3 +154,4 @@ class Meter:
             ledger.add_usage(task, {unit: total / self._calls for unit, total in self._sums.items()})
         else:
             self._broken_before_any += 1
+            ledger.note_uncounted_call(task)

@@ -300,6 +300,36 @@ def test_nor_do_tasks_that_the_queue_cannot_see_into():
     assert queue.stats().started == 20
 
 
+def test_nor_do_streams_that_all_break_off():
+    async def half_a_stream():
+        yield b'data: {"choices": [{"delta": {"content": "Hal"}}]}\n\n'
+        raise httpx.ReadError("")
+
+    async def job(queue, client):
+        async def read(prompt):
+            path, body = request_for("chat", prompt)
+            async with client.stream("POST", path, content=body) as response:
+                await response.aread()
+
+        with pytest.raises(GaveUp, match="20 tasks in a row"):
+            async for _, task in queue.stream_async(read, ["a prompt"] * 500):
+                task.exception()
+
+    def answer(now, request):
+        return httpx.Response(200, headers=EVENTS, content=half_a_stream())
+
+    assert len(run_attached(job, answer, budget={"tokens": 1000})[1]) == 20
+
+
+def test_an_estimate_of_nothing_is_a_cost_like_any_other():
+    def work(text):
+        current().set_cost(tokens=5)
+
+    with TaskQueue(rate=Rate(10**6, per=1, unit="tokens"), budget={"tokens": 100}) as queue:
+        list(queue.options(cost=lambda text: {"tokens": len(text)}).map(work, ["", "some text", ""]))
+        assert queue.stats().spent["tokens"] == 15
+
+
 def test_a_replay_is_free(tmp_path):
     async def job(queue, client):
         async def work(item):

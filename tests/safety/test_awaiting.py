@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import time
+from collections import Counter
 from concurrent.futures import Future
 
 import pytest
@@ -67,6 +68,30 @@ def test_an_automatic_cap_that_has_shrunk_gives_way_to_awaited_work(clock, key, 
     with http_queue(rate=None, clock=clock) as queue:
         view = queue.options(key=key)
         clock.run(main())
+
+
+@pytest.mark.parametrize("key", [None, "a key"])
+@pytest.mark.parametrize(("roots", "depth"), [(300, 1), (20, 3)])
+def test_tasks_that_await_their_follow_ups_finish_under_an_automatic_cap(clock, key, roots, depth, logged):
+    calls = Counter()
+
+    async def count_leaves(depth):
+        if depth:
+            return sum(await asyncio.gather(*(view.add_async(count_leaves, depth - 1) for _ in range(3))))
+        calls["in flight"] += 1
+        calls["beyond the cap"] += calls["in flight"] > queue.stats(key=key).concurrency
+        await asyncio.sleep(1)
+        calls["in flight"] -= 1
+        return 1
+
+    async def main():
+        return await asyncio.gather(*(view.add_async(count_leaves, depth) for _ in range(roots)))
+
+    with http_queue(clock=clock) as queue:
+        view = queue.options(key=key)
+        assert clock.run(main()) == [3**depth] * roots
+    assert not calls["beyond the cap"]
+    assert not any("nothing has moved" in message for message in logged())
 
 
 def test_a_request_made_meanwhile_does_not_hide_what_a_task_awaits(clock, logged):
