@@ -29,11 +29,9 @@ from .._support import checks
 from .._support.checks import Duration, is_async
 from .._support.compat import running_loop
 from .._values.retry import Retry
-from .mapping import map_in_order
 from .slot import Slot, a_block
-from .wrapped import WrappedCall
 
-if TYPE_CHECKING:  # Streams and their journal are loaded when they are first used.
+if TYPE_CHECKING:  # Streams and their journal, `map` and `wrap` are loaded when they are first used.
     from typing_extensions import Unpack
 
     from .._streams.async_stream import AsyncStream
@@ -217,6 +215,8 @@ class Submitter:
         buffersize: int | None = None,
     ) -> Iterator[Any]:
         """As `Executor.map`: results in order, ending at the first failure. `chunksize` has no effect."""
+        from .mapping import map_in_order
+
         checks.task_function(fn)
         put = functools.partial(self._put_blocking, fn, kwargs={}, may_follow_up=False)
         return map_in_order(
@@ -390,6 +390,8 @@ class Submitter:
         Only a time limit or an `executor` moves a blocking function to another thread. Called inside a task
         or block of the same queue, it may run in that one's slot, so wrapped functions can call each other.
         """
+        from .wrapped import WrappedCall
+
         checks.task_function(fn)
 
         @functools.wraps(fn)

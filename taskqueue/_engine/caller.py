@@ -27,20 +27,19 @@ from .engine import Engine
 class Caller:
     """Only its own thread or coroutine may wait on it."""
 
-    attempt: Attempt | None = None  # From when it is granted until the caller gives it back.
-    thread = 0  # The id of the caller's thread, once it has lined up.
-    _granted = 0  # The serial of its latest attempt.
-    _status: int = UNSETTLED
-    _value: Any = None
-    _waker: "Wakeup | asyncio.Future[None] | None" = None
-    _asyncio_task: "asyncio.Task[Any] | None" = None  # While that is doing the work, and may be cancelled.
-    _has_cancelled_itself = False
-    _running: Running | None = None
-    _outer: Running | None = None
-
     def __init__(self, engine: Engine, job: Job) -> None:
         self.job = job
+        self.attempt: Attempt | None = None  # From when it is granted until the caller gives it back.
+        self.thread = 0  # The id of the caller's thread, once it has lined up.
         self._engine = engine
+        self._granted = 0  # The serial of its latest attempt.
+        self._status: int = UNSETTLED
+        self._value: Any = None
+        self._waker: Wakeup | asyncio.Future[None] | None = None
+        self._asyncio_task: asyncio.Task[Any] | None = None  # While that does the work, and may be cancelled.
+        self._has_cancelled_itself = False
+        self._running: Running | None = None
+        self._outer: Running | None = None
 
     def wait(self) -> Attempt | None:
         """Block until the next attempt may begin, or return `None` if the job has its outcome.

@@ -1,21 +1,14 @@
 """What a task can know about itself."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from .._runners.running import get_running
 from .._scheduling.job import Attempt
 from .._support import checks
 from .._support.checks import Duration
+from .attempts import Attempts
 from .task import Latch
-
-
-class Supervisor(Protocol):
-    """The queue, as a running attempt sees it."""
-
-    def signal_of(self, attempt: Attempt) -> Latch: ...
-
-    def set_cost(self, attempt: Attempt, cost: dict[str | None, float]) -> None: ...
 
 
 class Signal:
@@ -46,8 +39,8 @@ class Signal:
 class Current:
     """The attempt that is running, as `current()` gives it."""
 
-    def __init__(self, supervisor: Supervisor, attempt: Attempt) -> None:
-        self._supervisor = supervisor
+    def __init__(self, attempts: Attempts, attempt: Attempt) -> None:
+        self._attempts = attempts
         self._attempt = attempt
 
     @property
@@ -57,7 +50,7 @@ class Current:
 
     @property
     def signal(self) -> Signal:
-        return Signal(self._supervisor.signal_of(self._attempt), self._attempt)
+        return Signal(self._attempts.signal_of(self._attempt), self._attempt)
 
     def set_cost(self, cost: float | None = None, /, **units: float) -> None:
         """Say what this attempt really cost: `set_cost(tokens=900)`, or a plain number.
@@ -70,7 +63,7 @@ class Current:
         real: dict[str | None, float] = {u: checks.amount(u, n, zero=True) for u, n in units.items()}
         if cost is not None:
             real[None] = checks.amount("cost", cost, zero=True)
-        self._supervisor.set_cost(self._attempt, real)
+        self._attempts.set_cost(self._attempt, real)
 
 
 def current() -> Current:

@@ -34,7 +34,7 @@ class Settings:
     scheduler_class: Callable[..., Scheduler] = Scheduler
     rates: tuple[Limit, ...] = ()
     cap: int | Limit | None = None
-    checks_every_task = False
+    checks_every_task: bool
 
     def __init__(
         self,

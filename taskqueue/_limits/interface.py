@@ -55,8 +55,6 @@ class Permit:
         mark: For the limiter's own use.
     """
 
-    spacing = 0.0
-    is_entered = False
     debts: tuple["Permit", ...] = ()
     mark: Any = None
 
@@ -64,6 +62,8 @@ class Permit:
         self.limiter = limiter
         self.amount = amount
         self.at = at
+        self.spacing = 0.0
+        self.is_entered = False
 
 
 class Status(NamedTuple):

@@ -90,14 +90,14 @@ class Admission:
         line.push(job)
         if line.held_back:
             self._count_held_back(line, job)
-        if line.head() is job:  # Otherwise the line is ready or parked already.
+        if line.head is job:  # Otherwise the line is ready or parked already.
             self.ready.push(line, job)
 
     def leave_line(self, job: Job, line: Line) -> None:
         line.remove(job)
         if line.held_back:
             self._count_held_back(line, job)
-        head = line.head()
+        head = line.head
         if head is not None:
             self.ready.push(line, head)
         else:
@@ -134,7 +134,7 @@ class Admission:
         line = self.ready.first()
         if line is None or self.paused_at < NEVER or self.around.error is not None:
             return None
-        job: Job = line.head()
+        job: Job = line.head
         return job
 
     def blocker(self, now: float, job: Job) -> Waitlist | None:
@@ -340,7 +340,7 @@ class Admission:
     def unpark(self, waitlist: Waitlist) -> None:
         line = waitlist.first()
         if line is not None:
-            self.ready.push(line, line.head())
+            self.ready.push(line, line.head)
         elif waitlist.timer is not None:
             self.alarms.cancel(waitlist.timer)
             waitlist.timer = None
@@ -354,7 +354,7 @@ class Admission:
 
     def _wake_borrowers(self, lender: Attempt) -> None:
         for line in lender.borrowers or ():
-            self.ready.push(line, line.head())
+            self.ready.push(line, line.head)
 
     def _end_backoffs(self, now: float) -> None:
         for job in self.backoffs.due(now):

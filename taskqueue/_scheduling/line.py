@@ -23,6 +23,7 @@ Job: TypeAlias = Any
 Rank: TypeAlias = tuple[float, int, int]  # Lower goes first.
 
 _tie_breakers = count()
+_NO_JOBS: deque[Job] = deque(maxlen=0)
 
 
 def rank_of(job: Job) -> Rank:
@@ -37,18 +38,22 @@ class Line:
     A job is in the line while its `line` says so. One that leaves from the middle leaves a gap. The gaps are
     swept once they outnumber the jobs, so any order of leaving takes linear time. They are also swept when
     such a job comes back, or it would stand in its old place as well.
+
+    Even an empty deque takes 700 bytes, and each of a million keys may have a line of one job. So a job that
+    finds the line empty goes in the heap too, and the deque is made for the second.
     """
 
-    __slots__ = ("_gaps", "_ordinary", "_ranked", "entry", "held_back", "key", "parked_on")
+    __slots__ = ("_gaps", "_ordinary", "_ranked", "entry", "head", "held_back", "key", "parked_on")
 
     def __init__(self, key: Hashable) -> None:
         self.key = key  # What its jobs have in common.
+        self.head: Job = None  # The job that goes next.
         self.entry: list[Any] = [None, None, None]  # Its item in the heap of the waitlist that it is on.
         self.parked_on: Waitlist | None = None  # Where it was last parked, unless it has moved on since.
         self.held_back = 0  # How many of its jobs their stream has been told to count as held back.
-        self._ordinary: deque[Job] = deque()
+        self._ordinary = _NO_JOBS
         self._ranked: list[tuple[Rank, Job]] = []
-        self._gaps: set[Job] = set()
+        self._gaps: dict[Job, None] = {}
 
     def push(self, job: Job) -> None:
         if job in self._gaps:
@@ -56,15 +61,19 @@ class Line:
         ordinary = self._ordinary
         terms = job.terms
         if (
-            terms.priority
+            self.head is None
+            or terms.priority
             or terms.seniority
             or job.number < 0
             or (ordinary and job.number < ordinary[-1].number)
         ):
             heappush(self._ranked, (rank_of(job), job))
-        else:
+        elif ordinary:
             ordinary.append(job)
+        else:
+            self._ordinary = deque([job])
         job.line = self
+        self._find_head()
 
     def push_if_like_last(self, job: Job) -> bool:
         """For a new job. If it is just like the last one, it belongs right behind that."""
@@ -75,18 +84,6 @@ class Line:
         ordinary.append(job)
         return True
 
-    def head(self) -> Job:
-        """The job that goes next, or `None`."""
-        ordinary = self._ordinary
-        ranked = self._ranked
-        while ordinary and ordinary[0].line is not self:
-            self._gaps.discard(ordinary.popleft())
-        while ranked and ranked[0][1].line is not self:
-            self._gaps.discard(heappop(ranked)[1])
-        if ranked and not (ordinary and rank_of(ordinary[0]) < ranked[0][0]):
-            return ranked[0][1]
-        return ordinary[0] if ordinary else None
-
     def remove(self, job: Job) -> None:
         job.line = None
         ordinary = self._ordinary
@@ -95,9 +92,25 @@ class Line:
         elif self._ranked and self._ranked[0][1] is job:
             heappop(self._ranked)
         else:
-            self._gaps.add(job)
+            self._gaps[job] = None
             if len(self._gaps) > self.size():
-                self.sweep()
+                return self.sweep()
+        if self._gaps or self._ranked:
+            self._find_head()
+        else:
+            self.head = ordinary[0] if ordinary else None
+
+    def _find_head(self) -> None:
+        ordinary = self._ordinary
+        ranked = self._ranked
+        while ordinary and ordinary[0].line is not self:
+            self._gaps.pop(ordinary.popleft(), None)
+        while ranked and ranked[0][1].line is not self:
+            self._gaps.pop(heappop(ranked)[1], None)
+        if ranked and not (ordinary and rank_of(ordinary[0]) < ranked[0][0]):
+            self.head = ranked[0][1]
+        else:
+            self.head = ordinary[0] if ordinary else None
 
     def leave_waitlist(self) -> None:
         self.entry[2] = None  # To blank an item of a heap is cheaper than to remove it.
@@ -116,6 +129,7 @@ class Line:
         heapify(ranked)
         self._ranked = ranked
         self._gaps.clear()
+        self._find_head()
 
 
 class Waitlist:

@@ -58,7 +58,7 @@ def _place_jobs(scheduler: Scheduler) -> list[Job]:
         line.sweep()
         line.leave_waitlist()
         if line.size():
-            admission.ready.push(line, line.head())
+            admission.ready.push(line, line.head)
         else:
             del admission.lines[key]
     waiting = [job for job in admission.waiting_jobs() if job.attempt not in admission.attempts]

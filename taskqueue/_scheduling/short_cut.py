@@ -60,7 +60,7 @@ def succeed(scheduler: Scheduler, now: float, attempt: Attempt, value: object) -
     if admission.waiting:
         # There must be one line, which waits for just this slot, and whose first job is just like this one.
         line: Any = len(admission.lines) == len(gate.parked.heap) == 1 and gate.parked.heap[0][2]
-        following: Any = line and line.head()
+        following: Any = line and line.head
         if not (
             following
             and following.terms is job.terms
@@ -100,7 +100,7 @@ def succeed(scheduler: Scheduler, now: float, attempt: Attempt, value: object) -
     following.state = STARTING if started.awaits_entry else RUNNING
 
     line.remove(following)
-    if head := line.head():
+    if head := line.head:
         line.entry[0] = rank_of(head)
     else:
         admission.close_line(line, following)

@@ -22,7 +22,7 @@ class QueueOutlook:
         if self._task is None:
             return False
         gate = self._task.gates[0]
-        lines = (line for line in self._scheduler.admission.lines.values() if line.head().gates[0] is gate)
+        lines = (line for line in self._scheduler.admission.lines.values() if line.head.gates[0] is gate)
         return any(job.attempt is None for line in lines for job in line)
 
     def is_input_blocked(self) -> bool:

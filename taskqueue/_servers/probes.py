@@ -106,7 +106,7 @@ class Probes:
         if request.record.account.stop_for(request.record).until < now + LONG_STOP:
             return False
         reach, next_reach, *_ = (*REACHES, 0)[self.waits_passed :]
-        self._past_wait = self.bring_task_forward(now, line.head(), reach, next_reach)
+        self._past_wait = self.bring_task_forward(now, line.head, reach, next_reach)
         self.waits_passed += 1
         return True
 
@@ -148,5 +148,5 @@ class Probes:
     def _in_line_with(self, job: Job) -> Iterator[Job]:
         """The first few thousand jobs of each line that leads to the same server."""
         for line in self._admission.lines.values():
-            if line.head().gates[0] is job.gates[0]:
+            if line.head.gates[0] is job.gates[0]:
                 yield from islice(line, 4096)

@@ -70,9 +70,8 @@ class Sender(Caller):
             call.host_limits = gate.key_limits if gate else settings.found_limits(call.key_limits)
         else:
             call.host_limits = gate.key_limits if gate else settings.limits_of_host(key)
-        self._engine = engine
+        super().__init__(engine, Job(a_request, (), NO_KEYWORDS, EMPTY_CONTEXT, terms, None))
         self._scheduler = scheduler
-        self.job = Job(a_request, (), NO_KEYWORDS, EMPTY_CONTEXT, terms, None)
         self.job.record = call
 
     @property

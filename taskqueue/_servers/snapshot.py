@@ -91,7 +91,7 @@ class ServerSnapshots(Snapshots):
         if waitlist is None:
             return "cooldown" if self._is_all_told_to_wait() else "backoff"
         line = waitlist.first()
-        gate = line and line.head().gates[0]
+        gate = line and line.head.gates[0]
         is_one_of_many = gate and gate.holds_back and gate.key is not None and waitlist.is_for_key
         is_only_key = gate and gate.waiting >= self._gate.waiting
         return (
@@ -105,7 +105,7 @@ class ServerSnapshots(Snapshots):
     def _in_the_way(self) -> Waitlist | None:
         """Tasks whose requests wait are only a symptom, so the requests explain more."""
         lines = self._admission.lines.values()
-        of_requests = (line for line in lines if line.head().gates[-1] is self._requests)
+        of_requests = (line for line in lines if line.head.gates[-1] is self._requests)
         line = next(of_requests, None) if self._requests.waiting else None
         return line.parked_on if line else super()._in_the_way()
 
@@ -113,7 +113,7 @@ class ServerSnapshots(Snapshots):
         waitlist = self._in_the_way()
         line = waitlist and waitlist.first()
         if stats.limited_by == "concurrency" and line and waitlist and waitlist.is_for_key:
-            return whole_or_none(_slots_of_server(line.head().gates[0]))
+            return whole_or_none(_slots_of_server(line.head.gates[0]))
         return "(server down)" if stats.limited_by == "outage" else super()._details(stats)
 
 

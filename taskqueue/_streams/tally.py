@@ -12,7 +12,7 @@ STOPPED = "its stream was stopped"
 CLOSED = "its stream was closed"
 
 
-@dataclass
+@dataclass(slots=True)
 class Tally:
     total: int | None  # It may be a guess, until the last item has been read.
     read: int = 0
