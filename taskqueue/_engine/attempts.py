@@ -1,4 +1,12 @@
-"""Where running attempts send their news. Each method takes the lock itself, unless it is given `now`."""
+"""Where running attempts send their news. Each method takes the lock itself, unless it is given `now`.
+
+An *attempt* is one run of a job's function, and the job's `terms` are its options. A job that belongs to a
+stream has a `group`, which has the hooks of that stream's journal. A success is then finished only once the
+journal has stored it, and the journal is told of any attempt that ends with nothing to store.
+
+The `Classifier` makes an `Outcome` of what the function returned or raised. A success needs none if no rule,
+hook, time limit or journal has to look at it. Its `rules` are *plain* unless the queue knows of servers.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -46,10 +54,11 @@ class Attempts:
         """Call the job's function."""
         job = attempt.job
         if self._reads_successes:
-            self._classifier.rules.prepare(attempt)
+            self._classifier.rules.prepare(attempt)  # Such as by rewinding its files for a retry.
         return job.fn(*job.args, **job.kwargs)
 
     def signal_of(self, attempt: Attempt) -> Latch:
+        """The future that is settled when the attempt is asked to stop. A wait for it is never a deadlock."""
         signal: Latch = self.read(controls.signal_of, attempt, attempt.signal or Latch(self.owner, [None]))
         return signal
 
@@ -68,7 +77,7 @@ class Attempts:
         following: Attempt | None
         if (
             error is not None
-            or (value is False and terms.is_fired)
+            or (value is False and terms.is_fired)  # That is how a task of `fire` may fail.
             or terms.timeout is not None
             or self._reads_successes
             or self._reporter.listeners
@@ -92,16 +101,17 @@ class Attempts:
             may_retry = self._scheduler.lifecycle.allows_retries
             outcome = self._classifier.classify(attempt, value, error, may_retry)
             if outcome.error is not None:
+                # It is not the function's doing if the queue has given up on a call that it made.
                 is_its_own = outcome.kind is Kind.FAILED and not (attempt.lacks_reply or outcome.is_final)
                 _tell_of_no_result(attempt, has_failed=is_its_own)
                 self._discard_if_retried(attempt, outcome)
             elif group is not None and attempt.lacks_reply and not group.shows_failures(job, value):
-                group.has_hidden_failure = True  # The result may be a stopgap, so it is not stored.
+                group.has_hidden_failure = True  # It may have swallowed an error, so it is not stored.
                 _tell_of_no_result(attempt)
             elif group is not None and group.store and self._store(attempt, outcome, value):
                 return None
             else:
-                _tell_of_no_result(attempt)  # Its stream may have been closed just now.
+                _tell_of_no_result(attempt)  # A stream that has just been closed has no `store`.
                 if terms.timeout is None and not self._reporter.listeners:
                     job.drop_arguments()
         else:
@@ -164,7 +174,7 @@ class Attempts:
     # Loops that end
 
     def loop_ended(self, runner: OnLoop) -> None:
-        if not self._lock.is_inherited:
+        if not self._lock.is_inherited:  # In a forked child, the jobs are still the parent's.
             self._lock.run(self.evict, runner, runner.loop.is_closed(), "its event loop ended")
 
     def evict(self, now: float, runner: OnLoop, is_for_good: bool, why: str | None) -> int:

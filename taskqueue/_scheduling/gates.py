@@ -2,6 +2,13 @@
 
 It has a number of slots, and may have limiters such as rates. It only answers whether a job may pass now.
 `admission.py` asks it, and updates its counts of running and waiting jobs.
+
+Jobs that must pass the same gates stand in one *line*, and a line that a gate stops is *parked* on a
+`Waitlist` of that gate. A job's `terms` are its options. One that is nested in a running job may *borrow*
+that one's slot.
+
+Three numbers bound the jobs that run. The `cap` was given or has been found. An automatic cap does not count
+*excused* jobs, which only wait for something else, so `slots` adds those. It never passes the `ceiling`.
 """
 
 from collections.abc import Callable, Hashable, Iterable
@@ -37,6 +44,7 @@ class Surroundings:
     """What the gates of one queue share.
 
     Attributes:
+        ledger: Counts what the queue has spent, and keeps to any budget.
         update: Runs a function of the time under the queue's lock, for a limiter that has its own thread.
         changed: The gates whose limits may have opened, which admission will look at again.
         error: What a limiter could not go on from. It makes the queue fail.
@@ -69,9 +77,9 @@ class LimitedGate(Gate):
     cooldown_until = -NEVER
     timer: Timer | None = None  # When it is reviewed, if nothing happens before.
     forget: "Callable[[Any], None] | None" = None  # Called once it is idle, if it is that of a key.
-    is_cap_a_ceiling = False  # Its cap is no limit that the user gave, but the most for an automatic one.
-    # A queue that carries requests has a second gate for those, which asks some of this one's limiters too.
+    # If a queue paces its tasks' HTTP requests, those pass a second gate, which asks some of these limiters.
     request_gate: "LimitedGate | None" = None
+    has_given_cap = False  # For a gate of requests: its cap is a number that the user has chosen.
     _excused = 0  # How many of its running jobs do not count against an automatic cap.
     _most_slots = 0.0  # How far they may raise `slots`.
     _given_cap: int | Limit | None = None
@@ -176,7 +184,7 @@ class LimitedGate(Gate):
         """Whether jobs wait here until a running one has ended, however idle that one may be."""
         if self.running >= self.ceiling:
             return self.waiting > 0
-        # `running` does not show a budget's reserves, nor the slots of a shared cap in other processes.
+        # Running jobs may also have reserved all of a budget, or other processes all of a shared cap.
         reason = self.parked.first() and self.parked.reason
         return reason == "budget" or (reason == "concurrency" and not self._most_slots)
 

@@ -22,6 +22,7 @@ class StallWatch:
     def __init__(
         self, admission: Admission, blocked: Collection[Job], timers: Timers[Callable[[float], None]]
     ) -> None:
+        """`blocked` has the jobs that wait for room under `max_size`."""
         self.last_added: dict[Attempt, Job] = {}  # For each running attempt that has added any job.
         self._admission = admission
         self._blocked = blocked
@@ -43,14 +44,16 @@ class StallWatch:
 
     def attempts_to_excuse(self) -> list[Attempt]:
         """Those that will be excused unless something moves."""
+        # A job has a `task` until it has its outcome.
         adders = [it for it, job in self.last_added.items() if job.task and it not in self._excused]
         held = Counter(gate for attempt in adders for gate in attempt.job.gates)
+        # Only an automatic cap has a `ceiling` above its `slots`, and so has room to excuse any.
         full = {gate for gate, count in held.items() if gate.cap <= count and gate.slots < gate.ceiling}
         return [attempt for attempt in adders if not full.isdisjoint(attempt.job.gates)]
 
     def _is_stalled(self) -> bool:
         """Whether it would be a deadlock if each attempt were waiting for the job that it added last."""
-        waits = [Wait(partial(list, [job]), [attempt]) for attempt, job in self.last_added.items()]
+        waits = [Wait(goal=partial(list, [job]), attempts=[it]) for it, job in self.last_added.items()]
         graph = WaitGraph(self._admission, self._blocked, waits, trusts_timers=False)
         return any(map(graph.is_deadlocked, waits))
 
@@ -60,12 +63,14 @@ class StallWatch:
             self._timers.set(now + STALL_SECONDS, partial(self._look, self._progress()))
 
     def _progress(self) -> tuple[int, int]:
+        """How many attempts have started so far, and how many are running."""
         return self._admission.last_serial, len(self._admission.attempts)
 
     def _look(self, earlier_progress: tuple[int, int], now: float) -> None:
         self._is_timer_set = False
         if not self.last_added:
             return
+        # A job that waits and is in no line is waiting out the delay before a retry.
         is_any_backing_off = any(it.state is WAITING and it.line is None for it in self.last_added.values())
         if earlier_progress != self._progress() or is_any_backing_off:
             self._look_later(now)

@@ -3,6 +3,9 @@
 None of that stops another credential. And a long wait may be about one endpoint only, as a search often has a
 small quota of its own. So while one endpoint is stopped, a single call to another goes as a *trial*. If that
 is served, the stop holds for its own endpoint alone. If it is told to wait too, it holds for them all.
+
+A *refusal* is a reply that asks for less, such as a 429. A *rejection* turns the credential itself down, as a
+401 does. Once the queue has given up on an account, its calls fail unsent, but for a *probe* now and then.
 """
 
 from collections.abc import Hashable
@@ -26,7 +29,7 @@ class Stop(NamedTuple):
 
     until: float
     cause: CallOutcome | None = None
-    too_long: bool = False
+    too_long: bool = False  # It is longer than `max_cooldown`.
 
 
 _NO_STOP = Stop(-NEVER)
@@ -34,7 +37,7 @@ _NO_STOP = Stop(-NEVER)
 
 class Account:
     """Attributes:
-    backend: What serves its calls.
+    backend: Has the health and the found limits of its server, which accounts share as a rule.
     quotas: Keeps to what its replies state, unless the user has turned that off.
     hold: Set once the queue has given up on it, until a probe succeeds.
     calls: How many it has that wait, back off or are in flight.
@@ -102,7 +105,7 @@ class Account:
             self.hold.note_end(call, now)
 
     def note_served(self, call: Call, is_accepted: bool) -> None:
-        """A call may be answered although its credentials are not accepted."""
+        """A rejection is an answer too, but one in which the credential `is_accepted` is worth more."""
         self.served += 1
         self.stopped_since = NEVER
         if self._excess_refusals:
@@ -118,7 +121,7 @@ class Account:
             if self.quotas is not None:
                 self.quotas.forget_spent()
             if self.backend.finder is not None:
-                self.backend.finder.forget()  # It has taken the stop for one of the whole server.
+                self.backend.finder.forget()  # It has lowered the whole server's rate for that stop.
 
     def note_stop(self, call: Call, stop: Stop, may_be_for_endpoint: bool) -> None:
         self.latest_stop_ends = stop.until

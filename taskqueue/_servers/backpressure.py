@@ -7,6 +7,7 @@ prevent that:
 1. Tasks hold back while many requests wait, unless they have a higher priority than those. A request stops
    counting once a task that started after its own has made a request and succeeded. That shows that not all
    work needs what it waits for, so a stuck host or credential holds up no other.
+   Each key of tasks has the same rule by itself, in which all its requests count.
 2. In return, a task does not count against an automatic cap while it has a request under way. Its server
    decides how many of those there may be. The scheduler sees to this rule, and this file to the first.
 """
@@ -24,7 +25,7 @@ BACKLOG = 10  # So many requests may wait, and one more for each that is in flig
 class Backpressure:
     def __init__(self, admission: Admission, requests: RequestGate) -> None:
         self.held_back = Waitlist()  # The tasks that wait for the backlog to shrink.
-        self.backlog: dict[Job, int] = {}  # The requests that count, each with the serial of its task.
+        self.backlog: dict[Job, int] = {}  # The requests that count, each with its task's place among starts.
         self._waiting_for_key: dict[Job, ServerGate] = {}  # The requests of tasks that have a key.
         self._overtaken_before = 0
         self._admission = admission
@@ -33,11 +34,12 @@ class Backpressure:
     def holds_back(self, task: Job) -> Waitlist | None:
         """Where a task must wait, if it would be of no use now."""
         if task.terms.parent is not None or task.number < 0:
-            return None  # It is part of work that has begun, or has been brought forward as a probe.
+            return None  # It is part of work that has begun, or was moved to the front to test a server.
         most = BACKLOG + self._requests.running
-        gate = task.gates[0]
+        gate = task.gates[0]  # That of its key.
         assert isinstance(gate, ServerGate)
-        if gate.backlog >= BACKLOG + gate.running - gate.backlog:
+        at_work = gate.running - gate.backlog
+        if gate.backlog >= BACKLOG + at_work:
             return gate.held_back
         if len(self.backlog) < most:
             return None

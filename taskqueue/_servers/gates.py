@@ -257,7 +257,7 @@ def count_apart(
     With `shares`, a rate that cannot have a second count is used as it is.
     """
     counts = (rate.second_count() or (rate if shares and not rate.is_automatic else None) for rate in rates)
-    gate.is_cap_a_ceiling = isinstance(cap, AutoConcurrency)
+    gate.has_given_cap = not isinstance(cap, AutoConcurrency | None)
     if isinstance(cap, AutoConcurrency):
         cap = cap.most_slots
     gate.configure(tuple(filter(None, counts)), cap.second_count() if isinstance(cap, Limit) else cap)

@@ -416,7 +416,7 @@ class ServerScheduler(Scheduler):
         for other in list(self.admission.attempts):
             job = other.job
             if is_request(job) and job.record.task is task and job.state is SETTLED and not other.stop_reason:
-                is_capped = any(gate.cap < NEVER and not gate.is_cap_a_ceiling for gate in job.gates)
+                is_capped = any(gate.has_given_cap for gate in job.gates)
                 if has_failed or task.stop_reason or not is_capped:
                     job.record.lesson = None
                     self.release(now, other)
