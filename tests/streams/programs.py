@@ -416,7 +416,7 @@ def fn(text):
 """,
         [
             ("Label", "Sort", "first.j2"),
-            ("terse", "wordy", "in outer"),
+            ("terse", "wordy", "inner.j2"),
             ("French", "Dutch", "innermost.j2"),
             ("kindly", "bluntly", "tone.j2"),
             ('"no"', '"yes"'),

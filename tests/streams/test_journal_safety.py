@@ -259,7 +259,7 @@ def test_a_dict_of_templates_is_no_change_to_format_2(path):
     results_of(path, label, [1])
     with closing(sqlite3.connect(path)) as db, db:  # The recipe is put as format 2 wrote it.
         parts = json.loads(db.execute("SELECT recipe FROM makers").fetchone()[0])["parts"]
-        recipe = json.dumps([{name: it for name, it in parts.items() if "jinja2" not in name}, []])
+        recipe = json.dumps([parts | {"templates['label']": "that of its class alone"}, []])
         db.execute("UPDATE makers SET recipe = ?, checksum = ?", (recipe, crc32(f"1 {recipe}".encode())))
     with TaskQueue(1) as queue:
         assert [task.reused for _, task in queue.stream(label, [1], journal=path)] == [True]

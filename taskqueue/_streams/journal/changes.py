@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from .recipe import FILE, IN_JINJA, NAME, VERSION, Recipe
+from .recipe import FILE, NAME, VERSION, Recipe
 
 IfChanged = Literal["stop", "keep", "redo"]
 _MOST_NAMED = 5
@@ -47,8 +47,6 @@ class Maker:
 
     def _can_compare(self, name: str, recipe: Recipe) -> bool:
         is_in_both = name in self.parts and name in recipe.parts
-        if name.endswith(IN_JINJA):  # Earlier releases did not record it.
-            return is_in_both and name not in self.ignored
         if self.is_old:
             return self._is_read_as_before(name, recipe, is_in_both)
         if name.startswith(FILE):  # One that has come or gone is a run's output.
@@ -121,9 +119,7 @@ def _stop_error(path: str, maker: Maker, recipe: Recipe, changes: list[str]) -> 
     if NAME in changes:
         what = f"holds results of the function {maker.parts[NAME]!r}, not of {function!r}"
     else:
-        # A file may be a part both with that ending and without it.
-        names = dict.fromkeys(name.removesuffix(IN_JINJA) for name in changes)
-        named = listed([VERSION] if VERSION in changes else list(names))
+        named = listed([VERSION] if VERSION in changes else changes)
         what = f"holds results that {function!r} made before this changed: {named}"
     return ValueError(
         f'the journal {path!r} {what}. Pass if_changed="keep" to go on with those results, or '

@@ -29,7 +29,9 @@ def contents_of(value: Any) -> object:
             value.environment,
         )
     if isinstance(value, loaded("jinja2", "Environment")):
-        return getattr(value.loader, "mapping", None)
+        built_in = loaded("jinja2.defaults", "DEFAULT_FILTERS")
+        own_filters = {name: it for name, it in value.filters.items() if it is not built_in.get(name)}
+        return own_filters, [getattr(it, "mapping", None) for it in _loaders_in(value.loader)]
     if isinstance(value, loaded("instructor", "Instructor")):  # It keeps its model in a function's closure.
         closure = (
             inspect.getclosurevars(value.create_fn).nonlocals if inspect.isfunction(value.create_fn) else {}
@@ -49,26 +51,23 @@ def contents_of(value: Any) -> object:
     return None
 
 
-def paths_in(value: Any) -> list[str]:
-    """The folders in which jinja2 looks for templates, and the text of a template that may name another."""
-    if isinstance(value, loaded("jinja2", "Environment")):
-        return list(getattr(value.loader, "searchpath", ()))
-    if not isinstance(value, loaded("jinja2", "Template")):
+def folders_of(environment: Any) -> list[Path]:
+    """Those in which a jinja2 environment looks for templates. Given a template, it gives none."""
+    loaders = _loaders_in(getattr(environment, "loader", None))
+    return [Path(folder) for loader in loaders for folder in getattr(loader, "searchpath", ())]
+
+
+def texts_in(template: Any) -> list[str]:
+    """Those of a jinja2 template, each of which may name another. Given an environment, it gives none."""
+    if not isinstance(template, loaded("jinja2", "Template")):
         return []
-    codes = [it.__code__ for it in (value.root_render_func, *value.blocks.values())]
-    literals = {it for code in codes for it in source.operands_of(code, "LOAD_CONST") if type(it) is str}
-    return [*paths_in(value.environment), *sorted(literals)]
+    codes = [it.__code__ for it in (template.root_render_func, *template.blocks.values())]
+    return sorted({it for code in codes for it in source.operands_of(code, "LOAD_CONST") if type(it) is str})
 
 
-def filters_of(environment: Any) -> dict[str, Any]:
-    """Those that the user has given to a jinja2 environment."""
-    built_in = loaded("jinja2.defaults", "DEFAULT_FILTERS")
-    return {name: it for name, it in environment.filters.items() if it is not built_in.get(name)}
-
-
-def loaders_in(loader: Any) -> list[Any]:
+def _loaders_in(loader: Any) -> list[Any]:
     """A loader of jinja2's, and any that it chooses between, in the order in which they are tried."""
-    return [loader, *(it for choice in getattr(loader, "loaders", ()) for it in loaders_in(choice))]
+    return [loader, *(it for choice in getattr(loader, "loaders", ()) for it in _loaders_in(choice))]
 
 
 def templates_named_in(path: Path) -> list[str]:

@@ -3,9 +3,6 @@
 A *recipe* has a digest for each such part, under a name that an error can show. It is made by a walk from
 the function. Each step reads one callable or one value, and lines up further steps for what that leads to.
 Journals store the names and the digests, so a change to either would stop an unchanged program.
-
-That is why a second walk reads the filters and the loaders of jinja2. Earlier releases did not read them, so
-what it finds has names of its own, and is compared only with a recipe that has those too.
 """
 
 import inspect
@@ -42,7 +39,6 @@ NAME = "its name"
 VERSION = "its version"
 CODE = ("the code of ", "the class ")  # The name of a part that is code begins with one of these.
 FILE = "the file "  # The name of a file's part begins with this.
-IN_JINJA = " (in jinja2)"  # The name of a part ends with this if the second walk has found it.
 # Beyond these, a value is one part, and is not split into its entries.
 _MOST_ENTRIES = 100
 _MOST_PARTS = 2000
@@ -91,24 +87,18 @@ class Recipe:
         self._paths: dict[str, str] = {}  # Text that may name a file, by the name that its part would have.
         self._seen: dict[tuple[object, ...], object] = {}
         self._steps: deque[Callable[[], None]] = deque()
-        self._templates: deque[Callable[[], None]] = deque()  # The steps of the second walk.
         self._template_folders: list[Path] = []
-        self._suffix = ""  # For the name of each part.
         if version is None:
             self._follow("self", fn)
         else:
             self._add_version(version)
         self._walk()
-        if self._templates:
-            self._suffix = IN_JINJA
-            self._steps = self._templates
-            self._walk()
         self._seen.clear()
         self.seconds = time.monotonic() - began
 
     def may_assign(self, name: str) -> bool:
         """Whether any of the code assigns to a variable or an attribute that is called as this part is."""
-        return _last_word(name.removesuffix(IN_JINJA)) in self._assigned
+        return _last_word(name) in self._assigned
 
     def _add_version(self, version: object) -> None:
         try:
@@ -136,27 +126,26 @@ class Recipe:
 
     def _put(self, name: str, value: object) -> None:
         """Make one part of the whole value, and go on to the code and the files that it leads to."""
-        part = name + self._suffix
         reader = Digest(self._is_own, self._folder)
         digest = reader.of(value)
         for fn in reader.callables:
             self._follow(name, fn)
         for template in reader.templates:
-            self._templates.append(partial(self._add_template, name, template))
+            self._template_folders += libraries.folders_of(template)
+            self._paths |= {f"{FILE}{text!r}": text for text in libraries.texts_in(template)}
         if reader.is_read_anew:
-            self.read_anew.add(part)
+            self.read_anew.add(name)
         if reader.has_unread:
-            self.unread.add(part)
+            self.unread.add(name)
         if isinstance(value, str) and value:
-            self.texts.add(part)
+            self.texts.add(name)
         if isinstance(value, str | PurePath):
             self._paths[f"{FILE}in {name}"] = str(value)
         if isinstance(value, loaded("pandas", "Series")) and " column " not in name:
             self._put(f"{name}.index", value.index)
-        known = self.parts.get(part, digest)  # Two modules may use one name.
-        self.parts[part] = "+".join(sorted({*known.split("+"), digest}))
-        paths = libraries.paths_in(value) or _texts_in(value)
-        self._paths |= {f"{FILE}{number} in {name}": it for number, it in enumerate(paths)}
+        known = self.parts.get(name, digest)  # Two modules may use one name.
+        self.parts[name] = "+".join(sorted({*known.split("+"), digest}))
+        self._paths |= {f"{FILE}{number} in {name}": it for number, it in enumerate(_texts_in(value))}
 
     # Code. `name` is that of the callable, or of its `owner` if it is a method.
 
@@ -334,17 +323,6 @@ class Recipe:
             return {f"[{key!r}]": entry for key, entry in pairs}
         return None
 
-    def _add_template(self, name: str, template: Any) -> None:
-        """It takes an environment too. The first walk has read the template's own code."""
-        self._paths |= {f"{FILE}{text!r}": text for text in libraries.paths_in(template)}
-        environment = getattr(template, "environment", template)
-        if self._is_new(IN_JINJA, name, environment):
-            loaders = libraries.loaders_in(environment.loader)
-            self._template_folders += [Path(it) for one in loaders for it in getattr(one, "searchpath", ())]
-            self._put(
-                name, [libraries.filters_of(environment), [getattr(it, "mapping", None) for it in loaders]]
-            )
-
     # Files
 
     def _add_files(self) -> None:
@@ -354,11 +332,10 @@ class Recipe:
             self._add_file(name, text, folders)
 
     def _add_file(self, name: str, text: str, folders: list[Path]) -> None:
-        part = name + self._suffix
         # Templates may include each other, so a file that is known is not read again.
-        if part not in self.parts and (file := files.find(text, folders)):
-            self.parts[part] = file.content
-            self.files[part] = file
+        if name not in self.parts and (file := files.find(text, folders)):
+            self.parts[name] = file.content
+            self.files[name] = file
             for inner in libraries.templates_named_in(file.path):
                 self._add_file(f"{FILE}{inner!r}", inner, folders)
 
