@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from .._support import checks
 from .interface import Cost, Limit
 
+STATED_BY_MODELS = ("input_tokens", "output_tokens", "tokens", "usd")
+
 
 def parse_cost(given: object) -> Cost:
     if isinstance(given, Mapping):
@@ -20,7 +22,13 @@ def parse_cost(given: object) -> Cost:
 def parse_budget(given: object) -> dict[str, float]:
     if not isinstance(given, Mapping) or not given:
         raise TypeError(f'budget must give an amount for each unit, such as {{"usd": 20}}, not {given!r}')
-    return {checks.text("a unit of budget", u): checks.amount(f"budget[{u!r}]", n) for u, n in given.items()}
+    return {_unit_of_budget(u): checks.amount(f"budget[{u!r}]", n) for u, n in given.items()}
+
+
+def _unit_of_budget(given: object) -> str:
+    """The units that the queue counts by itself may be written in any case, as "USD" often is."""
+    unit = checks.text("a unit of budget", given)
+    return unit.lower() if unit.lower() in ("calls", *STATED_BY_MODELS) else unit
 
 
 def check_fit(cost: Cost, limits: tuple[Limit, ...]) -> None:

@@ -159,8 +159,7 @@ class RateEstimator:
         """A call that was given as accepted was not. Give it again as refused."""
         if self._calls > self._measured[1]:
             self._calls -= 1
-        if len(self._recent) > 1:
-            self._recent.pop()
+        del self._recent[-1:]  # If none is left, these refusals measure no limit, as at the very start.
 
     def recall(self, rate: float, limit: float) -> None:
         """Begin from what another has found. This server's limit may be higher, so that is tested soon."""

@@ -1,9 +1,9 @@
 """A budget: a ledger that lets a task start only if there is room for it and for those that are running.
 
 What a task will cost is known only when it ends. So each running task has a reserve. That is its `cost` if it
-has one, and is otherwise guessed from the *payers*: the tasks that have ended, and spent something. While the
-reserves do not fit, the next task waits. Once none is running and an ordinary task would not fit either, the
-budget is spent.
+has one above 0, and is otherwise guessed from the *payers*: the tasks that have ended, and spent something.
+While the reserves do not fit, the next task waits. Once none is running and an ordinary task would not fit
+either, the budget is spent.
 
 A *follow-up* is a task that a running task has added, and may be waiting for. A *kept reply* is one that a
 journal has given in place of the server, at no cost. The ledger's `gate` counts the queue's tasks, and the
@@ -14,12 +14,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from .._limits.cost import STATED_BY_MODELS
 from .._limits.interface import Cost, Demand, Limiter
 from .._time.clock import NEVER
 from .._values.errors import BudgetSpent, GaveUp
 from .._values.stats import describe_amount
 from .job import Attempt, Job
-from .ledger import STATED_BY_MODELS, Ledger, bill_of
+from .ledger import Ledger, bill_of
 
 _MOST_OVER = 1.1  # Beyond this share of a budget, even a running task sends nothing more.
 _ROUNDING = 1 + 1e-9
@@ -49,7 +50,7 @@ class _Allowance:
     running_paid: float = 0
 
     def expected(self, cost: Cost) -> float:
-        return cost.get(self.unit, self.paid / self.payers if self.payers else 0)
+        return cost.get(self.unit) or (self.paid / self.payers if self.payers else 0)
 
     def still_due(self) -> float:
         """What the running tasks have yet to pay, if they are ordinary ones."""
@@ -57,17 +58,17 @@ class _Allowance:
         return max(0, in_all - self.running_paid)
 
     def has_room(self, cost: Cost, running: int, left: float) -> bool:
-        if self.unit not in cost and running >= _RUNNING_FOR_EACH_PAYER * self.full_payers:
+        if not cost.get(self.unit) and running >= _RUNNING_FOR_EACH_PAYER * self.full_payers:
             return False
         reserve = (self.running_estimates + cost.get(self.unit, 0)) * self.worst_overrun
-        if unestimated := self.running_unestimated + (self.unit not in cost):
+        if unestimated := self.running_unestimated + (not cost.get(self.unit)):
             for_each = self.most_paid * (1 + (_FEW / self.full_payers) ** 2) if self.full_payers else NEVER
             reserve += unestimated * for_each
         return reserve - self.running_paid <= left
 
     def count_running(self, cost: Cost, change: int) -> None:
         self.running_estimates += change * cost.get(self.unit, 0)
-        self.running_unestimated += change * (self.unit not in cost)
+        self.running_unestimated += change * (not cost.get(self.unit))
 
     def note_payment(self, task: "_Task", change: float) -> None:
         """The task is running, and its `paid` has just changed by so much."""
@@ -172,8 +173,8 @@ class Budget(Ledger):
         unit = allowance.unit
         self._why_spent = self._why_spent or (
             f"the budget of {describe_amount(unit, allowance.limit)} has no room left, as "
-            f"{describe_amount(unit, self.spent().get(unit, 0))} is spent; raise budget=, or give "
-            "the stream a journal= so that each run goes on from the last"
+            f"{describe_amount(unit, self.spent().get(unit, 0))} is spent; raise budget=, or run "
+            "again, which goes on from here if the stream has a journal="
         )
 
     def _check_known(self, task: _Task) -> None:

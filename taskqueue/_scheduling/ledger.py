@@ -7,13 +7,13 @@ beats both. `budget.py` has a subclass that ends the work at a figure.
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+from .._limits.cost import STATED_BY_MODELS
 from .._limits.interface import Cost, Limiter
 from .._values.errors import GaveUp
 from .terms import Bill
 
 # The class of `job.py`, which imports this file by way of `gates.py`.
 Attempt: TypeAlias = Any
-STATED_BY_MODELS = ("input_tokens", "output_tokens", "tokens", "usd")
 
 
 class Ledger:

@@ -26,7 +26,7 @@ def repair_after_interrupt(
     _count_jobs(scheduler, waiting)
     _count_slots(scheduler)
     for attempt in scheduler.stalls.last_added.keys() - admission.attempts.keys():
-        del scheduler.stalls.last_added[attempt]
+        scheduler.stalls.note_release(now, attempt)
 
     # A task that was settled just before the interrupt keeps the outcome that it has.
     for job in scheduler.unsettled():

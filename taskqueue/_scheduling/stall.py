@@ -1,14 +1,15 @@
-"""Notices when every running task has added work that cannot start, and nothing moves.
+"""Notices when running tasks have added work that cannot start, and nothing moves.
 
 The tasks may be waiting for that work, which would be a deadlock, or they may just be slow. An `await` gives
 no way to tell, so under a cap that the user gave this only logs an error. But an automatic cap must not bring
-about a deadlock. So the tasks that fill one are *excused*: they stop counting against it until they end.
+about a deadlock. If one is full and has let nothing pass for a while, the tasks in it that may be waiting are
+*excused*: they stop counting against it until they end.
 """
 
-from collections import Counter
 from collections.abc import Callable, Collection
 from functools import partial
 
+from .._time.clock import NEVER
 from .._time.timers import Timers
 from .admission import Admission
 from .deadlock import Wait, WaitGraph
@@ -16,6 +17,8 @@ from .job import Attempt, Job
 from .states import WAITING
 
 STALL_SECONDS = 5.0
+# What one look has let start begins a moment after it, and must count as old at the next.
+_RECENT = 0.9 * STALL_SECONDS
 
 
 class StallWatch:
@@ -28,28 +31,39 @@ class StallWatch:
         self._blocked = blocked
         self._timers = timers
         self._is_timer_set = False
+        self._with_follow_ups: set[Attempt] = set()  # Those that have added a task and got its future.
         self._excused: set[Attempt] = set()
 
     def note_add(self, now: float, attempt: Attempt, job: Job) -> None:
         self.last_added[attempt] = job
+        if job.terms.parent is None and not job.terms.is_fired:
+            self._with_follow_ups.add(attempt)
         self._look_later(now)
 
     def note_release(self, now: float, attempt: Attempt) -> None:
         self.last_added.pop(attempt, None)
+        self._with_follow_ups.discard(attempt)
         if attempt in self._excused:
             self._excused.remove(attempt)
             self._admission.excuse(attempt.job, -1)
         if self.last_added:
             self._look_later(now)
 
-    def attempts_to_excuse(self) -> list[Attempt]:
-        """Those that will be excused unless something moves."""
-        # A job has a `task` until it has its outcome.
-        adders = [it for it, job in self.last_added.items() if job.task and it not in self._excused]
-        held = Counter(gate for attempt in adders for gate in attempt.job.gates)
-        # Only an automatic cap has a `ceiling` above its `slots`, and so has room to excuse any.
-        full = {gate for gate, count in held.items() if gate.cap <= count and gate.slots < gate.ceiling}
-        return [attempt for attempt in adders if not full.isdisjoint(attempt.job.gates)]
+    def attempts_to_excuse(self, since: float = NEVER) -> list[Attempt]:
+        """Those that may be waiting, and hold a slot of a full automatic cap that none has passed `since`."""
+        moving = {gate for it in self._admission.attempts if it.entered_at > since for gate in it.job.gates}
+        # Only an automatic cap has a `ceiling` above its `slots`.
+        return [
+            attempt
+            for attempt in self.last_added
+            if attempt not in self._excused and self._may_be_waiting(attempt)
+            if any(it.slots <= it.running < it.ceiling and it not in moving for it in attempt.job.gates)
+        ]
+
+    def _may_be_waiting(self, attempt: Attempt) -> bool:
+        """A nested call is always waited for, but once it has started it is its task's own work."""
+        job = self.last_added[attempt]
+        return attempt in self._with_follow_ups or (job.terms.parent is not None and job.line is not None)
 
     def _is_stalled(self) -> bool:
         """Whether it would be a deadlock if each attempt were waiting for the job that it added last."""
@@ -72,13 +86,11 @@ class StallWatch:
             return
         # A job that waits and is in no line is waiting out the delay before a retry.
         is_any_backing_off = any(it.state is WAITING and it.line is None for it in self.last_added.values())
-        if earlier_progress != self._progress() or is_any_backing_off:
-            self._look_later(now)
-        elif attempts := self.attempts_to_excuse():
-            self._excused.update(attempts)
-            for attempt in attempts:
-                self._admission.excuse(attempt.job, 1)
+        if earlier_progress != self._progress() or is_any_backing_off or self.attempts_to_excuse():
             self._look_later(now)
         elif self._is_stalled():
             names = [attempt.job.name() for attempt in self.last_added]
             self._admission.around.reporter.stalled(names, STALL_SECONDS)
+        for attempt in self.attempts_to_excuse(since=now - _RECENT):
+            self._excused.add(attempt)
+            self._admission.excuse(attempt.job, 1)

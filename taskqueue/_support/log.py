@@ -14,7 +14,9 @@ _PATH_WITH_QUERY = r"""(?<![^\s'"])/[^\s'"?]*\?[^\s'"]*=[^\s'"]*"""
 def log_failure(message: str, error: BaseException | None) -> None:
     """Log an error with its traceback. Of the URLs that clients quote, only the site is shown."""
     text = "".join(traceback.format_exception(error))
-    safe = re.sub(_PATH_WITH_QUERY, "/...", re.sub(_URL, r"\1\2/...", text))
+    # For a replacement with groups in it, `re` would import a module, which fails while Python exits.
+    without_urls = re.sub(_URL, lambda url: f"{url[1]}{url[2]}/...", text)
+    safe = re.sub(_PATH_WITH_QUERY, "/...", without_urls)
     if safe == text:
         logger.error("%s", message, exc_info=error)
     else:

@@ -50,7 +50,6 @@ class RetryLoop:
     _listener: Listener | None = None  # It hears that body, if that is a model's answer.
     _model_call: ModelCall | None = None
     _paid_sends = NEVER  # How many more times it may go unanswered.
-    _tries_for_rest = 0  # Those that have asked for the rest of its body.
 
     def __init__(
         self, queue: Any, key_of: Callable[[Any], Hashable] | None, exchange: Exchange, *lenders: Sender
@@ -60,6 +59,7 @@ class RetryLoop:
         self._queue = queue
         self._key_of = key_of
         self._exchange = exchange
+        self._tries = 0  # With those that have asked for the rest of its body.
         self._rules: HttpRules = engine.settings.classifier.rules
         self._rules.missed_hosts = None
         self._holding = _HOLDING.get()
@@ -166,6 +166,7 @@ class RetryLoop:
                 raise sender.why_ended()
 
     async def _send_once(self) -> Any:
+        self._tries += 1
         before = CARRIED.get()
         CARRIED.set([self._host, self._exchange.library])
         try:
@@ -293,16 +294,15 @@ class RetryLoop:
         """Give the rest of a body that broke off, unless the retries for that are spent."""
         sender = self._sender
         terms = sender.job.terms
-        assert sender.job.attempt is not None
         loop = _Resumption(self._queue, self._key_of, self._exchange.again(more_headers), sender)
         if not terms.has_default_retry:  # A given count bounds all the tries together.
-            retries_left = terms.retry.times - sender.job.attempt.number - self._tries_for_rest
+            retries_left = terms.retry.times - self._tries
             if retries_left < 0:
                 return None
             loop._sender.job.terms.retry = replace(terms.retry, times=retries_left)
             loop._sender.job.terms.has_default_retry = False
         rest = await loop.resume(download)
-        self._tries_for_rest += loop._sender.job.attempt.number  # type: ignore[union-attr]
+        self._tries += loop._tries
         return rest
 
 

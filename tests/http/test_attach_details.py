@@ -162,7 +162,8 @@ def test_a_stopped_thread_sends_no_more(server, session, queue, by):
         except (CancelledError, TaskTimeout) as error:
             errors.append(type(error))
 
-    task = queue.options(timeout=0.01 if by == "timeout" else None).add(work)
+    # A shorter timeout could pass before the function is called.
+    task = queue.options(timeout=1 if by == "timeout" else None).add(work)
     if by == "abort":
         entered.wait(PATIENCE)
         task.abort()

@@ -330,6 +330,31 @@ def test_an_estimate_of_nothing_is_a_cost_like_any_other():
         assert queue.stats().spent["tokens"] == 15
 
 
+def test_an_estimate_of_nothing_does_not_get_past_a_budget():
+    async def work():
+        await asyncio.sleep(1)
+        current().set_cost(tokens=50)
+
+    async def main():
+        view = queue.options(cost={"tokens": 0})
+        await asyncio.gather(*(view.add_async(work) for _ in range(300)), return_exceptions=True)
+
+    clock = VirtualClock()
+    queue = TaskQueue(budget={"tokens": 1000}, clock=clock)
+    clock.run(main())
+    assert queue.stats().spent["tokens"] == 1000
+
+
+@pytest.mark.parametrize("unit", ["usd", "USD"])
+def test_the_unit_of_a_budget_may_be_in_any_case(unit):
+    async def job(queue, client):
+        calls = (queue.add_async(call_router, client, "x" * 100) for _ in range(30))
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    results, sent = run_attached(job, answering(Models()), budget={unit: 1})
+    assert len(sent) == 10 and isinstance(results[-1], BudgetSpent)
+
+
 def test_a_replay_is_free(tmp_path):
     async def job(queue, client):
         async def work(item):

@@ -49,6 +49,24 @@ def test_the_first_line_of_streamed_json_does_not_wait_for_the_others(path, payl
     assert run_attached(job, answer, latency=1)[0] == ('{"text": "hello"}', 1)
 
 
+@pytest.mark.parametrize("before_break", [[b"abc"], [b"abc", b"def"]], ids=["halfway", "after its last byte"])
+@pytest.mark.parametrize("is_read_in_task", [True, False])
+def test_a_download_is_resumed_wherever_it_is_read(before_break, is_read_in_task):
+    bodies = iter([[*before_break, httpx.ReadError("")], [b"abc", b"def"]])
+
+    async def job(queue, client):
+        async def download():
+            response = await client.send(client.build_request("GET", "/file"), stream=True)
+            if is_read_in_task:
+                await response.aread()
+            return response
+
+        return await (await queue.add_async(download)).aread()
+
+    content, _ = run_attached(job, lambda at, request: httpx.Response(200, content=pieces(*next(bodies))))
+    assert content == b"abcdef"
+
+
 def test_a_response_that_is_closed_halfway_does_not_seem_to_have_ended():
     async def job(queue, client):
         async with client.stream("GET", "/file") as response:

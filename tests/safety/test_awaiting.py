@@ -94,6 +94,44 @@ def test_tasks_that_await_their_follow_ups_finish_under_an_automatic_cap(clock, 
     assert not any("nothing has moved" in message for message in logged())
 
 
+def test_so_do_those_whose_last_follow_up_ends_first_while_other_work_goes_on(clock):
+    async def parent():
+        return await asyncio.gather(view.add_async(child), view.options(priority=1).add_async(child))
+
+    async def other_work():
+        while True:
+            await queue.options(key="other").add_async(asyncio.sleep, 1)
+
+    async def main():
+        beside = asyncio.create_task(other_work())
+        results = await asyncio.wait_for(asyncio.gather(*(view.add_async(parent) for _ in range(100))), 600)
+        beside.cancel()
+        return results
+
+    with TaskQueue(per_key=KeyLimits("auto"), clock=clock) as queue:
+        view = queue.options(key="parents")
+        assert clock.run(main()) == [["child", "child"]] * 100
+
+
+@pytest.mark.parametrize("how", ["wrap", "fire"])
+def test_slow_tasks_that_wait_for_no_follow_up_keep_to_an_automatic_cap(clock, how):
+    async def work():
+        if how == "fire":
+            queue.fire(child)
+        await (queue.wrap(asyncio.sleep) if how == "wrap" else asyncio.sleep)(600)
+
+    async def main():
+        for _ in range(200):
+            queue.fire(work)
+        await asyncio.sleep(300)
+        stats = queue.stats()
+        queue.abort()
+        return stats.running, stats.concurrency
+
+    queue = TaskQueue("auto", clock=clock)
+    assert clock.run(main()) == (32, 32)
+
+
 def test_a_request_made_meanwhile_does_not_hide_what_a_task_awaits(clock, logged):
     httpx = pytest.importorskip("httpx")
 

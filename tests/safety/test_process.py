@@ -22,6 +22,14 @@ def test_a_script_that_just_ends_finishes_its_work():
     """) == ["a", "b", "c", "coroutine", "coroutine"]
 
 
+def test_a_failure_that_is_still_unread_at_exit_is_logged():
+    done = run_script("""
+        with TaskQueue(1) as queue:
+            task = queue.add(lambda: 1 / 0)
+    """)
+    assert "nobody read its result" in done.stderr and "ZeroDivisionError" in done.stderr
+
+
 def test_a_retry_that_is_pending_at_exit_runs():
     assert output_of("""
         def flaky():

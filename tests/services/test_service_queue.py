@@ -54,6 +54,23 @@ def test_it_finds_a_cap(throttled):
     assert calls[-1][0] < 2000 * 0.5 / 12 * 1.2
 
 
+@pytest.mark.parametrize("locked_for", [7, 12, 30])
+def test_calls_that_wait_for_a_lock_and_are_then_refused_leave_no_slow_rate_behind(locked_for):
+    async def insert(item):
+        wait = locked_for - clock.now()
+        await asyncio.sleep(min(max(wait, 0.01), 5))
+        if wait > 5:
+            raise Busy
+
+    async def main():
+        async with service_queue(throttled=Busy, clock=clock) as queue:
+            await asyncio.gather(*(queue.add_async(insert, item) for item in range(200)))
+
+    clock = VirtualClock()
+    clock.run(main())
+    assert clock.now() < locked_for + 12
+
+
 @pytest.mark.parametrize(("error", "settings"), [(ConnectionRefusedError, {}), (Gone, {"down": Gone})])
 def test_it_outlasts_an_outage_with_few_calls(error, settings):
     results, calls = run(lambda now, *_: 2 < now < 600 and error(), **settings)

@@ -39,7 +39,7 @@ def test_a_killed_process_loses_its_slot_and_a_call_that_goes_on_keeps_its(
     store, cap, make_queue, monkeypatch
 ):
     monkeypatch.setattr("taskqueue._shared.leases._TERM", 4)
-    overdue = holding(make_queue(cap(2)), timeout=0.01)
+    overdue = holding(make_queue(cap(2)), timeout=1)  # A shorter one could pass before the call begins.
     assert isinstance(overdue.task.exception(PATIENCE), TaskTimeout)
     with process(f"""
         taskqueue._shared.leases._TERM = 4

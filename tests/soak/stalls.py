@@ -12,15 +12,15 @@ import pytest
 from taskqueue._engine.lock import QueueLock
 from taskqueue._engine.workers import Workers
 
-STALL = 0.01  # Seconds: about what a thread waits for a busy core.
-STALLS_IN_A_TEST = 12
+# Seconds. The short ones are what a thread waits for a busy core, and the long one outlasts a short timeout.
+STALLS_IN_A_TEST = [*[0.01] * 11, 0.15]
 
 
 @pytest.fixture(autouse=True)
 def stalls(monkeypatch):
     chooser = random.Random()  # Tests seed the shared one.
     chance = chooser.choice([0.3, 0.1, 0.02])  # A low one reaches the later steps of a long test.
-    left = [STALL] * STALLS_IN_A_TEST
+    left = chooser.sample(STALLS_IN_A_TEST, len(STALLS_IN_A_TEST))
     sleep = time.sleep
 
     def stall_before(owner, name):
@@ -29,8 +29,9 @@ def stalls(monkeypatch):
         def stalled(self, *args):
             lock = self if owner is QueueLock else self._lock
             if left and chooser.random() < chance and not lock.is_held_here():
+                stall = sum(left[-1:])  # Another thread may just have taken the last one.
                 del left[-1:]
-                sleep(STALL)
+                sleep(stall)
             return method(self, *args)
 
         monkeypatch.setattr(owner, name, stalled)
