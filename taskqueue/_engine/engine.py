@@ -13,7 +13,7 @@ from typing import Any
 
 from .._limits.keys import KeyLimits
 from .._runners.caller import CallingThreads
-from .._runners.running import get_running
+from .._runners.running import enclosing, get_running
 from .._runners.threads import Pool
 from .._scheduling import controls, short_cut
 from .._scheduling.gates import Surroundings
@@ -101,6 +101,10 @@ class Engine:
         running = get_running()
         if running is None:
             self.waits.was_interrupted = False  # The program has carried on.
+        elif not job.terms.enclosing:
+            # What this job goes on to do will not be seen as the doing of the tasks that have added it.
+            for _, attempt, _ in enclosing():
+                attempt.has_side_effects = True
         try:
             if running is None and room is None:
                 reply = self.lock.run_pair(self._add_on_loop if on_loop else self._add, job, task, None)

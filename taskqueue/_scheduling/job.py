@@ -153,7 +153,7 @@ class Attempt:
     is_taken_over = False  # A block inside it has taken over its start.
     is_call = True  # It has made no call of its own, and so counts as one.
     has_succeeded = False
-    has_side_effects = False  # It was seen to act on the outside world.
+    has_side_effects = False  # It was seen to act on the outside world, or to add a task that may.
     # The key of a call of it that the queue has given up on, unless a later call has made up for that.
     unanswered: tuple[Hashable] | None = None
     lacks_budget = False  # A budget has refused a call of it. Nothing makes up for that.

@@ -17,6 +17,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
+from .._values.outcome import Kind
 from ._answers import EVENT_STREAM, media_type_of
 from ._body import Source
 from ._clients.exchange import Exchange
@@ -139,7 +140,12 @@ class Download:
         if self._by_range and content.is_rest_of(self._content, self._position):
             self._first_new_piece = await source.read()
         elif content.is_like(self._content):
-            self._first_new_piece = await self._read_past_old_part(source)
+            try:
+                self._first_new_piece = await self._read_past_old_part(source)
+            except Exception as error:
+                # A feed that falls silent at the same place again has no more to say. Its reader is told.
+                if content.length is not None or meaning_of(error).kind is not Kind.TIMED_OUT:
+                    raise
         self._has_changed = self._first_new_piece is None
 
     async def _read_past_old_part(self, source: Source) -> bytes | None:

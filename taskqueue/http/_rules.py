@@ -1,7 +1,8 @@
 """How an `http_queue` judges its tasks, and above all whether it runs one again.
 
-A task that has made a request is not run again. Its requests are retried one by one, and the function may
-have done anything in between. Only `rerun=True` or a `Retry` with an `on` allows more.
+A task that has made a request, or has added a task that might, is not run again. Its requests are retried one
+by one, and the function may have done anything in between. Only `rerun=True` or a `Retry` with an `on` allows
+more.
 
 A task in which no request was seen, as with gRPC or an executor, is taken for one call. It is judged by the
 server's reply or the client's error that it returns or raises.

@@ -79,6 +79,13 @@ def test_every_attempt_is_accepted(client, library, queue, server, notary, aside
     assert (status, notary.rejected, endpoint.bodies) == (200, [], [b"same"] * 3)
 
 
+def test_signing_again_changes_nothing_in_the_address(client, library, server, notary):
+    sign_with(notary.sign, client, library)
+    endpoint = server.script(429, 200)
+    client.fetch("GET", f"{endpoint.url}/page?size=1#top")
+    assert [target.partition("/page")[2] for target in endpoint.targets] == ["?size=1"] * 2
+
+
 def test_a_signature_in_the_query_is_replaced_and_not_added_to(client, library, server):
     nonces = itertools.count()
 

@@ -67,6 +67,22 @@ def test_a_download_is_resumed_wherever_it_is_read(before_break, is_read_in_task
     assert content == b"abcdef"
 
 
+def test_the_reader_of_a_feed_that_has_fallen_silent_gets_its_timeout():
+    async def job(queue, client):
+        lines = []
+        async with client.stream("GET", "/feed") as response:
+            with pytest.raises(httpx.ReadTimeout):
+                async for line in response.aiter_lines():
+                    lines.append(line)
+        return lines
+
+    def answer(at, request):
+        return httpx.Response(200, content=pieces(b"first\n", httpx.ReadTimeout("")))
+
+    lines, sent = run_attached(job, answer)
+    assert (lines, len(sent)) == (["first"], 2)
+
+
 def test_a_response_that_is_closed_halfway_does_not_seem_to_have_ended():
     async def job(queue, client):
         async with client.stream("GET", "/file") as response:

@@ -12,7 +12,7 @@ from http.client import IncompleteRead
 
 import pytest
 
-from taskqueue import DeadlockError, KeyLimits, Retry, TaskQueue, http_queue
+from taskqueue import Backoff, DeadlockError, KeyLimits, Retry, TaskQueue, http_queue
 from taskqueue.testing import VirtualClock
 from tests.support.tasks import busiest_window
 
@@ -48,6 +48,23 @@ def test_a_row_is_written_once_although_the_server_is_down_for_a_minute(cap):
     errors, _ = run_attached(job, lambda at, _: 500 if 2 < at < 62 else 200, concurrency=cap)
     assert errors == [None] * 1000
     assert rows == Counter(range(1000))
+
+
+@pytest.mark.parametrize("subtasks_on", ["the same queue", "a plain queue"])
+def test_a_task_whose_subtasks_make_the_requests_runs_once(subtasks_on):
+    orders = []
+
+    def fetch_receipt():
+        raise ConnectError("the shop")
+
+    def work():
+        subtasks.add(orders.append, "order").result()
+        subtasks.options(retry=0).add(fetch_receipt).result()
+
+    with TaskQueue() as plain, http_queue(retry=Retry(2, backoff=Backoff.fixed(0.01))) as queue:
+        subtasks = queue if subtasks_on == "the same queue" else plain
+        assert isinstance(queue.add(work).exception(), ConnectError)
+    assert orders == ["order"]
 
 
 @pytest.mark.parametrize("error", [ConnectionRefusedError, ConnectError])

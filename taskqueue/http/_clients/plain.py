@@ -64,4 +64,6 @@ class BlockingExchange(Exchange):
 
 
 def path_and_query(url: str) -> str:
-    return urlsplit(url)._replace(scheme="", netloc="").geturl()
+    """`geturl` would keep the fragment, and some Pythons would change a path that begins with `//`."""
+    parts = urlsplit(f"//host{url}" if url.startswith("/") else url)
+    return (parts.path or "/") + (f"?{parts.query}" if parts.query else "")

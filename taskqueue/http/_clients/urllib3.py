@@ -13,6 +13,7 @@ from datetime import timedelta
 from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
+from urllib.parse import urldefrag
 
 import urllib3
 from typing_extensions import Self
@@ -122,7 +123,7 @@ class _Exchange(BlockingExchange):
         signed = await resolved(self._note.sign())
         for_proxy = {name: value for name, value in self._options["headers"].items() if _is_for_proxy(name)}
         self._options = {**self._options, "headers": {**signed.headers, **for_proxy}}
-        self._target = path_and_query(signed.url) if self._target[0] == "/" else signed.url
+        self._target = path_and_query(signed.url) if self._target[0] == "/" else urldefrag(signed.url).url
 
     async def send(self) -> Answer:
         connection = self._connection
