@@ -95,13 +95,13 @@ class Admission:
 
     def leave_line(self, job: Job, line: Line) -> None:
         line.remove(job)
-        if line.held_back:
-            self._count_held_back(line, job)
-        head = line.head
-        if head is not None:
-            self.ready.push(line, head)
+        if line.head is not None:
+            self.ready.push(line, line.head)
+            self._note_moved_on(line)  # Its next job may stand behind lines that waited only for this one.
         else:
             self.close_line(line, job)
+        if line.held_back:
+            self._count_held_back(line, job)
 
     def close_line(self, line: Line, last: Job) -> None:
         line.leave_waitlist()
@@ -191,7 +191,6 @@ class Admission:
                 gate.running += 1
         if (line := job.line) is not None:
             self._count_waiting(job, -1)
-            self._note_moved_on(line)
             self.leave_line(job, line)
         return attempt
 

@@ -221,7 +221,9 @@ class Budget(Ledger):
     def note_follow_up(self, attempt: Attempt, job: Job) -> None:
         if (task := self._task_around(attempt)) is not None:
             task.has_follow_ups = True
-            job.terms = job.terms.changed(is_follow_up=True)
+            # Behind a task that waits for this one's reserve, it would wait for ever. So it takes its place.
+            place = 0 if job.terms.is_fired else abs(attempt.job.terms.seniority or attempt.job.number)
+            job.terms = job.terms.changed(is_follow_up=True, seniority=job.terms.seniority or place)
             self.gate.look_again()
 
     def note_kept_reply(self, attempt: Attempt) -> None:

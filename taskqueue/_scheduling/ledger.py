@@ -44,7 +44,7 @@ class Ledger:
         """It has given its slot back. Only a budget hears of this."""
 
     def note_follow_up(self, attempt: Attempt, job: Any) -> None:
-        """It has added a job, and may wait for that."""
+        """It is adding a job, and may wait for that."""
 
     def note_kept_reply(self, attempt: Attempt) -> None:
         """A journal has answered a call of it."""
@@ -61,9 +61,10 @@ class Ledger:
         attempt.is_call = False
 
     def note_free(self, attempt: Attempt) -> None:
-        """A journal has answered all its calls."""
+        """A journal has answered all its calls. What `set_cost` has said of other units still counts."""
         bill = bill_of(attempt)
-        self._count(attempt, {unit: 0 for unit in bill.counted if unit not in bill.corrected})
+        still_counted = bill.corrected.difference(STATED_BY_MODELS)
+        self._count(attempt, dict.fromkeys(bill.counted.keys() - still_counted, 0))
 
     def correct(self, attempt: Attempt, cost: Cost) -> None:
         bill_of(attempt).corrected.update(cost)

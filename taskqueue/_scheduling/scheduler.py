@@ -106,6 +106,8 @@ class Scheduler:
 
         admission = self.admission
         admission.use(runner)
+        if adder is not None and terms.parent is None:
+            self.ledger.note_follow_up(adder, job)
         if terms.deadline is not None:
             job.deadline_timer = self.expiries.set(now + terms.deadline, partial(self.miss_deadline, job))
         if self.takes_any_job or self.has_room_for(job):
@@ -189,8 +191,6 @@ class Scheduler:
         """The adder may go on to wait for the job."""
         if not adder.is_over:
             self.stalls.note_add(now, adder, job)
-            if job.terms.parent is None:
-                self.ledger.note_follow_up(adder, job)
 
     # Starting
 

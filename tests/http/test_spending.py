@@ -5,6 +5,7 @@ import logging
 import random
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
@@ -13,7 +14,7 @@ from taskqueue.testing import VirtualClock
 from tests.support.llm import ask, client_of
 from tests.support.models import EVENTS, JSON, OUTPUT_TOKENS, WAYS, Models, request_for
 
-from .jobs import httpx, run_attached
+from .jobs import httpx, now, run_attached
 
 
 def answering(api, seconds=lambda: 0.05):
@@ -367,6 +368,48 @@ def test_a_replay_is_free(tmp_path):
 
     run_attached(job, answering(Models()))
     assert run_attached(job, budget={"tokens": 10, "calls": 1})[0] == ([None] * 30, {"calls": 0, "tokens": 0})
+
+
+def test_a_replay_is_free_although_its_task_repeats_the_usage_with_set_cost(tmp_path):
+    async def job(queue, client):
+        async def work(item):
+            usage = (await call(client, str(item))).json()["usage"]
+            current().set_cost(tokens=usage["prompt_tokens"], pages=1)
+
+        async for _, task in queue.stream_async(work, range(5), journal=tmp_path / "db", replay=True):
+            task.result()
+        return queue.stats().spent
+
+    run_attached(job, answering(Models()))
+    assert run_attached(job)[0] == {"calls": 0, "tokens": 0, "pages": 5}
+
+
+@pytest.mark.parametrize("cap", [1, 4])
+@pytest.mark.parametrize(("streams", "keys"), [(1, 2), (1, 5), (2, 1)])
+def test_a_spent_budget_ends_the_work_of_every_key_and_stream_at_once(cap, streams, keys):
+    async def consume():
+        with pytest.raises(BudgetSpent):
+            async for _, task in view.stream_async(lambda _: asyncio.sleep(1), range(100)):
+                task.exception()
+
+    async def main():
+        await asyncio.wait_for(asyncio.gather(*(consume() for _ in range(streams))), 21)
+
+    clock = VirtualClock()
+    view = TaskQueue(cap, budget={"calls": 20}, clock=clock).options(key=lambda item: item % keys)
+    clock.run(main())
+
+
+def test_a_large_budget_does_not_slow_a_stream_whose_rows_run_streams():
+    async def job(queue, client):
+        async def row(number):
+            return [task.result() async for _, task in queue.stream_async(partial(call, client), "ab")]
+
+        rows = [task.result() async for _, task in queue.stream_async(row, range(50))]
+        return len(rows), now()
+
+    (rows, seconds), _ = run_attached(job, answering(Models(), lambda: 1), budget={"tokens": 10**6})
+    assert rows == 50 and seconds < 20
 
 
 def test_a_retry_counts_against_a_budget():

@@ -53,11 +53,52 @@ go(lambda item: [path.read_text() for path in {paths}])
 
 
 @pytest.mark.parametrize(
+    ("setup", "reading"),
+    [
+        ("", '(HERE / "data" / "prompts" / "rules.txt").read_text()'),
+        ('STEPS = [{"file": HERE / "data/prompts/rules.txt"}]', 'STEPS[0]["file"].read_text()'),
+        ("from data.prompts.loader import load", 'load("rules.txt")'),
+        ("environment = Environment(loader=FOLDER)", "environment.from_string(PROMPT).render()"),
+        (
+            'environment = Environment(loader=ChoiceLoader([DictLoader({"main": PROMPT}), FOLDER]))',
+            'environment.get_template("main").render()',
+        ),
+    ],
+    ids=[
+        "two folders down",
+        "in a list of dicts",
+        "beside a helper",
+        "included by text",
+        "included by a dict",
+    ],
+)
+def test_so_is_that_of_a_file_which_is_named_in_a_roundabout_way(run, tmp_path, setup, reading):
+    pytest.importorskip("jinja2")
+    script = f"""
+from jinja2 import *
+HERE = Path(__file__).parent
+FOLDER = FileSystemLoader(HERE / "data" / "prompts")
+PROMPT = "{{% include 'rules.txt' %}}"
+{setup}
+go(lambda item: {reading})
+"""
+    folder = tmp_path / "data" / "prompts"
+    folder.mkdir(parents=True)
+    loader = "from pathlib import Path\ndef load(name): return (Path(__file__).parent / name).read_text()"
+    (folder / "loader.py").write_text(loader)
+    (folder / "rules.txt").write_text("Be brief.")
+    assert (run(script), run(script)) == ("0 reused", "2 reused")
+    (folder / "rules.txt").write_text("Be kind.")
+    assert "this changed: the file" in run(script)
+
+
+@pytest.mark.parametrize(
     ("library", "data"),
     [
         ("pandas", 'pandas.Series([1, 2], index=["good", "bad"])'),
         ("polars", 'polars.Series(["good", "bad"], dtype=polars.Categorical)'),
         ("jinja2", 'jinja2.Environment(loader=jinja2.DictLoader({"a": "good"})).from_string("{{ a }}")'),
+        ("jinja2", 'jinja2.Environment(); DATA.globals["mood"] = "good"'),
     ],
 )
 def test_an_edit_of_the_labels_in_a_librarys_object_is_a_change(run, library, data):

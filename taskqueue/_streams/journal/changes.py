@@ -64,7 +64,7 @@ class Maker:
         if is_in_both and set(self.parts[name].split("+")) < set(recipe.parts[name].split("+")):
             return False  # Namesakes share a part, and one more of them is read now.
         # An entry that has come or gone is a change if its dict was read then as it is now.
-        table = name.rpartition("[")[0]
+        table = name.rpartition("[")[0] if name.endswith("]") else ""
         return is_in_both or (table in self.parts and table in recipe.parts and table not in recipe.read_anew)
 
     def succeeded_by(self, recipe: Recipe, number: int) -> "Maker":

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _MOST_BYTES = 1024 * 1024
+_MOST_STEPS = 3  # `Path("data") / "prompts" / "label.txt"` takes two to reach its folder.
 _DATABASE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 _SQLITE = b"SQLite format 3\0"
 _DATABASE_LOGS = ("-wal", "-journal")
@@ -21,11 +22,15 @@ class File(NamedTuple):
     content: str  # A digest.
 
 
-def folders_to_search(home: Path, texts: Collection[str]) -> list[Path]:
-    """A file's name counts from the working folder, the program's own, or any that one of the texts names."""
-    bases = [Path(), home]
-    named = (base / text for base in bases for text in sorted(texts) if text.strip("/."))
-    return [*bases, *filter(os.path.isdir, named)]
+def folders_to_search(homes: list[Path], texts: Collection[str]) -> list[Path]:
+    """A file's name counts from the working folder, the code's own, or any that the texts lead to."""
+    names = sorted({text for text in texts if text.strip("/.")})
+    folders = latest = list(dict.fromkeys([Path(), *homes]))
+    for _ in range(_MOST_STEPS):
+        inside = dict.fromkeys(filter(os.path.isdir, (base / name for base in latest for name in names)))
+        latest = [folder for folder in inside if folder not in folders]
+        folders = folders + latest
+    return folders
 
 
 def find(name: str, folders: list[Path]) -> File | None:

@@ -6,7 +6,6 @@ It is a closed list. A walk through every library's objects misses some changes,
 import hashlib
 import inspect
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +28,9 @@ def contents_of(value: Any) -> object:
             value.environment,
         )
     if isinstance(value, loaded("jinja2", "Environment")):
-        built_in = loaded("jinja2.defaults", "DEFAULT_FILTERS")
-        own_filters = {name: it for name, it in value.filters.items() if it is not built_in.get(name)}
-        return own_filters, [getattr(it, "mapping", None) for it in _loaders_in(value.loader)]
+        own_filters = _added_to("DEFAULT_FILTERS", value.filters)
+        own_globals = _added_to("DEFAULT_NAMESPACE", value.globals)
+        return own_filters, own_globals, _dicts_of_templates(value)
     if isinstance(value, loaded("instructor", "Instructor")):  # It keeps its model in a function's closure.
         closure = (
             inspect.getclosurevars(value.create_fn).nonlocals if inspect.isfunction(value.create_fn) else {}
@@ -58,11 +57,21 @@ def folders_of(environment: Any) -> list[Path]:
 
 
 def texts_in(template: Any) -> list[str]:
-    """Those of a jinja2 template, each of which may name another. Given an environment, it gives none."""
+    """Those in a jinja2 template, or in an environment's dicts of templates. Each may name a file."""
     if not isinstance(template, loaded("jinja2", "Template")):
-        return []
+        return [text for templates in _dicts_of_templates(template) for text in templates.values()]
     codes = [it.__code__ for it in (template.root_render_func, *template.blocks.values())]
     return sorted({it for code in codes for it in source.operands_of(code, "LOAD_CONST") if type(it) is str})
+
+
+def _added_to(defaults: str, table: dict[str, Any]) -> dict[str, Any]:
+    built_in = loaded("jinja2.defaults", defaults)
+    return {name: it for name, it in table.items() if it is not built_in.get(name)}
+
+
+def _dicts_of_templates(environment: Any) -> list[Any]:
+    loaders = _loaders_in(environment.loader)
+    return [it.mapping for it in loaders if isinstance(it, loaded("jinja2", "DictLoader"))]
 
 
 def _loaders_in(loader: Any) -> list[Any]:
@@ -70,12 +79,9 @@ def _loaders_in(loader: Any) -> list[Any]:
     return [loader, *(it for choice in getattr(loader, "loaders", ()) for it in _loaders_in(choice))]
 
 
-def templates_named_in(path: Path) -> list[str]:
+def templates_named_in(text: str) -> list[str]:
     """The names of the files that a jinja2 template includes, imports or extends."""
-    with suppress(OSError):
-        tags = _TAG_WITH_NAMES.findall(path.read_text(encoding="utf-8", errors="replace"))
-        return [name for tag in tags for name in _QUOTED.findall(tag)]
-    return []
+    return [name for tag in _TAG_WITH_NAMES.findall(text) for name in _QUOTED.findall(tag)]
 
 
 def settings_of(value: Any) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial, partialmethod
 from importlib.util import resolve_name
+from itertools import islice
 from pathlib import Path, PurePath
 from types import FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
@@ -87,6 +88,7 @@ class Recipe:
         self._paths: dict[str, str] = {}  # Text that may name a file, by the name that its part would have.
         self._seen: dict[tuple[object, ...], object] = {}
         self._steps: deque[Callable[[], None]] = deque()
+        self._code_folders = [self._folder]  # Those of the user's functions that were met.
         self._template_folders: list[Path] = []
         if version is None:
             self._follow("self", fn)
@@ -199,6 +201,8 @@ class Recipe:
         """Add its code, and all that the code names: variables, imports, files and the environment."""
         reading = source.read(fn)
         self._put(f"the code of {fn.__code__.co_name}", reading.text)
+        if module_file := fn.__globals__.get("__file__"):
+            self._code_folders.append(Path(module_file).absolute().parent)
         variables = _variables_of(fn)
         if owner is not _MISSING and (parameters := _parameters_of(fn)):
             variables[parameters[0]] = name, owner
@@ -326,8 +330,10 @@ class Recipe:
     # Files
 
     def _add_files(self) -> None:
-        texts = {name: text for name, text in self._paths.items() if 0 < len(text) < _LONGEST_PATH}
-        folders = self._template_folders + files.folders_to_search(self._folder, texts.values())
+        included = (name for text in self._paths.values() for name in libraries.templates_named_in(text))
+        paths = self._paths | {f"{FILE}{name!r}": name for name in included}
+        texts = {name: text for name, text in paths.items() if 0 < len(text) < _LONGEST_PATH}
+        folders = self._template_folders + files.folders_to_search(self._code_folders, texts.values())
         for name, text in texts.items():
             self._add_file(name, text, folders)
 
@@ -336,14 +342,19 @@ class Recipe:
         if name not in self.parts and (file := files.find(text, folders)):
             self.parts[name] = file.content
             self.files[name] = file
-            for inner in libraries.templates_named_in(file.path):
-                self._add_file(f"{FILE}{inner!r}", inner, folders)
+            with suppress(OSError):
+                for inner in libraries.templates_named_in(file.path.read_text("utf-8", "replace")):
+                    self._add_file(f"{FILE}{inner!r}", inner, folders)
 
 
-def _texts_in(value: object) -> list[str]:
-    """The texts and paths in a short list, each of which may name a file."""
-    members = value if isinstance(value, list | tuple) and len(value) <= _MOST_ENTRIES else ()
-    return [str(it) for it in members if isinstance(it, str | PurePath)]
+def _texts_in(value: object, depth: int = 0) -> list[str]:
+    """The first texts and paths in a short list or dict, and in those inside it. Each may name a file."""
+    if isinstance(value, str | PurePath):
+        return [str(value)] if depth else []
+    if not isinstance(value, list | tuple | dict) or len(value) > _MOST_ENTRIES or depth == _DEEPEST:
+        return []
+    members = list(value.values() if isinstance(value, dict) else value)
+    return list(islice((text for it in members for text in _texts_in(it, depth + 1)), _MOST_ENTRIES))
 
 
 def _last_word(name: str) -> str:
