@@ -271,8 +271,14 @@ def test_a_returned_refusal_is_not_stored(run):
 
 
 def test_results_that_were_never_yielded_are_stored_too(make_queue, run, path):
+    def items():
+        """A stream reads on only while it has nothing to yield."""
+        queue.pause()
+        yield from "abcd"
+        queue.resume()
+
     queue, last = make_queue(1), Coroutines().hold()
-    with queue.stream(Work(lambda item: last() if item == "d" else item), "abcd", journal=path) as results:
+    with queue.stream(Work(lambda item: last() if item == "d" else item), items(), journal=path) as results:
         next(results)
         last.wait()
     assert run(Work(lambda _: "new"), "abcd") == ["a", "b", "c", "new"]
