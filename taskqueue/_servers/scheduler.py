@@ -33,6 +33,7 @@ from .._values.stats import State
 from . import log
 from .backpressure import Backpressure
 from .breaker import FAILURES_TO_HOLD, Breaker
+from .dropped import DroppedResponses
 from .gates import HostKeys, KeyCounts, Policy, RequestGate, ServerKeys, describe_call
 from .hold import LONGEST_GAP
 from .jobs import is_request
@@ -74,6 +75,7 @@ class ServerScheduler(Scheduler):
         self.snapshots = ServerSnapshots(self.admission, self.keys, self.lifecycle, self.hosts, self.requests)
         self.probes = Probes(self.admission)
         self.progress = ProgressWatch(self, self.hosts)
+        self._dropped = DroppedResponses(self)
         self._key_counts = KeyCounts(around)
         self._patience = policy.patience
         self._has_bounded_waits = False  # Some job has had a reason not to sit out every wait.
@@ -420,6 +422,8 @@ class ServerScheduler(Scheduler):
                 if has_failed or task.stop_reason or not is_capped:
                     job.record.lesson = None
                     self.release(now, other)
+                else:
+                    self._dropped.watch(now, other)
         if task.job.record.requests:
             task.job.record.requests = 0
             self.admission.excuse(task.job, -1)

@@ -30,8 +30,7 @@ from ._inputs import inputs_of, put_back
 from ._reply import response_in
 from ._usage import Meter
 
-# Some errors of these clients do not say which request they are about, so that may be the latest one.
-_NAME_NO_HOST = ("urllib.", "urllib3.", "requests.", "aiohttp.", "http.", "httplib2.")
+_OF_GRPC = frozenset({"grpc.RpcError", "google.GoogleAPICallError"})
 _TASKS_TO_WARN = 10  # If so many end and nothing that is attached has had a request, it is probably misspelt.
 
 
@@ -100,8 +99,8 @@ class HttpRules(Rules):
         elif attempt.has_side_effects:
             outcome.is_repeatable = False
         else:
-            may_lack_host = any(name.startswith(_NAME_NO_HOST) for name in lineage(result))
-            host = outcome.host or (_seen.latest if may_lack_host else None)
+            # Many errors do not say which request they are about, so that may be the latest one.
+            host = outcome.host or (_seen.latest if _OF_GRPC.isdisjoint(lineage(result)) else None)
             outcome.is_repeatable &= rerun is None and not self._may_have_sent(attempt, host)
         if notes.inputs:
             notes.last = outcome

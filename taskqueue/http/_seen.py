@@ -1,4 +1,4 @@
-"""The hosts that have lately had a request which belonged to no task.
+"""The hosts that have lately had a request which belonged to no task, or which no queue carried.
 
 Such a request may come from a thread that a task has started, and that task must then not be run again.
 """

@@ -115,6 +115,8 @@ def carrier_for(host: str | None, client: Any = None, sent_by: str | None = None
             carrier = carrier_in_task(attempts.owner, attempt, host, carrier)
         if carrier is None:  # It may go to a backup, and no queue will learn how it went.
             attempt.unanswered = None
+    if carrier is None:  # This may be another queue's block, on a thread that a task of ours has started.
+        _seen.note_ownerless(host)
     return carrier
 
 

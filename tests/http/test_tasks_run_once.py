@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import gc
 import logging
 import random
 import threading
@@ -340,3 +341,40 @@ def test_a_task_is_not_run_again_if_its_own_thread_may_have_met_an_error_that_na
     with http_queue(retry=2) as queue:
         task = queue.add(work)
     assert isinstance(task.exception(), OSError) and task.attempts == 1
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_nor_if_that_error_is_an_sdks_own_or_the_thread_uses_another_queue(server, is_wrapped):
+    class TooManyCharges(Exception):
+        http_status = 429
+
+    def charge_twice():
+        read(charges.url, b"1")
+        raise TooManyCharges
+
+    def work():
+        with ThreadPoolExecutor(1) as helper:
+            charge = TaskQueue(4).wrap(charge_twice) if is_wrapped else charge_twice
+            helper.submit(contextvars.Context().run, charge).result()
+
+    charges = server.script(200)
+    with http_queue(retry=2) as queue:
+        task = queue.add(work)
+    assert isinstance(task.exception(), TooManyCharges) and charges.hits == 1
+
+
+def test_a_dropped_response_that_only_the_garbage_collector_can_free_leaves_a_given_cap(server):
+    def peek():
+        cycle = [urlopen(page.url)]
+        cycle.append(cycle)
+
+    page = server.script(LARGE)
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        with http_queue(2, rate=None, deadline=PATIENCE) as queue:
+            tasks = [queue.add(peek) for _ in range(4)]
+    finally:
+        if was_enabled:
+            gc.enable()
+    assert [task.exception() for task in tasks] == [None] * 4
