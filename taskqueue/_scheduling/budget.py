@@ -222,8 +222,12 @@ class Budget(Ledger):
         if (task := self._task_around(attempt)) is not None:
             task.has_follow_ups = True
             # Behind a task that waits for this one's reserve, it would wait for ever. So it takes its place.
-            place = 0 if job.terms.is_fired else abs(attempt.job.terms.seniority or attempt.job.number)
-            job.terms = job.terms.changed(is_follow_up=True, seniority=job.terms.seniority or place)
+            adder = attempt.job
+            terms = job.terms.changed(is_follow_up=True)
+            if not terms.is_fired:
+                seniority = terms.seniority or abs(adder.terms.seniority or adder.number)
+                terms = terms.changed(seniority=seniority, priority=max(terms.priority, adder.terms.priority))
+            job.terms = terms
             self.gate.look_again()
 
     def note_kept_reply(self, attempt: Attempt) -> None:

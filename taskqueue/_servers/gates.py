@@ -243,7 +243,7 @@ class RequestGate(LimitedGate):
     def blocker(self, job: Job, now: float) -> Waitlist | None:
         # Each request delays the next task, so a flood of them could keep an urgent task out for ever.
         tasks = self._tasks.parked
-        line = tasks.first() if self.charged and tasks.reason == "rate" else None
+        line = tasks.first() if self.charged and tasks.reason == "rate" and tasks.opens_at > now else None
         if line is not None and line.head.terms.priority > job.terms.priority:
             return self._behind_urgent.until(min(tasks.opens_at, now + _ASK_AGAIN_AFTER), "rate")
         return super().blocker(job, now)

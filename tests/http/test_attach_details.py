@@ -258,6 +258,25 @@ def test_an_urgent_task_goes_ahead_of_requests_that_share_its_rate(play):
     assert play(job, rate="1/s")[0] == 1
 
 
+def test_retries_that_wait_behind_urgent_tasks_go_on(play):
+    async def job(queue, client):
+        async def get(host):
+            return (await client.get(f"http://{host}/")).status_code
+
+        async def urgent():
+            stream = queue.options(priority=1).stream_async(get, ["up"] * 20)
+            return [task.result() async for _, task in stream]
+
+        ordinary = asyncio.gather(*(queue.add_async(get, "down") for _ in range(5)))
+        await asyncio.sleep(0.5)
+        return await asyncio.gather(urgent(), urgent(), ordinary)
+
+    def answer(now, request):
+        return 503 if request.url.host == "down" and now < 2 else 200
+
+    assert play(job, answer, rate="20/s")[0] == [[200] * 20, [200] * 20, [200] * 5]
+
+
 def test_a_request_outside_any_task_sits_out_a_named_wait_but_not_the_silence_after_it(httpx):
     clock = VirtualClock()
 

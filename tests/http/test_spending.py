@@ -412,6 +412,18 @@ def test_a_large_budget_does_not_slow_a_stream_whose_rows_run_streams():
     assert rows == 50 and seconds < 20
 
 
+def test_a_large_budget_does_not_slow_urgent_rows_that_await_their_follow_ups():
+    async def job(queue, client):
+        async def row(number):
+            await queue.add_async(call, client, "a")
+
+        rows = [task.result() async for _, task in queue.options(priority=1).stream_async(row, range(50))]
+        return len(rows), now()
+
+    (rows, seconds), _ = run_attached(job, answering(Models(), lambda: 1), budget={"tokens": 10**6})
+    assert rows == 50 and seconds < 20
+
+
 def test_a_retry_counts_against_a_budget():
     retry = Retry(100, backoff=Backoff.fixed(0))
     with TaskQueue(1, retry=retry, budget={"calls": 5}) as queue:

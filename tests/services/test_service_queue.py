@@ -175,3 +175,40 @@ def test_a_hold_ends_although_some_tasks_have_failed_with_errors_of_their_own(se
             return sorted([row async for row, task in stream if task.exception()])
 
     assert clock.run(asyncio.wait_for(main(), 300)) == list(range(7, 5000, 1000))
+
+
+def test_a_nested_call_probes_if_the_task_that_failed_waits_for_its_slot():
+    async def send():
+        if clock.now() < 5:
+            raise ConnectionRefusedError
+
+    async def report():
+        await queue.wrap(asyncio.sleep)(0)
+
+    async def main():
+        async with queue:
+            first = queue.add_async(send)
+            await asyncio.sleep(3)
+            await asyncio.wait_for(asyncio.gather(first, queue.options(key="a").add_async(report)), 60)
+
+    clock = VirtualClock()
+    queue = service_queue(1, clock=clock)
+    clock.run(main())
+    assert clock.now() < 30
+
+
+def test_a_task_that_is_always_refused_a_connection_fails_although_its_follow_ups_succeed():
+    async def send():
+        queue.fire(asyncio.sleep, 0.1)
+        await asyncio.sleep(0.2)
+        raise ConnectionRefusedError
+
+    async def main():
+        async with queue:
+            with pytest.raises(ConnectionRefusedError):
+                await asyncio.wait_for(queue.add_async(send), 600)
+
+    clock = VirtualClock()
+    queue = service_queue(clock=clock, patience=60)
+    clock.run(main())
+    assert clock.now() >= 60
