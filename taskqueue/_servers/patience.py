@@ -19,7 +19,7 @@ The words for a call that has failed with one symptom, such as a 500, from the l
 
 An *item* is one input of a *batch*, which is a stream or all that a queue was given. A *refusal* is a reply
 that asks for less, such as a 429. It is *vague* if the server may as well be down, as with a bare 503. A call
-that *never left* got no connection, and so is not to blame if its host is known.
+that *never left* got no connection, and so is no suspect.
 """
 
 from collections.abc import Collection, Hashable
@@ -154,10 +154,12 @@ def _is_to_blame(
     is_server_well = breaker.hold is None or breaker.is_one_call
     has_spent_retries = suspicion.failures > call.most_retries
     has_had_patience = call.began_at >= suspicion.since + patience.long
+    # A task may add other work at each try, whose successes would renew the server's patience for ever.
+    is_renewed = call.host is None and suspicion.since < breaker.failing_since and not outcome.wait
+    if is_renewed and has_spent_retries and call.began_at >= suspicion.since + 2 * patience.long:
+        return True
     if outcome.never_left:
-        # A task's host is not known, so it may need another one than the tasks that have succeeded meanwhile.
-        have_others_succeeded = suspicion.since < breaker.failing_since
-        return call.host is None and have_others_succeeded and has_spent_retries and has_had_patience
+        return False
     # Long waits leave time for few tries. Those will do, unless other calls have got through after a refusal.
     is_no_limit = call.is_on_its_own and breaker.served_after_refusal_at < suspicion.since
     has_tried_enough = has_spent_retries or (outcome.wait and is_no_limit)

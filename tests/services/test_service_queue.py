@@ -211,4 +211,4 @@ def test_a_task_that_is_always_refused_a_connection_fails_although_its_follow_up
     clock = VirtualClock()
     queue = service_queue(clock=clock, patience=60)
     clock.run(main())
-    assert clock.now() >= 60
+    assert 120 <= clock.now() < 140
