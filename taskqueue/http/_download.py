@@ -144,7 +144,8 @@ class Download:
                 self._first_new_piece = await self._read_past_old_part(source)
             except Exception as error:
                 # A feed that falls silent at the same place again has no more to say. Its reader is told.
-                if content.length is not None or meaning_of(error).kind is not Kind.TIMED_OUT:
+                may_be_feed = content.length is None and self._position > 0
+                if not may_be_feed or meaning_of(error).kind is not Kind.TIMED_OUT:
                     raise
         self._has_changed = self._first_new_piece is None
 
