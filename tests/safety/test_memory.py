@@ -6,6 +6,7 @@ import gc
 import random
 import sys
 import threading
+import time
 import weakref
 
 import pytest
@@ -88,6 +89,10 @@ def test_a_failure_that_nobody_read_is_logged_once_it_is_collected(make_queue, s
     queue.shutdown()
     assert logged() == []
     del unread, read
+    # The thread that ran the task may hold it for a moment longer, and is then the one to log it.
+    ends_at = time.monotonic() + PATIENCE
+    while not logged() and time.monotonic() < ends_at:
+        gc.collect()
     (message,) = logged()
     assert "nobody read" in message and "\n" not in message
 
