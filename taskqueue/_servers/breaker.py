@@ -42,7 +42,8 @@ class Breaker:
     """Attributes:
     hold: Set while the server is held.
     has_answered: The server has served a call, or has refused one.
-    served_after_refusal_at: When it last served a call that it had refused, which shows that it has a limit.
+    served_at: When the call that it served last had begun.
+    served_after_refusal_at: The same for a call that it had refused, which shows that it has a limit.
     failing_since: When patience began to run, or `NEVER` if nothing has failed since the latest success.
     is_one_call: All the failures since that time are those of one call.
     symptoms: Those of the failures since that time, as far as a bad item could have caused them.
@@ -54,7 +55,7 @@ class Breaker:
     def __init__(self, has_answered: bool) -> None:
         self.has_answered = has_answered
         self.reach_step = 0
-        self.served_after_refusal_at = -NEVER
+        self.served_at = self.served_after_refusal_at = -NEVER
         self.trying_until = -NEVER  # The end of the latest failure, or of the backoff after it.
         self._last_serial = 0
         self._served_serial = 0  # The highest serial of a try that has succeeded.
@@ -100,6 +101,7 @@ class Breaker:
     def note_success(self, call: Call) -> None:
         """The server has done its job, if only by saying "not found"."""
         self.has_answered = True
+        self.served_at = call.began_at
         if call.suspicion.kind is Kind.REFUSED:
             self.served_after_refusal_at = call.began_at
         if call.serial > self._served_serial:

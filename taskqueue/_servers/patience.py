@@ -160,9 +160,10 @@ def _is_to_blame(
         return True
     if outcome.never_left:
         return False
-    # Long waits leave time for few tries. Those will do, unless other calls have got through after a refusal.
-    is_no_limit = call.is_on_its_own and breaker.served_after_refusal_at < suspicion.since
-    has_tried_enough = has_spent_retries or (outcome.wait and is_no_limit)
+    # Long waits leave time for few tries. Those will do, unless the call competes with others for a limit.
+    has_rivals = call.began_at < breaker.served_at + (outcome.wait or 0) + patience.long
+    may_be_limit = has_rivals and breaker.served_after_refusal_at >= suspicion.since
+    has_tried_enough = has_spent_retries or (outcome.wait and call.is_on_its_own and not may_be_limit)
     if suspicion.faults and is_server_well and has_had_patience and has_tried_enough:
         return True
 

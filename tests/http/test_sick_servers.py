@@ -173,6 +173,23 @@ def test_named_waits_on_every_other_call_do_not_wear_the_rate_down():
     assert took < 900  # The waits alone take 300 s.
 
 
+def test_an_item_that_is_always_told_to_wait_fails_once_nothing_has_been_served_for_a_patience():
+    tries = Counter()
+
+    def answer(at, request):
+        number = number_of(request)
+        tries[number] += 1
+        if number == 3:
+            return httpx.Response(503, headers={"Retry-After": "500"})
+        return 429 if number % 50 == 49 and tries[number] == 1 else 200  # So it looks as if it has a limit.
+
+    ended = {}
+    (errors, took), _ = run_attached(fetch_all(items(300), ended), answer)
+    assert [url for url, error in errors.items() if error] == ["/items/3"]
+    del ended["/items/3"]
+    assert took < max(ended.values()) + 900 + 2 * 500
+
+
 def test_a_job_that_makes_no_progress_says_why_once(caplog):
     def answer(at, request):
         return httpx.Response(429, headers={"Retry-After": "25"}) if 0.2 < at < 20 else 200
