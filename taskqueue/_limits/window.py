@@ -4,6 +4,8 @@ from .._time.clock import NEVER
 from .interface import Permit
 
 _ROUNDING = 1 + 1e-12  # Sums of fractional costs are not exact.
+# Even an empty deque takes 700 bytes, and each of a million keys may have a window that it has yet to use.
+_NO_STARTS: deque[Permit] = deque(maxlen=0)
 
 
 class Window:
@@ -15,7 +17,7 @@ class Window:
     __slots__ = ("log", "reserved", "used")
 
     def __init__(self) -> None:
-        self.log: deque[Permit] = deque()
+        self.log = _NO_STARTS
         self.used: float = 0
         self.reserved: float = 0
 
@@ -36,6 +38,8 @@ class Window:
         return NEVER
 
     def record(self, permit: Permit) -> None:
+        if self.log is _NO_STARTS:
+            self.log = deque()
         self.log.append(permit)
         self.used += permit.amount
 
