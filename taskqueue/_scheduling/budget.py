@@ -223,11 +223,10 @@ class Budget(Ledger):
             task.has_follow_ups = True
             # Behind a task that waits for this one's reserve, it would wait for ever. So it takes its place.
             adder = attempt.job
-            terms = job.terms.changed(is_follow_up=True)
+            job.terms = terms = job.terms.changed(is_follow_up=True)
             if not terms.is_fired:
-                seniority = terms.seniority or abs(adder.terms.seniority or adder.number)
-                terms = terms.changed(seniority=seniority, priority=max(terms.priority, adder.terms.priority))
-            job.terms = terms
+                terms.seniority = terms.seniority or abs(adder.terms.seniority or adder.number)
+                terms.priority = max(terms.priority, adder.terms.priority)
             self.gate.look_again()
 
     def note_kept_reply(self, attempt: Attempt) -> None:

@@ -154,6 +154,8 @@ class Attempt:
     is_call = True  # It has made no call of its own, and so counts as one.
     has_succeeded = False
     has_side_effects = False  # It was seen to act on the outside world, or to add a task that may.
+    holds_future = False  # It has added a task and got its future, so it may be waiting for that.
+    is_excused = False  # For that reason it has stopped counting against automatic caps.
     # The key of a call of it that the queue has given up on, unless a later call has made up for that.
     unanswered: tuple[Hashable] | None = None
     lacks_budget = False  # A budget has refused a call of it. Nothing makes up for that.

@@ -111,7 +111,7 @@ class Scheduler:
         if terms.deadline is not None:
             job.deadline_timer = self.expiries.set(now + terms.deadline, partial(self.miss_deadline, job))
         if self.takes_any_job or self.has_room_for(job):
-            self._line_up(now, job, room)
+            self.line_up(now, job, room)
         else:
             self.blocked[job] = room, is_follow_up
             job.state = states.BLOCK[job.state]
@@ -150,12 +150,11 @@ class Scheduler:
             return True
         return self.gate.waiting + self.gate.running < self.max_size
 
-    def _line_up(self, now: float, job: Job, room: Promise | None) -> None:
+    def line_up(self, now: float, job: Job, room: Promise | None) -> None:
         admission = self.admission
         job.gates = self.gates_for(now, job)
         parent = job.terms.parent
-        # A task's first block is where its real work happens, so the rates charge that block and not the
-        # task.
+        # A task's first block is where its real work happens, so the rates charge that in the task's place.
         if parent is not None and job.terms.is_block and not (parent.is_taken_over or parent.is_over):
             costs.take_over(now, parent, job)
             self.ledger.note_call_inside(parent)
@@ -200,7 +199,7 @@ class Scheduler:
         while True:
             # Jobs that were waiting for room join their lines.
             while self.blocked and self.has_room_for(job := next(iter(self.blocked))):
-                self._line_up(now, job, self.blocked[job][0])
+                self.line_up(now, job, self.blocked[job][0])
                 self.blocked.pop(job, None)
 
             # The first job of the best line either starts, or has its line parked at a gate.

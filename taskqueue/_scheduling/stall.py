@@ -9,10 +9,10 @@ about a deadlock. If one is full and has let nothing pass for a while, the tasks
 from collections.abc import Callable, Collection
 from functools import partial
 
-from .._time.clock import NEVER
 from .._time.timers import Timers
 from .admission import Admission
 from .deadlock import Wait, WaitGraph
+from .gates import Gate
 from .job import Attempt, Job
 from .states import WAITING
 
@@ -31,39 +31,34 @@ class StallWatch:
         self._blocked = blocked
         self._timers = timers
         self._is_timer_set = False
-        self._with_follow_ups: set[Attempt] = set()  # Those that have added a task and got its future.
-        self._excused: set[Attempt] = set()
 
     def note_add(self, now: float, attempt: Attempt, job: Job) -> None:
         self.last_added[attempt] = job
-        if job.terms.parent is None and not job.terms.is_fired:
-            self._with_follow_ups.add(attempt)
+        attempt.holds_future |= job.terms.parent is None and not job.terms.is_fired
         self._look_later(now)
 
     def note_release(self, now: float, attempt: Attempt) -> None:
         self.last_added.pop(attempt, None)
-        self._with_follow_ups.discard(attempt)
-        if attempt in self._excused:
-            self._excused.remove(attempt)
+        if attempt.is_excused:
+            attempt.is_excused = False
             self._admission.excuse(attempt.job, -1)
         if self.last_added:
             self._look_later(now)
 
-    def attempts_to_excuse(self, since: float = NEVER) -> list[Attempt]:
-        """Those that may be waiting, and hold a slot of a full automatic cap that none has passed `since`."""
-        moving = {gate for it in self._admission.attempts if it.entered_at > since for gate in it.job.gates}
+    def attempts_to_excuse(self, moving: Collection[Gate] = ()) -> list[Attempt]:
+        """Those that may be waiting, and hold a slot of a full automatic cap that is not `moving`."""
         # Only an automatic cap has a `ceiling` above its `slots`.
         return [
             attempt
             for attempt in self.last_added
-            if attempt not in self._excused and self._may_be_waiting(attempt)
+            if not attempt.is_excused and self._may_be_waiting(attempt)
             if any(it.slots <= it.running < it.ceiling and it not in moving for it in attempt.job.gates)
         ]
 
     def _may_be_waiting(self, attempt: Attempt) -> bool:
         """A nested call is always waited for, but once it has started it is its task's own work."""
         job = self.last_added[attempt]
-        return attempt in self._with_follow_ups or (job.terms.parent is not None and job.line is not None)
+        return attempt.holds_future or (job.terms.parent is not None and job.line is not None)
 
     def _is_stalled(self) -> bool:
         """Whether it would be a deadlock if each attempt were waiting for the job that it added last."""
@@ -91,6 +86,7 @@ class StallWatch:
         elif self._is_stalled():
             names = [attempt.job.name() for attempt in self.last_added]
             self._admission.around.reporter.stalled(names, STALL_SECONDS)
-        for attempt in self.attempts_to_excuse(since=now - _RECENT):
-            self._excused.add(attempt)
+        recent = (attempt for attempt in self._admission.attempts if attempt.entered_at > now - _RECENT)
+        for attempt in self.attempts_to_excuse(moving={gate for it in recent for gate in it.job.gates}):
+            attempt.is_excused = True
             self._admission.excuse(attempt.job, 1)

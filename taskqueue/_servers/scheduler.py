@@ -17,9 +17,8 @@ from .._limits.keys import KeyLimits
 from .._limits.slot_finder import SlotFinder
 from .._scheduling import costs
 from .._scheduling.gates import LimitedGate, Surroundings
-from .._scheduling.job import Attempt, Job, Promise, Runner
+from .._scheduling.job import Attempt, Job, Promise
 from .._scheduling.lifecycle import ENDED
-from .._scheduling.replies import Reply
 from .._scheduling.reporter import LONG_WAIT
 from .._scheduling.scheduler import Scheduler
 from .._scheduling.states import RETRY, SETTLED, WAITING
@@ -97,24 +96,14 @@ class ServerScheduler(Scheduler):
 
     # Adding
 
-    def add(
-        self,
-        now: float,
-        job: Job,
-        task: Promise,
-        runner: Runner,
-        adder: Attempt | None = None,
-        may_follow_up: bool = True,
-        room: Promise | None = None,
-    ) -> Reply | None:
+    def line_up(self, now: float, job: Job, room: Promise | None) -> None:
         self.progress.expect(now)
-        reply = super().add(now, job, task, runner, adder, may_follow_up, room)
+        super().line_up(now, job, room)
         if job.line is not None and is_request(job):
             self.backpressure.note_waiting(job, job.record.task)
         if job.deadline_timer is not None and job.state is WAITING:
             self._has_bounded_waits = True
             self._check_wait(now, job)
-        return reply
 
     def closed_error(self, job: Job, is_follow_up: bool) -> BaseException | None:
         """A task may send from threads of its own, so requests are taken for as long as any task runs."""
