@@ -421,3 +421,16 @@ def test_what_cannot_be_read_is_named_in_the_log(load, run, caplog):
     caplog.set_level("INFO", "taskqueue")
     run(load().label)
     assert "cannot see inside lock" in caplog.text
+
+
+def test_the_log_says_once_that_a_file_which_was_written_during_a_run_is_no_longer_compared(
+    run, tmp_path, logged
+):
+    notes = tmp_path / "notes.txt"
+    notes.write_text("")
+
+    def note(item):
+        return notes.write_text(notes.read_text() + item)
+
+    assert (run(note, "a")[1], run(note, "ab")[1]) == (1, 1)
+    assert ["the file in notes was written during this run" in it for it in logged()] == [True]

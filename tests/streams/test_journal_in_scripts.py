@@ -52,6 +52,20 @@ go(lambda item: [path.read_text() for path in {paths}])
     assert "this changed: the file" in run(script)
 
 
+@pytest.mark.parametrize("edited", ["english", "french"])
+def test_each_file_of_one_name_is_compared(run, tmp_path, edited):
+    script = """
+HERE = Path(__file__).parent
+go(lambda item: [(HERE / folder / "rules.txt").read_text() for folder in ("english", "french")])
+"""
+    for folder in ("english", "french"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "rules.txt").write_text("Be brief.")
+    assert (run(script), run(script)) == ("0 reused", "2 reused")
+    (tmp_path / edited / "rules.txt").write_text("Be kind.")
+    assert "this changed: the file 'rules.txt'" in run(script)
+
+
 @pytest.mark.parametrize(
     ("setup", "reading"),
     [

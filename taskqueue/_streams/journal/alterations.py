@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from ..._support.log import logger
 from ..._support.recent import remember
 from . import files
 from .changes import Maker, differences, mark_of
@@ -58,6 +59,11 @@ class Alterations:
                 # The set is replaced, as the writer's thread may be reading it.
                 self._maker.ignored = self._maker.ignored | {name}
                 self._write(self._maker)
+                logger.warning(
+                    "%s was written during this run, so the journal %r takes it for an output, and will "
+                    "not notice a change there; if you have edited it, results may be from either version",
+                    *(name, self._path),
+                )
 
     def note_end(self, was_idle: bool) -> None:
         """If the stream `was_idle`, the user may have edited anything that the run is not known to alter."""

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import stat
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,14 +33,12 @@ def folders_to_search(homes: list[Path], texts: Collection[str]) -> list[Path]:
     return folders
 
 
-def find(name: str, folders: list[Path]) -> File | None:
-    """The first file of that name that is small, and no database."""
-    for folder in folders:
-        path = folder / name
+def find(name: str, folders: list[Path]) -> Iterator[File]:
+    """The files of that name that are small, and no database."""
+    for path in dict.fromkeys(folder / name for folder in folders):
         stamp = stamp_of(path)
         if stamp and stamp[0] < _MOST_BYTES and (content := content_of(path)):
-            return File(path.absolute(), stamp, content)
-    return None
+            yield File(path.absolute(), stamp, content)
 
 
 def stamp_of(path: str | Path) -> Stamp | None:

@@ -333,15 +333,24 @@ class Recipe:
         included = (name for text in self._paths.values() for name in libraries.templates_named_in(text))
         paths = self._paths | {f"{FILE}{name!r}": name for name in included}
         texts = {name: text for name, text in paths.items() if 0 < len(text) < _LONGEST_PATH}
-        folders = self._template_folders + files.folders_to_search(self._code_folders, texts.values())
+        folders = files.folders_to_search(self._code_folders, texts.values())
         for name, text in texts.items():
             self._add_file(name, text, folders)
 
     def _add_file(self, name: str, text: str, folders: list[Path]) -> None:
-        # Templates may include each other, so a file that is known is not read again.
-        if name not in self.parts and (file := files.find(text, folders)):
-            self.parts[name] = file.content
-            self.files[name] = file
+        """jinja2 loads the first template of a name. Of other namesakes, the code may read any."""
+        if name in self.parts:  # Templates may include each other.
+            return
+        template = islice(files.find(text, self._template_folders), 1)
+        for number, file in enumerate(dict.fromkeys([*template, *files.find(text, folders)])):
+            # A namesake goes by a digest of its place, as the name of a folder may be the user's data.
+            part = (
+                f"{name} (namesake {Digest(self._is_own, self._folder).of(file.path)[:8]})"
+                if number
+                else name
+            )
+            self.parts[part] = file.content
+            self.files[part] = file
             with suppress(OSError):
                 for inner in libraries.templates_named_in(file.path.read_text("utf-8", "replace")):
                     self._add_file(f"{FILE}{inner!r}", inner, folders)
