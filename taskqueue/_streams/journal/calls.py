@@ -27,13 +27,14 @@ class CallLog:
 
     Attributes:
         callers: Those of the tasks that have made a call and have not ended, even if they were aborted.
+            Each has the id of the thread that runs it.
     """
 
     write: Callable[[Call | Failures], Future[None] | None]
     queue_name: str
     path: str
     expects_calls: bool
-    callers: "set[ItemCalls]" = field(default_factory=set)
+    callers: "dict[ItemCalls, int | None]" = field(default_factory=dict)
     found: int = 0
     kept: int = 0
     unmatched_items: int = 0
@@ -79,8 +80,9 @@ class ItemCalls:
 
     def find(self, request: bytes) -> KeptReply | None:
         # A call may outlive its item's task, and then nothing would take it out of `callers`.
-        if not self._has_succeeded and any(attempt.job.terms.group for _, attempt, _ in enclosing()):
-            self._log.callers.add(self)
+        for _, attempt, thread in enclosing():
+            if attempt.job.terms.group and not self._has_succeeded:
+                self._log.callers[self] = thread
         self._last_request = request
         # A task's second equal request gets the second reply, so that samples stay independent.
         for number in count(1):
@@ -108,7 +110,7 @@ class ItemCalls:
         if self._failures.times:
             self.last_write = self._log.write(Failures(*self._key))
         self._has_succeeded = True
-        self._log.callers.discard(self)
+        self._log.callers.pop(self, None)
 
     def note_failure(self, has_rejected: bool) -> None:
         """One run of the task is over. A retry may follow, and then finds what was not rejected."""
@@ -120,7 +122,7 @@ class ItemCalls:
             self._failures = Failures(*self._key, self._failures.times + 1, self._failures.rejected + serials)
             self.last_write = self._log.write(self._failures)
         self._good.update(used)
-        self._log.callers.discard(self)
+        self._log.callers.pop(self, None)
 
     def _end_run(self) -> dict[tuple[bytes, int], Call]:
         """Gives the calls that it has used, with any whose replies it has left open."""

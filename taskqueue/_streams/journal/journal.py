@@ -118,7 +118,7 @@ class StreamJournal:
         self._alterations = Alterations(self.path, self._fn, recipe, store.maker, writer.write)
         self._is_open = True
         if self._is_closed:  # Its stream was closed from another thread meanwhile.
-            writer.close()
+            writer.close({})
 
         # A job that streams its items in several parts has no reason to find those of an earlier part.
         paths = _paths_by_queue.setdefault(self._queue, set())

@@ -4,8 +4,9 @@ import atexit
 import os
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from concurrent.futures import Future
+from typing import Any
 
 from ..._support.compat import start_thread
 from ..._support.wakeup import Wakeup
@@ -29,7 +30,9 @@ class Writer:
         self._wakeup = Wakeup()
         self._closes_at: float | None = None  # At the latest. It is set by `close`.
         self._is_closed = False
-        self.awaited: Collection[object] = ()  # Those who may still write after `close`.
+        self.awaited: dict[
+            Any, int | None
+        ] = {}  # Those who may still write after `close`, and their threads.
         self._pid = os.getpid()
         self._thread = start_thread(name, self._run, daemon=True)
         atexit.register(self._close_at_exit)
@@ -47,20 +50,21 @@ class Writer:
         if self._closes_at is not None:
             self._wakeup.ring()
 
-    def close(self, awaited: Collection[object] = ()) -> None:
+    def close(self, awaited: dict[Any, int | None]) -> None:
         """The thread writes what waits, and closes the file once `awaited` is empty."""
         self.awaited = awaited
         self._closes_at = time.monotonic() + _LONGEST_WAIT_FOR_MORE
         self._wakeup.ring()
 
     def wait_until_closed(self) -> None:
-        if self._closes_at is None:
-            self.close()
+        """One who is `awaited` cannot end while this blocks its thread, as happens on an event loop."""
+        if self._closes_at is None or threading.get_ident() in self.awaited.copy().values():
+            self.close({})
         if os.getpid() == self._pid and threading.current_thread() is not self._thread:
             self._thread.join()
 
     def _close_at_exit(self) -> None:
-        self.close()
+        self.close({})
         self.wait_until_closed()
 
     def _run(self) -> None:
