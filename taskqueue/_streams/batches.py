@@ -10,12 +10,11 @@ by for a later one.
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextvars import copy_context
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 from .._engine.task import Latch, Task
-from .._scheduling.job import NO_KEYWORDS, Job
+from .._scheduling.job import Job
 from .._scheduling.reporter import LONG_WAIT
 from .._scheduling.states import CANCELLED, NEW, RAISED, RETURNED
 from .._scheduling.terms import Terms
@@ -23,10 +22,9 @@ from .._support.log import log_failure, name_of
 from .._time.clock import NEVER
 from .._values.error_rules import answer_of
 from .._values.failure import Failure
-from .._values.kept_calls import KEPT_CALLS
 from .buffer import MOST_UNYIELDED, Buffer, StreamTask
 from .journal.journal import Entry, StreamJournal
-from .packing import Batch, Member, Packer
+from .packing import Batch, Eager, Member, Packer
 from .read_ahead import ItemBuffer
 from .settings import StreamSettings
 from .tally import has_run
@@ -37,6 +35,7 @@ _SPARE_BATCHES = 2  # One that fills, and one that waits, which is what makes an
 class BatchBuffer(Buffer):
     def __init__(self, settings: StreamSettings, wake: Callable[[], None], size: int) -> None:
         super().__init__(settings, wake)
+        self._fn = update_wrapper(Eager(settings.fn), settings.fn, ("__name__", "__qualname__"), ())
         self._packer = Packer(size, self.engine.settings, self._give_to_queue)
         self._batches: dict[Any, Batch] = {}  # By their tasks, until their outcomes are handed out.
         self._ended: deque[Task[Any]] = deque()  # The tasks of those that are done.
@@ -93,9 +92,8 @@ class BatchBuffer(Buffer):
 
     def _give_to_queue(self, batch: Batch) -> None:
         items = [member.item for member in batch.members]
-        context = copy_context()
-        context.run(KEPT_CALLS.set, None)  # Another run would pack other batches.
-        batch.job = job = Job(self.settings.fn, (items,), NO_KEYWORDS, context, batch.terms(), self.loop)
+        # Its own journal keeps no calls, as another run would pack other batches.
+        batch.job = job = self._job_for(self._fn, items, batch.terms(), calls=None)
         task = StreamTask(self.engine, job)
         task._on_settled = self._batch_settled
         room = None if self.engine.settings.max_size is None else Latch(self.engine, [job])

@@ -14,6 +14,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
+from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,7 +26,7 @@ from .._scheduling.states import RAISED, RETURNED, UNSETTLED
 from .._scheduling.terms import Group, Terms
 from .._support.log import logger, name_of
 from .._values.errors import GaveUp
-from .._values.kept_calls import KEPT_CALLS
+from .._values.kept_calls import KEPT_CALLS, KeptCalls
 from .._values.stats import describe_spending
 from .journal.journal import Entry, StreamJournal
 from .settings import StreamSettings
@@ -169,6 +170,16 @@ class Buffer(ABC):
         self._reused += task.reused
         self.engine.lock.read(self._tally.count, task)
         self.wake()
+
+    def _job_for(
+        self, fn: Callable[[Any], Any], argument: object, terms: Terms, calls: KeptCalls | None
+    ) -> Job:
+        context = copy_context()
+        if (
+            self.journal is not None
+        ):  # With none, a stream inside a task keeps its calls where that task does.
+            context.run(KEPT_CALLS.set, calls)
+        return Job(fn, (argument,), NO_KEYWORDS, context or EMPTY_CONTEXT, terms, self.loop)
 
     def _stand_in(self, terms: Terms) -> Job:
         """A job that never runs. It gives an item's terms and the function's name to what expects a job."""

@@ -1,8 +1,9 @@
 """Packing a stream's items into batches, and learning how large a batch may be."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Set
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping, Set
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
+from inspect import isawaitable
 from typing import Any
 
 from .._engine.settings import Settings
@@ -12,6 +13,11 @@ from .._limits.keys import KeyLimits
 from .._scheduling.job import Job
 from .._scheduling.terms import Terms
 from .buffer import Work
+
+_WRONG_RESULTS = (
+    "with batch=, the function must return a list with one result for each item, in order, but it returned "
+    "{}. If it has no such results, as when it only inserts rows, have it return None. Its work is not undone"
+)
 
 
 @dataclass(slots=True)
@@ -45,7 +51,7 @@ class Batch:
         return terms
 
     def read(self, value: Any) -> list[Any] | Exception:
-        """`value` is what the function has returned. It may be an iterator, and so is read only once."""
+        """`value` is what the function has returned. The journal and the consumer get the same copy of it."""
         if self.results is None:
             try:
                 self.results = _results_in(value, len(self.members))
@@ -60,17 +66,37 @@ def _sum_of(first: Cost, second: Cost) -> Cost:
     return total | ONE_START if len(total) > 1 else total  # type: ignore[operator]
 
 
-def _results_in(value: Any, count: int) -> list[Any]:
+class Eager(partial[Any]):
+    """A batch's function, which also reads any iterator that it returns. That may be what does the work."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        value = super().__call__(*args, **kwargs)
+        return _read_when_ready(value) if isawaitable(value) else _read_if_lazy(value)
+
+
+async def _read_when_ready(awaitable: Awaitable[object]) -> object:
+    return _read_if_lazy(await awaitable)
+
+
+def _read_if_lazy(value: object) -> object:
+    try:
+        return list(value) if isinstance(value, Iterator) else value
+    except Exception as error:
+        return error  # To raise it could repeat work that is done, as when a closed cursor is returned.
+
+
+def _results_in(value: Any, count: int) -> list[Any] | Exception:
     if value is None:
         return [None] * count
-    rule = "with batch=, the function must return one result for each item, in order, or None"
+    if isinstance(value, Exception):
+        return value
     # A loop over an SDK's reply gives its fields, and one over a table its columns.
-    is_series = (isinstance(value, Iterator) or hasattr(value, "__len__")) and not hasattr(value, "columns")
+    is_series = hasattr(value, "__len__") and not hasattr(value, "columns")
     if not is_series or isinstance(value, str | bytes | Mapping | Set):
-        raise ValueError(f"{rule}, but it returned a {type(value).__name__}")
+        return ValueError(_WRONG_RESULTS.format(f"an object of type {type(value).__name__}"))
     results = list(value)
     if len(results) != count:
-        raise ValueError(f"{rule}, but it returned {len(results)} for {count} items")
+        return ValueError(_WRONG_RESULTS.format(f"{len(results)} for {count} items"))
     return results
 
 

@@ -11,15 +11,13 @@ of them, its further items are *set aside*. Those cannot start, so they cost onl
 from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
-from contextvars import copy_context
 from typing import Any
 
 from .._engine.task import Latch, Task
-from .._scheduling.job import EMPTY_CONTEXT, NO_KEYWORDS, Job
+from .._scheduling.job import Job
 from .._scheduling.states import NEW, RAISED
 from .._scheduling.terms import Terms
 from .._time.clock import NEVER
-from .._values.kept_calls import KEPT_CALLS
 from .buffer import MOST_UNYIELDED, Buffer, StreamTask, Work
 from .journal.journal import Entry, StreamJournal
 from .settings import StreamSettings
@@ -88,11 +86,8 @@ class ItemBuffer(Buffer):
     # From an item to a job
 
     def _run(self, item: object, terms: Terms, entry: Entry | None) -> None:
-        context = copy_context()
-        if entry is not None:
-            context.run(KEPT_CALLS.set, entry.calls)
         work = Work(item, terms, entry)
-        job = Job(self.settings.fn, (item,), NO_KEYWORDS, context or EMPTY_CONTEXT, terms, self.loop)
+        job = self._job_for(self.settings.fn, item, terms, entry.calls if entry else None)
         if self._sets_aside and (terms.key in self._aside or self._is_full(terms.key)):
             self._aside.setdefault(terms.key, deque()).append((work, job))
         else:

@@ -49,9 +49,7 @@ class StreamSettings:
         self.split_on = given.get("split_on")
         checks.error_rule("split_on", self.split_on, "the error")
         if self.batch is not None and (inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn)):
-            raise TypeError(
-                "with batch=, fn must return its results: a generator would do its work outside the queue"
-            )
+            raise TypeError("with batch=, fn must return its results, and cannot be a generator function")
         if self.batch is None and self.split_on is not None:
             raise TypeError("split_on can be given only with batch=, the most items to a call")
         self.buffersize = checks.optional_count("buffersize", given.get("buffersize"))

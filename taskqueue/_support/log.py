@@ -36,6 +36,6 @@ def identity_of(fn: object) -> int:
 
 def _innermost(fn: Any) -> Any:
     """Called under the lock, so it asks nothing of an object that could answer with code of its own."""
-    while type(fn) in (partial, MethodType):
-        fn = fn.func if type(fn) is partial else fn.__func__
+    while issubclass(type(fn), (partial, MethodType)):
+        fn = fn.__func__ if type(fn) is MethodType else fn.func
     return fn if type(fn) in (FunctionType, BuiltinFunctionType, type) else type(fn)

@@ -2,8 +2,12 @@
 
 import asyncio
 import random
+import sqlite3
 import threading
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from multiprocessing import get_context
 from types import SimpleNamespace
 
 import pytest
@@ -94,6 +98,52 @@ def test_any_other_number_of_results_fails_the_items_and_stores_nothing(outcomes
             pairs[0]
         )
         assert queue.stats().started == 1
+
+
+def test_the_error_for_a_row_count_says_what_to_return(outcomes):
+    with TaskQueue(1) as queue:
+        [(_, error)] = outcomes(queue, len, "a", batch=5)
+    assert "returned an object of type int" in str(error) and "return None" in str(error)
+
+
+@pytest.mark.parametrize("is_coroutine", [False, True])
+def test_the_requests_of_a_lazy_result_are_carried(outcomes, is_coroutine):
+    httpx = pytest.importorskip("httpx")
+    client = httpx.Client(transport=httpx.MockTransport(lambda _: httpx.Response(200)))
+
+    def fetch(batch):
+        return (client.get(f"https://api.example/{item}").status_code for item in batch)
+
+    async def fetch_on_loop(batch):
+        return fetch(batch)
+
+    with http_queue(rate=None) as queue:
+        pairs = outcomes(queue, fetch_on_loop if is_coroutine else fetch, "ab", batch=2)
+    assert (pairs, queue.stats().requests.started) == ([("a", 200), ("b", 200)], 2)
+
+
+def test_a_result_that_cannot_be_read_does_not_run_its_batch_again(outcomes):
+    def insert(rows):
+        with closing(sqlite3.connect(":memory:")) as database:
+            return database.execute("select 1")
+
+    with TaskQueue(1, retry=Retry(1, backoff=Backoff.fixed(0))) as queue:
+        pairs = outcomes(queue, insert, "ab", batch=2, split_on=sqlite3.Error)
+    assert ([type(error) for _, error in pairs], queue.stats().started) == ([sqlite3.ProgrammingError] * 2, 1)
+
+
+def test_the_function_of_a_batch_keeps_its_name():
+    def insert(rows):
+        current().signal.wait(PATIENCE)
+
+    with TaskQueue(1, timeout=0.01) as queue:
+        [(_, task)] = queue.stream(insert, "a", batch=2)
+    assert "insert' ran for its timeout" in str(task.exception())
+
+
+def test_the_function_of_a_batch_may_run_in_another_process():
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool, TaskQueue(1, executor=pool) as queue:
+        assert [task.result() for _, task in queue.stream(reversed, "ab", batch=2)] == ["b", "a"]
 
 
 def test_an_exception_in_an_items_place_fails_it_alone(outcomes):

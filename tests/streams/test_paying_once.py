@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections import Counter
 from contextlib import suppress
 
@@ -9,6 +10,7 @@ import pytest
 
 from taskqueue import BudgetSpent, GaveUp, Journal, TaskQueue, current, http_queue
 from taskqueue.testing import VirtualClock
+from tests.support.tasks import PATIENCE
 
 httpx = pytest.importorskip("httpx")
 
@@ -347,3 +349,31 @@ def test_a_stream_of_googles_is_whole_once_all_its_candidates_have_ended(tmp_pat
     for _ in range(2):
         run(lambda queue: outcomes(queue, work, ["a"], journal=tmp_path / "job.db", replay=True))
     assert len(sent) == calls
+
+
+@pytest.mark.parametrize("batch", [None, 2])
+def test_the_calls_of_a_stream_inside_a_task_are_kept_under_that_tasks_item(tmp_path, batch):
+    model = Model()
+
+    async def job(queue):
+        async def ask_in_parts(item):
+            return await outcomes(queue, model.ask, item, batch=batch)
+
+        return await outcomes(queue, ask_in_parts, ["abcd"], journal=tmp_path / "job.db", replay=True)
+
+    assert run(job) == run(job) == {"abcd": {it: it for it in "abcd"}}
+    assert set(model.paid.values()) == {1}
+
+
+def test_a_loop_that_was_just_left_is_not_blocked_by_reading_its_journal(tmp_path):
+    model = Model(lambda prompt: 100 if prompt == "slow" else 1)
+
+    async def job(queue):
+        async for _ in queue.stream_async(
+            model.ask, ["slow", "quick"], journal=tmp_path / "job.db", version=1
+        ):
+            break
+        began = time.monotonic()
+        return len(Journal(tmp_path / "job.db")), time.monotonic() - began < PATIENCE
+
+    assert run(job) == (1, True)
