@@ -6,6 +6,7 @@ from typing import Any
 
 _FILTER_BITS = 1 << 25  # 4 MB. After a million items, it sends one new item in 300 to the table.
 _ITEMS_PER_INSERT = 256
+_INSERT = "INSERT OR REPLACE INTO seen VALUES " + ",".join(["(?,?,?)"] * _ITEMS_PER_INSERT)
 _TWO_NUMBERS = struct.Struct("<II")
 
 
@@ -18,7 +19,7 @@ class Copies:
     def __init__(self, query: Callable[[str, Sequence[Any]], list[Any]]) -> None:
         self._query = query
         self._filter = bytearray(_FILTER_BITS // 8)
-        self._new: list[bytes] = []  # Each item that is not yet in the table, and then its content.
+        self._recent: dict[bytes, tuple[bytes, int]] = {}  # The rows that are not yet in the table.
         query(
             "CREATE TEMP TABLE seen (item BLOB PRIMARY KEY, content BLOB, copies INTEGER) WITHOUT ROWID", ()
         )
@@ -30,26 +31,19 @@ class Copies:
             index, bit = divmod(number % _FILTER_BITS, 8)
             is_new |= not self._filter[index] & 1 << bit
             self._filter[index] |= 1 << bit
-        if is_new:
-            self._new += (item, content)
-            if len(self._new) == 2 * _ITEMS_PER_INSERT:
-                self._insert_new()
-            return 1
-        self._insert_new()
-        counting = "INSERT INTO seen VALUES (?, ?, 1) ON CONFLICT (item) DO UPDATE SET copies = copies + 1"
-        self._query(counting, (item, content))
-        [(first_content, copies)] = self._query("SELECT content, copies FROM seen WHERE item = ?", (item,))
+        earlier = None if is_new else self._find(item)
+        first_content, copies = earlier or (content, 0)
         if content != first_content:
             raise ValueError(
                 "id= has given the same id to two items that differ, so their results could be mixed up: "
                 "have it return something that only one item has"
             )
-        return int(copies)
+        self._recent[item] = content, copies + 1
+        if len(self._recent) == _ITEMS_PER_INSERT:
+            self._query(_INSERT, [value for key, row in self._recent.items() for value in (key, *row)])
+            self._recent = {}
+        return copies + 1
 
-    def _insert_new(self) -> None:
-        if count := len(self._new) // 2:
-            # It is padded to a power of two, as the connection keeps each statement of another length.
-            size = 1 << (count - 1).bit_length()
-            padded = self._new + self._new[-2:] * (size - count)
-            self._query("INSERT OR IGNORE INTO seen VALUES " + ",".join(["(?,?,1)"] * size), padded)
-            self._new = []
+    def _find(self, item: bytes) -> tuple[bytes, int] | None:
+        rows = self._query("SELECT content, copies FROM seen WHERE item = ?", (item,))
+        return self._recent.get(item, rows[0] if rows else None)
