@@ -78,7 +78,7 @@ class Buffer(ABC):
         self.is_reading = True
         self.is_closed = False
         self.error: BaseException | None = None  # What stopped the stream. It is raised last.
-        self._group = Group(wake, self._has_room, lambda: self.is_reading)
+        self._group = Group(wake, lambda: self.room() > 0, lambda: self.is_reading)
         self._options = settings.options.with_fixed(group=self._group)
         self._shares_terms = settings.options.are_the_same_for_all
         self._tally = Tally(settings.total)
@@ -118,9 +118,9 @@ class Buffer(ABC):
     def _store(self, journal: StreamJournal, job: Job, value: object) -> Future[None] | None:
         """Have the journal keep what a job has returned. The queue calls this, on any thread."""
 
-    @abstractmethod
     def _tasks_in_queue(self) -> list[Task[Any]]:
         """The tasks of the stream's jobs. Another thread may be asking."""
+        return list(self._unyielded)
 
     def _batched(self) -> list[Task[Any]]:
         """For each item that is in a batch of the queue's, that batch's task."""
@@ -215,10 +215,7 @@ class Buffer(ABC):
         return bool(in_turn) and in_turn[0].done()
 
     def can_go_on(self) -> bool:
-        return self.is_next_done() or self._has_room()
-
-    def _has_room(self) -> bool:
-        return self.room() > 0
+        return self.is_next_done() or self.room() > 0
 
     def is_over(self) -> bool:
         """Ask it after `refill`, which leaves nothing aside unless the queue has a task."""

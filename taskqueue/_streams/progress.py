@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import suppress
 from copy import copy
 
@@ -53,27 +53,22 @@ class Progress:
         with self._tqdm(
             total=self._tally.total, desc=self._describe(), bar_format=layout, dynamic_ncols=True
         ) as bar:
-
-            def draw() -> None:
+            for _ in self._times_to_draw(_REDRAW_EVERY, _REDRAW_EVERY):
                 bar.total = _total_of(self._tally)
                 bar.n = self._tally.done
                 bar.set_description_str(self._describe())
 
-            self._repeat(draw, _REDRAW_EVERY, _REDRAW_EVERY)
-
     def _print_lines(self) -> None:
-        def draw() -> None:
+        for _ in self._times_to_draw(_FIRST_LINE, _LONGEST_GAP):
             with suppress(AttributeError, OSError, ValueError):  # There is no stderr, or nobody reads it now.
                 sys.stderr.write(f"{self._engine.name}: {self._describe()}\n")
                 sys.stderr.flush()
 
-        self._repeat(draw, _FIRST_LINE, _LONGEST_GAP)
-
-    def _repeat(self, draw: Callable[[], None], gap: float, longest_gap: float) -> None:
+    def _times_to_draw(self, gap: float, longest_gap: float) -> Iterator[None]:
         while not self._closing.wait(gap):
-            draw()
+            yield
             gap = min(2 * gap, longest_gap)
-        draw()
+        yield
 
     def _describe(self) -> str:
         """Such as "120/500 [00:38 left, 10/s, limited by rate 600/min, 1 failed, 7 retried (429)]"."""

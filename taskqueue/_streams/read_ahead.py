@@ -116,7 +116,7 @@ class ItemBuffer(Buffer):
         task._on_settled = self._task_settled
         if self.engine.settings.max_size is not None:
             self._blocked = Latch(self.engine, [job])
-            self._blocked.add_done_callback(self._room_found)
+            self._blocked.add_done_callback(lambda _: self.wake())
         try:
             self._unyielded[task] = work
             if self.settings.is_ordered:
@@ -133,9 +133,6 @@ class ItemBuffer(Buffer):
         work = self._unyielded.get(job.task)
         return journal.save(work.entry, value) if work and work.entry else None
 
-    def _room_found(self, _: object) -> None:
-        self.wake()
-
     def _task_settled(self, task: Task[Any]) -> None:
         """Under the queue's lock."""
         if task._status == RAISED or self._group.has_hidden_failure:
@@ -150,9 +147,6 @@ class ItemBuffer(Buffer):
     def awaited(self) -> list[Job | None]:
         tasks = self._tasks_in_queue()
         return [task._job for task in (tasks[:1] if self.settings.is_ordered else tasks)]
-
-    def _tasks_in_queue(self) -> list[Task[Any]]:
-        return list(self._unyielded)
 
     def _forget_all(self) -> None:
         super()._forget_all()

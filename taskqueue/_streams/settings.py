@@ -9,9 +9,10 @@ from .._engine.engine import Engine
 from .._engine.options import Options
 from .._support import checks
 from .journal.journal import StreamJournal
+from .options import StreamOptions
 from .progress import Progress
 
-_OF_STREAM = ("ordered", "progress", "total", "buffersize", "journal", "batch", "split_on")
+_NAMES = (*StreamOptions.__annotations__, "batch", "split_on")
 _OF_JOURNAL = {"id": None, "codec": None, "if_changed": "stop", "replay": False, "version": None}
 _TABLES = ("DataFrame", "LazyFrame", "Table")
 
@@ -29,9 +30,8 @@ class StreamSettings:
         given: Mapping[str, Any],
     ) -> None:
         checks.task_function(fn)
-        names = [*_OF_STREAM, *_OF_JOURNAL]
-        for name in given.keys() - names:
-            raise TypeError(f"a stream's options are {', '.join(names)}, and not {name!r}")
+        for name in given.keys() - _NAMES:
+            raise TypeError(f"a stream's options are {', '.join(_NAMES)}, and not {name!r}")
         if any(kind.__name__ in _TABLES for kind in type(items).__mro__) and hasattr(items, "columns"):
             raise TypeError(
                 "items is a whole table, and a loop over that gives its columns. Pass one column, as in "

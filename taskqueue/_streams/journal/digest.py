@@ -69,6 +69,7 @@ def pairs_of(mapping: Any) -> list[tuple[Any, Any]]:
 
 
 def name_of_callable(fn: object) -> str:
+    """It leaves out the module and any enclosing function, so that code may be moved."""
     with suppress(Exception):  # An instance has no name, and its `__getattr__` may raise anything.
         if isinstance(fn.__qualname__, str):  # type: ignore[attr-defined]
             return short_name(fn)

@@ -68,12 +68,12 @@ class StreamJournal:
         fn: object,
         path: object,
         *,
-        id: Callable[[Any], object] | None = None,
-        codec: Codec | None = None,
-        if_changed: IfChanged = "stop",
-        version: object = None,
-        replay: bool = False,
-        keeps_calls: bool = True,
+        id: Callable[[Any], object] | None,
+        codec: Codec | None,
+        if_changed: IfChanged,
+        version: object,
+        replay: bool,
+        keeps_calls: bool,
     ) -> None:
         checks.hook("id", id)
         checks.flag("replay", replay)

@@ -49,11 +49,8 @@ _KEY = re.compile(r"[\w-]{1,40}")  # Any other may be the user's data, and must 
 _MISSING: Any = object()
 
 
-def _stable_name(fn: object) -> str:
-    """It leaves out the module and any enclosing function, so that code may be moved."""
-    while isinstance(fn, partial):
-        fn = fn.func
-    return name_of_callable(fn)
+def _without_arguments(fn: Any) -> Any:
+    return _without_arguments(fn.func) if isinstance(fn, partial) else fn
 
 
 class Recipe:
@@ -72,7 +69,7 @@ class Recipe:
 
     def __init__(self, fn: Any, version: object = None) -> None:
         began = time.monotonic()
-        self.parts: dict[str, str] = {NAME: _stable_name(fn)}
+        self.parts: dict[str, str] = {NAME: name_of_callable(_without_arguments(fn))}
         self.texts: set[str] = set()
         self.unread: set[str] = set()
         self.read_anew: set[str] = set()
@@ -183,7 +180,7 @@ class Recipe:
 
     def _add_given_arguments(self, fn: Any) -> None:
         """Each goes by its parameter's name if it has one, so that a secret is known for one."""
-        function = _stable_name(fn.func)
+        function = name_of_callable(_without_arguments(fn.func))
         is_plain = isinstance(fn, partial) and isinstance(fn.func, FunctionType)
         by_position = dict(zip(_parameters_of(fn.func) if is_plain else (), fn.args, strict=False))
         for parameter, value in (by_position | fn.keywords).items():
@@ -375,8 +372,7 @@ def _is_library_mapping(value: object) -> bool:
 
 
 def _innermost(fn: Any) -> Any:
-    while isinstance(fn, partial):
-        fn = fn.func
+    fn = _without_arguments(fn)
     with suppress(Exception):
         return fn if isinstance(fn, MethodType) else inspect.unwrap(fn)
     return fn

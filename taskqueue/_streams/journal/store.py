@@ -115,11 +115,9 @@ class Store:
 
     def find_calls(self, item: bytes, copy: int) -> tuple[list[Call], Failures]:
         """A call that is damaged is left out, and so is sent again."""
-        calls = []
-        for *fields, checksum in self.query(_FIND_CALLS, (item, copy)) if self._has_calls else ():
-            call = Call(item, copy, *fields)
-            if call.checksum() == checksum:
-                calls.append(call)
+        rows = self.query(_FIND_CALLS, (item, copy)) if self._has_calls else []
+        stored = ((Call(item, copy, *fields), checksum) for *fields, checksum in rows)
+        calls = [call for call, checksum in stored if call.checksum() == checksum]
         if calls and (failures := self.query(_FIND_FAILURES, (item, copy))):
             return calls, Failures(item, copy, *failures[0])
         return calls, Failures(item, copy)
