@@ -60,7 +60,7 @@ class Reporter:
         if kind != "started" and attempt is not None and not attempt.is_over:
             more["duration"] = now - attempt.entered_at
         if not job.terms.is_block:
-            more.update(fn=job.fn, args=job.args, kwargs=MappingProxyType(job.kwargs))
+            more.update(fn=(job.terms.group or job).fn, args=job.args, kwargs=MappingProxyType(job.kwargs))
         self.send(Event(kind, key=job.terms.key, attempt=attempt and attempt.number, **more))
 
     def retrying(self, attempt: Attempt, outcome: Outcome, now: float) -> None:

@@ -17,6 +17,7 @@ class Group:
     The scheduler also counts here what the stream needs to know to decide how far it reads ahead.
 
     Attributes:
+        fn: The stream's function as the user gave it. That of a job may wrap it.
         store: Called outside the lock with a job that has succeeded, and with its result. The job
             keeps its slot, and its task stays unsettled, until any future that this returns is done.
         shows_failures: Given the same, says whether the result itself tells which of its parts have failed.
@@ -37,10 +38,12 @@ class Group:
 
     def __init__(
         self,
+        fn: Callable[..., object],
         wake: Callable[[], object],
         can_read_on: Callable[[], bool],
         has_unread: Callable[[], bool],
     ) -> None:
+        self.fn = fn
         self.store: Callable[[Any, object], Future[Any] | None] | None = None
         self.shows_failures: Callable[[Any, object], bool] = lambda job, value: False
         self.on_no_result: Callable[[Any, bool], None] | None = None

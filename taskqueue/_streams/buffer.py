@@ -78,7 +78,7 @@ class Buffer(ABC):
         self.is_reading = True
         self.is_closed = False
         self.error: BaseException | None = None  # What stopped the stream. It is raised last.
-        self._group = Group(wake, lambda: self.room() > 0, lambda: self.is_reading)
+        self._group = Group(settings.fn, wake, lambda: self.room() > 0, lambda: self.is_reading)
         self._options = settings.options.with_fixed(group=self._group)
         self._shares_terms = settings.options.are_the_same_for_all
         self._tally = Tally(settings.total)
@@ -175,9 +175,8 @@ class Buffer(ABC):
         self, fn: Callable[[Any], Any], argument: object, terms: Terms, calls: KeptCalls | None
     ) -> Job:
         context = copy_context()
-        if (
-            self.journal is not None
-        ):  # With none, a stream inside a task keeps its calls where that task does.
+        # With no journal, a stream inside a task keeps its calls where that task does.
+        if self.journal is not None:
             context.run(KEPT_CALLS.set, calls)
         return Job(fn, (argument,), NO_KEYWORDS, context or EMPTY_CONTEXT, terms, self.loop)
 

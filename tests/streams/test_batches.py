@@ -520,3 +520,10 @@ def test_the_parts_of_a_batch_that_tested_a_held_server_do_not_outrank_urgent_ta
     is_back = asyncio.Event()
     clock.run(main())
     assert calls[-4:] == [2] * 4
+
+
+def test_the_events_of_a_batch_have_the_function_that_was_given():
+    events = []
+    with TaskQueue(on_event=events.append) as queue:
+        list(queue.stream(sorted, [1, 2], batch=2))
+    assert [(event.fn, event.args) for event in events] == [(sorted, ([1, 2],))] * 2

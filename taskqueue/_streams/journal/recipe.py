@@ -341,11 +341,8 @@ class Recipe:
         template = islice(files.find(text, self._template_folders), 1)
         for number, file in enumerate(dict.fromkeys([*template, *files.find(text, folders)])):
             # A namesake goes by a digest of its place, as the name of a folder may be the user's data.
-            part = (
-                f"{name} (namesake {Digest(self._is_own, self._folder).of(file.path)[:8]})"
-                if number
-                else name
-            )
+            place = Digest(self._is_own, self._folder).of(file.path)[:8]
+            part = f"{name} (namesake {place})" if number else name
             self.parts[part] = file.content
             self.files[part] = file
             with suppress(OSError):

@@ -30,9 +30,8 @@ class Writer:
         self._wakeup = Wakeup()
         self._closes_at: float | None = None  # At the latest. It is set by `close`.
         self._is_closed = False
-        self.awaited: dict[
-            Any, int | None
-        ] = {}  # Those who may still write after `close`, and their threads.
+        # Those who may still write after `close`, and their threads.
+        self.awaited: dict[Any, int | None] = {}
         self._pid = os.getpid()
         self._thread = start_thread(name, self._run, daemon=True)
         atexit.register(self._close_at_exit)
