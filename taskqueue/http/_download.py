@@ -25,7 +25,6 @@ from ._connection import meaning_of
 from ._given_up import note_given_up
 from ._times import seconds_between
 
-# A body of no stated length may be a live feed. Reading past its start again would never catch up.
 _MOST_WITHOUT_LENGTH = 1024 * 1024
 _REST = re.compile(r"bytes (\d{1,20})-(\d{1,20})/(\d{1,20}|\*)")
 _PARTIAL_CONTENT = 206
@@ -90,6 +89,7 @@ class Download:
         self._by_range = by_range
         self._checksum = 0 if sums else None
         self._position = 0
+        self._is_at_line_end = False
         self._break: Exception | None = None  # It is kept if the caller's wait for the rest is cancelled.
         self._first_new_piece: bytes | None = None
         self._has_changed = False
@@ -104,10 +104,9 @@ class Download:
         if self._break is not None:
             piece = await self._resume(self._break)
         self._position += len(piece)
-        if self._checksum is not None:
+        self._is_at_line_end = piece.endswith(b"\n")
+        if self._checksum is not None and not self._is_feed():
             self._checksum = zlib.crc32(piece, self._checksum)
-        if self._content.length is None and self._position > _MOST_WITHOUT_LENGTH:
-            self._checksum = None
         return piece
 
     async def close(self) -> None:
@@ -115,9 +114,17 @@ class Download:
         self._break = None
         await self._source.close()
 
+    def _is_feed(self, stays_silent: bool = False) -> bool:
+        """Whether a body of no stated length is taken for a live feed, whose reader is told of a break.
+
+        Reading past the start of a long feed again would never catch up. And a feed that has no more to say
+        falls silent at the end of a line, whereas a download stalls anywhere.
+        """
+        is_idle = stays_silent and self._is_at_line_end
+        return self._content.length is None and (is_idle or self._position > _MOST_WITHOUT_LENGTH)
+
     async def _resume(self, error: Exception) -> bytes:
-        may_be_feed = self._content.length is None and self._position > _MOST_WITHOUT_LENGTH
-        if self._is_closed or may_be_feed or not meaning_of(error).may_pass:
+        if self._is_closed or self._is_feed() or not meaning_of(error).may_pass:
             raise error
         await self._source.close()
         version = self._content.version if self._by_range else None
@@ -143,9 +150,7 @@ class Download:
             try:
                 self._first_new_piece = await self._read_past_old_part(source)
             except Exception as error:
-                # A feed that falls silent at the same place again has no more to say. Its reader is told.
-                may_be_feed = content.length is None and self._position > 0
-                if not may_be_feed or meaning_of(error).kind is not Kind.TIMED_OUT:
+                if not self._is_feed(stays_silent=meaning_of(error).kind is Kind.TIMED_OUT):
                     raise
         self._has_changed = self._first_new_piece is None
 

@@ -105,6 +105,13 @@ def test_a_download_that_stalls_arrives_whole(attach, connect, server):
     assert connect(timeout=0.5).download(server.script(file).url) == CONTENT
 
 
+@pytest.mark.parametrize("library", ["httpx", "requests", "urllib"])
+@pytest.mark.parametrize("again_at", [0, 10_000, 20_000])
+def test_a_download_of_no_stated_length_outlasts_a_second_stall(connect, server, again_at):
+    file = File(SERVERS["in chunks"], cuts=[20_000, again_at], stalls=True)
+    assert download_as_task(connect(timeout=0.25), server.script(file).url) == CONTENT
+
+
 @libraries(but=AWS)
 def test_the_rest_is_asked_of_the_last_hop_of_a_redirect(attach, client, server, other):
     attach("127.0.0.1")
