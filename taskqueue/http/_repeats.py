@@ -7,7 +7,6 @@ from ._identity import INFERENCE_PATHS
 from ._json import as_dict, dicts_in, parsed
 
 PAID_SENDS = 3
-BOTOCORES_HEADER = "amz-sdk-invocation-id"
 
 # These paths say by themselves that a model is asked. The others do so only with a `model` in the body.
 _OF_A_MODEL = re.compile(
@@ -29,11 +28,6 @@ def is_for_model(path: str, model: str | None) -> bool:
 def has_idempotency_key(exchange: Exchange) -> bool:
     """The server knows a repeat by that."""
     return "idempotency-key" in map(str.lower, exchange.request.headers)
-
-
-def paid_sends(exchange: Exchange) -> int:
-    """How often the queue may send a safe POST that gets no answer. botocore resends that itself."""
-    return 1 if BOTOCORES_HEADER in exchange.request.headers else PAID_SENDS
 
 
 def only_asks(exchange: Exchange) -> bool:

@@ -24,6 +24,7 @@ from . import _identity, _repeats, _sdk
 from ._body import Body, Source
 from ._classify import fill_in
 from ._clients.exchange import Exchange
+from ._clients.signing import note_for
 from ._connection import meaning_of
 from ._download import Download, resumable
 from ._foreign import host_of
@@ -63,7 +64,7 @@ class RetryLoop:
         self._rules: HttpRules = engine.settings.classifier.rules
         self._rules.missed_hosts = None
         self._holding = _HOLDING.get()
-        self._call = _sdk.call_of(request) if exchange.is_for_sdk else None
+        self._call = _sdk.call_of(request) if exchange.is_for_sdk else note_for(request.headers).call
         call = RequestCall()
         call.host = self._host = exchange.host or host_of(request.url)
         call.blocks_a_loop = exchange.is_blocking and running_loop() is not None
@@ -93,7 +94,7 @@ class RetryLoop:
         only_asks = self._model_call is not None and self._model_call.only_asks
         if not (only_asks or _repeats.has_idempotency_key(self._exchange)):
             return False
-        self._paid_sends = _repeats.paid_sends(self._exchange)
+        self._paid_sends = _repeats.PAID_SENDS
         return True
 
     async def send(self) -> Any:
@@ -156,7 +157,7 @@ class RetryLoop:
         is_watched = exchange.maker is not None
         if is_watched:
             sender.watch_signing()
-        await exchange.renew()
+        await exchange.renew(is_retry=self._needs_renewal)
         if self._call is not None:
             await _sdk.renew_aws_signature(self._call, exchange.request)
         # They are not made again after this wait, or a slow signer would never get to send.
@@ -243,7 +244,9 @@ class RetryLoop:
         self._paid_sends -= may_be_paid_for
         if may_be_paid_for and self._model_call is not None and self._body is None:  # A body tells by itself.
             self._model_call.note_break()
-        is_left_to_sdk = self._call is not None and not self._forbids_repeats and _sdk.retries_itself(outcome)
+        is_paid_for = self._model_call is not None or self._paid_sends != NEVER
+        has_sdk_retries = self._call is not None and not self._forbids_repeats
+        is_left_to_sdk = has_sdk_retries and _sdk.retries_itself(outcome, is_paid_for)
         body_error = self._body and self._body.error
         is_spent = is_left_to_sdk or self._paid_sends <= 0 or was_given_up(body_error or result)
         outcome.is_final = is_spent or not (never_left or self._exchange.rewind())
@@ -257,7 +260,7 @@ class RetryLoop:
         if body_error:
             note_given_up(body_error)
         if self._call is not None and not is_left_to_sdk:
-            _sdk.forbid_second_try(self._call, body_error if has_no_reply and body_error else result)
+            self._call.forbid_second_try(body_error if has_no_reply and body_error else result)
         return False
 
     def _hand_over(self, outcome: CallOutcome) -> bool:
@@ -285,7 +288,7 @@ class RetryLoop:
         if isinstance(error, GaveUp) and (call is None or not call.is_known):
             error = as_client_error(error, *self._exchange.connection_error())
         if call is not None and isinstance(error, _sdk.OUR_ERRORS):
-            _sdk.forbid_second_try(call, error)
+            call.forbid_second_try(error)
         return error
 
     # Resuming
@@ -356,7 +359,7 @@ def _end_body(sender: Sender, call: _sdk.Call | None, forbids_repeats: bool, err
     if error is not None and call is not None and call.is_under_way:
         note_given_up(error)
         if forbids_repeats:
-            _sdk.forbid_second_try(call, error)
+            call.forbid_second_try(error)
     sender.release(body_failure=None if error is None else meaning_of(error).kind)
 
 

@@ -1,8 +1,8 @@
-"""Sharing the retries with an SDK that has its own, as openai and anthropic do.
+"""Sharing the retries with an SDK that has its own, as openai, anthropic and botocore do.
 
 The queue retries what the server turned away or never got. The SDK is then told not to try again. What may
-have been paid for or carried out is left to the SDK, which knows its `max_retries`. That is a POST that timed
-out or broke off, and any request that the queue itself would not repeat after a server's error.
+have been paid for or carried out is left to the SDK, which knows its `max_retries`. That is a model's call
+that got no reply, and any request that the queue itself would not repeat after a fault.
 """
 
 import copy
@@ -47,6 +47,12 @@ class Call:
     is_under_way: bool = False
     final_error: BaseException | None = None
 
+    def forbid_second_try(self, result: Any) -> None:
+        if isinstance(result, BaseException):
+            self.final_error = result
+        else:
+            result.headers["x-should-retry"] = "false"
+
 
 CALL: ContextVar[Call | None] = ContextVar("taskqueue.call", default=None)
 
@@ -65,8 +71,7 @@ def call_of(request: Any) -> Call:
 
 async def renew_aws_signature(call: Call, request: Any) -> None:
     """A hop of a redirect that has been stripped of its signature gets none."""
-    match = _AWS_SIGNATURE.match(request.headers.get("authorization", ""))
-    if match is None or call.prepare is None:
+    if call.prepare is None or not (match := _AWS_SIGNATURE.match(request.headers.get("authorization", ""))):
         return
     # A tracer's headers change with each attempt, so only those that were signed before are signed again.
     names = [*match[1].split(";"), "connection"]  # An old anthropic fails if it cannot leave that out itself.
@@ -77,14 +82,8 @@ async def renew_aws_signature(call: Call, request: Any) -> None:
     request.headers.update(twin.headers)
 
 
-def retries_itself(outcome: CallOutcome) -> bool:
-    if outcome.status is not None:
-        return outcome.status >= 500 and not outcome.is_repeatable
-    return outcome.method == "POST" and not outcome.never_left
-
-
-def forbid_second_try(call: Call, result: Any) -> None:
-    if isinstance(result, BaseException):
-        call.final_error = result
-    else:
-        result.headers["x-should-retry"] = "false"
+def retries_itself(outcome: CallOutcome, is_paid_for: bool) -> bool:
+    if outcome.status is None and is_paid_for:
+        return not outcome.never_left
+    is_fault = outcome.status is None or outcome.status == 408 or outcome.status >= 500
+    return is_fault and not outcome.is_repeatable

@@ -56,8 +56,11 @@ class Driver:
         self._thread = threading.Thread(target=self.loop.run_forever, daemon=True)
         self._thread.start()
 
-    def close(self):
+    def close_client(self):
         self.wait(self.client.aclose() if hasattr(self.client, "aclose") else self.client.close())
+
+    def close(self):
+        self.close_client()
         if self.loop is not None:
             self.wait(self.loop.shutdown_asyncgens())
             self.loop.call_soon_threadsafe(self.loop.stop)
@@ -231,12 +234,12 @@ class Botocore(Driver):
 
     package = "botocore"
 
-    def __init__(self, timeout=PATIENCE, proxy=None, authority=None):
+    def __init__(self, timeout=PATIENCE, proxy=None, authority=None, attempts=1):
         self._session = _aws_session(self.package)
         self._exceptions = pytest.importorskip("botocore.exceptions")
         self.errors = self._exceptions.BotoCoreError
         config = pytest.importorskip("botocore.config").Config(
-            retries={"total_max_attempts": 1},
+            retries={"total_max_attempts": attempts, "mode": "standard"},
             read_timeout=timeout,
             proxies={"http": proxy, "https": proxy} if proxy else {},
             s3={"addressing_style": "path"},
@@ -258,6 +261,8 @@ class Botocore(Driver):
         where = {"Bucket": urlsplit(url).path[1:], "Key": "key"}
         if method == "GET":
             return self.client.get_object(**where)
+        if method == "POST":
+            return self.client.create_multipart_upload(**where)
         return self.client.put_object(Body=body, **where)
 
     def _response(self, result):

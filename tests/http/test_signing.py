@@ -1,12 +1,13 @@
 """Credentials are made after the wait, and afresh for each attempt."""
 
 import itertools
+import re
 
 import pytest
 
 from .attached import DRIVERS, until
 from .clients import PATIENCE
-from .server import serving
+from .server import Answer, serving
 
 
 class Notary:
@@ -170,3 +171,44 @@ def test_an_auth_may_fetch_a_token_while_its_request_has_the_only_slot(client, q
     endpoint = server.script(429, 200)
     client.client.get(endpoint.url, auth=Auth())
     assert [headers["Authorization"] for headers in endpoint.headers] == ["1", "2"]
+
+
+CHALLENGE = Answer(401, {"WWW-Authenticate": 'Digest realm="test", nonce="1", qop="auth"'})
+HTTPX = ["httpx", "httpx-async", "httpx2"]
+
+
+@pytest.mark.parametrize("library", HTTPX)
+def test_the_answer_to_a_challenge_is_made_afresh_for_a_retry(client, library, server):
+    client.client.auth = pytest.importorskip(library.partition("-")[0]).DigestAuth("user", "password")
+    endpoint = server.script(CHALLENGE, 429, 429, 200)
+    assert client.fetch("GET", endpoint.url)[0] == 200
+    counts = [int(re.search(r"nc=(\d+)", headers["Authorization"])[1]) for headers in endpoint.headers[1:]]
+    assert counts == sorted(set(counts))
+
+
+def answering_challenges(first_value):
+    """An auth that remembers nothing of a challenge."""
+
+    class Auth(pytest.importorskip("httpx").Auth):
+        def auth_flow(self, request):
+            request.headers["Authorization"] = first_value()
+            yield request
+            request.headers["Authorization"] = "answer"
+            yield request
+
+    return Auth()
+
+
+@pytest.mark.parametrize("library", ["httpx"])
+def test_a_retry_does_not_go_back_to_what_was_challenged(client, server):
+    endpoint = server.script(CHALLENGE, 429, 200)
+    client.client.get(endpoint.url, auth=answering_challenges(lambda: "guess"))
+    assert [headers["Authorization"] for headers in endpoint.headers] == ["guess", "answer", "answer"]
+
+
+@pytest.mark.parametrize("library", ["httpx"])
+def test_the_answer_to_a_challenge_is_sent_though_it_has_waited(client, queue, server):
+    guesses = map(str, itertools.count())
+    endpoint = server.script(lambda _: queue.cooldown_for(0.05) or CHALLENGE, 200)
+    client.client.get(endpoint.url, auth=answering_challenges(lambda: next(guesses)))
+    assert endpoint.headers[1]["Authorization"] == "answer"

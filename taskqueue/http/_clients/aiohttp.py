@@ -163,7 +163,7 @@ class _Exchange(Exchange):
         self._loop = asyncio.get_running_loop()
         self._sent_at = 0.0
 
-    async def renew(self) -> None:
+    async def renew(self, is_retry: bool) -> None:
         request = self.request
         if self._unsigned is not None:
             request.url = self._unsigned[0]

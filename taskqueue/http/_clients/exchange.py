@@ -54,7 +54,7 @@ class Exchange(ABC):
     decodes = False
     more_headers: Mapping[str, str] | None = None
 
-    async def renew(self) -> None:
+    async def renew(self, is_retry: bool) -> None:
         """The request has waited, or is sent again. Make its credentials afresh."""
 
     def has_spent_generator(self) -> bool:

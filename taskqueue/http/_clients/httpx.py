@@ -63,6 +63,7 @@ class _Client:
         self.auth: Any = None if type(auth) in (httpx.Auth, httpx.BasicAuth) else auth
         self.unsigned: Any = self.auth and _copy_of(request)
         self.signed: Any = None
+        self.was_challenged = False
         # Every call reads these two, and `__getattr__` is slow.
         self.max_redirects = client.max_redirects
         self._event_hooks = client._event_hooks
@@ -75,11 +76,11 @@ class _Client:
         return type(self.client)  # A subclass's methods call `super()`.
 
     def _send_handling_redirects(self, request: Any, follow_redirects: bool, history: Any) -> Any:
-        # What an `auth` sends once it has had an answer is its own business.
-        is_first_signed = self.auth and self.signed is None and _is_alike(request, self.unsigned)
-        if is_first_signed:
+        # An `auth` answers a challenge by sending the same request again. Any other is its own business.
+        self.was_challenged = request is self.signed
+        if self.auth and self.signed is None and _is_alike(request, self.unsigned):
             self.signed = request
-            self.signed_headers = request.headers.copy()
+            self.as_signed = _copy_of(request)
         return type(self.client)._send_handling_redirects(self, request, follow_redirects, history)
 
     def _send_single_request(self, request: Any) -> Any:
@@ -132,6 +133,10 @@ def _send_with(send: Any, more_headers: Mapping[str, str], request: Any) -> Any:
     return send(twin)
 
 
+def _changed_headers(before: Any, after: Any) -> set[str]:
+    return {name for name, _ in before.headers.items() ^ after.headers.items()}
+
+
 def _is_alike(request: Any, other: Any) -> bool:
     """An `auth` may fetch a token first, and may sign in the query."""
     return bool(
@@ -176,26 +181,31 @@ class _Exchange(Exchange):
         is_providers = request.headers.get("authorization") not in (None, f"Bearer {sdk_call.admin_key}")
         return sdk_call.provider if is_providers else None
 
-    async def renew(self) -> None:
+    async def renew(self, is_retry: bool) -> None:
+        call = self._call
+        if call.client.is_closed:  # Its transport would open a connection that nobody closes.
+            raise RuntimeError("Cannot send a request, as the client has been closed.")
         if self._provider is not None:
             self.request.headers["authorization"] = f"Bearer {await resolved(self._provider())}"
-        call = self._call
-        if self.request is not call.signed:
+        if self.request is not call.signed or (fresh := await self._sign(self._unsigned())) is None:
             return
-        unsigned = _copy_of(self.request)
-        unsigned.url = call.unsigned.url
-        unsigned.headers = call.unsigned.headers.copy()
-        # The client's hooks have seen the request since it was signed.
-        by_hooks = dict(self.request.headers.items() - call.signed_headers.items())
-        removed = call.signed_headers.keys() - self.request.headers.keys()
-        fresh = await self._sign(unsigned)
-        if fresh is not None:
-            call.signed_headers = fresh.headers.copy()
+        # What a hook or the answer to a challenge has changed since the signing stays so.
+        kept = _changed_headers(call.as_signed, self.request)
+        renewed = _changed_headers(call.as_signed, fresh)
+        # An answer that has been sent is spent, so it gives way if the `auth` now has something new.
+        for name in renewed if call.was_challenged and is_retry else renewed - kept:
+            self.request.headers.pop(name, None)
+            self.request.headers.update([it for it in fresh.headers.raw if it[0].lower() == name.encode()])
+        if fresh.url != call.as_signed.url:
             self.request.url = fresh.url
-            self.request.headers = fresh.headers
-            self.request.headers.update(by_hooks)
-            for name in removed:
-                self.request.headers.pop(name, None)
+        call.as_signed = fresh
+
+    def _unsigned(self) -> Any:
+        """Its body is the request's own, which the `auth` may have read or replaced."""
+        unsigned = _copy_of(self.request)
+        unsigned.url = self._call.unsigned.url
+        unsigned.headers = self._call.unsigned.headers.copy()
+        return unsigned
 
     async def _sign(self, unsigned: Any) -> Any:
         """Run the `auth` up to the point at which it would send the request."""

@@ -186,7 +186,7 @@ class _Exchange(BlockingExchange):
         self.maker = self._signing and self._signing.auth
         self._signed = request
 
-    async def renew(self) -> None:
+    async def renew(self, is_retry: bool) -> None:
         if self._signing is not None:
             self._signed = self.request.copy()
             self._signed.url, self._signed.headers = _sign(self.request)

@@ -26,6 +26,7 @@ class Note:
         sign: Gives `Signed`, or an awaitable of that.
         rewind: Makes its body ready to be sent again, and says whether that could be done.
         is_streamed: Its caller reads the body bit by bit.
+        call: The `Call` that it is part of, if the upper library has retries of its own.
     """
 
     is_for: Callable[[Any], bool]
@@ -34,6 +35,7 @@ class Note:
     sign: Callable[[], Any] | None = None
     rewind: Callable[[], bool] | None = None
     is_streamed: bool = True
+    call: Any = None
 
 
 _NO_NOTE = Note(is_for=lambda headers: False, request=lambda: None)

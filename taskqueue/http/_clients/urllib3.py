@@ -115,7 +115,7 @@ class _Exchange(BlockingExchange):
         twin._preloads = False
         return twin
 
-    async def renew(self) -> None:
+    async def renew(self, is_retry: bool) -> None:
         if not getattr(self._connection, "is_connected", True):  # The server has hung up meanwhile.
             self._connection.close()
         if self._note.sign is None:

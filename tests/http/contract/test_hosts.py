@@ -7,6 +7,7 @@ import io
 import subprocess
 import sys
 import weakref
+from contextlib import suppress
 
 import pytest
 
@@ -95,6 +96,20 @@ def test_a_connection_that_was_closed_during_the_wait_is_not_used(attach, client
     assert client.loop or seen_by(queue) == 2  # A loop may hear of it too late.
 
 
+@pytest.mark.parametrize("library", ["httpx", "httpx-async", "httpx2", "httpx2-async", "aiohttp"])
+def test_a_request_is_not_sent_once_its_client_is_closed(attach, client, server, aside):
+    queue = attach(server.url)
+    endpoint = server.script(200)
+    queue.pause()
+    call = aside(client.fetch, "POST", endpoint.url)
+    until(lambda: queue.size == 1)
+    client.close_client()
+    queue.resume()
+    with pytest.raises(RuntimeError, match="closed"):
+        call.result(PATIENCE)
+    assert (endpoint.hits, queue.pending) == (0, 0)
+
+
 @libraries()
 def test_a_request_is_held_through_an_outage(attach, client, server, aside):
     clock = VirtualClock()
@@ -128,6 +143,31 @@ def test_each_of_urllib3s_own_retries_is_seen(attach, server, session, by):
     with urllib3.PoolManager(retries=retries) as pool:
         (pool if by == "urllib3" else session).request("GET", endpoint.url)
     assert (endpoint.hits, seen_by(queue), queue.pending) == (4, 4, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", AWS)
+@pytest.mark.parametrize(
+    ("method", "step", "idempotent", "hits"),
+    [
+        ("GET", 500, None, 3),
+        ("GET", DROP, None, 3),
+        ("POST", 429, None, 3),
+        ("POST", DROP, True, 3),
+        ("POST", 500, False, 1),
+        # The queue would not repeat these, so botocore's own two attempts hold.
+        ("POST", 500, None, 2),
+        ("POST", DROP, None, 2),
+        ("POST", Answer(408, body=b"<Error><Code>RequestTimeout</Code></Error>"), None, 2),
+    ],
+)
+def test_botocores_retries_do_not_multiply(attach, connect, server, method, step, idempotent, hits):
+    attach(server.url, idempotent=idempotent)
+    client = connect(attempts=2)
+    endpoint = server.script(step)
+    with suppress(client.errors):
+        client.fetch(method, endpoint.url)
+    assert endpoint.hits == hits
 
 
 # Bodies
