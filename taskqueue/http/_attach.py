@@ -51,7 +51,9 @@ def attach(queue: Any, target: object, key: Callable[[Any], Hashable] | None) ->
         for (package, name), libraries in _CLIENTS.items():
             if isinstance(client, getattr(sys.modules.get(package), name, ())):
                 _wrap(*libraries)
-                _attach_client(queue, client, package, key)
+                if package == "requests":
+                    _file(package).attach(client)
+                vars(client)[CLIENTS_FIELD] = Attachment(queue, key)
                 return
     what = f"the class {target.__name__}" if isinstance(target, type) else f"a {type(target).__name__}"
     raise TypeError(
@@ -72,14 +74,6 @@ def _warn_of_lost_limits(queue: Any, pattern: Pattern) -> None:
         if has_given_limit:
             message = "%r has attached %s, so the limits that %r was given no longer hold there"
             logger.warning(message, queue.name, pattern.name + pattern.port, other.name)
-
-
-def _attach_client(queue: Any, client: Any, package: str, key: Callable[[Any], Hashable] | None) -> None:
-    attachment = vars(client).get(CLIENTS_FIELD)
-    if package == "requests":
-        _file("requests").attach(client)
-    if attachment is None or attachment.queue is not queue:
-        vars(client)[CLIENTS_FIELD] = Attachment(queue, key)
 
 
 def wrap_all() -> None:

@@ -10,7 +10,10 @@ they never suspend, and `run_blocking` runs them.
 
 from collections import deque
 from collections.abc import Callable, Coroutine
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+if TYPE_CHECKING:
+    from ._model_call import Listener
 
 T = TypeVar("T")
 
@@ -21,13 +24,6 @@ class Source(Protocol):
 
     async def close(self) -> None:
         """Let go of the connection, whether or not the body is whole."""
-
-
-class BodyListener(Protocol):
-    def hear(self, piece: bytes) -> None: ...
-
-    def hear_end(self, has_ended: bool, has_broken: bool) -> None:
-        """Both are false if the reader has left, unless it was cut off while it waited for more."""
 
 
 class Body:
@@ -45,7 +41,7 @@ class Body:
     on_end: Callable[[Exception | None], None] | None = None
     _owes_piece = False  # The latest read has not returned: it is under way, has failed or was cancelled.
 
-    def __init__(self, source: Source, listener: BodyListener | None = None) -> None:
+    def __init__(self, source: Source, listener: "Listener | None" = None) -> None:
         self._source = source
         self._listener = listener
         self.ahead: deque[bytes] = deque()
@@ -66,7 +62,7 @@ class Body:
     async def peek(self, is_enough: Callable[[bytes], bool]) -> bytes:
         """Give the start of the body, which the caller can still read. It never raises for a break."""
         start = b"".join(self.ahead)
-        while not is_enough(start) and not self.is_over:
+        while not self.is_over and not is_enough(start):
             start += await self._fetch()
         return start
 

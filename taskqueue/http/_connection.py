@@ -117,7 +117,8 @@ def causes(error: object) -> list[Any]:
             error.__cause__,
         )
         inner = next((place for place in places if isinstance(place, BaseException)), None)
-        if inner is None or _is_remote_traceback(inner):
+        # A process pool leaves such a text in place of an error's cause and traceback.
+        if inner is None or type(inner).__name__.endswith("RemoteTraceback"):
             break
         chain.append(error := inner)
     return chain
@@ -147,11 +148,6 @@ def is_bare(error: BaseException) -> bool:
         _known_as(error).partition(".")[0] in ("builtins", "asyncio", "socket", "ssl")
         or type(error) is OSError
     )
-
-
-def _is_remote_traceback(cause: BaseException) -> bool:
-    """Whether this is the text that a process pool leaves in place of an error's cause and traceback."""
-    return type(cause).__name__.endswith("RemoteTraceback")
 
 
 def grpc_never_connected(error: BaseException) -> bool:

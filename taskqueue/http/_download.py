@@ -43,11 +43,15 @@ class Content(NamedTuple):
 
     @classmethod
     def of(cls, status: int, headers: Mapping[str, str]) -> "Content":
-        length = headers.get("content-length")
-        part = headers.get("content-range")
-        encoding = headers.get("content-encoding")
-        modified = headers.get("last-modified")
-        return cls(status, length, part, encoding, headers.get("etag"), modified, _version_in(headers))
+        return cls(
+            status,
+            length=headers.get("content-length"),
+            part=headers.get("content-range"),
+            encoding=headers.get("content-encoding"),
+            tag=headers.get("etag"),
+            modified=headers.get("last-modified"),
+            version=_version_in(headers),
+        )
 
     def is_like(self, first: "Content") -> bool:
         """Whether it may be the same content as at first. Only a date that named a version must be equal."""

@@ -1,12 +1,10 @@
-"""Which POSTs and PATCHes are safe to send again, and how often if they may have been paid for."""
+"""Which POSTs only ask a model, and so are safe to send again."""
 
 import re
 
 from ._clients.exchange import Exchange
 from ._identity import INFERENCE_PATHS
 from ._json import as_dict, dicts_in, parsed
-
-PAID_SENDS = 3
 
 # These paths say by themselves that a model is asked. The others do so only with a `model` in the body.
 _OF_A_MODEL = re.compile(
@@ -23,11 +21,6 @@ _TOOLS_THAT_THE_CALLER_RUNS = ("function", "custom")
 
 def is_for_model(path: str, model: str | None) -> bool:
     return (model is not None and path.endswith(INFERENCE_PATHS)) or _OF_A_MODEL.search(path) is not None
-
-
-def has_idempotency_key(exchange: Exchange) -> bool:
-    """The server knows a repeat by that."""
-    return "idempotency-key" in map(str.lower, exchange.request.headers)
 
 
 def only_asks(exchange: Exchange) -> bool:

@@ -43,6 +43,7 @@ CARRIED: ContextVar[list[str | None] | None] = ContextVar("taskqueue.carried", d
 # the generator of its body, or on a thread a hook.
 _HOLDING: ContextVar[tuple[Sender, ...]] = ContextVar("taskqueue.holding", default=())
 _SUCCEEDED = Kind.SUCCEEDED
+_PAID_SENDS = 3
 
 
 class RetryLoop:
@@ -85,17 +86,11 @@ class RetryLoop:
 
         idempotent = self._rules.idempotent if job.terms.idempotent is None else job.terms.idempotent
         self._forbids_repeats = idempotent is False
-        if idempotent is None:
-            idempotent = request.method in IDEMPOTENT_METHODS or self._allow_paid_repeats()
-        call.is_repeatable = self._is_safe = idempotent
-
-    def _allow_paid_repeats(self) -> bool:
-        """Returns whether the request can be repeated although its method does not say so."""
-        only_asks = self._model_call is not None and self._model_call.only_asks
-        if not (only_asks or _repeats.has_idempotency_key(self._exchange)):
-            return False
-        self._paid_sends = _repeats.PAID_SENDS
-        return True
+        if idempotent is None and request.method not in IDEMPOTENT_METHODS:
+            only_asks = self._model_call is not None and self._model_call.only_asks
+            idempotent = only_asks or "idempotency-key" in map(str.lower, request.headers)
+            self._paid_sends = _PAID_SENDS if idempotent else NEVER
+        call.is_repeatable = self._is_safe = idempotent is not False
 
     async def send(self) -> Any:
         """Gives the last response, or raises the client's last error or the queue's own."""
@@ -194,12 +189,14 @@ class RetryLoop:
             await exchange.load(response, body)
         has_own_rule = self._rules.own_rule is not None
         is_ordinary = status < 400 and not has_own_rule and says_no_more(response)
-        if is_ordinary and exchange.request.method == "GET":
-            is_enough = None
-        else:
-            is_for_model = self._model_call is not None
+        is_enough = None
+        if not (is_ordinary and exchange.request.method == "GET"):
             is_enough = how_far_to_peek(
-                exchange, status, response.headers, is_for_model=is_for_model, has_own_rule=has_own_rule
+                exchange,
+                status,
+                response.headers,
+                is_for_model=bool(self._model_call),
+                has_own_rule=has_own_rule,
             )
         if body is not None:
             if is_enough is not None:

@@ -75,7 +75,6 @@ async def _request(
     host = host_of(url) or host_of(session._base_url)
     is_wanted = carrier_for(host, session) is not None
     ours = _Middleware(session, _take_total(options, session) if is_wanted else None, theirs)
-    ours.lets_next_hop_pass = not is_wanted and host is not None
     chain = _Chain((ours, *theirs, ours.innermost) if theirs else (ours,))
     try:
         return await send(method, url, middlewares=chain, **options)
@@ -99,8 +98,6 @@ def _take_total(options: dict[str, Any], session: Any) -> float | None:
 class _Middleware:
     """Serves one call, with all its redirects."""
 
-    lets_next_hop_pass = False  # Its host is known not to be attached, though that of a redirect may be.
-
     def __init__(self, session: Any, total: float | None, theirs: Any) -> None:
         self._session = session
         self._time_left = total
@@ -108,13 +105,7 @@ class _Middleware:
         self._last_error: Exception | None = None
         self._exchange: _Exchange | None = None
 
-    def __call__(self, request: Any, handler: Handler) -> Awaitable[Any]:
-        if self.lets_next_hop_pass:
-            self.lets_next_hop_pass = False
-            return handler(request)
-        return self._carry(request, handler)
-
-    async def _carry(self, request: Any, handler: Handler) -> Any:
+    async def __call__(self, request: Any, handler: Handler) -> Any:
         if self._last_error is not None:  # aiohttp's own second try would double the queue's retries.
             raise self._last_error
         carrier = carrier_for(host_of(request.url), self._session, _Exchange.library)

@@ -11,14 +11,13 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache, partial
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from typing_extensions import Self
 
 from ..._support.compat import running_loop
 from ..._support.log import logger
-from .._attachment import Attachment
 from .._body import Body, Source
 from .._identity import is_credential
 from .._reply import MOST_BODY
@@ -42,13 +41,10 @@ def _through_a_queue(
     httpx: ModuleType, send: Any, client: Any, request: Any, auth: Any, follow_redirects: bool, history: Any
 ) -> Any:
     may_change_host = follow_redirects or type(auth) is not httpx.Auth
-    if hasattr(client, CLIENTS_FIELD) or (may_be_wanted() and (may_change_host or _carrier(request))):
+    is_attached = hasattr(client, CLIENTS_FIELD)
+    if is_attached or (may_be_wanted() and (may_change_host or carrier_for(request.url.netloc.decode()))):
         client = _Client(httpx, client, request, auth, is_streamed_by_caller())
     return send(client, request, auth, follow_redirects, history)
-
-
-def _carrier(request: Any) -> Any:
-    return carrier_for(request.url.netloc.decode())
 
 
 class _Client:
@@ -97,8 +93,9 @@ class _Client:
             return carrier.send(self._exchange_class(self, client._send_single_request, request))
         # It is hishel's cache. The queue goes below that, so that a hit spends no rate.
         cache = copy.copy(transport)
-        exchange_of = partial(self._exchange_class, self)
-        cache.next_transport = _BelowCache(carrier, exchange_of, transport.next_transport)
+        name = "handle_request" if self._exchange_class.is_blocking else "handle_async_request"
+        exchange_of = partial(self._exchange_class, self, getattr(transport.next_transport, name))
+        cache.next_transport = SimpleNamespace(**{name: lambda it: carrier.send(exchange_of(it))})
         self._transport_for_url = lambda url: cache
         return type(client)._send_single_request(self, request)
 
@@ -106,19 +103,6 @@ class _Client:
 @cache
 def _warn_of_other_event_loop() -> None:
     logger.warning("httpx requests that do not run on asyncio, as with trio, are neither paced nor retried")
-
-
-class _BelowCache:
-    def __init__(self, carrier: Attachment, exchange_of: Callable[[Any, Any], Exchange], transport: Any):
-        self._carrier = carrier
-        self._exchange_of = exchange_of
-        self._transport = transport
-
-    def handle_request(self, request: Any) -> Any:
-        return self._carrier.send(self._exchange_of(self._transport.handle_request, request))
-
-    def handle_async_request(self, request: Any) -> Any:
-        return self._carrier.send(self._exchange_of(self._transport.handle_async_request, request))
 
 
 def _copy_of(request: Any) -> Any:
@@ -164,10 +148,7 @@ class _Exchange(Exchange):
             elif name == _RAW_SDK_HEADER:
                 self.is_for_sdk = True
         self._provider = self._provider_of(request) if self.is_for_sdk else None
-        if request is call.signed:
-            self.maker = getattr(call.auth, "_func", call.auth)
-        else:
-            self.maker = self._provider
+        self.maker = getattr(call.auth, "_func", call.auth) if request is call.signed else self._provider
         self.source = getattr(request.stream, "_stream", None)
         is_in_memory = type(self.source) is bytes
         self._position = None if is_in_memory else position_of(self.source)
@@ -258,10 +239,11 @@ class _Exchange(Exchange):
     def holding(self, response: Any, start: bytes) -> Any:
         if not response.is_closed:
             with suppress(self._httpx.DecodingError):
-                status = response.status_code
-                content = start[:MOST_BODY]
                 return self._httpx.Response(
-                    status, headers=response.headers, content=content, request=self.request
+                    response.status_code,
+                    headers=response.headers,
+                    content=start[:MOST_BODY],
+                    request=self.request,
                 )
         return response
 
