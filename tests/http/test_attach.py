@@ -292,6 +292,13 @@ def test_the_queues_deadline_bounds_a_request(attach, server):
         client.fetch("GET", server.script(Answer(429, {"Retry-After": "600"})).url)
 
 
+def test_the_latest_attach_sets_the_key(attach, server):
+    queue, client = attach()
+    queue.attach(client.client, key=lambda request: "search")
+    client.fetch("GET", server.script(200).url)
+    assert queue.stats(key="search").succeeded == 1
+
+
 def test_a_closed_queue_refuses_and_a_new_one_takes_over(attach, server):
     queue, client = attach()
     url = server.script(200).url
