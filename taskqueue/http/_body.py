@@ -10,10 +10,7 @@ they never suspend, and `run_blocking` runs them.
 
 from collections import deque
 from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
-
-if TYPE_CHECKING:
-    from ._model_call import Listener
+from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
 
@@ -24,6 +21,13 @@ class Source(Protocol):
 
     async def close(self) -> None:
         """Let go of the connection, whether or not the body is whole."""
+
+
+class BodyListener(Protocol):
+    def hear(self, piece: bytes) -> None: ...
+
+    def hear_end(self, has_ended: bool, has_broken: bool) -> None:
+        """Both are false if the reader has left, unless it was cut off while it waited for more."""
 
 
 class Body:
@@ -41,7 +45,7 @@ class Body:
     on_end: Callable[[Exception | None], None] | None = None
     _owes_piece = False  # The latest read has not returned: it is under way, has failed or was cancelled.
 
-    def __init__(self, source: Source, listener: "Listener | None" = None) -> None:
+    def __init__(self, source: Source, listener: BodyListener | None = None) -> None:
         self._source = source
         self._listener = listener
         self.ahead: deque[bytes] = deque()

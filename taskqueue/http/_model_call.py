@@ -133,7 +133,6 @@ class Listener:
             self._end_with(reply, has_ended=False, has_broken=False)
 
     def hear_end(self, has_ended: bool, has_broken: bool) -> None:
-        """Both are false if the reader has left, unless it was cut off while it waited for more."""
         if not self._is_done:
             self._end_with(self._reply_so_far(), has_ended, has_broken)
 
