@@ -170,6 +170,22 @@ def test_botocores_retries_do_not_multiply(attach, connect, server, method, step
     assert endpoint.hits == hits
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("library", AWS)
+@pytest.mark.parametrize("idempotent", [None, False])
+@pytest.mark.parametrize(
+    ("status", "code"),
+    [(301, "PermanentRedirect"), (400, "AuthorizationHeaderMalformed"), (400, "PriorRequestNotComplete")],
+)
+def test_botocore_still_acts_on_errors_that_only_it_understands(
+    attach, connect, server, idempotent, status, code
+):
+    attach(server.url, idempotent=idempotent)
+    error = f"<Error><Code>{code}</Code><Region>eu-west-1</Region></Error>"
+    endpoint = server.script(Answer(status, body=error.encode()), 200)
+    assert connect(attempts=2).fetch("GET", endpoint.url)[0] == 200
+
+
 # Bodies
 
 
