@@ -10,12 +10,12 @@ server's reply or the client's error that it returns or raises.
 The engine asks all this outside its lock.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from .._engine.classifier import Rules
 from .._scheduling.job import Attempt
-from .._servers.outcome import CallOutcome, printable
+from .._servers.outcome import TROUBLE, CallOutcome, printable
 from .._servers.service import read_answer
 from .._support.log import log_failure, logger
 from .._values.errors import TaskFailed, TaskTimeout
@@ -32,6 +32,14 @@ from ._usage import Meter
 
 _OF_GRPC = frozenset({"grpc.RpcError", "google.GoogleAPICallError"})
 _TASKS_TO_WARN = 10  # If so many end and nothing that is attached has had a request, it is probably misspelt.
+_RERUN_ADVICE = (
+    "%s failed (%s), and is not run again, as it has made a request or added a task. "
+    "If it is safe to run from its start, give rerun=True"
+)
+_ATTACH_ADVICE = (
+    "%s failed at %s, and is not run again, as it may have sent that request from a thread "
+    "of its own. To have such requests paced and retried, attach the host: queue.attach(%r)"
+)
 
 
 class HttpRules(Rules):
@@ -55,7 +63,7 @@ class HttpRules(Rules):
         self.meter = Meter()
         self._rerun = rerun
         self._tasks_ended = 0
-        self._advised_hosts: set[str] = set()
+        self._advised: set[Hashable] = set()
 
     def prepare(self, attempt: Attempt) -> None:
         job = attempt.job
@@ -98,6 +106,8 @@ class HttpRules(Rules):
             _take_for_tasks_own(outcome)
         elif attempt.has_side_effects:
             outcome.is_repeatable = False
+            if rerun is None and outcome.kind in TROUBLE and terms.retry.on is None:
+                self._advise_once("rerun", _RERUN_ADVICE, attempt.job.name(), outcome.describe())
         else:
             # Many errors do not say which request they are about, so that may be the latest one.
             host = outcome.host or (_seen.latest if _OF_GRPC.isdisjoint(lineage(result)) else None)
@@ -122,14 +132,13 @@ class HttpRules(Rules):
         """A thread that a task starts does not know of the task, so its requests seem to belong to none."""
         if host is None or _seen.ownerless.get(host, 0) <= attempt.job.record.requests_before:
             return False
-        if host not in self._advised_hosts:
-            self._advised_hosts.add(host)
-            message = (
-                "%s failed at %s, and is not run again, as it may have sent that request from a thread "
-                "of its own. To have such requests paced and retried, attach the host: queue.attach(%r)"
-            )
-            logger.warning(message, attempt.job.name(), printable(host), host)
+        self._advise_once(("attach", host), _ATTACH_ADVICE, attempt.job.name(), printable(host), host)
         return True
+
+    def _advise_once(self, topic: Hashable, message: str, *details: str) -> None:
+        if topic not in self._advised:
+            self._advised.add(topic)
+            logger.warning(message, *details)
 
     def _count_miss(self) -> None:
         self._tasks_ended += 1

@@ -131,6 +131,17 @@ def test_a_stream_that_breaks_off_inside_a_task_is_paid_for_once(sdk, server, ma
     assert endpoint.hits == 1
 
 
+def test_the_log_says_once_that_rerun_would_retry_a_stream_that_breaks_off(sdk, logged):
+    with (
+        MockLlm(overloads=2).serving() as api,
+        client_of(sdk, api.url) as llm,
+        http_queue(**QUICKLY) as queue,
+    ):
+        assert all(queue.add(ask, llm, "Hi", stream=True).exception(PATIENCE) for _ in range(2))
+    (message,) = logged()
+    assert "rerun=True" in message
+
+
 @pytest.mark.parametrize("is_attached", [False, True])
 def test_with_rerun_an_overload_event_inside_a_stream_is_retried(sdk, is_attached):
     async def main(url):
