@@ -7,7 +7,7 @@ import logging
 
 import pytest
 
-from taskqueue import GaveUp, KeyLimits
+from taskqueue import AutoRate, GaveUp, KeyLimits
 
 from .jobs import httpx, now, run_attached
 
@@ -454,3 +454,34 @@ def test_a_long_run_of_one_customers_items_does_not_hide_the_next_customers():
 
     ended_at, _ = run_attached(job, answer)
     assert max(ended_at[100:]) < 10
+
+
+def test_a_credential_with_a_low_rate_of_its_own_slows_no_other():
+    served_at = [-1.0]
+
+    def answer(at, request):
+        if not is_from(request, "A"):
+            return 200
+        if at < served_at[-1] + 1:
+            return 429
+        served_at.append(at)
+        return 200
+
+    async def job(queue, client):
+        return await outcomes(queue, lambda name: client.get("/", headers=as_customer(name)), "ABCD" * 150)
+
+    results, sent = run_attached(job, answer)
+    assert all(isinstance(result, float) for result in results)
+    assert max(at for number, at in enumerate(results) if number % 4) < 30
+    assert sum(is_from(request, "A") for _, request in sent) < 1.4 * 150
+
+
+def test_a_rule_of_an_automatic_rate_is_asked_about_a_hosts_requests():
+    asked = []
+
+    async def job(queue, client):
+        return await outcomes(queue, client.get, "/")
+
+    statuses = iter([429, 200])
+    run_attached(job, lambda at, request: next(statuses), rate=AutoRate(on=asked.append))
+    assert [failure.value.status_code for failure in asked] == [429]

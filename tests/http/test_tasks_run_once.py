@@ -317,6 +317,24 @@ def test_the_log_of_a_fired_task_shows_no_secret_of_its_url(caplog, way):
     assert not any("PASSWORD" in line or "SECRET" in line for line in ours)
 
 
+def test_the_open_response_of_a_task_that_is_retried_is_closed():
+    httpx = pytest.importorskip("httpx")
+
+    async def body():
+        yield b"later"
+
+    refusal = httpx.Response(429, content=body())
+    responses = [httpx.Response(200), refusal]
+
+    async def main():
+        async with http_queue(clock=clock) as queue:
+            return await queue.add_async(responses.pop)
+
+    clock = VirtualClock()
+    assert clock.run(main()).status_code == 200
+    assert refusal.is_closed
+
+
 def test_a_task_whose_download_cannot_be_resumed_is_not_run_again(server):
     first = server.script(200)
     page = server.script(CUT, Answer(200, body=b"[]"))

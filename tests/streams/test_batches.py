@@ -527,3 +527,14 @@ def test_the_events_of_a_batch_have_the_function_that_was_given():
     with TaskQueue(on_event=events.append) as queue:
         list(queue.stream(sorted, [1, 2], batch=2))
     assert [(event.fn, event.args) for event in events] == [(sorted, ([1, 2],))] * 2
+
+
+def test_a_split_on_that_raises_is_logged_and_the_items_get_the_batchs_error(logged):
+    def reject(items):
+        raise KeyError
+
+    with TaskQueue() as queue:
+        stream = queue.stream(reject, [1, 2], batch=2, split_on=lambda error: error.status == 400)
+        assert [type(task.exception()) for _, task in stream] == [KeyError, KeyError]
+    (message,) = logged()
+    assert "split_on raised" in message
