@@ -98,6 +98,7 @@ def test_costs_several_shared_limits_and_a_local_one(shared, make_queue):
         queue.options(cost={"tokens": 1001}).add(int)
 
 
+@pytest.mark.usefixtures("long_grace")
 def test_a_task_that_costs_no_tokens_takes_none(store, shared, make_queue):
     queue = make_queue(rate=shared(Rate(200, 3600, unit="tokens", evenly_spaced=False), "tokens"))
     for tokens in (0, 0, 7, 0):
