@@ -1,50 +1,47 @@
 """Frees the slots of responses that were dropped while they were open.
 
-Under a cap that the user gave, a response that outlives its task keeps its slot until it is closed or freed.
+Under a cap that the user gave, a response keeps its slot until it is closed or freed.
 After a `break` out of an SDK's stream, only the garbage collector can free it. But that runs only while
 Python makes objects, and a program that waits for those very slots makes none. So the queue runs it.
 """
 
 import gc
 import time
+from functools import partial
 
 from .._runners.loops import OnLoop
 from .._scheduling.job import Attempt
 from .._scheduling.scheduler import Scheduler
+from .._scheduling.states import SETTLED
 from .._time.timers import Timer
+from .jobs import is_request
 
-_FIRST_LOOK = 0.05  # Seconds. Each further look waits twice as long, as the response may be in use.
+# Seconds until the first look. Each further one waits twice as long, as the response may be in use.
+AFTER_HEADERS = 1.0
+AFTER_ITS_TASK = 0.05
 _SHARE_OF_TIME = 0.1  # The most that collections may take.
 
 
 class DroppedResponses:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._open: list[Attempt] = []
-        self._delay = _FIRST_LOOK
         self._timer: Timer | None = None
         self._may_collect_at = 0.0  # On the real clock.
 
-    def watch(self, now: float, request: Attempt) -> None:
-        """Its task has ended, and its response is still open."""
-        self._open.append(request)
-        if self._timer is None or self._delay > _FIRST_LOOK:
-            self._look_after(_FIRST_LOOK, now)
+    def look_after(self, delay: float, now: float) -> None:
+        """It replaces any earlier plan, so there is no look while responses keep coming."""
+        expiries = self._scheduler.expiries
+        expiries.cancel(self._timer)
+        self._timer = expiries.set(now + delay, partial(self._look, delay))
 
-    def _look_after(self, delay: float, now: float) -> None:
-        self._scheduler.expiries.cancel(self._timer)
-        self._delay = delay
-        self._timer = self._scheduler.expiries.set(now + delay, self._look)
-
-    def _look(self, now: float) -> None:
+    def _look(self, delay: float, now: float) -> None:
         self._timer = None
-        self._open = [request for request in self._open if not request.is_over]
-        if not self._open:
-            return
-        self._look_after(2 * self._delay, now)
-        if self._scheduler.admission.waiting:
+        still_open = list(filter(_holds_slot_of_given_cap, self._scheduler.admission.attempts))
+        if still_open:
+            self.look_after(2 * delay, now)
+        if any(gate.waiting for request in still_open for gate in request.job.gates):
             # An asynchronous stream is closed on its loop, which would race with a collection elsewhere.
-            runner = self._open[-1].runner
+            runner = still_open[-1].runner
             run_soon = runner.post if isinstance(runner, OnLoop) else self._scheduler.after_unlock.append
             run_soon(self._collect)
 
@@ -53,3 +50,9 @@ class DroppedResponses:
         if began >= self._may_collect_at:
             gc.collect()
             self._may_collect_at = began + (time.monotonic() - began) / _SHARE_OF_TIME
+
+
+def _holds_slot_of_given_cap(attempt: Attempt) -> bool:
+    """A request is settled once its response has been handed over."""
+    job = attempt.job
+    return is_request(job) and job.state is SETTLED and any(gate.has_given_cap for gate in job.gates)

@@ -32,7 +32,7 @@ from .._values.stats import State
 from . import log
 from .backpressure import Backpressure
 from .breaker import FAILURES_TO_HOLD, Breaker
-from .dropped import DroppedResponses
+from .dropped import AFTER_ITS_TASK, DroppedResponses
 from .gates import HostKeys, KeyCounts, Policy, RequestGate, ServerKeys, describe_call
 from .hold import LONGEST_GAP
 from .jobs import is_request
@@ -74,7 +74,7 @@ class ServerScheduler(Scheduler):
         self.snapshots = ServerSnapshots(self.admission, self.keys, self.lifecycle, self.hosts, self.requests)
         self.probes = Probes(self.admission)
         self.progress = ProgressWatch(self, self.hosts)
-        self._dropped = DroppedResponses(self)
+        self.dropped = DroppedResponses(self)
         self._key_counts = KeyCounts(around)
         self._patience = policy.patience
         self._has_bounded_waits = False  # Some job has had a reason not to sit out every wait.
@@ -412,7 +412,7 @@ class ServerScheduler(Scheduler):
                     job.record.lesson = None
                     self.release(now, other)
                 else:
-                    self._dropped.watch(now, other)
+                    self.dropped.look_after(AFTER_ITS_TASK, now)
         if task.job.record.requests:
             task.job.record.requests = 0
             self.admission.excuse(task.job, -1)

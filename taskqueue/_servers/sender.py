@@ -15,6 +15,7 @@ from .._time.clock import NEVER
 from .._values.errors import TaskTimeout
 from .._values.outcome import Kind
 from .call import Call
+from .dropped import AFTER_HEADERS
 from .jobs import a_request
 from .outcome import CallOutcome
 from .scheduler import ServerScheduler
@@ -141,6 +142,8 @@ class Sender(Caller):
         if not attempt.is_over:
             call.backend.open_replies.add(call)
             self._scheduler.admission.reopen(self.job)
+            if any(gate.has_given_cap for gate in self.job.gates):
+                self._scheduler.dropped.look_after(AFTER_HEADERS, now)
             if self._scheduler.gate.budget:  # Its reader may go on to wait for a task.
                 self._scheduler.gate.look_again()
 

@@ -381,7 +381,8 @@ def test_nor_if_that_error_is_an_sdks_own_or_the_thread_uses_another_queue(serve
     assert isinstance(task.exception(), TooManyCharges) and charges.hits == 1
 
 
-def test_a_dropped_response_that_only_the_garbage_collector_can_free_leaves_a_given_cap(server):
+@pytest.mark.parametrize("caller", ["task", "other thread"])
+def test_a_dropped_response_that_only_the_garbage_collector_can_free_leaves_a_given_cap(server, caller):
     def peek():
         cycle = [urlopen(page.url)]
         cycle.append(cycle)
@@ -390,8 +391,12 @@ def test_a_dropped_response_that_only_the_garbage_collector_can_free_leaves_a_gi
     was_enabled = gc.isenabled()
     gc.disable()
     try:
-        with http_queue(2, rate=None, deadline=PATIENCE) as queue:
-            tasks = [queue.add(peek) for _ in range(4)]
+        with http_queue(2, rate=None, deadline=PATIENCE) as queue, ThreadPoolExecutor(1) as pool:
+            if caller != "task":
+                queue.attach(server.url)
+            # In one context, a request would borrow the slot of the response before it.
+            submit = queue.add if caller == "task" else lambda fn: pool.submit(contextvars.Context().run, fn)
+            tasks = [submit(peek) for _ in range(4)]
     finally:
         if was_enabled:
             gc.enable()
