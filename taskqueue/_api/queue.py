@@ -24,6 +24,7 @@ from .._scheduling import controls
 from .._scheduling.terms import Terms
 from .._support import checks
 from .._support.checks import Duration
+from .._support.compat import has_interrupted_a_holder
 from .._support.log import logger
 from .._time.clock import NEVER, Clock
 from .._time.real_clock import RealClock
@@ -138,9 +139,10 @@ class TaskQueue(Submitter, Executor):
         return self._when_idle(hears_failure=True)
 
     def __repr__(self) -> str:
-        stats = self.stats()
-        counts = f"{stats.running} running, {stats.waiting} waiting"
-        return f"<{type(self).__name__} {self.name!r} {stats.state}: {counts}>"
+        """It does without the queue's lock, as a handler of the log calls it while holding its own."""
+        scheduler = self._engine.scheduler
+        counts = f"{scheduler.snapshots.slots_in_use()} running, {scheduler.admission.waiting} waiting"
+        return f"<{type(self).__name__} {self.name!r} {scheduler.lifecycle.state}: {counts}>"
 
     # Controls
 
@@ -230,7 +232,7 @@ class TaskQueue(Submitter, Executor):
         """
         engine = self._engine
         idle = self._begin_shutdown(cancel_futures, timeout)
-        if not wait or engine.lock.is_held_here():
+        if not wait or engine.lock.is_held_here() or has_interrupted_a_holder():
             return
         if not engine.settings.clock.runs_itself and not idle._wait(process.EXPLAIN_AFTER):
             logger.warning("%r: shutdown may be waiting for its VirtualClock to be advanced", self.name)
@@ -283,7 +285,9 @@ class TaskQueue(Submitter, Executor):
     def _threads_to_join(self) -> list[threading.Thread]:
         """They are only finishing callbacks. One of them must not wait for another, which may wait for it."""
         threads = self._engine.finishing_threads()
-        return [] if threading.current_thread() in threads else threads
+        here = threading.get_ident()
+        is_in_callback = any(thread == here for _, thread in self._engine.lock.batches.copy().values())
+        return [] if is_in_callback or threading.current_thread() in threads else threads
 
     def __enter__(self) -> Self:
         return self

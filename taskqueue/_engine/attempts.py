@@ -154,10 +154,11 @@ class Attempts:
 
     def _finish_stored(self, now: float, attempt: Attempt, value: object, outcome: Outcome) -> Reply | None:
         """This is the journal's one thread. A hook that ran on it would hold up all other results."""
-        if not (self._reads_successes or self._reporter.listeners):
+        has_hooks = self._reporter.listeners or self._scheduler.idle_waiters
+        if not (self._reads_successes or has_hooks):
             return self.succeed(now, attempt, value)
         self._scheduler.finish(now, attempt, value, outcome)
-        return CALLBACKS_ELSEWHERE if self._reporter.listeners else None
+        return CALLBACKS_ELSEWHERE if has_hooks else None
 
     def report_cancelled(self, attempt: Attempt, reason: object) -> None:
         """The coroutine ended by cancellation, whether ours or not."""

@@ -57,6 +57,8 @@ class BlockingWaits:
         self._loops = loops
 
     def wait_for(self, task: Task[Any], timeout: float | None) -> None:
+        if task._goal() == "idle" and timeout is None and self._lock.read(self._has_interrupted_own_call):
+            raise DeadlockError(INTERRUPTED)
         sleeper = threading.Lock()
         sleeper.acquire()
         try:
@@ -128,6 +130,14 @@ class BlockingWaits:
         claimed = self._pool.busy.get(here)
         found = [attempt for _, attempt, thread in enclosing() if thread == here]
         return [it for it in (*found, claimed) if it is not None and it in self._scheduler.admission.attempts]
+
+    def _has_interrupted_own_call(self) -> bool:
+        """Whether this thread is in the middle of a request, or of a wait for its turn."""
+        runners = [it for it in self._scheduler.admission.runners if it.is_callers and it.loop is None]
+        if not runners or self._attempts_here():  # Those are reported by name.
+            return False
+        callers: list[Any] = [job.task for job in self._scheduler.unsettled() if job.runner in runners]
+        return any(caller.thread == threading.get_ident() for caller in callers)
 
     def _block_and_watch(
         self, wait: Wait, is_over: Callable[[], bool], sleep: Callable[[float], bool]

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sized
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
+from weakref import WeakKeyDictionary
 
 from .._scheduling.replies import CALLBACKS_ELSEWHERE, NOTHING_TO_START
 from .._support.compat import Thread, ownership_test, start_thread
@@ -24,6 +25,7 @@ T = TypeVar("T")
 Batch: TypeAlias = list[Callable[[], object]]
 
 _YIELDS = range(20)
+_all_locks: "WeakKeyDictionary[QueueLock, None]" = WeakKeyDictionary()  # Any thread can list its keys safely.
 
 
 class QueueLock:
@@ -38,6 +40,7 @@ class QueueLock:
         self._now = now
         self._draining: set[int] = set()
         self.renew()
+        _all_locks[self] = None
 
     def follow_commands_with(
         self,
@@ -199,6 +202,14 @@ class QueueLock:
             call_each(_taken_from(batch))
         finally:
             del self.batches[id(batch)]
+
+
+def call_outside_locks(action: Callable[[], object]) -> None:
+    """For a finaliser, which may run under the lock of any queue. The call is then deferred."""
+    for ref in _all_locks.keyrefs():
+        if (lock := ref()) is not None and lock.is_held_here():
+            return lock.deferred.append(action)
+    action()
 
 
 def _taken_from(batch: Batch) -> Iterator[Callable[[], object]]:

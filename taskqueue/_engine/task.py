@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError, Future, InvalidStateError, TimeoutError
 from contextlib import suppress
+from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, NoReturn, Protocol, TypeVar
 
@@ -17,6 +18,7 @@ from .._support.compat import LeanFuture, WaitListener, running_loop
 from .._support.interrupts import call_each
 from .._support.log import log_failure, name_of
 from .._values.errors import GaveUp
+from .lock import call_outside_locks
 
 T = TypeVar("T")
 
@@ -266,7 +268,9 @@ class Raised:
 
     def __del__(self) -> None:
         if unread := getattr(self, "_unread", None):
-            log_failure("{!r}: task {} failed, and nobody read its result".format(*unread), self._error)
+            message = "{!r}: task {} failed, and nobody read its result".format(*unread)
+            # Another thread may hold the lock of the log's handler, and be waiting for that of a queue.
+            call_outside_locks(partial(log_failure, message, self._error))
 
 
 # From a `Task` to asyncio

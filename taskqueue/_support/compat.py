@@ -11,6 +11,7 @@ import importlib._bootstrap
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
@@ -81,6 +82,11 @@ def holding(lock: Any, action: Callable[..., T], *args: object) -> T:
         if lock._is_owned():
             lock.release()
         raise
+
+
+def has_interrupted_a_holder() -> bool:
+    """Whether this is a signal handler or a finaliser that runs in the middle of `holding`."""
+    return any(frame.f_code is holding.__code__ for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 # Starting threads under a queue's lock.

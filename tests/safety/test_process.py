@@ -203,6 +203,41 @@ def test_a_signal_handler_may_end_the_queue_in_the_middle_of_an_add(call):
 
 
 @pytest.mark.parametrize(
+    ("queue", "call", "is_under_way"),
+    [
+        ("TaskQueue(rate='1/day')", "[queue.wrap(int)() for _ in range(2)]", "queue.size"),
+        ("http_queue()", "queue.attach(url); urlopen(url)", "queue.pending"),
+    ],
+)
+def test_a_signal_handler_cannot_wait_for_the_call_that_it_has_interrupted(queue, call, is_under_way):
+    assert output_of(f"""
+        import socket
+        from urllib.request import urlopen
+
+        def terminate():
+            while not {is_under_way}:
+                time.sleep(0.001)
+            while not is_handled.wait(0.1):
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+
+        def shut_down(*_):
+            if not is_handled.is_set():
+                is_handled.set()
+                queue.shutdown()
+
+        silent = socket.create_server(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{{silent.getsockname()[1]}}"
+        queue, is_handled = {queue}, threading.Event()
+        signal.signal(signal.SIGTERM, shut_down)
+        threading.Thread(target=terminate).start()
+        try:
+            {call}
+        except DeadlockError as error:
+            print("interrupted" in str(error))
+    """) == ["True"]
+
+
+@pytest.mark.parametrize(
     ("awaited", "call"),
     [
         ("queue.add_async(abs, 1)", "queue.abort()"),

@@ -9,7 +9,7 @@ import threading
 
 import pytest
 
-from taskqueue import Backoff, DeadlockError, Retry, TaskTimeout, current, http_queue
+from taskqueue import Backoff, DeadlockError, KeyLimits, Retry, TaskQueue, TaskTimeout, current, http_queue
 from tests.http.fakes import Response
 from tests.support.tasks import PATIENCE, Boom, Coroutines, Freed, Threads, boom
 
@@ -61,6 +61,67 @@ def test_a_log_handler_runs_outside_the_lock(make_queue, style):
             assert heard.wait(PATIENCE) and was_free.result()
         finally:
             logging.getLogger("taskqueue").removeHandler(handler)
+
+
+def test_an_unread_failure_that_is_freed_under_a_queues_lock_is_logged_outside_it(make_queue):
+    class Key:
+        """Its second hash runs under the lock. It stands for any code in which a collection may begin."""
+
+        is_checked = False
+
+        def __hash__(self):
+            if self.is_checked:
+                unread.clear()
+            self.is_checked = True
+            return 0
+
+    def note_if_free(_):
+        reader = threading.Thread(target=queue.stats)
+        reader.start()
+        reader.join(PATIENCE / 4)
+        was_free.append(not reader.is_alive())
+        heard.set()
+
+    queue, handler, heard = make_queue(per_key=KeyLimits(1)), logging.Handler(), Freed()
+    handler.emit, was_free = note_if_free, []
+    with TaskQueue(1) as failing:
+        unread = [failing.add(boom)]
+    gc.collect()
+    logging.getLogger("taskqueue").addHandler(handler)
+    try:
+        queue.stats(key=Key())
+        gc.collect()
+        assert heard.wait(PATIENCE) and all(was_free)
+    finally:
+        logging.getLogger("taskqueue").removeHandler(handler)
+
+
+def test_a_queue_can_be_logged_while_another_thread_holds_its_lock(make_queue):
+    class Key:
+        def __hash__(self):
+            texts.append(other.submit(repr, queue).result(PATIENCE / 4))
+            return 0
+
+    queue, texts = make_queue(per_key=KeyLimits(1), name="uploads"), []
+    with cf.ThreadPoolExecutor(1) as other:
+        queue.stats(key=Key())
+    assert set(texts) == {"<TaskQueue 'uploads' running: 0 running, 0 waiting>"}
+
+
+def test_callbacks_on_a_worker_and_on_the_queues_loop_may_both_shut_it_down(make_queue):
+    def shut_down(_):
+        has_begun.release()
+        queue.shutdown()
+        has_ended.release()
+
+    queue, has_begun, has_ended = make_queue(2), threading.Semaphore(0), threading.Semaphore(0)
+    holds = Coroutines().hold(), Threads().hold()
+    for hold in holds:
+        queue.add(hold).add_done_callback(shut_down)
+    for hold in holds:
+        hold.wait().release()
+        assert has_begun.acquire(timeout=PATIENCE)
+    assert [has_ended.acquire(timeout=PATIENCE / 4) for _ in holds] == [True, True]
 
 
 @pytest.mark.parametrize("settings", [{}, {"timeout": 999}])
