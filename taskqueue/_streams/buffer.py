@@ -10,6 +10,7 @@ A stream ends in three steps, and may begin at any of them. `stop_reading` lets 
 """
 
 import logging
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Hashable
@@ -33,6 +34,7 @@ from .settings import StreamSettings
 from .tally import CLOSED, STOPPED, Tally, has_run, was_stopped
 
 MOST_UNYIELDED = 100_000
+_LONGEST_WAIT_TO_STORE = 5.0  # Seconds for which leaving a loop may be delayed.
 
 
 @dataclass(slots=True)
@@ -87,7 +89,7 @@ class Buffer(ABC):
         self._reused = 0  # How many of those came from the journal.
         self._last_key: Hashable = None  # That of the item that was taken last.
         self._misses: int | None = None  # In a row, once it reads on only for the stored results.
-        self._journal_failure: Exception | None = None
+        self._journal_failure: BaseException | None = None
         if settings.progress is not None:
             settings.progress.start(self._tally)
         if self.journal is not None:
@@ -252,7 +254,7 @@ class Buffer(ABC):
                 "look for a bare next() in the functions that the stream was given"
             )
             error.__cause__ = cause
-        if self.error is None:
+        if self.error is None and not self.is_closed:  # A journal that is closed can look nothing up.
             self.error = error
         self.is_reading = False
 
@@ -270,7 +272,22 @@ class Buffer(ABC):
             message = "%r: Ctrl-C: waiting for %d running task(s); press it again to stop at once"
             logger.warning(message, self.engine.name, running)
 
-    def _journal_failed(self, error: Exception) -> None:
+    def store_running_tasks(self) -> None:
+        """The consumer is leaving. This blocks it for a while, so that the next run need not repeat them.
+
+        A result that comes later is not stored. By then the program may have told the function to stop, or
+        closed what it uses, so it may have returned with its work undone.
+        """
+        lock = self.engine.lock
+        if self.is_closed or lock.is_inherited or lock.is_held_here():
+            return
+        self._group.lets_started_finish = True
+        lock.run(controls.stop_stream, self.engine.scheduler, self._group, CLOSED)
+        ends_at = time.monotonic() + _LONGEST_WAIT_TO_STORE
+        for task in self._tasks_in_queue():
+            task._wait(max(0, ends_at - time.monotonic()))
+
+    def _journal_failed(self, error: BaseException) -> None:
         if self._journal_failure is None:
             self._journal_failure = error
             self.stop_starting(error)
@@ -284,7 +301,8 @@ class Buffer(ABC):
 
     def finish(self) -> None:
         """Everything has been yielded. Raises what stopped the stream, if anything did."""
-        error = self.error
+        # The last task is seen to be done a moment before its failure stops the stream, under the lock.
+        error = self.engine.lock.read(lambda: self.error)
         self.close(error)
         if error is not None:
             raise error

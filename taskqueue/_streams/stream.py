@@ -102,6 +102,13 @@ class _Reader:
     def close(self, cause: BaseException | None = None, *, is_deliberate: bool = False) -> bool:
         """Returns whether a Ctrl-C has yet to be raised."""
         is_owed = self.ctrl_c is not None and self.ctrl_c.claim()
+        is_second_ctrl_c = self.ctrl_c is not None and not is_owed
+        try:
+            # If the consumer is still waiting for a result, it is not the one who leaves.
+            if self._journal is not None and not (self._journal.is_awaited or is_second_ctrl_c):
+                self._buffer.store_running_tasks()
+        except KeyboardInterrupt:
+            is_owed = True
         self._buffer.close(cause, is_deliberate=is_deliberate)
         self._items = iter(())
         if self._journal is not None and not self._buffer.engine.lock.is_held_here():

@@ -137,6 +137,23 @@ def test_a_second_one_raises_at_once():
     assert words == ["raised", "2"] and "0 item(s) had run, 2 were cut off, and 8 had not run" in log
 
 
+def test_a_second_one_in_the_loops_body_does_not_wait_for_a_journals_tasks(tmp_path):
+    words, _ = run(
+        f"""
+        def stubborn(n):
+            work(n)
+            if n:
+                print(current().signal.wait(4))
+
+        for _ in queue.stream(stubborn, items(), journal={str(tmp_path / "job.db")!r}, version=1):
+            ctrl_c()
+            time.sleep(10)
+    """,
+        after="queue.shutdown()",
+    )
+    assert "True" in "".join(words)
+
+
 def test_a_second_one_in_the_loops_body_is_raised_only_once():
     words, _ = run(
         """

@@ -45,7 +45,7 @@ class CallLog:
         self.unmatched_items += has_matched_none
         if has_matched_none and self.unmatched_items == _UNMATCHED_TO_WARN:
             logger.warning(
-                "%r: %d items have matched none of their calls in the journal %r, and were paid for again; "
+                "%r: %d items have matched none of their calls in the journal %r, and have asked afresh; "
                 "unless you have changed the prompt, look for a time or a random id in the requests",
                 *(self.queue_name, _UNMATCHED_TO_WARN, self.path),
             )

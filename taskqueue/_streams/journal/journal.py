@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, get_args
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from ..._support import checks
+from ..._support.interrupts import came_from_signal
 from ..._support.log import logger
 from . import files, plain
 from .alterations import Alterations, excuse_earlier_stages, left_after_closing
@@ -56,7 +57,7 @@ class Entry(NamedTuple):
 class StreamJournal:
     """Making one only checks the arguments. `open`, `look_up` and `wait_until_closed` block."""
 
-    on_failure: Callable[[Exception], None] | None = None  # Hears of each result that could not be kept.
+    on_failure: Callable[[BaseException], None] | None = None  # Hears of each result that could not be kept.
     on_takeover: Callable[[], None] | None = None  # Closes its stream.
     is_awaited = False  # Its stream's consumer is waiting for a result.
     unmatched = 0  # The stored results that no item has been matched with so far.
@@ -243,7 +244,9 @@ class StreamJournal:
         for ((fingerprint, _, file), copy, _, _), value in results:
             try:
                 encoding, result = self._results.encode(value, self._function)
-            except Exception as error:
+            except BaseException as error:
+                if came_from_signal(error):
+                    raise
                 self._fail(error)
             else:
                 rows.append(Row(fingerprint, copy, encoding, result, files.state_of(file) if file else ""))
@@ -257,6 +260,6 @@ class StreamJournal:
             calls.note_failure(has_rejected)
             self.writer.wake()
 
-    def _fail(self, error: Exception) -> None:
+    def _fail(self, error: BaseException) -> None:
         if on_failure := self.on_failure:
             on_failure(error)

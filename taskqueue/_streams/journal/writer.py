@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from ..._support.compat import start_thread
+from ..._support.compat import has_interrupted_a_holder, start_thread
 from ..._support.wakeup import Wakeup
 from .store import ROWS_PER_WRITE, Change, Store
 
@@ -59,7 +59,8 @@ class Writer:
         """One who is `awaited` cannot end while this blocks its thread, as happens on an event loop."""
         if self._closes_at is None or threading.get_ident() in self.awaited.copy().values():
             self.close({})
-        if os.getpid() == self._pid and threading.current_thread() is not self._thread:
+        is_other_thread = os.getpid() == self._pid and threading.current_thread() is not self._thread
+        if is_other_thread and not has_interrupted_a_holder():  # The writer needs the store's lock.
             self._thread.join()
 
     def _close_at_exit(self) -> None:
