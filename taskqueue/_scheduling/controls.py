@@ -1,6 +1,6 @@
 """Commands that act on many jobs, or on the queue as a whole. Each runs under the queue's lock."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 
 from .._limits.cost import check_fit
 from .._limits.interface import Limit
@@ -53,12 +53,6 @@ def settle_latch(scheduler: Scheduler, latch: Promise, status: int, value: objec
     """For a future with no job behind it, which may be waiting for the queue to be idle."""
     scheduler.settle_latch(latch, status, value)
     scheduler.idle_waiters.pop(latch, None)
-
-
-def cancel_all(now: float, scheduler: Scheduler, jobs: Iterable[Job], reason: object) -> None:
-    """All in one command, so that no freed slot starts another of them."""
-    for job in jobs:
-        scheduler.cancel(now, job, reason)
 
 
 def stop_stream(now: float, scheduler: Scheduler, group: Group, reason: str) -> None:

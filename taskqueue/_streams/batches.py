@@ -224,7 +224,8 @@ class BatchBuffer(Buffer):
         return super().is_over() or (isinstance(self.error, KeyboardInterrupt) and is_at_rest)
 
     def awaited(self) -> list[Job | None]:
-        return [*self._jobs(), *[None] * len(self._backing_off)]
+        jobs = [job for task in self._tasks_in_queue() if (job := task._job)]
+        return [*jobs, *[None] * len(self._backing_off)]
 
     def _tasks_in_queue(self) -> list[Task[Any]]:
         return list(self._batches)

@@ -30,6 +30,7 @@ from .._values.errors import GaveUp
 from .._values.kept_calls import KEPT_CALLS, KeptCalls
 from .._values.stats import describe_spending
 from .journal.journal import Entry, StreamJournal
+from .journal.writer import LONGEST_WAIT_FOR_REPLIES
 from .settings import StreamSettings
 from .tally import CLOSED, STOPPED, Tally, has_run, was_stopped
 
@@ -222,9 +223,6 @@ class Buffer(ABC):
         """Ask it after `refill`, which leaves nothing aside unless the queue has a task."""
         return not self.is_reading and not self._unyielded
 
-    def _jobs(self) -> list[Job]:
-        return [job for task in self._tasks_in_queue() if (job := task._job)]
-
     # Ending
 
     def note_end_of_items(self) -> None:
@@ -329,7 +327,9 @@ class Buffer(ABC):
         if not engine.lock.is_inherited:  # In a forked child, the work is still the parent's.
             if isinstance(cause, GaveUp) or not self._tally.is_complete():
                 account = engine.lock.read(self._tally.describe, list(self._unyielded), self._batched())
-            engine.lock.run(controls.cancel_all, engine.scheduler, self._jobs(), CLOSED)
+            is_interrupted = not isinstance(cause, Exception | None)
+            may_spare = self.journal is not None and self.settings.is_on_loop and not is_interrupted
+            engine.lock.run(self._abort_tasks, self._tasks_in_queue(), may_spare)
         self._forget_all()
 
         may_wait = not (engine.lock.is_inherited or engine.lock.is_held_here())
@@ -350,6 +350,29 @@ class Buffer(ABC):
         if self._journal_failure is not None and self._journal_failure is not raised:
             logger.error("%r: %s", engine.name, self._journal_failure)
         self.wake()
+
+    def _abort_tasks(self, now: float, tasks: list[Task[Any]], may_spare: bool) -> None:
+        """It is one command of the queue's, so that no freed slot starts another of them.
+
+        To cancel a coroutine that waits for a model would lose a reply that is paid for. So that one is
+        spared until the journal has its reply, if `may_spare` allows it.
+        """
+        scheduler = self.engine.scheduler
+        spared = []
+        for task in tasks:
+            job = task._job
+            calls = job.context.get(KEPT_CALLS) if job and may_spare else None
+            if calls is not None:  # First, as its reply may arrive on another thread just now.
+                calls.abort_task = partial(task.abort, CLOSED)
+            if calls is not None and calls.awaits_reply():
+                spared.append(task)
+            elif job is not None:
+                scheduler.cancel(now, job, CLOSED)
+        if spared:
+            self._group.lets_started_finish = False  # They may send nothing more.
+            controls.stop_stream(now, scheduler, self._group, CLOSED)
+            abort_the_rest = partial(self._abort_tasks, tasks=spared, may_spare=False)
+            scheduler.expiries.set(now + LONGEST_WAIT_FOR_REPLIES, abort_the_rest)
 
     def _forget_all(self) -> None:
         """A thread that is still running keeps the group, which must not keep the items or the buffer."""

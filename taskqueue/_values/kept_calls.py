@@ -20,10 +20,17 @@ class KeptCalls(Protocol):
     Attributes:
         last_write: It is done once all that was given to `keep` is in the file.
         before_end: Functions to call when the task ends. Each may still `keep` a reply that was left open.
+        asking: The requests that `find` could not answer, until their clients have returned.
+        abort_task: Set once the stream is closed, which leaves a coroutine running while it `awaits_reply`.
     """
 
     last_write: Future[None] | None
     before_end: set[Callable[[], None]]
+    asking: set[object]
+    abort_task: Callable[[], object] | None
+
+    def awaits_reply(self) -> bool:
+        """Whether a request is `asking`, or a reply is still being read."""
 
     def find(self, request: bytes) -> KeptReply | None:
         """Give a reply that this run of the task has not had yet. If there is none, the request is sent."""

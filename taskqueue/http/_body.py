@@ -26,6 +26,9 @@ class Source(Protocol):
 class BodyListener(Protocol):
     def hear(self, piece: bytes) -> None: ...
 
+    async def before_delivery(self) -> None:
+        """What has just been heard is about to go to the reader. It may raise the reader's cancel."""
+
     def hear_end(self, has_ended: bool, has_broken: bool) -> None:
         """Both are false if the reader has left, unless it was cut off while it waited for more."""
 
@@ -52,7 +55,10 @@ class Body:
 
     async def read(self) -> bytes:
         if not self.ahead and not self.is_over:
+            listener = self._listener
             await self._fetch()
+            if listener is not None:
+                await listener.before_delivery()
         if self.ahead:
             return self.ahead.popleft()
         if self.error is not None:

@@ -62,7 +62,23 @@ class ModelCall:
         last_write = self._kept.last_write
         if last_write is not None and not last_write.done():
             last_write.result() if self.exchange.is_blocking else await asyncio.to_thread(last_write.result)
+        self._kept.asking.add(self)
         return None
+
+    async def return_to_task(self) -> None:
+        """The task is about to get the response, an error, or a piece of the reply.
+
+        If its stream was closed meanwhile, it has been left running only so that its replies are kept. It
+        must not act on them: its result would not be stored, so the next run would act a second time.
+        """
+        kept = self._kept
+        if kept is None:
+            return
+        kept.asking.discard(self)
+        if kept.abort_task is not None and not kept.awaits_reply():
+            kept.abort_task()
+            if not self.exchange.is_blocking:
+                await asyncio.sleep(0)  # The cancel is raised here.
 
     def keep(self, reply: ModelReply) -> None:
         if self._kept is not None:
@@ -122,6 +138,10 @@ class Listener:
             if MAY_BE_FINAL.search(self._body, self._searched):
                 self._end_if_good(has_ended=False)
             self._searched = len(self._body)
+
+    async def before_delivery(self) -> None:
+        if self._is_success:  # Until then, the queue itself is the reader.
+            await self._call.return_to_task()
 
     def _hear_task_end(self) -> None:
         """After a `break` out of an SDK's stream, only the garbage collector would close the response."""

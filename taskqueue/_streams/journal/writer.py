@@ -12,7 +12,9 @@ from ..._support.compat import has_interrupted_a_holder, start_thread
 from ..._support.wakeup import Wakeup
 from .store import ROWS_PER_WRITE, Change, Store
 
-_LONGEST_WAIT_FOR_MORE = 60.0  # Seconds. The next stream that wants the file waits as long.
+LONGEST_WAIT_FOR_REPLIES = (
+    60.0  # Seconds after its stream is closed. The next stream that wants the file waits as long.
+)
 
 
 class Writer:
@@ -52,7 +54,7 @@ class Writer:
     def close(self, awaited: dict[Any, int | None]) -> None:
         """The thread writes what waits, and closes the file once `awaited` is empty."""
         self.awaited = awaited
-        self._closes_at = time.monotonic() + _LONGEST_WAIT_FOR_MORE
+        self._closes_at = time.monotonic() + LONGEST_WAIT_FOR_REPLIES
         self._wakeup.ring()
 
     def wait_until_closed(self) -> None:
