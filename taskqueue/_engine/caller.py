@@ -169,6 +169,9 @@ class Caller:
     def done(self) -> bool:
         return self._status != UNSETTLED
 
+    def _is_awaited(self) -> bool:
+        return True
+
     def _make_waker(self, loop: asyncio.AbstractEventLoop | None) -> object:
         if not self.is_woken():
             self._waker = Wakeup() if loop is None else loop.create_future()

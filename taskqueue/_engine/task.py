@@ -14,7 +14,7 @@ from typing import Any, NoReturn, Protocol, TypeVar
 from .._scheduling.deadlock import Goal
 from .._scheduling.job import Job
 from .._scheduling.states import CANCELLED, HOLDING_A_SLOT, RAISED, RETURNED, UNSETTLED
-from .._support.compat import LeanFuture, WaitListener, running_loop
+from .._support.compat import LeanFuture, WaitListener, callbacks_of, running_loop
 from .._support.interrupts import call_each
 from .._support.log import log_failure, name_of
 from .._values.errors import GaveUp
@@ -180,6 +180,9 @@ class Task(LeanFuture[T]):
         # An unread failure is logged when its task is freed, which must not happen under the lock.
         return self._run_callbacks if self._callbacks is not None or status == RAISED else None
 
+    def _is_awaited(self) -> bool:
+        return bool(self._sleepers or self._callbacks)
+
     def _run_callbacks(self) -> None:
         callbacks = self._callbacks
         self._callbacks = None
@@ -306,6 +309,9 @@ class HiddenTask(Task[T]):
             return self._deliver  # An error may be the user's code, and the loop's socket may block.
         self._deliver()
         return None
+
+    def _is_awaited(self) -> bool:
+        return len(callbacks_of(self._future)) > 1  # The first is that of `wrap_future`.
 
     def _deliver(self) -> None:
         future = self._future

@@ -222,11 +222,9 @@ class Budget(Ledger):
         if (task := self._task_around(attempt)) is not None:
             task.has_follow_ups = True
             # Behind a task that waits for this one's reserve, it would wait for ever. So it takes its place.
-            adder = attempt.job
-            job.terms = terms = job.terms.changed(is_follow_up=True)
-            if not terms.is_fired:
-                terms.seniority = terms.seniority or abs(adder.terms.seniority or adder.number)
-                terms.priority = max(terms.priority, adder.terms.priority)
+            job.terms = job.terms.changed(is_follow_up=True)
+            if not job.terms.is_fired:
+                job.take_place_of(attempt.job)
             self.gate.look_again()
 
     def note_kept_reply(self, attempt: Attempt) -> None:

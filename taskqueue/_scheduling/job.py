@@ -21,6 +21,9 @@ class Promise(Protocol):
 
     def done(self) -> bool: ...
 
+    def _is_awaited(self) -> bool:
+        """Whether a thread, a coroutine or a callback is waiting for the outcome."""
+
     def _settle(self, status: int, value: Any, is_logged: bool = False) -> Callable[[], object] | None:
         """Take the outcome, unless there is one. Returns what to call once the lock is let go."""
 
@@ -129,6 +132,13 @@ class Job:
         for _, attempt, _ in self.terms.enclosing:
             attempt.unanswered = None if has_reply else (self.terms.key,)
 
+    def take_place_of(self, other: "Job") -> None:
+        """From now on it lines up where the other stood, unless its priority is higher."""
+        self.terms = self.terms.changed(
+            seniority=self.terms.seniority or abs(other.terms.seniority or other.number),
+            priority=max(self.terms.priority, other.terms.priority),
+        )
+
     def outermost(self) -> "Job":
         """The job that a nested one is part of, or else itself."""
         job = self
@@ -154,8 +164,7 @@ class Attempt:
     is_call = True  # It has made no call of its own, and so counts as one.
     has_succeeded = False
     has_side_effects = False  # It was seen to act on the outside world, or to add a task that may.
-    holds_future = False  # It has added a task and got its future, so it may be waiting for that.
-    is_excused = False  # For that reason it has stopped counting against automatic caps.
+    is_excused = False  # It may be waiting for a task that it has added, so automatic caps leave it out.
     # The key of a call of it that the queue has given up on, unless a later call has made up for that.
     unanswered: tuple[Hashable] | None = None
     lacks_budget = False  # A budget has refused a call of it. Nothing makes up for that.

@@ -3,7 +3,8 @@
 The tasks may be waiting for that work, which would be a deadlock, or they may just be slow. An `await` gives
 no way to tell, so under a cap that the user gave this only logs an error. But an automatic cap must not bring
 about a deadlock. If one is full and has let nothing pass for a while, the tasks in it that may be waiting are
-*excused*: they stop counting against it until they end.
+*excused*: they stop counting against it until they end. The slots that this frees go first to the jobs that
+they have added and that somebody is waiting for, as any other task might only join that wait.
 """
 
 from collections.abc import Callable, Collection
@@ -27,6 +28,7 @@ class StallWatch:
     ) -> None:
         """`blocked` has the jobs that wait for room under `max_size`."""
         self.last_added: dict[Attempt, Job] = {}  # For each running attempt that has added any job.
+        self._follow_ups: dict[Attempt, list[Job]] = {}  # For those that were given futures for such jobs.
         self._admission = admission
         self._blocked = blocked
         self._timers = timers
@@ -34,11 +36,13 @@ class StallWatch:
 
     def note_add(self, now: float, attempt: Attempt, job: Job) -> None:
         self.last_added[attempt] = job
-        attempt.holds_future |= job.terms.parent is None and not job.terms.is_fired
+        if job.terms.parent is None and not job.terms.is_fired:
+            self._follow_ups.setdefault(attempt, []).append(job)
         self._look_later(now)
 
     def note_release(self, now: float, attempt: Attempt) -> None:
         self.last_added.pop(attempt, None)
+        self._follow_ups.pop(attempt, None)
         if attempt.is_excused:
             attempt.is_excused = False
             self._admission.excuse(attempt.job, -1)
@@ -58,7 +62,7 @@ class StallWatch:
     def _may_be_waiting(self, attempt: Attempt) -> bool:
         """A nested call is always waited for, but once it has started it is its task's own work."""
         job = self.last_added[attempt]
-        return attempt.holds_future or (job.terms.parent is not None and job.line is not None)
+        return attempt in self._follow_ups or (job.terms.parent is not None and job.line is not None)
 
     def _is_stalled(self) -> bool:
         """Whether it would be a deadlock if each attempt were waiting for the job that it added last."""
@@ -87,6 +91,18 @@ class StallWatch:
             names = [attempt.job.name() for attempt in self.last_added]
             self._admission.around.reporter.stalled(names, STALL_SECONDS)
         recent = (attempt for attempt in self._admission.attempts if attempt.entered_at > now - _RECENT)
-        for attempt in self.attempts_to_excuse(moving={gate for it in recent for gate in it.job.gates}):
+        stalled = self.attempts_to_excuse(moving={gate for it in recent for gate in it.job.gates})
+        for attempt in stalled:
             attempt.is_excused = True
             self._admission.excuse(attempt.job, 1)
+        for attempt, jobs in self._follow_ups.items():
+            jobs[:] = (job for job in jobs if job.task is not None)  # A task may go on adding for ever.
+            if stalled and attempt.is_excused:
+                self._bring_forward(now, attempt, jobs)
+
+    def _bring_forward(self, now: float, adder: Attempt, jobs: list[Job]) -> None:
+        for job in jobs:
+            if job.line is not None and job.task is not None and job.task._is_awaited():
+                self._admission.leave_line(job, job.line)
+                job.take_place_of(adder.job)
+                self._admission.line_up(now, job)

@@ -60,6 +60,9 @@ class StreamTask(Task[Any]):
             self._on_settled = None
         return callbacks
 
+    def _is_awaited(self) -> bool:
+        return True
+
 
 class _ReusedTask(Task[Any]):
     __slots__ = ()

@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from functools import cache, partial
@@ -38,13 +38,18 @@ def never_report_as_pending(task: "asyncio.Task[Any]") -> None:
     task._log_destroy_pending = False  # type: ignore[attr-defined]
 
 
+def callbacks_of(future: Any) -> Sequence[tuple[Any, contextvars.Context]]:
+    """What an asyncio future will call when it is done, each with its context."""
+    return getattr(future, "_callbacks", None) or ()
+
+
 def contexts_awaiting(future: Any) -> list[contextvars.Context]:
     """Those of the tasks that await this one, directly or through `wait_for`, and so on outwards.
 
     Before Python 3.12 `wait_for` runs its coroutine as a task, whose changes to its context are lost.
     """
     contexts = []
-    for callback, context in getattr(future, "_callbacks", None) or ():
+    for callback, context in callbacks_of(future):
         waiting = getattr(callback, "__self__", None)
         if isinstance(waiting, asyncio.Task) and getattr(waiting, "_fut_waiter", None) is future:
             contexts += [context, *contexts_awaiting(waiting)]

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import Future
+from functools import partial
 
 import pytest
 
@@ -202,3 +203,71 @@ def test_a_long_chain_of_tasks_that_each_wait_for_the_one_before_finishes(make_q
     for _ in range(600):
         task = queue.add(lambda before: before.result() + 1, task)
     assert task.result() == 600
+
+
+@pytest.mark.parametrize("make_queue", [http_queue, partial(TaskQueue, "auto")])
+@pytest.mark.parametrize("priority", [0, 1])
+def test_tasks_that_share_one_follow_up_finish_under_an_automatic_cap(clock, make_queue, priority):
+    shared = {}
+
+    async def work():
+        await asyncio.sleep(1)
+        if not shared:
+            shared["token"] = queue.add_async(child)
+        return await shared["token"]
+
+    async def main():
+        tasks = [queue.options(priority=priority).add_async(work) for _ in range(200)]
+        return await asyncio.wait_for(asyncio.gather(*tasks), 60)
+
+    with make_queue(clock=clock) as queue:
+        assert clock.run(main()) == ["child"] * 200
+
+
+def test_threads_that_share_one_follow_up_finish_too():
+    shared = {}
+    lock = threading.Lock()
+    has_added_all = threading.Event()
+
+    def work():
+        has_added_all.wait(PATIENCE)
+        with lock:
+            if not shared:
+                shared["token"] = queue.add(str, "token")
+        return shared["token"].result(PATIENCE)
+
+    with TaskQueue("auto") as queue:
+        tasks = [queue.add(work) for _ in range(100)]
+        has_added_all.set()
+        assert {task.result() for task in tasks} == {"token"}
+
+
+def test_tasks_that_await_a_follow_up_each_finish_although_they_outnumber_any_cap(clock):
+    async def parent():
+        return await queue.add_async(child)
+
+    async def main():
+        return await asyncio.wait_for(asyncio.gather(*(queue.add_async(parent) for _ in range(11_000))), 3600)
+
+    with TaskQueue("auto", clock=clock) as queue:
+        assert set(clock.run(main())) == {"child"}
+
+
+@pytest.mark.parametrize("add", ["add", "add_async"])
+def test_follow_ups_that_nobody_awaits_keep_their_place(clock, add):
+    started = []
+
+    async def page(is_root):
+        started.append(is_root)
+        if is_root:
+            getattr(queue, add)(page, False)
+        await asyncio.sleep(20)
+
+    async def main():
+        for _ in range(100):
+            queue.add_async(page, True)
+        await queue.on_idle()
+
+    with TaskQueue("auto", clock=clock) as queue:
+        clock.run(main())
+    assert started == [True] * 100 + [False] * 100
