@@ -285,8 +285,7 @@ class TaskQueue(Submitter, Executor):
     def _threads_to_join(self) -> list[threading.Thread]:
         """They are only finishing callbacks. One of them must not wait for another, which may wait for it."""
         threads = self._engine.finishing_threads()
-        here = threading.get_ident()
-        is_in_callback = any(thread == here for _, thread in self._engine.lock.batches.copy().values())
+        is_in_callback = threading.get_ident() in self._engine.lock.threads_in_callbacks()
         return [] if is_in_callback or threading.current_thread() in threads else threads
 
     def __enter__(self) -> Self:

@@ -55,8 +55,7 @@ class WrappedCall(Caller):
                     error = raised
                 finally:
                     self.stop_being_current()
-                # The queue cancels the caller's task to end an attempt that is out of time. A retry may
-                # follow.
+                # The queue cancels the caller's task to end an attempt that is out of time, and may retry.
                 if not self.was_interrupted(error) and isinstance(error, asyncio.CancelledError):
                     raise error
                 self.attempt = None

@@ -157,9 +157,8 @@ class BlockingWaits:
         stopped = self._loops.stopped_here() if counts_stopped_loops else []
         wait.loops = [loop for loop in (running_loop(), *stopped) if loop is not None]
         self.watched[wait] = is_over
-        here = threading.get_ident()
         # The callbacks of a signal that has just been set may be about to cancel what is waited for.
-        may_be_rescued = any(thread != here for _, thread in self._lock.batches.copy().values()) and any(
+        may_be_rescued = self._lock.threads_in_callbacks() - {threading.get_ident()} and any(
             attempt.stop_reason and attempt.signal for other in self.watched for attempt in other.attempts
         )
         scheduler = self._scheduler

@@ -226,4 +226,4 @@ class Engine:
         """Other than on this thread. The loop is shared, so its thread cannot be joined."""
         threads = {thread.ident for own in self.loops.own_loops.copy() if (thread := own.thread)}
         threads.discard(threading.get_ident())
-        return any(thread in threads for _, thread in self.lock.batches.copy().values())
+        return not threads.isdisjoint(self.lock.threads_in_callbacks())

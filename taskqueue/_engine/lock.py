@@ -172,6 +172,10 @@ class QueueLock:
             finally:
                 self._draining.discard(here)
 
+    def threads_in_callbacks(self) -> set[int | None]:
+        """The ids of those that are running what a command left to do. `None` is one that is starting."""
+        return {thread for _, thread in self.batches.copy().values()}
+
     def hand_over_my_callbacks(self) -> None:
         """One callback is about to block, perhaps on what the rest of its batch would bring about."""
         here = threading.get_ident()

@@ -14,7 +14,7 @@ from .._scheduling.job import Attempt
 from .._scheduling.scheduler import Scheduler
 from .._scheduling.states import SETTLED
 from .._time.timers import Timer
-from .jobs import is_request
+from .jobs import is_request, is_under_given_cap
 
 # Seconds until the first look. Each further one waits twice as long, as the response may be in use.
 AFTER_HEADERS = 1.0
@@ -55,4 +55,4 @@ class DroppedResponses:
 def _holds_slot_of_given_cap(attempt: Attempt) -> bool:
     """A request is settled once its response has been handed over."""
     job = attempt.job
-    return is_request(job) and job.state is SETTLED and any(gate.has_given_cap for gate in job.gates)
+    return is_request(job) and job.state is SETTLED and is_under_given_cap(job)

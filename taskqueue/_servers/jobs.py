@@ -10,3 +10,8 @@ def a_request() -> str:
 
 def is_request(job: Job) -> bool:
     return job.fn is a_request
+
+
+def is_under_given_cap(request: Job) -> bool:
+    """Whether the user has chosen a number for any cap that it counts against."""
+    return any(gate.has_given_cap for gate in request.gates)

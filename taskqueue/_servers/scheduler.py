@@ -35,7 +35,7 @@ from .breaker import FAILURES_TO_HOLD, Breaker
 from .dropped import AFTER_ITS_TASK, DroppedResponses
 from .gates import HostKeys, KeyCounts, Policy, RequestGate, ServerKeys, describe_call
 from .hold import LONGEST_GAP
-from .jobs import is_request
+from .jobs import is_request, is_under_given_cap
 from .outcome import TROUBLE, CallOutcome, printable
 from .outlook import QueueOutlook
 from .probes import Probes
@@ -407,8 +407,7 @@ class ServerScheduler(Scheduler):
         for other in list(self.admission.attempts):
             job = other.job
             if is_request(job) and job.record.task is task and job.state is SETTLED and not other.stop_reason:
-                is_capped = any(gate.has_given_cap for gate in job.gates)
-                if has_failed or task.stop_reason or not is_capped:
+                if has_failed or task.stop_reason or not is_under_given_cap(job):
                     job.record.lesson = None
                     self.release(now, other)
                 else:

@@ -16,7 +16,7 @@ from .._values.errors import TaskTimeout
 from .._values.outcome import Kind
 from .call import Call
 from .dropped import AFTER_HEADERS
-from .jobs import a_request
+from .jobs import a_request, is_under_given_cap
 from .outcome import CallOutcome
 from .scheduler import ServerScheduler
 from .settings import ServerSettings
@@ -142,7 +142,7 @@ class Sender(Caller):
         if not attempt.is_over:
             call.backend.open_replies.add(call)
             self._scheduler.admission.reopen(self.job)
-            if any(gate.has_given_cap for gate in self.job.gates):
+            if is_under_given_cap(self.job):
                 self._scheduler.dropped.look_after(AFTER_HEADERS, now)
             if self._scheduler.gate.budget:  # Its reader may go on to wait for a task.
                 self._scheduler.gate.look_again()
