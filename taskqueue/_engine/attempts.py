@@ -102,8 +102,8 @@ class Attempts:
             outcome = self._classifier.classify(attempt, value, error, may_retry)
             if outcome.error is not None:
                 # It is not the function's doing if the queue has given up on a call that it made.
-                is_its_own = outcome.kind is Kind.FAILED and not (attempt.lacks_reply or outcome.is_final)
-                _tell_of_no_result(attempt, has_failed=is_its_own)
+                is_excused = attempt.lacks_reply or attempt.has_met_trouble or outcome.is_final
+                _tell_of_no_result(attempt, has_failed=outcome.kind is Kind.FAILED and not is_excused)
                 self._discard_if_retried(attempt, outcome)
             elif group is not None and attempt.lacks_reply and not group.shows_failures(job, value):
                 group.has_hidden_failure = True  # It may have swallowed an error, so it is not stored.

@@ -5,6 +5,10 @@ has one above 0, and is otherwise guessed from the *payers*: the tasks that have
 While the reserves do not fit, the next task waits. Once none is running and an ordinary task would not fit
 either, the budget is spent.
 
+While there are few payers, few tasks may run. One whose request keeps failing may be a bad item that will
+never pay, and the others must not wait for it. So it is *set aside*: it gives up its reserve while it waits
+for a retry, and that retry then needs room just as a new task does.
+
 A *follow-up* is a task that a running task has added, and may be waiting for. A *kept reply* is one that a
 journal has given in place of the server, at no cost. The ledger's `gate` counts the queue's tasks, and the
 `request_gate` of that counts their HTTP requests.
@@ -49,6 +53,11 @@ class _Allowance:
     running_unestimated: int = 0
     running_paid: float = 0
 
+    @property
+    def seems_uncounted(self) -> bool:
+        """Free tasks end first, so this is certain only once the running ones have paid nothing either."""
+        return self.unpaid_in_a_row >= _UNPAID_TO_GIVE_UP
+
     def expected(self, cost: Cost) -> float:
         return cost.get(self.unit) or (self.paid / self.payers if self.payers else 0)
 
@@ -57,8 +66,11 @@ class _Allowance:
         in_all = self.running_estimates + self.running_unestimated * self.expected({})
         return max(0, in_all - self.running_paid)
 
+    def needs_more_payers(self, cost: Cost, running: int) -> bool:
+        return not cost.get(self.unit) and running >= _RUNNING_FOR_EACH_PAYER * self.full_payers
+
     def has_room(self, cost: Cost, running: int, left: float) -> bool:
-        if not cost.get(self.unit) and running >= _RUNNING_FOR_EACH_PAYER * self.full_payers:
+        if self.seems_uncounted or self.needs_more_payers(cost, running):
             return False
         reserve = (self.running_estimates + cost.get(self.unit, 0)) * self.worst_overrun
         if unestimated := self.running_unestimated + (not cost.get(self.unit)):
@@ -66,9 +78,10 @@ class _Allowance:
             reserve += unestimated * for_each
         return reserve - self.running_paid <= left
 
-    def count_running(self, cost: Cost, change: int) -> None:
-        self.running_estimates += change * cost.get(self.unit, 0)
-        self.running_unestimated += change * (not cost.get(self.unit))
+    def count_running(self, task: "_Task", change: int) -> None:
+        self.running_estimates += change * task.cost.get(self.unit, 0)
+        self.running_unestimated += change * (not task.cost.get(self.unit))
+        self.running_paid += change * task.paid.get(self.unit, 0)
 
     def note_payment(self, task: "_Task", change: float) -> None:
         """The task is running, and its `paid` has just changed by so much."""
@@ -120,6 +133,7 @@ class Budget(Ledger):
         self.for_requests = (_Check(self._call_ready_at),)
         self._allowances = {unit: _Allowance(unit, limit) for unit, limit in limits.items()}
         self._running: dict[Attempt, _Task] = {}
+        self._set_aside: dict[Attempt, _Task] = {}
         self._requests: set[Attempt] = set()  # Those in flight.
         self._held_since = NEVER  # Since when a task has waited, and no other job has begun or ended.
         self._why_spent: str | None = None
@@ -135,6 +149,15 @@ class Budget(Ledger):
     def _task_ready_at(self, demand: Any, now: float) -> float:
         if demand.parent is not None:
             return self._call_ready_at(demand, now)
+        ready_at = self._room_at(demand, now)
+        is_undecided = self._set_aside and any(it.seems_uncounted for it in self._allowances.values())
+        return NEVER if is_undecided else ready_at
+
+    def retry_ready_at(self, request: Job, now: float) -> float:
+        task = request.outermost()
+        return self._room_at(task.terms, now) if task.attempt in self._set_aside else now
+
+    def _room_at(self, demand: Any, now: float) -> float:
         others = self._running.values()
         # A response that has been handed over does not count, as its reader may be waiting for this task.
         has_requests = any(not request.has_succeeded for request in self._requests)
@@ -191,32 +214,50 @@ class Budget(Ledger):
         if job.gates[-1] is not self.gate:
             self._requests.add(attempt)
         elif job.terms.parent is None:
-            self._running[attempt] = _Task(job.terms.cost)
-            for allowance in self._allowances.values():
-                allowance.count_running(job.terms.cost, 1)
+            self._start_counting(attempt, _Task(job.terms.cost))
         self._add_to_task(attempt, "calls", 1)
         super().open(attempt)
 
     def close(self, attempt: Attempt) -> None:
         self._held_since = NEVER
         self._requests.discard(attempt)
-        task = self._running.pop(attempt, None)
+        # A retry may now have room. Or if it was a call, its task may now be waiting for a follow-up.
+        if self._set_aside or attempt not in self._running:
+            self.gate.look_again()
+        task = self._stop_counting(attempt) or self._set_aside.pop(attempt, None)
         if task is None:
-            self.gate.look_again()  # It was a call, whose task may now be waiting for a follow-up.
+            if attempt.retry_in is not None and attempt.job.gates[-1] is not self.gate:
+                self._consider_setting_aside(attempt.job.outermost())
             return
         self._check_known(task)
         for allowance in self._allowances.values():
             paid = task.paid.get(allowance.unit)
-            allowance.count_running(task.cost, -1)
-            allowance.running_paid -= paid or 0
             if not paid and task.has_kept_replies:
                 continue  # It says nothing of what a task costs.
             if paid is not None:
                 allowance.note_payer(paid, attempt.has_succeeded)
             elif task.has_uncounted_calls or (attempt.has_succeeded and not task.has_follow_ups):
                 allowance.unpaid_in_a_row += 1
-            if allowance.unpaid_in_a_row >= _UNPAID_TO_GIVE_UP:
+            if allowance.seems_uncounted and not (self._running or self._set_aside):
                 self._why_unknown = self._why_unknown or _advice_for_unpaid(allowance.unit)
+
+    def _start_counting(self, attempt: Attempt, task: _Task) -> None:
+        self._running[attempt] = task
+        for allowance in self._allowances.values():
+            allowance.count_running(task, 1)
+
+    def _stop_counting(self, attempt: Attempt) -> _Task | None:
+        if task := self._running.pop(attempt, None):
+            for allowance in self._allowances.values():
+                allowance.count_running(task, -1)
+        return task
+
+    def _consider_setting_aside(self, job: Job) -> None:
+        """Retries share a line. So if one may wait for room, those behind it must not keep their reserves."""
+        allowances = self._allowances.values()
+        is_in_the_way = any(it.needs_more_payers(job.terms.cost, len(self._running)) for it in allowances)
+        if job.attempt and (is_in_the_way or self._set_aside) and (task := self._stop_counting(job.attempt)):
+            self._set_aside[job.attempt] = task
 
     def note_follow_up(self, attempt: Attempt, job: Job) -> None:
         if (task := self._task_around(attempt)) is not None:
@@ -264,8 +305,11 @@ class Budget(Ledger):
                 self._allowances[unit].note_payment(task, change)
 
     def _task_around(self, attempt: Attempt | None) -> _Task | None:
+        """If that was set aside, it is at work again."""
         while attempt is not None and attempt.job.terms.parent is not None:
             attempt = attempt.job.terms.parent
+        if attempt in self._set_aside:
+            self._start_counting(attempt, self._set_aside.pop(attempt))
         return None if attempt is None else self._running.get(attempt)
 
 

@@ -167,6 +167,7 @@ class Attempt:
     is_excused = False  # It may be waiting for a task that it has added, so automatic caps leave it out.
     # The key of a call of it that the queue has given up on, unless a later call has made up for that.
     unanswered: tuple[Hashable] | None = None
+    has_met_trouble = False  # Its latest call has failed by the other side's doing.
     lacks_budget = False  # A budget has refused a call of it. Nothing makes up for that.
     has_sent = False  # A request of it has started, or one of a job that is nested in it.
     retry_in: float | None = None  # If it has failed and is retried: how many seconds after its release.

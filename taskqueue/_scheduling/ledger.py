@@ -86,6 +86,10 @@ class Ledger:
     def note_uncounted_call(self, attempt: Attempt | None) -> None:
         """A call of it has broken off before any showed what one costs. Only a budget cares."""
 
+    def retry_ready_at(self, request: Any, now: float) -> float:
+        """When a budget lets a request be sent again. It raises `GaveUp` if it never will."""
+        return now
+
     def refusal(self) -> GaveUp | None:
         """Why nothing more will start, if that is so."""
         return None

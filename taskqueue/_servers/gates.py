@@ -227,7 +227,9 @@ class RequestGate(LimitedGate):
         super().__init__(around, Counters())
         self.charged: list[Limiter] = []
         self._tasks = tasks
+        # Requests that wait in these two must not keep others behind them.
         self._behind_urgent = Waitlist()
+        self._without_budget = Waitlist()
 
     def follow(self, rates: tuple[Limit, ...], cap: int | Limit | None) -> None:
         """The queue's own gate has just been given these limits."""
@@ -246,7 +248,12 @@ class RequestGate(LimitedGate):
         line = tasks.first() if self.charged and tasks.reason == "rate" and tasks.opens_at > now else None
         if line is not None and line.head.terms.priority > job.terms.priority:
             return self._behind_urgent.until(min(tasks.opens_at, now + _ASK_AGAIN_AFTER), "rate")
+        if job.attempt is not None and (until := self._around.ledger.retry_ready_at(job, now)) > now:
+            return self._without_budget.until(until, "budget")
         return super().blocker(job, now)
+
+    def waitlists(self, job: Job | None = None) -> Iterable[Waitlist]:
+        return self.parked, self.parked_borrowers, self._without_budget
 
 
 def count_apart(

@@ -251,6 +251,8 @@ class ServerScheduler(Scheduler):
         if not is_request(job) and call.has_requests and not (attempt.is_taken_over or attempt.has_sent):
             costs.refund(now, attempt)  # A journal has answered all its requests.
             self.ledger.note_free(attempt)
+        for task in job.parents() if is_request(job) else ():
+            task.has_met_trouble = outcome.kind in TROUBLE
         breaker = call.backend.breaker
         is_calm = breaker.failing_since == NEVER and call.account.hold is None
         if breaker.hold is not None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from ._json import Document, as_dict, dicts_in, parsed
 
 EVENT_STREAM = "text/event-stream"
-_AWS_EVENT_STREAM = "application/vnd.amazon.eventstream"
+AWS_EVENT_STREAM = "application/vnd.amazon.eventstream"
 _JSON_LINES = ("application/x-ndjson", "application/jsonl", "application/stream+json")
 
 _END_OF_EVENT = re.compile(r"\r\n\r\n|\n\n|\r\r")
@@ -40,7 +40,7 @@ class ModelReply:
         self.headers = headers
         self.body = body
         media_type = media_type_of(headers)
-        self.is_stream = media_type in (EVENT_STREAM, _AWS_EVENT_STREAM, *_JSON_LINES)
+        self.is_stream = media_type in (EVENT_STREAM, AWS_EVENT_STREAM, *_JSON_LINES)
         self.documents = list(_documents_in(media_type, body))
 
     def is_good(self, has_ended: bool) -> bool:
@@ -90,7 +90,7 @@ def error_in(document: Document) -> object:
 def _documents_in(media_type: str, body: bytes) -> Iterable[Document]:
     if media_type == EVENT_STREAM:
         return server_sent_events(body.decode(errors="replace") + "\n\n")
-    if media_type == _AWS_EVENT_STREAM:
+    if media_type == AWS_EVENT_STREAM:
         return _aws_events(body)
     if media_type in _JSON_LINES:
         return map(as_dict, map(parsed, body.splitlines()))

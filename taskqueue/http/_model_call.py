@@ -14,7 +14,7 @@ from .._scheduling.job import Attempt, Job
 from .._servers.outcome import printable
 from .._values.kept_calls import KEPT_CALLS, KeptReply
 from . import _repeats, _usage
-from ._answers import EVENT_STREAM, MAY_BE_FINAL, ModelReply, media_type_of
+from ._answers import AWS_EVENT_STREAM, EVENT_STREAM, MAY_BE_FINAL, ModelReply, media_type_of
 from ._clients.exchange import Exchange
 from ._identity import is_credential
 
@@ -41,7 +41,7 @@ class ModelCall:
 
     def __init__(self, engine: Engine, job: Job, exchange: Exchange, host: str | None, model: str | None):
         self.exchange = exchange
-        self.only_asks = _repeats.only_asks(exchange)
+        self.only_asks = _repeats.only_asks(exchange, model)
         self._kept = KEPT_CALLS.get() if self.only_asks and exchange.body() else None
         self._digest = b"" if self._kept is None else _digest_of(exchange, host)
         self.before_task_ends = set() if self._kept is None else self._kept.before_end
@@ -177,7 +177,8 @@ class Listener:
             self._answer = reply
         tokens = _usage.tokens_in(reply) if self._answer or has_ended else None
         self._keep_if_ready()
-        if tokens or is_good:
+        # Bedrock's usage comes after the event that ends its answer.
+        if tokens or (is_good and (has_ended or media_type_of(self._headers) != AWS_EVENT_STREAM)):
             self._call.note_usage(tokens)
         elif not has_ended and not reply.begins_with_error():
             self._call.note_break()

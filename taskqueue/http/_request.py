@@ -81,7 +81,7 @@ class RetryLoop:
             call.model = model
         self._sender = Sender(engine, queue._options.fixed, call, key, self._holding + lenders)
         job = self._sender.job
-        if is_post and _repeats.is_for_model(exchange.path, model):
+        if is_post and _repeats.is_for_model(exchange, model):
             self._model_call = ModelCall(engine, job, exchange, self._host, model)
 
         idempotent = self._rules.idempotent if job.terms.idempotent is None else job.terms.idempotent

@@ -72,6 +72,12 @@ go(lambda item: [(HERE / folder / "rules.txt").read_text() for folder in ("engli
         ("", '(HERE / "data" / "prompts" / "rules.txt").read_text()'),
         ('STEPS = [{"file": HERE / "data/prompts/rules.txt"}]', 'STEPS[0]["file"].read_text()'),
         ("from data.prompts.loader import load", 'load("rules.txt")'),
+        ('PROMPTS = str(HERE / "data" / "prompts")', 'Path(f"{PROMPTS}/rules.txt").read_text()'),
+        ("TOP = str(HERE)", 'Path(TOP + "/data/prompts/rules.txt").read_text()'),
+        (
+            "import os; os.environ.update(HOME=str(HERE), USERPROFILE=str(HERE))",
+            'Path("~/data/prompts/rules.txt").expanduser().read_text()',
+        ),
         ("environment = Environment(loader=FOLDER)", "environment.from_string(PROMPT).render()"),
         (
             'environment = Environment(loader=ChoiceLoader([DictLoader({"main": PROMPT}), FOLDER]))',
@@ -82,6 +88,9 @@ go(lambda item: [(HERE / folder / "rules.txt").read_text() for folder in ("engli
         "two folders down",
         "in a list of dicts",
         "beside a helper",
+        "in an f-string",
+        "joined by a plus",
+        "in the home folder",
         "included by text",
         "included by a dict",
     ],
@@ -232,3 +241,29 @@ MODELS = {name: create_model("Answer", **{name: (int, ...)}) for name in ("price
 print([it.model_dump() for it in go(lambda name: MODELS[name](**{name: 3}), list(MODELS))])
 """
     assert run(script) == run(script) == "[{'price': 3}, {'count': 3}]"
+
+
+@pytest.mark.parametrize("reading", ['setting("MODEL")', "os.environ[NAME]"])
+def test_an_environment_variable_may_be_named_apart_from_where_it_is_read(run, monkeypatch, reading):
+    script = f"""
+import os
+NAME = "MODEL"
+def setting(name):
+    return os.environ[name]
+go(lambda item: {reading})
+"""
+    monkeypatch.setenv("MODEL", "small")
+    assert (run(script), run(script)) == ("0 reused", "2 reused")
+    monkeypatch.setenv("MODEL", "large")
+    assert "this changed: the environment's MODEL" in run(script)
+
+
+def test_the_random_id_of_a_langchain_message_is_no_change(run):
+    pytest.importorskip("langchain_core")
+    script = """
+from langchain_core.messages import HumanMessage, SystemMessage
+SYSTEM = SystemMessage("Be brief.")
+go(lambda message: str([SYSTEM, message]), [HumanMessage("a"), HumanMessage("b")])
+"""
+    assert (run(script), run(script)) == ("0 reused", "2 reused")
+    assert "this changed: SYSTEM.content" in run(script.replace("brief", "kind"))

@@ -442,3 +442,41 @@ def test_under_replay_data_that_differs_in_every_run_does_not_bring_a_rejected_a
         return lambda item: int(job.ask(item)) + run
 
     assert [job.replay(ask_in(run), version=None)[1] for run in range(2)] == [["item"], ["item"]]
+
+
+def test_a_zipped_stream_is_whole_before_its_trailer(job):
+    openai = pytest.importorskip("openai")
+    api = Models(is_zipped=True)
+    library = pytest.importorskip("httpx2")
+
+    def answer(request):
+        status, body, headers = api.answer(request.url.path, request.content)
+        return library.Response(status, headers=headers, content=iter([body[:-8], body[-8:]]))
+
+    def read(item):
+        messages = [{"role": "user", "content": item}]
+        return len(list(llm.chat.completions.create(model="small", messages=messages, stream=True)))
+
+    client = library.Client(transport=library.MockTransport(answer))
+    llm = openai.OpenAI(api_key="dummy", base_url="http://127.0.0.1:1/v1", http_client=client)
+    assert job.replay(read)[0] == job.replay(read)[0] == [2]
+    assert api.prompts == ["item"]
+
+
+def test_a_reader_that_leaves_before_bedrocks_usage_does_not_make_a_budget_give_up():
+    path, request = request_for("converse, streamed", "item")
+    _, body, headers = Models().answer(path, request)
+    last_event = (
+        body.rindex(b":event-type") - 13
+    )  # An event begins with three numbers and this name's length.
+
+    def answer(_):
+        return httpx.Response(200, headers=headers, content=iter([body[:last_event], body[last_event:]]))
+
+    def read(_):
+        with client.stream("POST", f"https://api.example{path}", content=request) as response:
+            return b"end_turn" in next(response.iter_bytes())
+
+    client = httpx.Client(transport=httpx.MockTransport(answer))
+    with http_queue(rate=None, budget={"tokens": 10_000}) as queue:
+        assert [task.result() for _, task in queue.stream(read, "abc")] == [True] * 3

@@ -377,3 +377,82 @@ def test_a_loop_that_was_just_left_is_not_blocked_by_reading_its_journal(tmp_pat
         return len(Journal(tmp_path / "job.db")), time.monotonic() - began < PATIENCE
 
     assert run(job) == (1, True)
+
+
+@pytest.mark.parametrize("paying_every", [2, 5])
+def test_rows_that_need_no_model_do_not_make_a_budget_give_up(paying_every):
+    model = Model()
+
+    async def work(number):
+        return number % paying_every or await model.ask(number)
+
+    assert len(run(lambda queue: outcomes(queue, work, range(1000)), budget={"tokens": 10**9})) == 1000
+
+
+class FailingModel(Model):
+    def __init__(self, status, fails):
+        super().__init__()
+        self.last_answer_at = 0
+        self._status = status
+        self._fails = fails
+
+    async def _answer(self, request):
+        if self._fails(json.loads(request.content)["input"]):
+            return httpx.Response(self._status)
+        self.last_answer_at = asyncio.get_running_loop().time()
+        return await super()._answer(request)
+
+
+@pytest.mark.parametrize("status", [429, 500, 503])
+@pytest.mark.parametrize("bad", [range(1), range(1, 5)])
+@pytest.mark.parametrize("unit", ["tokens", "calls"])
+def test_bad_items_at_the_front_keep_no_others_waiting_under_a_budget(status, bad, unit):
+    model = FailingModel(status, bad.__contains__)
+    run(lambda queue: outcomes(queue, model.ask, range(200)), budget={unit: 10**9})
+    assert len(model.paid) == 200 - len(bad)
+    assert model.last_answer_at < 60
+
+
+@pytest.mark.parametrize("affordable", [1, 3, 10, 40])
+@pytest.mark.parametrize("calls", [1, 3])
+def test_the_tasks_that_have_gathered_in_an_outage_keep_to_the_budget(affordable, calls):
+    model = FailingModel(503, lambda _: asyncio.get_running_loop().time() < 100)
+
+    async def work(number):
+        for _ in range(calls):
+            await model.ask(number)
+
+    cost = calls * TOKENS
+    run(lambda queue: outcomes(queue, work, range(200)), budget={"tokens": affordable * cost})
+    assert model.billed == pytest.approx(affordable * cost, rel=0.05, abs=cost)
+
+
+@pytest.mark.parametrize(("status", "paid"), [(500, 1), (404, 2)])
+def test_an_own_error_after_a_servers_trouble_rejects_no_answer(tmp_path, status, paid):
+    model = Model()
+    sink = httpx.AsyncClient(transport=httpx.MockTransport(lambda _: httpx.Response(status)))
+
+    async def work(item):
+        response = await sink.post("https://sink.example", content=await model.ask(item))
+        raise RuntimeError(f"the upload got {response.status_code}")
+
+    for _ in range(2):
+        run(lambda queue: outcomes(queue, work, ["a"], journal=tmp_path / "job.db", version=1))
+    assert model.paid == {"a": paid}
+
+
+@pytest.mark.parametrize("path", ["images/generations", "audio/transcriptions", "responses"])
+def test_an_sdks_other_calls_of_models_are_counted_but_not_kept(tmp_path, path):
+    reply = {"usage": {"input_tokens": 60, "output_tokens": 40}}
+    client = httpx.AsyncClient(transport=httpx.MockTransport(lambda _: httpx.Response(200, json=reply)))
+
+    async def work(item):
+        await client.post(
+            f"https://models.example/v1/{path}", json={}, headers={"x-stainless-lang": "python"}
+        )
+
+    async def job(queue):
+        await outcomes(queue, work, ["a"], journal=tmp_path / "job.db", replay=True)
+        return queue.stats().spent["tokens"]
+
+    assert run(job) == run(job) == 100

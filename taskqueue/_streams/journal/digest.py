@@ -23,6 +23,7 @@ from typing import Any
 
 from . import libraries, plain
 from .classes import Classes, loaded, short_name
+from .objects import blanks_for
 from .own_code import OwnCode
 
 # Format 2 sampled what is larger than these. So the way in which such data is read now must not be compared
@@ -95,7 +96,8 @@ def fields_of(value: Any, is_own: Callable[[Any], bool]) -> dict[str, Any] | Non
         return _variables_in(value) if is_own(value) else None
     if isinstance(value, loaded("pydantic.main", "BaseModel")):
         private = getattr(value, "__pydantic_private__", None) if is_own(kind) else None
-        return _stored_in(value) | (getattr(value, "__pydantic_extra__", None) or {}) | (private or {})
+        extra = getattr(value, "__pydantic_extra__", None)
+        return _stored_in(value) | blanks_for(value) | (extra or {}) | (private or {})
     constraint = loaded("pydantic._internal._fields", "PydanticMetadata")
     if isinstance(value, (*_RECORDS, constraint)) or dataclasses.is_dataclass(kind) or is_own(kind):
         return _stored_in(value)

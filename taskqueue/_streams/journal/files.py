@@ -24,7 +24,7 @@ class File(NamedTuple):
 
 def folders_to_search(homes: list[Path], texts: Collection[str]) -> list[Path]:
     """A file's name counts from the working folder, the code's own, or any that the texts lead to."""
-    names = sorted({text for text in texts if text.strip("/.")})
+    names = sorted({form for text in texts if text.strip("/.") for form in _forms_of(text)})
     folders = latest = list(dict.fromkeys([Path(), *homes]))
     for _ in range(_MOST_STEPS):
         inside = dict.fromkeys(filter(os.path.isdir, (base / name for base in latest for name in names)))
@@ -35,10 +35,15 @@ def folders_to_search(homes: list[Path], texts: Collection[str]) -> list[Path]:
 
 def find(name: str, folders: list[Path]) -> Iterator[File]:
     """The files of that name that are small, and no database."""
-    for path in dict.fromkeys(folder / name for folder in folders):
+    for path in dict.fromkeys(folder / form for form in _forms_of(name) for folder in folders):
         stamp = stamp_of(path)
         if stamp and stamp[0] < _MOST_BYTES and (content := content_of(path)):
             yield File(path.absolute(), stamp, content)
+
+
+def _forms_of(name: str) -> list[str]:
+    """A text that begins with a slash may be the end of a path, as in `f"{FOLDER}/prompt.txt"`."""
+    return [os.path.expanduser(name) if name.startswith("~/") else name, name.lstrip("/")]
 
 
 def stamp_of(path: str | Path) -> Stamp | None:

@@ -89,6 +89,15 @@ def _is_url(kind: type) -> bool:
     return issubclass(kind, loaded("pydantic.networks", "AnyUrl"))
 
 
+def blanks_for(model: Any) -> dict[str, None]:
+    """The fields of a pydantic model that differ in every run, and that its `==` leaves out.
+
+    LangChain gives a message a random id, unless the program has chosen one.
+    """
+    is_message = isinstance(model, loaded("langchain_core.messages.base", "BaseMessage"))
+    return {"id": None} if is_message and "id" not in model.model_fields_set else {}
+
+
 def _model_parts(model: Any, classes: Classes, is_identity: bool) -> list[Any]:
     kind = type(model)
     generic = kind.__pydantic_generic_metadata__
@@ -96,6 +105,7 @@ def _model_parts(model: Any, classes: Classes, is_identity: bool) -> list[Any]:
     fields = {field: vars(model)[field] for field in kind.model_fields if field in vars(model)}
     parts = [name, fields, model.__pydantic_extra__, model.__pydantic_private__]
     if is_identity:
+        fields |= blanks_for(model)
         return parts
     arguments = [_name_of_argument(it, classes) for it in generic["args"]]
     return [*parts, sorted(model.__pydantic_fields_set__), kind.__name__, arguments]

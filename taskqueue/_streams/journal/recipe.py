@@ -82,7 +82,10 @@ class Recipe:
         self._is_own = self._own_code.has
         self._folder = Path(getattr(sys.modules.get(self.home), "__file__", None) or ".").absolute().parent
         self._assigned: set[str] = set()  # The variables and attributes that any of the code assigns to.
-        self._paths: dict[str, str] = {}  # Text that may name a file, by the name that its part would have.
+        self._paths: dict[
+            str, str
+        ] = {}  # Text that may name a file, by the name that the file's part would have.
+        self._reads_environment = False
         self._seen: dict[tuple[object, ...], object] = {}
         self._steps: deque[Callable[[], None]] = deque()
         self._code_folders = [self._folder]  # Those of the user's functions that were met.
@@ -111,6 +114,8 @@ class Recipe:
         while self._steps:
             with suppress(Exception):  # A proxy may raise at any touch. That must hide no other part.
                 self._steps.popleft()()
+        if self._reads_environment:
+            self._add_environment()
         self._add_files()
 
     def _later(self, step: Callable[..., None], *arguments: object) -> None:
@@ -195,7 +200,7 @@ class Recipe:
             self._add_data(name, owner)  # There is no telling which of its fields are used.
 
     def _add_function(self, name: str, fn: FunctionType, owner: object) -> None:
-        """Add its code, and all that the code names: variables, imports, files and the environment."""
+        """Add its code, and all that the code names: variables, imports and texts."""
         reading = source.read(fn)
         self._put(f"the code of {fn.__code__.co_name}", reading.text)
         if module_file := fn.__globals__.get("__file__"):
@@ -216,9 +221,7 @@ class Recipe:
         constants = source.operands_of(fn.__code__, "LOAD_CONST")
         literals = [text for it in constants for text in ([it] if type(it) is str else _texts_in(it))]
         self._paths |= {f"{FILE}{text!r}": text for text in literals}
-        if any("environ" in chain or "getenv" in chain for chain in reading.chains):
-            for text in filter(os.environ.__contains__, filter(str.isidentifier, literals)):
-                self._add_data(f"the environment's {text}", os.environ[text])
+        self._reads_environment |= any("environ" in chain or "getenv" in chain for chain in reading.chains)
 
     def _add_import(self, fn: FunctionType, module: str, members: Chain, attributes: Chain) -> None:
         """The function imports a module when it runs. If that is the user's, it is imported now."""
@@ -324,7 +327,13 @@ class Recipe:
             return {f"[{key!r}]": entry for key, entry in pairs}
         return None
 
-    # Files
+    # The environment and files
+
+    def _add_environment(self) -> None:
+        """A variable may be named in one function and read in another, so any text that was met counts."""
+        for text in sorted(filter(str.isidentifier, self._paths.values())):
+            if text in os.environ:
+                self._add_data(f"the environment's {text}", os.environ[text])
 
     def _add_files(self) -> None:
         included = (name for text in self._paths.values() for name in libraries.templates_named_in(text))

@@ -252,7 +252,9 @@ class _Exchange(Exchange):
             return bytes(
                 self._httpx.Response(200, headers={"content-encoding": encoding}, content=body).content
             )
-        return b""
+        return super().decoded(
+            body, encoding
+        )  # A reader may leave at the final event, before gzip's trailer.
 
     def response_from(self, headers: dict[str, str], body: bytes) -> Any:
         raw_headers = [(name, value.encode("latin-1", "replace")) for name, value in headers.items()]
