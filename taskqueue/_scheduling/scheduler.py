@@ -253,7 +253,7 @@ class Scheduler:
         job.state = states.ENTER[job.state]
         self.admission.enter(now, attempt)
         if job.terms.timeout is not None:
-            attempt.timer = self.expiries.set(now + job.terms.timeout, partial(self._time_out, attempt))
+            self.set_timeout(attempt, now + job.terms.timeout)
         return None if attempt.timer or self.admission.ready.heap else NOTHING_TO_START
 
     # Ending
@@ -447,10 +447,14 @@ class Scheduler:
         for action in self.expiries.due(now):
             action(now)
 
+    def set_timeout(self, attempt: Attempt, when: float) -> None:
+        self.expiries.cancel(attempt.timer)
+        attempt.timer = self.expiries.set(when, partial(self.time_out, attempt))
+
     def stop_timeout(self, now: float, attempt: Attempt) -> None:
         self.expiries.cancel(attempt.timer)
 
-    def _time_out(self, attempt: Attempt, now: float) -> None:
+    def time_out(self, attempt: Attempt, now: float) -> None:
         """A timeout is a failure like any other, so the user's rules look at it, outside the lock."""
         job = attempt.job
         attempt.timer = None

@@ -4,9 +4,9 @@ A task's requests wait at their servers, and not at the queue's own gate. So tha
 far faster than servers take their requests, and the tasks would pile up and run out of time. Two rules
 prevent that:
 
-1. Tasks hold back while many requests wait, unless they have a higher priority than those. A request stops
-   counting once a task that started after its own has made a request and succeeded. That shows that not all
-   work needs what it waits for, so a stuck host or credential holds up no other.
+1. Tasks hold back while many requests of their function wait, unless they have a higher priority than those.
+   A request stops counting once a task that started after its own has made a request and succeeded. That
+   shows that not all work needs what it waits for, so a stuck host or credential holds up no other.
    Each key of tasks has the same rule by itself, in which all its requests count.
 2. In return, a task does not count against an automatic cap while it has a request under way. Its server
    decides how many of those there may be. The scheduler sees to this rule, and this file to the first.
@@ -17,14 +17,18 @@ from itertools import islice
 from .._scheduling.admission import Admission
 from .._scheduling.job import Attempt, Job
 from .._scheduling.line import Waitlist
+from .._support.log import identity_of
 from .gates import RequestGate, ServerGate
 
-BACKLOG = 10  # So many requests may wait, and one more for each that is in flight.
+BACKLOG = 10  # So many requests may always wait.
+# One more may wait for every so many in flight. Each then waits for only part of a call's duration, which
+# matters to a task that has a time limit of its own.
+_IN_FLIGHT_FOR_EACH = 4
 
 
 class Backpressure:
     def __init__(self, admission: Admission, requests: RequestGate) -> None:
-        self.held_back = Waitlist()  # The tasks that wait for the backlog to shrink.
+        self.held_back: dict[int, Waitlist] = {}  # By function: the tasks that wait for a shorter backlog.
         self.backlog: dict[Job, int] = {}  # The requests that count, each with its task's place among starts.
         self._waiting_for_key: dict[Job, ServerGate] = {}  # The requests of tasks that have a key.
         self._overtaken_before = 0
@@ -35,7 +39,7 @@ class Backpressure:
         """Where a task must wait, if it would be of no use now."""
         if task.terms.parent is not None or task.number < 0:
             return None  # It is part of work that has begun, or was moved to the front to test a server.
-        most = BACKLOG + self._requests.running
+        most = BACKLOG + self._requests.running // _IN_FLIGHT_FOR_EACH
         gate = task.gates[0]  # That of its key.
         assert isinstance(gate, ServerGate)
         at_work = gate.running - gate.backlog
@@ -43,8 +47,11 @@ class Backpressure:
             return gate.held_back
         if len(self.backlog) < most:
             return None
-        as_urgent = (request for request in self.backlog if request.terms.priority >= task.terms.priority)
-        return self.held_back if next(islice(as_urgent, most - 1, None), None) else None
+        function = identity_of(task.fn)
+        alike = (request for request in self.backlog if _may_be_from(request, function))
+        as_urgent = (request for request in alike if request.terms.priority >= task.terms.priority)
+        is_full = next(islice(as_urgent, most - 1, None), None)
+        return self.held_back.setdefault(function, Waitlist()) if is_full else None
 
     def note_waiting(self, request: Job, task: Attempt | None) -> None:
         serial = task.serial if task else self._admission.last_serial
@@ -58,8 +65,8 @@ class Backpressure:
 
     def note_done_waiting(self, request: Job) -> None:
         self.backlog.pop(request, None)
-        if self.held_back.heap:
-            self._admission.unpark(self.held_back)
+        if self.held_back:
+            self._wake_tasks()
         if gate := self._waiting_for_key.pop(request, None):
             gate.backlog -= 1
             self._admission.unpark(gate.held_back)
@@ -71,4 +78,15 @@ class Backpressure:
             self.backlog = {
                 request: serial for request, serial in self.backlog.items() if serial > task.serial
             }
-            self._admission.unpark(self.held_back)
+            self._wake_tasks()
+
+    def _wake_tasks(self) -> None:
+        self.held_back = {function: it for function, it in self.held_back.items() if it.first()}
+        for waitlist in self.held_back.values():
+            self._admission.unpark(waitlist)
+
+
+def _may_be_from(request: Job, function: int) -> bool:
+    """A request of no task may come from a thread that any task has started."""
+    task: Attempt | None = request.record.task
+    return task is None or identity_of(task.job.fn) == function

@@ -87,9 +87,11 @@ class Breaker:
         if hold.gave_up_because is None and hold.probe is not None and now >= hold.probe_at:
             self.hold = None  # The probe has got through.
             return now
-        if hold.gave_up_because is None and hold.probe is None and self.is_one_call and not call.failures:
-            return now  # One call's failures are too little to keep another waiting.
-        return hold.ready_at(call, now)
+        return now if hold.probe is None and self.spares(call) else hold.ready_at(call, now)
+
+    def spares(self, call: Call) -> bool:
+        """One call's failures are too little to keep another waiting, or to fail it unsent."""
+        return self.is_one_call and not call.failures
 
     def note_start(self, call: Call, now: float) -> None:
         call.serial = self._last_serial = self._last_serial + 1

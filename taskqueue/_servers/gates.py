@@ -46,13 +46,15 @@ class TaskCall(Call):
     Attributes:
         requests: How many requests of its attempt are under way, whether they wait or are in flight.
         has_requests: The attempt has made one.
+        first_request: While that waits to be sent, if the attempt has a timeout.
         rejected: A request of the attempt whose credentials were turned down.
 
-    The rest is left for the rules that judge the task, which are in `http/_rules.py`.
+    The rest is left for the rules that judge the task, which are in `service.py` and `http/_rules.py`.
     """
 
     requests = 0
     has_requests = False
+    first_request: Job | None = None
     rejected: Call | None = None
     inputs: Any = None
     last: Any = None
@@ -121,6 +123,11 @@ class ServerGate(KeyGate):
             return self.parked, self.parked_borrowers, *scopes.values()
         own = (call.account, call.backend, (call.backend, "slots"), call.slots)
         return self.parked, self.parked_borrowers, *(scopes[scope] for scope in own if scope in scopes)
+
+    def is_pacing(self, job: Job) -> bool:
+        """Whether a job waits for a rate or a cap that was found, or that the server has stated."""
+        paced = [it for it in self._scopes.values() if it.reason in ("rate", "concurrency")]
+        return job.line is not None and job.line.parked_on in paced
 
     def is_refusing(self, now: float) -> bool:
         """Whether the queue has given up on any of the server's credentials or endpoints."""

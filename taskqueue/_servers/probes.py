@@ -14,6 +14,7 @@ from typing import Any
 
 from .._scheduling.admission import Admission
 from .._scheduling.job import Job
+from .._scheduling.line import Waitlist
 from .._support.log import identity_of
 from .account import LONG_STOP
 from .backpressure import Backpressure
@@ -56,7 +57,9 @@ class Probes:
         if wants_task and self.bring_task_forward(now, failed.outermost(), *reaches):
             return
         calls = ((job, job.record) for job in self._in_line_with(failed) if job.record)
-        waiting = [job for job, it in calls if it.backend is backend and not it.account.is_stopped(it, now)]
+        waiting = [job for job, it in calls if it.backend is backend]
+        # Calls that have been told to wait will do only if no other could go sooner.
+        waiting = [job for job in waiting if not job.record.account.is_stopped(job.record, now)] or waiting
         untried = [job for job in waiting if job.attempt is None and backend.may_probe(job.record)]
         tried = [job for job in waiting if job.attempt is not None]
         if choice == "untried" and untried:
@@ -96,7 +99,7 @@ class Probes:
         Returns whether one has been brought forward.
         """
         request = next(iter(backpressure.backlog), None)
-        line = backpressure.held_back.first()
+        line = next(filter(None, map(Waitlist.first, backpressure.held_back.values())), None)
         last = self._past_wait
         is_last_undecided = (
             last is not None and last.task is not None and not (last.record and last.record.requests)

@@ -21,7 +21,7 @@ from .._scheduling.job import Attempt, Job, Promise
 from .._scheduling.lifecycle import ENDED
 from .._scheduling.reporter import LONG_WAIT
 from .._scheduling.scheduler import Scheduler
-from .._scheduling.states import RETRY, SETTLED, WAITING
+from .._scheduling.states import RETRY, RUNNING, SETTLED, WAITING
 from .._scheduling.terms import Group
 from .._support.recent import remember
 from .._time.clock import NEVER
@@ -151,6 +151,8 @@ class ServerScheduler(Scheduler):
     def _note_request(self, now: float, request: Job, task: Attempt) -> None:
         for around in request.parents():
             self._note_request_in(now, around)
+            if around.timer is not None and not around.has_sent:
+                around.job.record.first_request = request
         self._count_request(task, 1)
         if task.job.terms.group is not None:
             _note_dependency(task.job.terms.group, request.record)
@@ -185,7 +187,7 @@ class ServerScheduler(Scheduler):
 
     def dispatch(self, now: float) -> None:
         super().dispatch(now)
-        is_stuck = self.backpressure.held_back.heap and not self.requests.running
+        is_stuck = self.backpressure.held_back and not self.requests.running
         if is_stuck and self.probes.look_past_wait(now, self.backpressure):
             super().dispatch(now)
 
@@ -210,6 +212,8 @@ class ServerScheduler(Scheduler):
                 limiter.charge(now)
         for task in job.parents():
             task.has_sent = True
+            if task.job.record.first_request is not None:
+                self._extend_timeout(task, now - call.added_at)
         attempt = super().start(now, job)
         if call.finder_permit is not None and call.finder_permit.limiter.on is not None:
             attempt.permits = [*attempt.permits, call.finder_permit]  # So that the user's rule is asked.
@@ -428,6 +432,24 @@ class ServerScheduler(Scheduler):
         for attempt in attempts if self.lifecycle.state in ENDED else ():
             self.release(now, attempt)
         return True
+
+    # Timeouts. Tasks start ahead of their turn at the server, so that its limits can be found. The wait of a
+    # task's first request thus stands for a wait in line, which is no part of an attempt's time.
+
+    def _extend_timeout(self, task: Attempt, seconds: float) -> None:
+        job = task.job
+        job.record.first_request = None
+        if job.state is RUNNING and job.attempt is task and job.terms.timeout is not None:
+            self.set_timeout(task, task.entered_at + job.terms.timeout + seconds)
+
+    def time_out(self, attempt: Attempt, now: float) -> None:
+        """It does time out if that request waits for a server in trouble, or for a limit that was given."""
+        request = attempt.job.record.first_request
+        timeout = attempt.job.terms.timeout
+        if timeout and request is not None and request.gates[0].is_pacing(request):
+            self.set_timeout(attempt, now + timeout)
+        else:
+            super().time_out(attempt, now)
 
     # Waits that are not worth it
 

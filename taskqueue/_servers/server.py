@@ -113,7 +113,7 @@ class Server:
     def _sit_out(self, call: Call, stop: Stop, now: float) -> Wait:
         """A server may name one wait after another. Patience runs from the end of the first."""
         account: Account = call.account
-        ends_at = account.stopped_since + self._patience.long
+        ends_at = NEVER if call.backend.breaker.spares(call) else account.stopped_since + self._patience.long
         if now >= ends_at and stop.cause is not None:
             raise gave_up("it has kept asking for waits; try again later, or raise patience=", stop.cause)
         if error := account.refusal(call, now):
@@ -168,8 +168,7 @@ class Server:
         if outcome.kind in TROUBLE:
             lesson = self._note_trouble(call, outcome, now)
         elif outcome.kind is Kind.EXHAUSTED:
-            reason = "its credit or quota is used up; add credit, or wait until the quota is renewed"
-            account.give_up(now, reason, outcome)
+            account.note_exhaustion(call, outcome, now)
         elif outcome.kind is Kind.SUCCEEDED or outcome.is_answered:
             self.served += 1
             self.host = outcome.host

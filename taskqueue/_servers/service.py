@@ -15,14 +15,17 @@ from .._support import checks
 from .._support.checks import Duration
 from .._support.log import log_failure
 from .._values.error_rules import Errors, answer_of
-from .._values.errors import GaveUp
+from .._values.errors import GaveUp, TaskFailed
 from .._values.outcome import Kind
 from .._values.retry import Retry
+from .inputs import prepare_inputs
 from .outcome import CallOutcome
 from .queue import MAX_COOLDOWN, QueueOptions, ServerQueue
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+_PASSES_THROUGH = "_taskqueue_passes_through"
 
 
 def service_queue(
@@ -66,10 +69,17 @@ class _ServiceRules(Rules):
         self._throttled = throttled
         self._down = down
 
+    def prepare(self, attempt: Attempt) -> None:
+        # Only the arguments count, as a closure may hold a counter or a cycle of connections.
+        if error := prepare_inputs(attempt.job, reads_closure=False):
+            raise error
+
     def read(self, attempt: Attempt | None, value: object, error: BaseException | None) -> CallOutcome:
         outcome = CallOutcome(Kind.SUCCEEDED if error is None else Kind.FAILED, value, error)
-        if not isinstance(error, Exception) or isinstance(error, GaveUp):
+        if not isinstance(error, Exception) or isinstance(error, GaveUp | TaskFailed):
             return outcome
+        if attempt is not None and _is_from_nested_call(attempt, error):
+            return outcome  # That call has had its retries, and the task may have made others before it.
         is_refusal, outcome.wait = read_answer(_ask("throttled", self._throttled, error))
         if is_refusal:
             outcome.kind = Kind.REFUSED
@@ -78,7 +88,19 @@ class _ServiceRules(Rules):
             outcome.kind = Kind.UNREACHABLE
             outcome.never_left = isinstance(error, ConnectionRefusedError)
         outcome.is_repeatable = outcome.kind is not Kind.FAILED
+        if attempt is not None and attempt.job.record.inputs:
+            attempt.job.record.last = outcome
         return outcome
+
+
+def _is_from_nested_call(attempt: Attempt, error: Exception) -> bool:
+    """If the attempt is itself a nested call, this marks the error for the tasks around it."""
+    if id(attempt) in vars(error).get(_PASSES_THROUGH, ()):
+        return True
+    terms = attempt.job.terms
+    if terms.enclosing and not terms.is_block:  # A block is never retried, so its task is.
+        vars(error)[_PASSES_THROUGH] = [id(around) for _, around, _ in terms.enclosing]
+    return False
 
 
 def _ask(name: str, rule: Errors | None, error: Exception) -> object:

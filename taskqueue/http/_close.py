@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 from .._support.log import logger
-from ._foreign import attribute
+from .._support.objects import attribute
 from ._reply import response_in, status_of
 
 _closing: set[asyncio.Task[None]] = set()  # A loop holds its tasks only weakly.

@@ -5,8 +5,9 @@ import re
 from traceback import walk_tb
 from typing import Any, NamedTuple
 
+from .._support.objects import attribute
 from .._values.outcome import Kind
-from ._foreign import attribute, lineage
+from ._foreign import lineage
 from ._json import as_dict
 
 _MAX_WRAPPERS = 8  # A chain of causes can be a circle.

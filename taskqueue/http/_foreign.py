@@ -1,22 +1,11 @@
 """Looking at the objects of clients that are never imported."""
 
 import re
-from typing import Any
 
 # These packages name their errors as httpx does.
 _LIKE_HTTPX = dict.fromkeys(("httpx2", "httpcore", "httpcore2"), "httpx")
 _ADDRESS = re.compile(r"(\w+)://(?:[^/?#]*@)?([\w.-]{1,255}|\[[\w:.%]{1,60}\])(:\d{1,5})?(?:[/?#]|$)")
 _USUAL_PORTS = {"http": ":80", "https": ":443"}
-
-
-def attribute(thing: object, *path: str) -> Any:
-    """Follow a path of attributes, giving None where it ends early."""
-    try:
-        for name in path:
-            thing = getattr(thing, name, None)
-    except Exception:  # Properties raise: httpx's `request` does when there is none.
-        return None
-    return thing
 
 
 def package_of(module: object) -> str:

@@ -10,9 +10,9 @@ from collections import deque
 from functools import cache
 from typing import Any
 
+from .._support.objects import attribute
 from .._values.errors import BudgetSpent, GaveUp
 from ._connection import causes
-from ._foreign import attribute
 from ._reply import response_in
 
 _MARK = "_taskqueue_gave_up"

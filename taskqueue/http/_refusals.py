@@ -10,7 +10,7 @@ from ._json import as_dict, dicts_in, parsed
 from ._quotas import lone_reset
 from ._reply import Reply
 from ._times import number, plausible, seconds_until
-from ._wording import Wording
+from ._wording import Wording, own_fields
 
 REFUSED = Meaning(Kind.REFUSED, may_be_done=False)
 SERVER_ERROR = Meaning(Kind.SERVER_ERROR)
@@ -168,7 +168,9 @@ def _named_wait(reply: Reply) -> float | None:
 
 def _sign_in(reply: Reply, host: str | None) -> _Sign | None:
     text = reply.body.lower()
-    codes = {*_CODE.findall(text), reply.headers.get("x-amzn-errortype", "").partition(":")[0].lower()}
+    own = " ".join(own_fields(reply.body)).lower() or text  # Other fields may echo the request.
+    codes = {code for code in _CODE.findall(text) if code in own}
+    codes.add(reply.headers.get("x-amzn-errortype", "").partition(":")[0].lower())
     status = _EVENT if reply.is_event else reply.status
     name = (host or "").partition(":")[0]
     for sign in _SIGNS:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from .._servers.outcome import Quota
+from .._support.objects import attribute
 from ._connection import causes, grpc_never_connected
-from ._foreign import attribute, lineage
+from ._foreign import lineage
 from ._json import as_dict
 from ._quotas import stated_quotas
 

@@ -7,8 +7,9 @@ request is not repeated.
 
 from typing import NamedTuple
 
+from .._support.objects import attribute
 from ._connection import causes
-from ._foreign import attribute, host_of, lineage
+from ._foreign import host_of, lineage
 from ._json import as_dict
 from ._reply import response_in, status_of
 

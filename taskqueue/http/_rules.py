@@ -15,10 +15,11 @@ from typing import Any
 
 from .._engine.classifier import Rules
 from .._scheduling.job import Attempt
+from .._servers.inputs import prepare_inputs
 from .._servers.outcome import TROUBLE, CallOutcome, printable
 from .._servers.service import read_answer
 from .._support.log import log_failure, logger
-from .._values.errors import TaskFailed, TaskTimeout
+from .._values.errors import TaskTimeout
 from .._values.outcome import Kind
 from . import _seen
 from ._classify import read_outcome, result_in
@@ -26,7 +27,6 @@ from ._close import close_response
 from ._connection import causes, is_bare
 from ._foreign import lineage
 from ._given_up import note_given_up, was_given_up
-from ._inputs import inputs_of, put_back
 from ._reply import response_in
 from ._usage import Meter
 
@@ -66,19 +66,10 @@ class HttpRules(Rules):
         self._advised: set[Hashable] = set()
 
     def prepare(self, attempt: Attempt) -> None:
-        job = attempt.job
-        notes = job.record
-        spent = put_back(notes.inputs) if notes.inputs else None
-        if spent is not None:
-            error = TaskFailed(
-                f"{job.name()} got {notes.last.describe()} and was not retried: it uses a "
-                f"{type(spent).__name__} that can be read only once, so a retry could send an empty or "
-                "partial body. Open the file inside the task, make the generator there, or pass bytes.",
-                notes.last.failure.value,
-            )
+        if error := prepare_inputs(attempt.job, reads_closure=True):
             note_given_up(error)
-            raise error from notes.last.failure.error
-        notes.inputs = inputs_of(job.fn, job.args, job.kwargs)
+            raise error
+        notes = attempt.job.record
         notes.requests_before = _seen.ownerless_count
         notes.has_unsafe_failure = False
 

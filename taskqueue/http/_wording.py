@@ -65,7 +65,7 @@ _SHORT_OF_GIVING_UP = re.compile(r"\b(?:(?:sec|second|min|minute|hour)s?|hourly|
 
 class Wording:
     def __init__(self, reply: Reply) -> None:
-        fields = islice(_own_fields(reply.body), _MOST_FIELDS)
+        fields = islice(own_fields(reply.body), _MOST_FIELDS)
         unquoted = (_QUOTED.sub(" ", field[:_LONGEST_FIELD]) for field in fields)
         self._text = " . ".join(" ".join(_WORD.findall(field)) for field in unquoted).lower()
         self._reply = reply
@@ -88,7 +88,7 @@ class Wording:
         return any(in_any_form.search(unquote_plus(part)) for part in parts)
 
 
-def _own_fields(body: str) -> Iterator[str]:
+def own_fields(body: str) -> Iterator[str]:
     if (document := parsed(body)) is not None:
         return _own_strings(document)
     text = body.lstrip()

@@ -182,3 +182,53 @@ def test_items_that_hung_before_an_outage_are_not_its_probes():
     run_attached(fetch_all(items(16)), answer)
     assert sorted(served) == list(range(6, 16))
     assert max(served.values()) < 160  # To probe with each of the six first takes 240 s.
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [429, 503, httpx.RemoteProtocolError, httpx.Response(429, headers={"Retry-After": "30"})],
+    ids=repr,
+)
+def test_one_bad_item_of_a_plain_loop_fails_alone(reply):
+    async def job(queue, client):
+        get = queue.wrap(client.get)
+        results = [(await asyncio.gather(get(url), return_exceptions=True))[0] for url in items(20)]
+        return [getattr(it, "status_code", None) == 200 for it in results]
+
+    are_served, _ = run_attached(job, lambda _, request: reply if number_of(request) == 5 else 200)
+    assert are_served == [number != 5 for number in range(20)]
+
+
+def test_items_that_each_name_a_wait_until_they_are_ready_are_all_served():
+    first_asked_at = {}
+
+    def answer(at, request):
+        is_ready = at >= first_asked_at.setdefault(number_of(request), at) + 20
+        return 200 if is_ready else httpx.Response(503, headers={"Retry-After": "5"})
+
+    (errors, _), _ = run_attached(fetch_all(items(320), {}), answer)
+    assert not failed(errors)
+
+
+@pytest.mark.parametrize(
+    ("status", "text"), [(402, "Insufficient balance"), (403, "Campaign budget exceeded")]
+)
+@pytest.mark.parametrize(
+    ("turned_down", "most_sent"), [([45], 100), (range(45, 100), 47)], ids=["one", "all"]
+)
+def test_one_order_that_lacks_money_is_no_proof_of_spent_credit(status, text, turned_down, most_sent):
+    async def job(queue, client):
+        await asyncio.gather(
+            *(queue.add_async(client.post, url) for url in items(100)), return_exceptions=True
+        )
+
+    def answer(_, request):
+        return httpx.Response(status, json={"error": text}) if number_of(request) in turned_down else 200
+
+    assert len(run_attached(job, answer, concurrency=1)[1]) == most_sent
+
+
+def test_a_code_that_an_error_only_echoes_is_no_refusal():
+    body = {"code": "ThrottlingException"}
+    reply = httpx.Response(422, json={"detail": [{"msg": "Field required", "input": body}]})
+    assert len(run_attached(lambda _, client: client.post("/errors", json=body), lambda *_: reply)[1]) == 1

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import random
 import statistics
 import threading
 from collections import Counter
@@ -267,3 +268,67 @@ def test_a_login_that_begins_with_a_401_does_not_join_up_rejections_that_lie_apa
 
     errors, _ = run_attached(job, lambda at, it: 200 if it.url.path == "/allowed" else 401, concurrency=1)
     assert Counter(errors) == {type(None): 100, httpx.HTTPStatusError: 100}
+
+
+async def count_failures(queue, fn, count):
+    return sum([bool(task.exception()) async for _, task in queue.stream_async(fn, range(count))])
+
+
+@pytest.mark.parametrize("method", ["GET", "POST"])
+@pytest.mark.parametrize("concurrency", ["auto", 32])
+def test_the_wait_for_a_found_limit_uses_up_no_tasks_timeout(method, concurrency):
+    async def job(queue, client):
+        return await count_failures(queue, lambda _: client.request(method, "/items"), 300)
+
+    assert run_attached(job, latency=5, timeout=6, concurrency=concurrency)[0] == 0
+
+
+def test_the_rest_of_that_timeout_runs_once_the_request_is_sent():
+    ran_for = []
+
+    async def job(queue, client):
+        async def work(_):
+            await asyncio.sleep(1)
+            await client.post("/items")
+            sent_at = now() - 5
+            try:
+                await asyncio.sleep(100)
+            finally:
+                ran_for.append(now() - sent_at)
+
+        return await count_failures(queue, work, 20)
+
+    assert run_attached(job, latency=5, timeout=10)[0] == 20
+    assert ran_for == pytest.approx([9] * 20)
+
+
+def test_the_wait_for_a_server_that_asks_for_it_does_use_it_up():
+    async def job(queue, client):
+        return await count_failures(queue, lambda _: client.get("/items"), 20), now()
+
+    (failures, seconds), _ = run_attached(
+        job, lambda *_: httpx.Response(429, headers={"Retry-After": "600"}), timeout=5
+    )
+    assert failures == 20 and seconds < 60
+
+
+def test_requests_wait_for_only_part_of_a_call_so_a_tasks_own_time_limit_holds():
+    async def job(queue, client):
+        return await count_failures(queue, lambda _: asyncio.wait_for(client.get("/items"), 30), 1000)
+
+    assert run_attached(job, lambda *_: asyncio.sleep(random.uniform(5, 20), 200))[0] == 0
+
+
+@pytest.mark.parametrize("slow", [20, 50])
+def test_slow_requests_that_wait_hold_back_no_task_of_another_function(slow):
+    async def job(queue, client):
+        for _ in range(slow):
+            queue.add_async(lambda: client.post("/reports"))
+        await asyncio.sleep(1)
+        await count_failures(queue, lambda _: client.get("https://other.example"), 100)
+        return now()
+
+    assert (
+        run_attached(job, lambda _, request: asyncio.sleep(60 if request.method == "POST" else 0.1, 200))[0]
+        < 5
+    )

@@ -1,6 +1,7 @@
 """`service_queue`, on virtual time."""
 
 import asyncio
+import io
 import random
 import textwrap
 from collections import Counter
@@ -8,7 +9,7 @@ from datetime import timedelta
 
 import pytest
 
-from taskqueue import GaveUp, service_queue
+from taskqueue import GaveUp, Retry, service_queue
 from taskqueue.testing import VirtualClock
 from tests.support.scripts import run_python
 
@@ -212,3 +213,50 @@ def test_a_task_that_is_always_refused_a_connection_fails_although_its_follow_up
     queue = service_queue(clock=clock, patience=60)
     clock.run(main())
     assert 120 <= clock.now() < 140
+
+
+def insert_after_one_failure(rows):
+    read = []
+
+    def insert(rows):
+        read.append(list(rows))
+        if len(read) == 1:
+            raise Gone
+
+    with service_queue(down=Exception, retry=Retry(3)) as queue:
+        return queue.add(insert, rows).exception(), read
+
+
+def test_a_file_among_the_arguments_is_rewound():
+    assert insert_after_one_failure(io.StringIO("row")) == (None, [["row"], ["row"]])
+
+
+def test_an_iterator_that_is_spent_bars_the_retry():
+    error, read = insert_after_one_failure(zip("a", "b", strict=True))
+    assert "can be read only once" in str(error)
+    assert (type(error.__cause__), read) == (Gone, [[("a", "b")]])
+
+
+@pytest.mark.parametrize("is_other_queue", [False, True])
+def test_a_task_is_not_run_again_for_a_nested_call_that_has_had_its_retries(is_other_queue):
+    clock = VirtualClock()
+    sent = Counter()
+
+    async def send(to):
+        sent[to] += 1
+        if to == "shop":
+            raise Gone
+
+    async def notify():
+        for to in ("customer", "shop"):
+            await (other if is_other_queue else queue).wrap(send)(to)
+
+    async def main():
+        return await asyncio.gather(queue.add_async(notify), return_exceptions=True)
+
+    with (
+        service_queue(down=Gone, retry=3, clock=clock) as queue,
+        service_queue(down=Gone, retry=3, clock=clock) as other,
+    ):
+        assert list(map(type, clock.run(main()))) == [Gone]
+    assert sent == {"customer": 1, "shop": 4}

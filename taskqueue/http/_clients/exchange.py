@@ -4,7 +4,6 @@ import copy
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from typing import Any
 
 from typing_extensions import Self
@@ -125,19 +124,3 @@ def credential_in(headers: Any) -> bytes:
     return "".join(sorted(str(value) for name, value in headers.items() if is_credential(name))).encode(
         errors="replace"
     )
-
-
-def position_of(file: Any) -> int | None:
-    """Where a file stands, if it can be put back there."""
-    try:
-        return int(file.tell()) if file.seekable() else None
-    except (AttributeError, OSError, ValueError):
-        return None
-
-
-def seek_back(file: Any, position: int | None) -> bool:
-    if position is not None:
-        with suppress(OSError, ValueError):
-            file.seek(position)
-            return True
-    return False

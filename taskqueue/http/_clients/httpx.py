@@ -18,12 +18,13 @@ from typing_extensions import Self
 
 from ..._support.compat import running_loop
 from ..._support.log import logger
+from ..._support.objects import position_of, seek_back
 from .._body import Body, Source
 from .._identity import is_credential
 from .._reply import MOST_BODY
 from .._sdk import CALL, LANGUAGE_HEADER
 from .._wanted import CLIENTS_FIELD, carrier_for, may_be_wanted
-from .exchange import Exchange, position_of, seek_back
+from .exchange import Exchange
 from .httpx_streams import AsyncSource, SyncSource, stream_class
 from .signing import resolved
 from .wrapping import is_streamed_by_caller, require_fields, wrap_method

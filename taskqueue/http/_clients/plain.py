@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-from .exchange import Exchange, credential_in, position_of, seek_back
+from ..._support.objects import position_of, seek_back
+from .exchange import Exchange, credential_in
 
 _IN_MEMORY = (bytes, bytearray, memoryview, str, list, tuple, type(None))
 
