@@ -133,7 +133,6 @@ class Budget(Ledger):
         self.for_requests = (_Check(self._call_ready_at),)
         self._allowances = {unit: _Allowance(unit, limit) for unit, limit in limits.items()}
         self._running: dict[Attempt, _Task] = {}
-        self._set_aside: dict[Attempt, _Task] = {}
         self._requests: set[Attempt] = set()  # Those in flight.
         self._held_since = NEVER  # Since when a task has waited, and no other job has begun or ended.
         self._why_spent: str | None = None
@@ -150,12 +149,12 @@ class Budget(Ledger):
         if demand.parent is not None:
             return self._call_ready_at(demand, now)
         ready_at = self._room_at(demand, now)
-        is_undecided = self._set_aside and any(it.seems_uncounted for it in self._allowances.values())
+        is_undecided = self.set_aside and any(it.seems_uncounted for it in self._allowances.values())
         return NEVER if is_undecided else ready_at
 
     def retry_ready_at(self, request: Job, now: float) -> float:
         task = request.outermost()
-        return self._room_at(task.terms, now) if task.attempt in self._set_aside else now
+        return self._room_at(task.terms, now) if task.attempt in self.set_aside else now
 
     def _room_at(self, demand: Any, now: float) -> float:
         others = self._running.values()
@@ -222,9 +221,9 @@ class Budget(Ledger):
         self._held_since = NEVER
         self._requests.discard(attempt)
         # A retry may now have room. Or if it was a call, its task may now be waiting for a follow-up.
-        if self._set_aside or attempt not in self._running:
+        if self.set_aside or attempt not in self._running:
             self.gate.look_again()
-        task = self._stop_counting(attempt) or self._set_aside.pop(attempt, None)
+        task = self._stop_counting(attempt) or self.set_aside.pop(attempt, None)
         if task is None:
             if attempt.retry_in is not None and attempt.job.gates[-1] is not self.gate:
                 self._consider_setting_aside(attempt.job.outermost())
@@ -238,7 +237,7 @@ class Budget(Ledger):
                 allowance.note_payer(paid, attempt.has_succeeded)
             elif task.has_uncounted_calls or (attempt.has_succeeded and not task.has_follow_ups):
                 allowance.unpaid_in_a_row += 1
-            if allowance.seems_uncounted and not (self._running or self._set_aside):
+            if allowance.seems_uncounted and not (self._running or self.set_aside):
                 self._why_unknown = self._why_unknown or _advice_for_unpaid(allowance.unit)
 
     def _start_counting(self, attempt: Attempt, task: _Task) -> None:
@@ -256,8 +255,8 @@ class Budget(Ledger):
         """Retries share a line. So if one may wait for room, those behind it must not keep their reserves."""
         allowances = self._allowances.values()
         is_in_the_way = any(it.needs_more_payers(job.terms.cost, len(self._running)) for it in allowances)
-        if job.attempt and (is_in_the_way or self._set_aside) and (task := self._stop_counting(job.attempt)):
-            self._set_aside[job.attempt] = task
+        if job.attempt and (is_in_the_way or self.set_aside) and (task := self._stop_counting(job.attempt)):
+            self.set_aside[job.attempt] = task
 
     def note_follow_up(self, attempt: Attempt, job: Job) -> None:
         if (task := self._task_around(attempt)) is not None:
@@ -308,8 +307,8 @@ class Budget(Ledger):
         """If that was set aside, it is at work again."""
         while attempt is not None and attempt.job.terms.parent is not None:
             attempt = attempt.job.terms.parent
-        if attempt in self._set_aside:
-            self._start_counting(attempt, self._set_aside.pop(attempt))
+        if attempt is not None and attempt in self.set_aside:
+            self._start_counting(attempt, self.set_aside.pop(attempt))
         return None if attempt is None else self._running.get(attempt)
 
 

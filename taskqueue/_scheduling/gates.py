@@ -186,7 +186,9 @@ class LimitedGate(Gate):
             return self.waiting > 0
         # Running jobs may also have reserved all of a budget, or other processes all of a shared cap.
         reason = self.parked.first() and self.parked.reason
-        return reason == "budget" or (reason == "concurrency" and not self._most_slots)
+        if reason == "budget":
+            return not self._around.ledger.set_aside  # If any are, so is each task whose call fails.
+        return reason == "concurrency" and not self._most_slots
 
     def excuse(self, change: int) -> None:
         """So many more running jobs wait for something else, and do not count against an automatic cap."""

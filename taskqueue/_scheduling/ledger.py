@@ -21,6 +21,7 @@ class Ledger:
     gate: That of the queue as a whole, which counts the attempts.
     for_tasks: The limiters that a budget puts in the way of tasks,
     for_requests: and in that of requests.
+    set_aside: The running tasks for which a budget keeps no reserve, as they wait for a retry.
     """
 
     gate: Any
@@ -28,6 +29,7 @@ class Ledger:
     for_requests: tuple[Limiter, ...] = ()
 
     def __init__(self) -> None:
+        self.set_aside: dict[Attempt, Any] = {}
         self._totals: dict[str, float] = {}
         self._no_calls = 0  # The attempts that are no calls themselves, as they have made some.
 

@@ -404,7 +404,7 @@ class FailingModel(Model):
 
 
 @pytest.mark.parametrize("status", [429, 500, 503])
-@pytest.mark.parametrize("bad", [range(1), range(1, 5)])
+@pytest.mark.parametrize("bad", [range(1), range(1, 5), range(30)])
 @pytest.mark.parametrize("unit", ["tokens", "calls"])
 def test_bad_items_at_the_front_keep_no_others_waiting_under_a_budget(status, bad, unit):
     model = FailingModel(status, bad.__contains__)
