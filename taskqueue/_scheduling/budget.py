@@ -5,9 +5,9 @@ has one above 0, and is otherwise guessed from the *payers*: the tasks that have
 While the reserves do not fit, the next task waits. Once none is running and an ordinary task would not fit
 either, the budget is spent.
 
-While there are few payers, few tasks may run. One whose request keeps failing may be a bad item that will
-never pay, and the others must not wait for it. So it is *set aside*: it gives up its reserve while it waits
-for a retry, and that retry then needs room just as a new task does.
+While there are few payers, few tasks may run. One whose first request keeps failing may be a bad item that
+will never pay, and the others must not wait for it. So it is *set aside*: it gives up its reserve while it
+waits for a retry, and that retry then needs room just as a new task does.
 
 A *follow-up* is a task that a running task has added, and may be waiting for. A *kept reply* is one that a
 journal has given in place of the server, at no cost. The ledger's `gate` counts the queue's tasks, and the
@@ -34,6 +34,7 @@ _RUNNING_FOR_EACH_PAYER = 4  # Tasks with no `cost` are let in slowly, as their 
 _UNPAID_TO_GIVE_UP = 20
 # Seconds, for each running task. If nothing has moved for so long, those may be waiting for the next one.
 _STUCK = 60.0
+_STUCK_BEHIND_RETRY = 2.0  # A task that was set aside has begun, and may well hold a lock that they need.
 
 
 @dataclass
@@ -148,21 +149,21 @@ class Budget(Ledger):
     def _task_ready_at(self, demand: Any, now: float) -> float:
         if demand.parent is not None:
             return self._call_ready_at(demand, now)
-        ready_at = self._room_at(demand, now)
+        ready_at = self._room_at(demand, now, _STUCK)
         is_undecided = self.set_aside and any(it.seems_uncounted for it in self._allowances.values())
         return NEVER if is_undecided else ready_at
 
     def retry_ready_at(self, request: Job, now: float) -> float:
         task = request.outermost()
-        return self._room_at(task.terms, now) if task.attempt in self.set_aside else now
+        return self._room_at(task.terms, now, _STUCK_BEHIND_RETRY) if task.attempt in self.set_aside else now
 
-    def _room_at(self, demand: Any, now: float) -> float:
+    def _room_at(self, demand: Any, now: float, stuck_after: float) -> float:
         others = self._running.values()
         # A response that has been handed over does not count, as its reader may be waiting for this task.
         has_requests = any(not request.has_succeeded for request in self._requests)
         self._held_since = now if has_requests else min(self._held_since, now)
         has_requests |= bool(self.gate.request_gate and self.gate.request_gate.waiting)
-        stuck_at = self._held_since + _STUCK * len(others)
+        stuck_at = self._held_since + stuck_after * len(others)
         is_awaited = demand.is_follow_up and not has_requests and all(task.has_follow_ups for task in others)
         spent = self.spent()
         has_room = True
@@ -170,6 +171,8 @@ class Budget(Ledger):
             left = allowance.limit * _ROUNDING - spent.get(allowance.unit, 0)
             if now < stuck_at and not is_awaited:
                 has_room &= allowance.has_room(demand.cost, len(others), left)
+            elif allowance.seems_uncounted and not self.set_aside:
+                self._why_unknown = self._why_unknown or _advice_for_unpaid(allowance.unit)
             # Waiting may not help. Tasks that are merely slow will still pay, so that much is kept for them.
             elif allowance.expected(demand.cost) + (0 if is_awaited else allowance.still_due()) > left:
                 self._note_spent(allowance)
@@ -225,8 +228,6 @@ class Budget(Ledger):
             self.gate.look_again()
         task = self._stop_counting(attempt) or self.set_aside.pop(attempt, None)
         if task is None:
-            if attempt.retry_in is not None and attempt.job.gates[-1] is not self.gate:
-                self._consider_setting_aside(attempt.job.outermost())
             return
         self._check_known(task)
         for allowance in self._allowances.values():
@@ -237,8 +238,6 @@ class Budget(Ledger):
                 allowance.note_payer(paid, attempt.has_succeeded)
             elif task.has_uncounted_calls or (attempt.has_succeeded and not task.has_follow_ups):
                 allowance.unpaid_in_a_row += 1
-            if allowance.seems_uncounted and not (self._running or self.set_aside):
-                self._why_unknown = self._why_unknown or _advice_for_unpaid(allowance.unit)
 
     def _start_counting(self, attempt: Attempt, task: _Task) -> None:
         self._running[attempt] = task
@@ -251,12 +250,13 @@ class Budget(Ledger):
                 allowance.count_running(task, -1)
         return task
 
-    def _consider_setting_aside(self, job: Job) -> None:
-        """Retries share a line. So if one may wait for room, those behind it must not keep their reserves."""
+    def note_first_request_failed(self, attempt: Attempt) -> None:
         allowances = self._allowances.values()
-        is_in_the_way = any(it.needs_more_payers(job.terms.cost, len(self._running)) for it in allowances)
-        if job.attempt and (is_in_the_way or self.set_aside) and (task := self._stop_counting(job.attempt)):
-            self.set_aside[job.attempt] = task
+        is_in_the_way = any(
+            it.needs_more_payers(attempt.job.terms.cost, len(self._running)) for it in allowances
+        )
+        if (is_in_the_way or self.set_aside) and (task := self._stop_counting(attempt)):
+            self.set_aside[attempt] = task
 
     def note_follow_up(self, attempt: Attempt, job: Job) -> None:
         if (task := self._task_around(attempt)) is not None:

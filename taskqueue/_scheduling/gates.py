@@ -187,7 +187,7 @@ class LimitedGate(Gate):
         # Running jobs may also have reserved all of a budget, or other processes all of a shared cap.
         reason = self.parked.first() and self.parked.reason
         if reason == "budget":
-            return not self._around.ledger.set_aside  # If any are, so is each task whose call fails.
+            return not self._around.ledger.set_aside  # Those make room for untried tasks.
         return reason == "concurrency" and not self._most_slots
 
     def excuse(self, change: int) -> None:

@@ -48,6 +48,9 @@ class Ledger:
     def note_follow_up(self, attempt: Attempt, job: Any) -> None:
         """It is adding a job, and may wait for that."""
 
+    def note_first_request_failed(self, attempt: Attempt) -> None:
+        """It has had no answer, and waits for nothing but that request's retry."""
+
     def note_kept_reply(self, attempt: Attempt) -> None:
         """A journal has answered a call of it."""
         self.note_unpaid_call(attempt)

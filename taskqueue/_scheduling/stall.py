@@ -95,14 +95,20 @@ class StallWatch:
         for attempt in stalled:
             attempt.is_excused = True
             self._admission.excuse(attempt.job, 1)
-        for attempt, jobs in self._follow_ups.items():
+        for jobs in self._follow_ups.values():
             jobs[:] = (job for job in jobs if job.task is not None)  # A task may go on adding for ever.
-            if stalled and attempt.is_excused:
-                self._bring_forward(now, attempt, jobs)
+        if stalled:
+            self._bring_follow_ups_forward(now)
 
-    def _bring_forward(self, now: float, adder: Attempt, jobs: list[Job]) -> None:
-        for job in jobs:
+    def _bring_follow_ups_forward(self, now: float) -> None:
+        excused = ((adder, jobs) for adder, jobs in self._follow_ups.items() if adder.is_excused)
+        in_own_place = ((adder, job) for adder, jobs in excused for job in jobs if not job.terms.seniority)
+        moved = []
+        for adder, job in in_own_place:
             if job.line is not None and job.task is not None and job.task._is_awaited():
                 self._admission.leave_line(job, job.line)
                 job.take_place_of(adder.job)
-                self._admission.line_up(now, job)
+                moved.append(job)
+        # Only now, as a line sweeps all its gaps when a job returns that has left one.
+        for job in moved:
+            self._admission.line_up(now, job)

@@ -57,7 +57,7 @@ class Account:
         self._are_endpoints_apart: bool | None = None
         self._trial: Call | None = None
         self.was_accepted = False
-        self._has_had_credit = False  # At its latest call that showed either way.
+        self._has_had_credit = False  # At its latest call that cannot be repeated. Others may be free.
         self._rejections = 0
         self._excess_refusals = 0.0
         self._counts_before = (0, 0, 0)
@@ -112,7 +112,8 @@ class Account:
         if self._excess_refusals:
             self._excess_refusals = max(0.0, self._excess_refusals - 0.5)
         if is_accepted:
-            self.was_accepted = self._has_had_credit = True
+            self.was_accepted = True
+            self._has_had_credit |= call.is_repeatable is False
             self._rejections = 0
             # A call that was under way when the credit ran out does not show that it is back.
             if self.hold is not None and self.hold.is_probed_by(call):

@@ -45,7 +45,8 @@ class TaskCall(Call):
 
     Attributes:
         requests: How many requests of its attempt are under way, whether they wait or are in flight.
-        has_requests: The attempt has made one.
+        requests_made: How many it has made in all.
+        has_requests: The attempt has made one, even if a journal answered it.
         first_request: While that waits to be sent, if the attempt has a timeout.
         rejected: A request of the attempt whose credentials were turned down.
 
@@ -53,6 +54,7 @@ class TaskCall(Call):
     """
 
     requests = 0
+    requests_made = 0
     has_requests = False
     first_request: Job | None = None
     rejected: Call | None = None
@@ -94,7 +96,8 @@ class ServerGate(KeyGate):
         if self.holds_back is not None:
             return identity_of(job.fn), job.terms.parent is None, is_untried
         call = job.record
-        waits_alike = call.is_repeatable, call.longest_hold, call.blocks_a_loop, is_untried
+        needs_budget = call.task in self._around.ledger.set_aside
+        waits_alike = call.is_repeatable, call.longest_hold, call.blocks_a_loop, is_untried, needs_budget
         return call.account, call.endpoint, waits_alike
 
     def blocker(self, job: Job, now: float) -> Waitlist | None:
@@ -124,9 +127,10 @@ class ServerGate(KeyGate):
         own = (call.account, call.backend, (call.backend, "slots"), call.slots)
         return self.parked, self.parked_borrowers, *(scopes[scope] for scope in own if scope in scopes)
 
-    def is_pacing(self, job: Job) -> bool:
-        """Whether a job waits for a rate or a cap that was found, or that the server has stated."""
-        paced = [it for it in self._scopes.values() if it.reason in ("rate", "concurrency")]
+    def is_pacing(self, job: Job, since: float) -> bool:
+        """Whether a job waits for a found or stated limit. A cap must have let one pass `since` then."""
+        reasons = ("rate", "concurrency") if job.record.account.used_at > since else ("rate",)
+        paced = [it for it in self._scopes.values() if it.reason in reasons]
         return job.line is not None and job.line.parked_on in paced
 
     def is_refusing(self, now: float) -> bool:

@@ -8,7 +8,7 @@ The rules that judge the task must leave each failure in `job.record.last`, for 
 
 import inspect
 import operator
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -25,10 +25,10 @@ class Input(NamedTuple):
 
     stream: Any
     position: int | None
-    is_argument: bool
+    may_rewind: bool
 
 
-def prepare_inputs(job: Job, *, reads_closure: bool) -> TaskFailed | None:
+def prepare_inputs(job: Job, find: Callable[[Job], list[Input]]) -> TaskFailed | None:
     """Before each attempt: rewind what the last one has read, or else give the error that bars this one."""
     notes = job.record
     if notes.inputs and (spent := _put_back(notes.inputs)) is not None:
@@ -40,22 +40,36 @@ def prepare_inputs(job: Job, *, reads_closure: bool) -> TaskFailed | None:
         )
         error.__cause__ = notes.last.failure.error
         return error
-    notes.inputs = _inputs_of(job, reads_closure)
+    notes.inputs = find(job)
     return None
 
 
-def _inputs_of(job: Job, reads_closure: bool) -> list[Input]:
+def inputs_of_http_task(job: Job) -> list[Input]:
+    fn, arguments = _unwrapped(job)
+    found = [Input(it, _position(it), True) for it in arguments if _is_input(it)]
+    for cell in attribute(fn, "__closure__") or ():
+        with suppress(ValueError):  # The cell is empty.
+            if _is_input(value := cell.cell_contents):
+                found.append(Input(value, _position(value), False))
+    return found
+
+
+def inputs_of_service_task(job: Job) -> list[Input]:
+    """Its user has said that it can be repeated, so a counter or a cycle in its closure is no concern.
+
+    Only a file that is open just for reading is rewound, as all tasks may be writing to any other.
+    """
+    inputs = filter(_is_input, _unwrapped(job)[1])
+    return [Input(it, _position(it), attribute(it, "mode") in ("r", "rb")) for it in inputs]
+
+
+def _unwrapped(job: Job) -> tuple[object, list[object]]:
     fn = job.fn
     arguments = [*job.args, *job.kwargs.values()]
     while isinstance(fn, partial):
         arguments += (*fn.args, *fn.keywords.values())
         fn = fn.func
-    found = [Input(it, _position(it), True) for it in arguments if _is_input(it)]
-    for cell in (reads_closure and attribute(fn, "__closure__")) or ():
-        with suppress(ValueError):  # The cell is empty.
-            if _is_input(value := cell.cell_contents):
-                found.append(Input(value, _position(value), False))
-    return found
+    return fn, arguments
 
 
 def _put_back(inputs: list[Input]) -> Any:
@@ -63,9 +77,9 @@ def _put_back(inputs: list[Input]) -> Any:
 
     A closed-over file that has moved is not rewound, because other tasks may be reading it too.
     """
-    for stream, position, is_argument in inputs:
+    for stream, position, may_rewind in inputs:
         is_unread = position is not None and position == _position(stream)
-        if not is_unread and not (is_argument and hasattr(stream, "seek") and seek_back(stream, position)):
+        if not is_unread and not (may_rewind and hasattr(stream, "seek") and seek_back(stream, position)):
             return stream
     return None
 

@@ -154,6 +154,7 @@ class ServerScheduler(Scheduler):
             if around.timer is not None and not around.has_sent:
                 around.job.record.first_request = request
         self._count_request(task, 1)
+        task.job.record.requests_made += 1
         if task.job.terms.group is not None:
             _note_dependency(task.job.terms.group, request.record)
         runner = task.runner
@@ -198,6 +199,7 @@ class ServerScheduler(Scheduler):
         call.is_from_ahead = job.attempt is None and (job.number < 0 or job.terms.seniority < 0)
         if not is_request(job):
             call.has_requests = False
+            call.requests_made = 0
             call.rejected = None
             if job.terms.group is not None:
                 job.terms.group.begun += job.attempt is None
@@ -369,6 +371,8 @@ class ServerScheduler(Scheduler):
         if is_request(job):
             if job.state is not SETTLED and attempt.bill is not None:
                 _refund_tokens(now, attempt)
+            if job.state is not SETTLED and call.task is not None and call.task.job.record.requests_made == 1:
+                self.ledger.note_first_request_failed(call.task)
         elif call.requests:
             self._close_responses(now, attempt, has_failed)
         super().release(now, attempt)
@@ -446,7 +450,7 @@ class ServerScheduler(Scheduler):
         """It does time out if that request waits for a server in trouble, or for a limit that was given."""
         request = attempt.job.record.first_request
         timeout = attempt.job.terms.timeout
-        if timeout and request is not None and request.gates[0].is_pacing(request):
+        if timeout and request is not None and request.gates[0].is_pacing(request, since=now - timeout):
             self.set_timeout(attempt, now + timeout)
         else:
             super().time_out(attempt, now)

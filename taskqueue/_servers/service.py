@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from .._api.queue import TaskQueue
 from .._engine.classifier import Rules
 from .._limits.parse import ConcurrencyLike
-from .._scheduling.job import Attempt
+from .._scheduling.job import Attempt, Job
 from .._support import checks
 from .._support.checks import Duration
 from .._support.log import log_failure
@@ -18,14 +18,14 @@ from .._values.error_rules import Errors, answer_of
 from .._values.errors import GaveUp, TaskFailed
 from .._values.outcome import Kind
 from .._values.retry import Retry
-from .inputs import prepare_inputs
+from .inputs import inputs_of_service_task, prepare_inputs
 from .outcome import CallOutcome
 from .queue import MAX_COOLDOWN, QueueOptions, ServerQueue
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_PASSES_THROUGH = "_taskqueue_passes_through"
+_PASSES_THROUGH = "_taskqueue_passes_through"  # On the error of a nested call: the attempts around it.
 
 
 def service_queue(
@@ -70,16 +70,15 @@ class _ServiceRules(Rules):
         self._down = down
 
     def prepare(self, attempt: Attempt) -> None:
-        # Only the arguments count, as a closure may hold a counter or a cycle of connections.
-        if error := prepare_inputs(attempt.job, reads_closure=False):
+        if error := prepare_inputs(attempt.job, inputs_of_service_task):
             raise error
 
     def read(self, attempt: Attempt | None, value: object, error: BaseException | None) -> CallOutcome:
         outcome = CallOutcome(Kind.SUCCEEDED if error is None else Kind.FAILED, value, error)
         if not isinstance(error, Exception) or isinstance(error, GaveUp | TaskFailed):
             return outcome
-        if attempt is not None and _is_from_nested_call(attempt, error):
-            return outcome  # That call has had its retries, and the task may have made others before it.
+        if id(attempt) in vars(error).get(_PASSES_THROUGH, ()):
+            return outcome  # A nested call has had its retries, and the task may have made others before it.
         is_refusal, outcome.wait = read_answer(_ask("throttled", self._throttled, error))
         if is_refusal:
             outcome.kind = Kind.REFUSED
@@ -88,19 +87,17 @@ class _ServiceRules(Rules):
             outcome.kind = Kind.UNREACHABLE
             outcome.never_left = isinstance(error, ConnectionRefusedError)
         outcome.is_repeatable = outcome.kind is not Kind.FAILED
-        if attempt is not None and attempt.job.record.inputs:
-            attempt.job.record.last = outcome
+        if attempt is not None:
+            _note_failure(attempt.job, outcome, error)
         return outcome
 
 
-def _is_from_nested_call(attempt: Attempt, error: Exception) -> bool:
-    """If the attempt is itself a nested call, this marks the error for the tasks around it."""
-    if id(attempt) in vars(error).get(_PASSES_THROUGH, ()):
-        return True
-    terms = attempt.job.terms
-    if terms.enclosing and not terms.is_block:  # A block is never retried, so its task is.
-        vars(error)[_PASSES_THROUGH] = [id(around) for _, around, _ in terms.enclosing]
-    return False
+def _note_failure(job: Job, outcome: CallOutcome, error: Exception) -> None:
+    if job.record.inputs:
+        job.record.last = outcome
+    # A block is never retried, so its task is.
+    if outcome.is_repeatable and job.terms.enclosing and not job.terms.is_block:
+        vars(error)[_PASSES_THROUGH] = [id(around) for _, around, _ in job.terms.enclosing]
 
 
 def _ask(name: str, rule: Errors | None, error: Exception) -> object:

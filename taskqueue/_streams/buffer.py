@@ -366,8 +366,8 @@ class Buffer(ABC):
             job = task._job
             calls = job.context.get(KEPT_CALLS) if job and may_spare else None
             if calls is not None:  # First, as its reply may arrive on another thread just now.
-                calls.abort_task = partial(task.abort, CLOSED)
-            if calls is not None and calls.awaits_reply():
+                calls.closed_task = task
+            if calls is not None and calls.asking:
                 spared.append(task)
             elif job is not None:
                 scheduler.cancel(now, job, CLOSED)

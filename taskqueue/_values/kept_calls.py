@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import ContextVar
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 
 class KeptReply(NamedTuple):
@@ -20,17 +20,14 @@ class KeptCalls(Protocol):
     Attributes:
         last_write: It is done once all that was given to `keep` is in the file.
         before_end: Functions to call when the task ends. Each may still `keep` a reply that was left open.
-        asking: The requests that `find` could not answer, until their clients have returned.
-        abort_task: Set once the stream is closed, which leaves a coroutine running while it `awaits_reply`.
+        asking: The calls for whose replies the task is waiting just now.
+        closed_task: The item's task, once its stream is closed. A coroutine that is `asking` is left running.
     """
 
     last_write: Future[None] | None
     before_end: set[Callable[[], None]]
     asking: set[object]
-    abort_task: Callable[[], object] | None
-
-    def awaits_reply(self) -> bool:
-        """Whether a request is `asking`, or a reply is still being read."""
+    closed_task: Any
 
     def find(self, request: bytes) -> KeptReply | None:
         """Give a reply that this run of the task has not had yet. If there is none, the request is sent."""

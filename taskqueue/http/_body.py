@@ -9,7 +9,7 @@ they never suspend, and `run_blocking` runs them.
 """
 
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
@@ -26,8 +26,8 @@ class Source(Protocol):
 class BodyListener(Protocol):
     def hear(self, piece: bytes) -> None: ...
 
-    async def before_delivery(self) -> None:
-        """What has just been heard is about to go to the reader. It may raise the reader's cancel."""
+    async def wait_for(self, piece: Awaitable[object], body: "Body") -> None:
+        """Await the next piece on behalf of the reader."""
 
     def hear_end(self, has_ended: bool, has_broken: bool) -> None:
         """Both are false if the reader has left, unless it was cut off while it waited for more."""
@@ -56,9 +56,7 @@ class Body:
     async def read(self) -> bytes:
         if not self.ahead and not self.is_over:
             listener = self._listener
-            await self._fetch()
-            if listener is not None:
-                await listener.before_delivery()
+            await (listener.wait_for(self._fetch(), self) if listener else self._fetch())
         if self.ahead:
             return self.ahead.popleft()
         if self.error is not None:

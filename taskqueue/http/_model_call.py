@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
@@ -15,6 +15,7 @@ from .._servers.outcome import printable
 from .._values.kept_calls import KEPT_CALLS, KeptReply
 from . import _repeats, _usage
 from ._answers import AWS_EVENT_STREAM, EVENT_STREAM, MAY_BE_FINAL, ModelReply, media_type_of
+from ._body import Body
 from ._clients.exchange import Exchange
 from ._identity import is_credential
 
@@ -62,23 +63,35 @@ class ModelCall:
         last_write = self._kept.last_write
         if last_write is not None and not last_write.done():
             last_write.result() if self.exchange.is_blocking else await asyncio.to_thread(last_write.result)
-        self._kept.asking.add(self)
+        self.note_wait()
         return None
 
-    async def return_to_task(self) -> None:
-        """The task is about to get the response, an error, or a piece of the reply.
+    def note_wait(self) -> None:
+        """The task is about to wait for the reply, or for a piece of it. `return_to_task` must follow."""
+        if self._kept is not None:
+            self._kept.asking.add(self)
 
-        If its stream was closed meanwhile, it has been left running only so that its replies are kept. It
-        must not act on them: its result would not be stored, so the next run would act a second time.
+    async def return_to_task(self, unread: Body | None) -> None:
+        """If the stream has been closed meanwhile, this reads the rest of the reply, and ends the task.
+
+        That has been left running only so that its replies are kept. It must not act on them: its result
+        would not be stored, so the next run would act a second time.
         """
         kept = self._kept
         if kept is None:
             return
-        kept.asking.discard(self)
-        if kept.abort_task is not None and not kept.awaits_reply():
-            kept.abort_task()
-            if not self.exchange.is_blocking:
-                await asyncio.sleep(0)  # The cancel is raised here.
+        try:
+            if kept.closed_task is not None and unread is not None:
+                await unread.read_all_ahead()
+        finally:
+            kept.asking.discard(self)
+        task = kept.closed_task
+        if task is None or task.done():
+            return
+        if not kept.asking:
+            task.abort()
+        if not self.exchange.is_blocking:
+            await asyncio.wrap_future(task)  # It raises the cancel, once the task's other replies have come.
 
     def keep(self, reply: ModelReply) -> None:
         if self._kept is not None:
@@ -139,9 +152,17 @@ class Listener:
                 self._end_if_good(has_ended=False)
             self._searched = len(self._body)
 
-    async def before_delivery(self) -> None:
-        if self._is_success:  # Until then, the queue itself is the reader.
-            await self._call.return_to_task()
+    async def wait_for(self, piece: Awaitable[object], body: Body) -> None:
+        if not self._is_success:  # Until then, the queue itself is the reader.
+            await piece
+            return
+        self._call.note_wait()
+        try:
+            await piece
+        except BaseException:
+            await self._call.return_to_task(None)
+            raise
+        await self._call.return_to_task(body)
 
     def _hear_task_end(self) -> None:
         """After a `break` out of an SDK's stream, only the garbage collector would close the response."""

@@ -127,14 +127,14 @@ class RetryLoop:
                 sender.release()
             is_open = self._hand_over(outcome)
             if self._model_call is not None:
-                await self._model_call.return_to_task()
+                await self._model_call.return_to_task(self._body)
         except BaseException as error:
             replacement = sender.why_ended() if sender.was_interrupted(error) else None
             sender.abandon()
             if response is not None:
                 await exchange.discard(response)
             if self._model_call is not None:
-                await self._model_call.return_to_task()
+                await self._model_call.return_to_task(None)
             if (replacement := self._error_for_caller(replacement or error)) is not error:
                 raise replacement from (replacement.__cause__ or error.__cause__)
             raise

@@ -232,3 +232,18 @@ def test_a_code_that_an_error_only_echoes_is_no_refusal():
     body = {"code": "ThrottlingException"}
     reply = httpx.Response(422, json={"detail": [{"msg": "Field required", "input": body}]})
     assert len(run_attached(lambda _, client: client.post("/errors", json=body), lambda *_: reply)[1]) == 1
+
+
+def test_a_free_call_between_two_orders_does_not_show_that_there_is_credit():
+    async def job(queue, client):
+        async def order(url):
+            await client.get(url)
+            await client.post(url)
+
+        await asyncio.gather(*(queue.add_async(order, url) for url in items(100)), return_exceptions=True)
+
+    def answer(_, request):
+        is_unpaid = request.method == "POST" and number_of(request) >= 5
+        return httpx.Response(402, json={"error": "Insufficient balance"}) if is_unpaid else 200
+
+    assert len(run_attached(job, answer, concurrency=1)[1]) < 20

@@ -332,3 +332,16 @@ def test_slow_requests_that_wait_hold_back_no_task_of_another_function(slow):
         run_attached(job, lambda _, request: asyncio.sleep(60 if request.method == "POST" else 0.1, 200))[0]
         < 5
     )
+
+
+def test_a_task_does_time_out_behind_calls_that_never_end():
+    async def job(queue, client):
+        hung = [asyncio.create_task(client.post("/items")) for _ in range(8)]
+        await asyncio.sleep(1)
+        failures = await count_failures(queue, lambda _: client.post("/items"), 3)
+        for call in hung:
+            call.cancel()
+        return failures, now()
+
+    (failures, seconds), _ = run_attached(job, latency=3600, timeout=10)
+    assert failures == 3 and seconds < 30

@@ -227,8 +227,15 @@ def insert_after_one_failure(rows):
         return queue.add(insert, rows).exception(), read
 
 
-def test_a_file_among_the_arguments_is_rewound():
-    assert insert_after_one_failure(io.StringIO("row")) == (None, [["row"], ["row"]])
+def test_a_file_among_the_arguments_is_rewound(tmp_path):
+    (tmp_path / "rows").write_text("row")
+    with (tmp_path / "rows").open() as file:
+        assert insert_after_one_failure(file) == (None, [["row"], ["row"]])
+
+
+def test_one_that_other_tasks_may_be_writing_to_is_not():
+    error, read = insert_after_one_failure(io.StringIO("row"))
+    assert (type(error.__cause__), read) == (Gone, [["row"]])
 
 
 def test_an_iterator_that_is_spent_bars_the_retry():
@@ -260,3 +267,15 @@ def test_a_task_is_not_run_again_for_a_nested_call_that_has_had_its_retries(is_o
     ):
         assert list(map(type, clock.run(main()))) == [Gone]
     assert sent == {"customer": 1, "shop": 4}
+
+
+def test_but_it_is_for_an_error_that_only_its_own_queue_names():
+    errors = [Gone()]
+
+    def send():
+        if errors:
+            raise errors.pop()
+
+    with service_queue() as inner, service_queue(down=Gone) as outer:
+        task = outer.add(inner.wrap(send))
+    assert (task.exception(), task.attempts) == (None, 2)

@@ -249,11 +249,13 @@ def test_an_environment_variable_may_be_named_apart_from_where_it_is_read(run, m
 import os
 NAME = "MODEL"
 def setting(name):
-    return os.environ[name]
+    return os.environ[name.replace(" ", "_")]
 go(lambda item: {reading})
 """
     monkeypatch.setenv("MODEL", "small")
-    assert (run(script), run(script)) == ("0 reused", "2 reused")
+    assert run(script) == "0 reused"
+    monkeypatch.setenv("_", "another command")
+    assert run(script) == "2 reused"
     monkeypatch.setenv("MODEL", "large")
     assert "this changed: the environment's MODEL" in run(script)
 

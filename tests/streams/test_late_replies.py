@@ -25,7 +25,7 @@ class Job:
         self._path = path
         self._seconds = seconds
         self._waits_in_body = waits_in_body
-        self._client = httpx.AsyncClient(
+        self.client = httpx.AsyncClient(
             transport=httpx.MockTransport(self._handle), base_url="https://api.example"
         )
 
@@ -45,7 +45,7 @@ class Job:
 
     async def ask(self, prompt, way="chat"):
         path, body = request_for(way, prompt)
-        async with self._client.stream("POST", path, content=body) as response:
+        async with self.client.stream("POST", path, content=body) as response:
             await response.aread()
         self.acted_on.append(prompt)
 
@@ -86,6 +86,32 @@ def test_so_are_all_the_calls_that_a_task_has_in_flight(tmp_path):
     job.run(ask_twice, leave="break")
     job.run(ask_twice)
     assert sorted(job.api.prompts) == sorted(2 * ITEMS)
+
+
+def test_the_first_of_two_branches_does_not_act_while_the_second_waits(tmp_path):
+    job = Job(tmp_path / "job.db")
+
+    async def ask_later():
+        await asyncio.sleep(0.5)
+        await job.ask("second")
+
+    async def work(item):
+        await asyncio.gather(job.ask(item), *([ask_later()] if item == "slow" else []))
+
+    job.run(work, leave="break")
+    job.run(work)
+    assert job.api.prompts == job.acted_on == [*ITEMS, "second"]
+
+
+def test_a_reply_that_nobody_is_reading_spares_no_task(tmp_path):
+    job = Job(tmp_path / "job.db", seconds=0)
+
+    async def work(item):
+        path, body = request_for("chat, streamed", item)
+        async with job.client.stream("POST", path, content=body):
+            await asyncio.sleep(30 * (item == "slow"))
+
+    assert job.run(work, leave="break") == pytest.approx(1)
 
 
 def test_a_call_that_waits_for_its_turn_is_not_sent(tmp_path):

@@ -456,3 +456,54 @@ def test_an_sdks_other_calls_of_models_are_counted_but_not_kept(tmp_path, path):
         return queue.stats().spent["tokens"]
 
     assert run(job) == run(job) == 100
+
+
+def test_a_task_that_has_paid_keeps_its_reserve_through_an_outage():
+    model = FailingModel(503, lambda prompt: prompt == "second" and asyncio.get_running_loop().time() < 100)
+
+    async def work(number):
+        await model.ask(number)
+        return await model.ask("second")
+
+    found = run(lambda queue: outcomes(queue, work, range(200)), budget={"tokens": 40 * TOKENS})
+    assert list(found.values()).count("second") == 20
+
+
+def test_tasks_that_gather_calls_in_an_outage_keep_to_the_budget():
+    model = FailingModel(503, lambda _: asyncio.get_running_loop().time() < 400)
+
+    async def work(number):
+        await asyncio.gather(model.ask(number), model.ask(number))
+
+    run(lambda queue: outcomes(queue, work, range(200)), budget={"tokens": 10 * TOKENS})
+    assert model.billed == 10 * TOKENS
+
+
+def test_a_retry_waits_only_a_moment_for_a_task_that_needs_its_lock():
+    model = FailingModel(503, lambda _: asyncio.get_running_loop().time() < 0.1)
+
+    async def job(queue):
+        async def work(number):
+            async with lock:
+                await model.ask(number)
+
+        lock = asyncio.Lock()
+        await outcomes(queue, work, range(3))
+
+    run(job, budget={"tokens": 10**9})
+    assert len(model.paid) == 3 and model.last_answer_at < 10
+
+
+def test_a_budget_gives_up_on_uncounted_follow_ups_of_a_task_that_goes_on():
+    ran = []
+
+    async def job(queue):
+        async def driver():
+            for number in range(500):
+                await queue.add_async(ran.append, number)
+
+        with pytest.raises(GaveUp, match="cannot be kept"):
+            await queue.add_async(driver)
+
+    run(job, budget={"tokens": 1000})
+    assert len(ran) == 20

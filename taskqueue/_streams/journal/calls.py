@@ -65,7 +65,7 @@ class ItemCalls:
     """The `KeptCalls` of one copy of an item. A task's threads share it, so each change is one step."""
 
     last_write: Future[None] | None = None
-    abort_task: Callable[[], object] | None = None
+    closed_task: object = None
     _has_succeeded = False  # A task that it has added may still make calls.
     _last_request: bytes | None = None
 
@@ -79,9 +79,6 @@ class ItemCalls:
         self._used: dict[tuple[bytes, int], Call] = {}  # By this run of the task.
         self.before_end: set[Callable[[], None]] = set()
         self.asking: set[object] = set()
-
-    def awaits_reply(self) -> bool:
-        return bool(self.asking or self.before_end)
 
     def find(self, request: bytes) -> KeptReply | None:
         # A call may outlive its item's task, and then nothing would take it out of `callers`.

@@ -332,7 +332,7 @@ class Recipe:
     def _add_environment(self) -> None:
         """A variable may be named in one function and read in another, so any text that was met counts."""
         for text in sorted(filter(str.isidentifier, self._paths.values())):
-            if text in os.environ:
+            if text in os.environ and text != "_":  # The shell sets that one anew for each command.
                 self._add_data(f"the environment's {text}", os.environ[text])
 
     def _add_files(self) -> None:
