@@ -63,7 +63,7 @@ class SlotFinder(Limiter):
         self._early = Round(FEWEST_CALLS // 2)
         self._round = Round(FEWEST_CALLS)
         self._quickest = NEVER  # The seconds that a call takes when it meets no queue.
-        self._usual = 0.0  # What the latest successes took.
+        self.usual = 0.0  # What the latest successes took.
         self._before_cut = NEVER  # What calls took before the slots were halved, until the next round.
         self._rounds_held = 0
         self._moved_at = self._succeeded_at = -NEVER
@@ -80,7 +80,7 @@ class SlotFinder(Limiter):
         """
         if len(self._held) < self.slots:
             return now
-        may_be_long_polls = not (self._usual or self._is_cautious) and self.slots < self._overload.slots
+        may_be_long_polls = not (self.usual or self._is_cautious) and self.slots < self._overload.slots
         if self.slots >= self._most or not (has_open_replies or may_be_long_polls):
             return NEVER
         if self.stalls_at <= now:
@@ -90,7 +90,7 @@ class SlotFinder(Limiter):
     @property
     def stalls_at(self) -> float:
         """If no call begins or ends until then, those in flight are not about to."""
-        return self._moved_at + max(QUIET, 3 * self._usual)
+        return self._moved_at + max(QUIET, 3 * self.usual)
 
     def take(self, demand: Demand, now: float) -> Permit:
         level = len(self._held) + 1
@@ -122,11 +122,14 @@ class SlotFinder(Limiter):
         if outcome is None or outcome.kind is not Kind.SUCCEEDED:
             if permit.mark is not None:
                 permit.mark.room += 1
+            # Its caller's time has gone on the wait for a slot. If that is the rule, no round would ever end.
+            if outcome is None and len(self._held) >= self.slots and 0 < now - permit.at < self.usual:
+                self._want(self._wanted + 1)
             if outcome is not None and permit.amount > 1 and not outcome.doubt:
                 self._record_failure(permit, outcome, now)
             return
         seconds = now - permit.at + JITTER
-        self._usual += (seconds - self._usual) / 4 if self._usual else seconds
+        self.usual += (seconds - self.usual) / 4 if self.usual else seconds
         self._succeeded_at = now
         self._timeouts = max(0.0, self._timeouts - 0.5)
         if self._overload.slots < NEVER:
@@ -140,13 +143,13 @@ class SlotFinder(Limiter):
         level = int(permit.amount)
         share = SLOTS_AFTER_FULL_POOL
         if outcome.kind is not Kind.CLIENT_BUSY:
-            has_queued = outcome.duration > min(self._usual, GROW_BELOW * self._quickest)
+            has_queued = outcome.duration > min(self.usual, GROW_BELOW * self._quickest)
             # A server that is overloaded serves others meanwhile, and one that is down does not.
             is_overload = outcome.kind in (Kind.TIMED_OUT, Kind.UNREACHABLE) or outcome.is_vague
             if not (is_overload and has_queued and self._succeeded_at > permit.at):
                 return
             self._timeouts += self._overload.is_news(permit.at)
-            if self._usual < GROW_BELOW * self._quickest and self._timeouts < max(3, self.slots / 10):
+            if self.usual < GROW_BELOW * self._quickest and self._timeouts < max(3, self.slots / 10):
                 return
             share = SLOTS_AFTER_TIMEOUT
         if self._overload.is_news(permit.at):

@@ -233,7 +233,7 @@ class Scheduler:
         is_calm = not (is_unusual or self.gate.budget) and self.gate.cooldown_until <= now
         self.calm_until = min(self.wake_at, self._watch_at) if is_calm else -NEVER
 
-    def start(self, now: float, job: Job) -> Attempt:
+    def start(self, now: float, job: Job) -> None:
         attempt = self.admission.start(now, job)
         job.state = states.START[job.state]
         if self.reporter.listeners:
@@ -243,7 +243,6 @@ class Scheduler:
             job.runner.start(attempt)
         elif job.runner.start(attempt):
             self.enter(now, attempt)
-        return attempt
 
     def enter(self, now: float, attempt: Attempt) -> Reply | None:
         """The work is about to begin. Rates and the timeout count from here."""

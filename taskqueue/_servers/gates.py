@@ -20,6 +20,7 @@ from .._scheduling.keys import KeyGate, Keys
 from .._scheduling.line import Waitlist
 from .._support.log import identity_of
 from .._support.recent import MOST_REMEMBERED, remember
+from .._time.clock import NEVER
 from .._values.stats import Counters
 from .backend import Backend
 from .call import Call
@@ -47,7 +48,8 @@ class TaskCall(Call):
         requests: How many requests of its attempt are under way, whether they wait or are in flight.
         requests_made: How many it has made in all.
         has_requests: The attempt has made one, even if a journal answered it.
-        first_request: While that waits to be sent, if the attempt has a timeout.
+        unsent: If the attempt has a timeout: its latest request, until that is sent.
+        time_excused: The seconds that do not count against that timeout, as counted up to `excused_at`.
         rejected: A request of the attempt whose credentials were turned down.
 
     The rest is left for the rules that judge the task, which are in `service.py` and `http/_rules.py`.
@@ -56,7 +58,9 @@ class TaskCall(Call):
     requests = 0
     requests_made = 0
     has_requests = False
-    first_request: Job | None = None
+    unsent: Job | None = None
+    time_excused = 0.0
+    excused_at = -NEVER
     rejected: Call | None = None
     inputs: Any = None
     last: Any = None
@@ -70,6 +74,7 @@ class ServerGate(KeyGate):
     server: Server
     backlog = 0  # For a key of tasks: how many of their requests wait.
     host: str | None = None
+    paced_at = -NEVER  # When a call last started that `is_pacing` was true of.
     trouble_since = 0.0
     trouble: str | None = None  # What the log has said of it, until it says that it is back.
     holds_back: Callable[[Job], Waitlist | None] | None = None  # Only the gates of tasks have this.
@@ -127,9 +132,9 @@ class ServerGate(KeyGate):
         own = (call.account, call.backend, (call.backend, "slots"), call.slots)
         return self.parked, self.parked_borrowers, *(scopes[scope] for scope in own if scope in scopes)
 
-    def is_pacing(self, job: Job, since: float) -> bool:
-        """Whether a job waits for a found or stated limit. A cap must have let one pass `since` then."""
-        reasons = ("rate", "concurrency") if job.record.account.used_at > since else ("rate",)
+    def is_pacing(self, job: Job, moving_since: float = -NEVER) -> bool:
+        """Whether a job waits for a found or stated limit. A cap counts only if calls still get past it."""
+        reasons = ("rate", "concurrency") if job.record.account.used_at > moving_since else ("rate",)
         paced = [it for it in self._scopes.values() if it.reason in reasons]
         return job.line is not None and job.line.parked_on in paced
 

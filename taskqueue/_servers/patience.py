@@ -96,6 +96,8 @@ def verdict_on(
     outlook: Outlook,
 ) -> Verdict:
     """A try of `call` has just failed. `calls` are all that the server has, and it has `served` so many."""
+    if call.has_one_more_try:
+        return Verdict.FAILING_CALLS_FAIL
     is_capped_out = outlook.is_capped_out()
     if _is_to_blame(call, outcome, breaker, patience, is_capped_out):
         return Verdict.CALL_FAILS

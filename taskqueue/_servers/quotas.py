@@ -91,8 +91,9 @@ class Allowance:
         elif now >= self.resets_at and cost - self._left >= 0.5:
             # If it is not known how much comes back, this call goes alone and finds out.
             self._left = limit if limit and self._renews_whole else cost
-            self._renewed_at = now
-            self._since_renewal = 0
+            if self._read_at.at >= self._renewed_at:  # Or else the awaited reply would count as out of date.
+                self._renewed_at = now
+                self._since_renewal = 0
             self.resets_at = now + (self._window if self._renews_whole else UNSTATED_RESET)
         self._left -= cost
         self._since_renewal += cost

@@ -51,6 +51,7 @@ _MOST_DEPENDENCIES = 1000
 _MOST_LESSONS = 16  # A call may go on failing for ever.
 _PLACES_BACK = 32  # For a call that has been overtaken once. Each further time multiplies that.
 _UNTIL_RESUMED = 1e9  # Seconds.
+_TIME_NEEDED = 1.25  # Times what successes take. Under a deadline, those are only the quicker calls.
 
 
 class ServerScheduler(Scheduler):
@@ -108,7 +109,7 @@ class ServerScheduler(Scheduler):
     def closed_error(self, job: Job, is_follow_up: bool) -> BaseException | None:
         """A task may send from threads of its own, so requests are taken for as long as any task runs."""
         is_finishing = self.lifecycle.state is State.CLOSED and self.gate.running + self.gate.waiting > 0
-        if is_request(job) and is_finishing and self.lifecycle.allows_retries:
+        if is_request(job) and is_finishing:
             return None
         return super().closed_error(job, is_follow_up)
 
@@ -151,8 +152,8 @@ class ServerScheduler(Scheduler):
     def _note_request(self, now: float, request: Job, task: Attempt) -> None:
         for around in request.parents():
             self._note_request_in(now, around)
-            if around.timer is not None and not around.has_sent:
-                around.job.record.first_request = request
+            if around.timer is not None:
+                around.job.record.unsent = request
         self._count_request(task, 1)
         task.job.record.requests_made += 1
         if task.job.terms.group is not None:
@@ -192,14 +193,16 @@ class ServerScheduler(Scheduler):
         if is_stuck and self.probes.look_past_wait(now, self.backpressure):
             super().dispatch(now)
 
-    def start(self, now: float, job: Job) -> Attempt:
+    def start(self, now: float, job: Job) -> None:
         call = job.record
         gate: Any = job.gates[0]
+        if job.deadline_timer is not None and _is_too_late(job, job.deadline_timer[0] - now):
+            return self.miss_deadline(job, now, "was not sent, as a reply would have come after")
         gate.server.start(call, now)
         call.is_from_ahead = job.attempt is None and (job.number < 0 or job.terms.seniority < 0)
         if not is_request(job):
             call.has_requests = False
-            call.requests_made = 0
+            call.requests_made = call.time_excused = 0
             call.rejected = None
             if job.terms.group is not None:
                 job.terms.group.begun += job.attempt is None
@@ -212,14 +215,18 @@ class ServerScheduler(Scheduler):
                 limiter.charge(now)
             for limiter in call.task.job.gates[0].asked if call.key_limits else ():
                 limiter.charge(now)
+        if job.line is not None and gate.is_pacing(job):
+            gate.paced_at = now
         for task in job.parents():
             task.has_sent = True
-            if task.job.record.first_request is not None:
-                self._extend_timeout(task, now - call.added_at)
-        attempt = super().start(now, job)
-        if call.finder_permit is not None and call.finder_permit.limiter.on is not None:
-            attempt.permits = [*attempt.permits, call.finder_permit]  # So that the user's rule is asked.
-        return attempt
+            if task.timer is not None and job.attempt is None:
+                self._extend_timeout(now, task, job)
+        super().start(now, job)
+        if job.attempt and call.finder_permit is not None and call.finder_permit.limiter.on is not None:
+            job.attempt.permits = [
+                *job.attempt.permits,
+                call.finder_permit,
+            ]  # So that the user's rule is asked.
 
     # Ending
 
@@ -410,14 +417,14 @@ class ServerScheduler(Scheduler):
             call.task = None
 
     def _close_responses(self, now: float, task: Attempt, has_failed: bool) -> None:
-        """A task has ended with requests under way. Its open responses stop counting, unless a cap was given.
+        """A task has ended with requests under way. Its open responses stop counting.
 
-        A task that has failed will never read them, so those stop counting in any case.
+        They do not if a cap was given for what is attached, and the task's caller may yet read them.
         """
         for other in list(self.admission.attempts):
             job = other.job
             if is_request(job) and job.record.task is task and job.state is SETTLED and not other.stop_reason:
-                if has_failed or task.stop_reason or not is_under_given_cap(job):
+                if has_failed or task.stop_reason or not (job.record.is_attached and is_under_given_cap(job)):
                     job.record.lesson = None
                     self.release(now, other)
                 else:
@@ -437,20 +444,26 @@ class ServerScheduler(Scheduler):
             self.release(now, attempt)
         return True
 
-    # Timeouts. Tasks start ahead of their turn at the server, so that its limits can be found. The wait of a
-    # task's first request thus stands for a wait in line, which is no part of an attempt's time.
+    # Timeouts. Tasks start ahead of their turn at the server, so that its limits can be found. The time that
+    # their requests then wait for those limits is the queue's doing, and is no part of an attempt's time.
 
-    def _extend_timeout(self, task: Attempt, seconds: float) -> None:
-        job = task.job
-        job.record.first_request = None
-        if job.state is RUNNING and job.attempt is task and job.terms.timeout is not None:
-            self.set_timeout(task, task.entered_at + job.terms.timeout + seconds)
+    def _extend_timeout(self, now: float, task: Attempt, request: Job) -> None:
+        """The request is about to be sent for the first time. Others may have waited beside it."""
+        notes = task.job.record
+        if notes.unsent is request:
+            notes.unsent = None
+        added_at = request.record.added_at
+        gate: Any = request.gates[0]
+        timeout = task.job.terms.timeout
+        if timeout and gate.paced_at >= added_at and task.job.state is RUNNING and not task.is_over:
+            notes.time_excused += now - max(added_at, notes.excused_at)
+            notes.excused_at = now
+            self.set_timeout(task, task.entered_at + timeout + notes.time_excused)
 
     def time_out(self, attempt: Attempt, now: float) -> None:
-        """It does time out if that request waits for a server in trouble, or for a limit that was given."""
-        request = attempt.job.record.first_request
+        request = attempt.job.record.unsent
         timeout = attempt.job.terms.timeout
-        if timeout and request is not None and request.gates[0].is_pacing(request, since=now - timeout):
+        if timeout and request and request.gates[0].is_pacing(request, moving_since=now - timeout):
             self.set_timeout(attempt, now + timeout)
         else:
             super().time_out(attempt, now)
@@ -513,6 +526,16 @@ class ServerScheduler(Scheduler):
         super().watch(now)
         if self.admission.waiting or self.admission.attempts:
             self.progress.expect(now)
+
+
+def _is_too_late(job: Job, time_left: float) -> bool:
+    """Whether a request should leave its turn to another that waits, as it would be cut off in flight.
+
+    Otherwise, once the line is long, every request is sent too late, and no success ever raises the limits.
+    """
+    slots = job.record.slots
+    has_rival = job.line is not None and job.line.size() > 1
+    return has_rival and slots is not None and time_left < _TIME_NEEDED * slots.usual
 
 
 def _stopped_until(job: Job) -> float:

@@ -30,11 +30,13 @@ class RequestCall(Call):
     host_limits: The limits of its host's gate.
     task: The attempt of the outermost task or block around it, if any.
     key_limits: The limits of that task's key, if they hold for its requests too.
+    is_attached: If not, it is carried only because a task of the queue has made it.
     """
 
     host_limits: KeyLimits
     task: Attempt | None = None
     key_limits: KeyLimits | None = None
+    is_attached = True
 
 
 class Sender(Caller):
@@ -67,6 +69,7 @@ class Sender(Caller):
             call.longest_hold = settings.patience_outside_tasks
         gate = scheduler.hosts.gates.get(key)
         if settings.carries_all and call.task is not None:
+            call.is_attached = False
             call.key_limits = call.task.job.terms.key_limits if settings.per_key else None
             call.host_limits = gate.key_limits if gate else settings.found_limits(call.key_limits)
         else:

@@ -2,6 +2,7 @@
 
 import asyncio
 import heapq
+import math
 import random
 from collections import Counter
 
@@ -247,3 +248,34 @@ def test_a_free_call_between_two_orders_does_not_show_that_there_is_credit():
         return httpx.Response(402, json={"error": "Insufficient balance"}) if is_unpaid else 200
 
     assert len(run_attached(job, answer, concurrency=1)[1]) < 20
+
+
+def test_an_item_of_a_plain_loop_whose_three_calls_all_fail_does_so_alone():
+    async def job(queue, client):
+        async def work(url):
+            await asyncio.gather(*(get(url) for _ in range(3)))
+
+        async def get(url):
+            (await client.get(url)).raise_for_status()
+
+        return [
+            (await asyncio.gather(queue.add_async(work, it), return_exceptions=True))[0] for it in items(30)
+        ]
+
+    errors, _ = run_attached(job, lambda _, request: 500 if number_of(request) == 3 else 200)
+    assert [number for number, error in enumerate(errors) if error] == [3]
+
+
+def test_a_stated_quota_is_used_up_in_each_window_although_calls_take_over_a_second():
+    used = Counter()
+
+    async def answer(at, _):
+        window = at // 60
+        used[window] += 1
+        left = 300 - used[window]
+        await asyncio.sleep(1.5)
+        stated = {"limit": 300, "remaining": left, "reset": max(0, math.ceil(60 * (window + 1) - now()))}
+        return httpx.Response(200, headers={f"x-ratelimit-{name}": str(it) for name, it in stated.items()})
+
+    run_attached(fetch_all(items(900), {}), answer)
+    assert list(used.values()) == [300] * 3

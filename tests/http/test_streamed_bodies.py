@@ -1,6 +1,7 @@
 """Bodies that come bit by bit, from a mock on virtual time."""
 
 import asyncio
+import gc
 
 import pytest
 
@@ -105,3 +106,26 @@ def test_a_hook_can_turn_a_download_down_before_its_body_is_read():
         return now()
 
     assert run_attached(job, lambda *_: httpx.Response(200, content=pieces(b"1234")), latency=1)[0] == 1
+
+
+def test_a_response_that_is_dropped_halfway_closes_its_connection():
+    closed = []
+
+    class Connection(httpx.AsyncByteStream):
+        async def __aiter__(self):
+            while True:
+                yield b"piece"
+
+        async def aclose(self):
+            closed.append(True)
+
+    async def job(queue, client):
+        response = await client.send(client.build_request("POST", "/items"), stream=True)
+        response.pieces = response.aiter_raw()  # A cycle, as in the stream of an SDK.
+        await anext(response.pieces)
+        del response
+        gc.collect()
+        await asyncio.sleep(1)
+        return len(closed)
+
+    assert run_attached(job, lambda *_: httpx.Response(200, stream=Connection()))[0] == 1

@@ -345,3 +345,56 @@ def test_a_task_does_time_out_behind_calls_that_never_end():
 
     (failures, seconds), _ = run_attached(job, latency=3600, timeout=10)
     assert failures == 3 and seconds < 30
+
+
+def test_nor_does_the_wait_of_a_later_request():
+    async def job(queue, client):
+        async def work(_):
+            await client.get("/items")
+            await client.post("/items")
+
+        return await count_failures(queue, work, 200)
+
+    assert run_attached(job, latency=3, timeout=7)[0] == 0
+
+
+def test_the_waits_of_its_requests_for_a_given_rate_do_count():
+    async def job(queue, client):
+        return await count_failures(queue, lambda _: asyncio.gather(*map(client.get, "abcdefgh")), 1), now()
+
+    assert run_attached(job, rate="1/s", timeout=3)[0] == (1, pytest.approx(3))
+
+
+@pytest.mark.parametrize(
+    ("method", "per_second", "limit", "least_served"),
+    [("POST", 10, "deadline", 1), ("POST", 10, "wait_for", 0.9), ("GET", 100, "deadline", 0.85)],
+)
+def test_a_service_with_a_time_limit_finds_the_slots_that_its_traffic_needs(
+    method, per_second, limit, least_served
+):
+    async def job(queue, client):
+        async def handle(number):
+            await asyncio.sleep(number / per_second)
+            if limit == "wait_for":
+                return await asyncio.wait_for(client.request(method, "/items"), 2)
+            return await queue.options(deadline=2).add_async(client.request, method, "/items")
+
+        return await asyncio.gather(*map(handle, range(30 * per_second)), return_exceptions=True)
+
+    results, _ = run_attached(job, lambda *_: asyncio.sleep(random.uniform(0.8, 1.2), 200))
+    assert sum(isinstance(it, httpx.Response) for it in results) >= least_served * len(results)
+
+
+def test_a_running_task_may_still_send_after_the_waiting_ones_were_cancelled():
+    async def job(queue, client):
+        async def work():
+            await client.post("/lock")
+            await client.post("/unlock")
+
+        for _ in range(3):
+            queue.add_async(work)
+        await asyncio.sleep(0.5)
+        await queue.aclose(cancel_futures=True)
+
+    _, sent = run_attached(job, latency=1, concurrency=1)
+    assert [request.url.path for _, request in sent] == ["/lock", "/unlock"]

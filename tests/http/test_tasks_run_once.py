@@ -242,6 +242,7 @@ def test_under_a_given_cap_the_log_names_the_responses_that_nobody_reads(server,
     page = server.script(LARGE)
     clock = VirtualClock()
     with http_queue(2, clock=clock, rate=None) as queue:
+        queue.attach(page.url)
         tasks = [queue.add(urlopen, page.url) for _ in range(3)]
         opened = [task.result(PATIENCE) for task in done_of(tasks, 2)]
 
@@ -254,6 +255,15 @@ def test_under_a_given_cap_the_log_names_the_responses_that_nobody_reads(server,
             response.close()
         for task in tasks:
             task.result(PATIENCE).close()
+
+
+def test_with_nothing_attached_a_task_takes_its_response_out_of_a_given_cap(server):
+    page = server.script(LARGE)
+    with http_queue(2, rate=None) as queue:
+        responses = list(queue.map(urlopen, [page.url] * 5, timeout=PATIENCE))
+        for response in responses:
+            with response:
+                assert response.read()
 
 
 def done_of(tasks, count):

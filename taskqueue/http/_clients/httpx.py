@@ -6,7 +6,6 @@ redirect included, through the queue: below the client's hooks, and above its tr
 
 import copy
 import sys
-import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import timedelta
@@ -25,7 +24,7 @@ from .._reply import MOST_BODY
 from .._sdk import CALL, LANGUAGE_HEADER
 from .._wanted import CLIENTS_FIELD, carrier_for, may_be_wanted
 from .exchange import Exchange
-from .httpx_streams import AsyncSource, SyncSource, stream_class
+from .httpx_streams import AsyncSource, SyncSource, WeakResponse, stream_class
 from .signing import resolved
 from .wrapping import is_streamed_by_caller, require_fields, wrap_method
 
@@ -232,7 +231,7 @@ class _Exchange(Exchange):
         stream = response.stream
         # httpx's stream refers back to its response, which would then outlive its last use.
         if getattr(stream, "_response", None) is response:
-            stream._response = weakref.proxy(response)
+            stream._response = WeakResponse(response)
         body = body_of(SyncSource(stream) if self.is_blocking else AsyncSource(stream))
         response.stream = stream_class(self._httpx, self.is_blocking)(body, stream)
         return body

@@ -1,11 +1,23 @@
 """The body of an httpx response: its own stream as a `Source`, and a stream that reads from a `Body`."""
 
+import weakref
 from collections.abc import AsyncIterator, Iterator
 from functools import cache
 from types import ModuleType
 from typing import Any
 
 from .._body import Body, run_blocking
+
+
+class WeakResponse:
+    """httpx's stream tells its response the time as it closes, which may be after that has been dropped."""
+
+    def __init__(self, response: object) -> None:
+        vars(self)["reference"] = weakref.ref(response)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if (response := vars(self)["reference"]()) is not None:
+            setattr(response, name, value)
 
 
 class SyncSource:
