@@ -123,6 +123,7 @@ def test_a_response_that_is_dropped_halfway_closes_its_connection():
         response = await client.send(client.build_request("POST", "/items"), stream=True)
         response.pieces = response.aiter_raw()  # A cycle, as in the stream of an SDK.
         await anext(response.pieces)
+        await asyncio.sleep(1)  # The loop lets go of the mock's result.
         del response
         gc.collect()
         await asyncio.sleep(1)
