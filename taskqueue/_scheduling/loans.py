@@ -35,8 +35,7 @@ def leave(gate: LimitedGate, attempt: Attempt) -> Attempt | None:
     was_first = holders[0] is attempt
     holders.remove(attempt)
     if holders and was_first:
-        # A cap that processes share counts the slot by the first holder's permit, so that stays with the
-        # slot.
+        # A cap that processes share counts a slot by its first holder's permit, so the permit must stay.
         staying = [permit for permit in attempt.permits if permit.limiter in gate.limiters]
         holders[0].permits = [*holders[0].permits, *staying]
         attempt.permits = [permit for permit in attempt.permits if permit not in staying]

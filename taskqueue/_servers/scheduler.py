@@ -21,9 +21,8 @@ from .._scheduling.job import Attempt, Job, Promise
 from .._scheduling.lifecycle import ENDED
 from .._scheduling.reporter import LONG_WAIT
 from .._scheduling.scheduler import Scheduler
-from .._scheduling.states import RETRY, RUNNING, SETTLED, WAITING
+from .._scheduling.states import RETRY, SETTLED, WAITING
 from .._scheduling.terms import Group
-from .._support.recent import remember
 from .._time.clock import NEVER
 from .._values.errors import GaveUp, TaskTimeout
 from .._values.events import Event
@@ -32,6 +31,7 @@ from .._values.stats import State
 from . import log
 from .backpressure import Backpressure
 from .breaker import FAILURES_TO_HOLD, Breaker
+from .dependencies import given_up_on_all, note_dependency
 from .dropped import AFTER_ITS_TASK, DroppedResponses
 from .gates import HostKeys, KeyCounts, Policy, RequestGate, ServerKeys, describe_call
 from .hold import LONGEST_GAP
@@ -42,16 +42,15 @@ from .probes import Probes
 from .progress import ProgressWatch
 from .server import REJECTIONS
 from .snapshot import ServerSnapshots
+from .time_limits import excuse_wait, is_too_late, postponed_timeout
 
 _SUCCESS = CallOutcome(Kind.SUCCEEDED)
 # A task that fails by its own doing has met no limit, just like one that is answered "not found".
 _OWN_ERROR = CallOutcome(Kind.FAILED)
 _OWN_ERROR.is_answered = True
-_MOST_DEPENDENCIES = 1000
 _MOST_LESSONS = 16  # A call may go on failing for ever.
 _PLACES_BACK = 32  # For a call that has been overtaken once. Each further time multiplies that.
 _UNTIL_RESUMED = 1e9  # Seconds.
-_TIME_NEEDED = 1.25  # Times what successes take. Under a deadline, those are only the quicker calls.
 
 
 class ServerScheduler(Scheduler):
@@ -157,7 +156,7 @@ class ServerScheduler(Scheduler):
         self._count_request(task, 1)
         task.job.record.requests_made += 1
         if task.job.terms.group is not None:
-            _note_dependency(task.job.terms.group, request.record)
+            note_dependency(task.job.terms.group, request.record)
         runner = task.runner
         is_crowded = runner.running >= runner.slots and 2 * self.requests.waiting > runner.slots
         call = request.record
@@ -196,7 +195,7 @@ class ServerScheduler(Scheduler):
     def start(self, now: float, job: Job) -> None:
         call = job.record
         gate: Any = job.gates[0]
-        if job.deadline_timer is not None and _is_too_late(job, job.deadline_timer[0] - now):
+        if job.deadline_timer is not None and is_too_late(job, job.deadline_timer[0] - now):
             return self.miss_deadline(job, now, "was not sent, as a reply would have come after")
         gate.server.start(call, now)
         call.is_from_ahead = job.attempt is None and (job.number < 0 or job.terms.seniority < 0)
@@ -206,7 +205,7 @@ class ServerScheduler(Scheduler):
             call.rejected = None
             if job.terms.group is not None:
                 job.terms.group.begun += job.attempt is None
-                _note_dependency(job.terms.group, call)
+                note_dependency(job.terms.group, call)
             return super().start(now, job)
         if job.state is WAITING:
             self.backpressure.note_done_waiting(job)
@@ -219,14 +218,12 @@ class ServerScheduler(Scheduler):
             gate.paced_at = now
         for task in job.parents():
             task.has_sent = True
-            if task.timer is not None and job.attempt is None:
-                self._extend_timeout(now, task, job)
+            if task.timer is not None and job.attempt is None and (when := excuse_wait(now, task, job)):
+                self.set_timeout(task, when)
         super().start(now, job)
+        # If the user has given the finder a rule for "too fast", that is asked through the permits.
         if job.attempt and call.finder_permit is not None and call.finder_permit.limiter.on is not None:
-            job.attempt.permits = [
-                *job.attempt.permits,
-                call.finder_permit,
-            ]  # So that the user's rule is asked.
+            job.attempt.permits = [*job.attempt.permits, call.finder_permit]
 
     # Ending
 
@@ -337,8 +334,7 @@ class ServerScheduler(Scheduler):
             if now >= breaker.hold.since + LONG_WAIT:
                 self.progress.tell_of_hold(now, gate, breaker)
         elif breaker.hold is None and self.probes.suspected_run is breaker and call.failures == 1:
-            # The success of an item from further ahead will show that this one is bad, and the server is
-            # well.
+            # If an item from further ahead succeeds, this one is bad and the server is well.
             self.probes.bring_task_forward(now, job.outermost(), breaker.reach(), breaker.reach(later=1))
         gate.look_again()
         return retry_in
@@ -444,27 +440,9 @@ class ServerScheduler(Scheduler):
             self.release(now, attempt)
         return True
 
-    # Timeouts. Tasks start ahead of their turn at the server, so that its limits can be found. The time that
-    # their requests then wait for those limits is the queue's doing, and is no part of an attempt's time.
-
-    def _extend_timeout(self, now: float, task: Attempt, request: Job) -> None:
-        """The request is about to be sent for the first time. Others may have waited beside it."""
-        notes = task.job.record
-        if notes.unsent is request:
-            notes.unsent = None
-        added_at = request.record.added_at
-        gate: Any = request.gates[0]
-        timeout = task.job.terms.timeout
-        if timeout and gate.paced_at >= added_at and task.job.state is RUNNING and not task.is_over:
-            notes.time_excused += now - max(added_at, notes.excused_at)
-            notes.excused_at = now
-            self.set_timeout(task, task.entered_at + timeout + notes.time_excused)
-
     def time_out(self, attempt: Attempt, now: float) -> None:
-        request = attempt.job.record.unsent
-        timeout = attempt.job.terms.timeout
-        if timeout and request and request.gates[0].is_pacing(request, moving_since=now - timeout):
-            self.set_timeout(attempt, now + timeout)
+        if when := postponed_timeout(now, attempt):
+            self.set_timeout(attempt, when)
         else:
             super().time_out(attempt, now)
 
@@ -509,33 +487,12 @@ class ServerScheduler(Scheduler):
         super().refuse(now, job, error)
 
     def reason_to_stop(self, now: float, group: Group, has_untried: bool) -> GaveUp | None:
-        """A stream stops once the queue has given up on all that its requests have used, or its tasks."""
-        for calls in group.depends_on.values():
-            error = None
-            for call in reversed(calls.values()):
-                error = call.refusal(now)
-                if error is None:
-                    break
-            # If a server never answered, and every item has its own error to show that, nothing is left to
-            # tell.
-            if error is not None and (has_untried or call.account.served or call.account.hold):
-                return error  # type: ignore[no-any-return]
-        return super().reason_to_stop(now, group, has_untried)
+        return given_up_on_all(now, group, has_untried) or super().reason_to_stop(now, group, has_untried)
 
     def watch(self, now: float) -> None:
         super().watch(now)
         if self.admission.waiting or self.admission.attempts:
             self.progress.expect(now)
-
-
-def _is_too_late(job: Job, time_left: float) -> bool:
-    """Whether a request should leave its turn to another that waits, as it would be cut off in flight.
-
-    Otherwise, once the line is long, every request is sent too late, and no success ever raises the limits.
-    """
-    slots = job.record.slots
-    has_rival = job.line is not None and job.line.size() > 1
-    return has_rival and slots is not None and time_left < _TIME_NEEDED * slots.usual
 
 
 def _stopped_until(job: Job) -> float:
@@ -545,11 +502,6 @@ def _stopped_until(job: Job) -> float:
     return max(
         named.until if named and not named.too_long else -NEVER, *(it.cooldown_until for it in job.gates)
     )
-
-
-def _note_dependency(group: Group, call: Any) -> None:
-    calls = group.depends_on.setdefault(type(call), {})
-    remember(calls, (call.account, call.endpoint), call, _MOST_DEPENDENCIES)
 
 
 def _for_limiters(job: Job, outcome: CallOutcome, lesson: CallOutcome | None) -> Outcome | None:

@@ -142,8 +142,7 @@ class Server:
         if call.host is None and call.demand.parent is not None and hold.probe is None:
             # Other tasks may need the slot of the task around this one to probe. So it takes a missed turn.
             may_probe |= now >= hold.probe_at + LONGEST_GAP
-        # The failures may all be those of one endpoint. So a call to one that has worked so far need not
-        # wait.
+        # The failures may all be those of one endpoint, so a call to one that has worked need not wait.
         is_elsewhere = call.endpoint in backend.working and hold.probe is None and not hold.gave_up_because
         if may_probe and (until <= now or is_elsewhere):
             return None

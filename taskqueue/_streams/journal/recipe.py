@@ -82,9 +82,8 @@ class Recipe:
         self._is_own = self._own_code.has
         self._folder = Path(getattr(sys.modules.get(self.home), "__file__", None) or ".").absolute().parent
         self._assigned: set[str] = set()  # The variables and attributes that any of the code assigns to.
-        self._paths: dict[
-            str, str
-        ] = {}  # Text that may name a file, by the name that the file's part would have.
+        # Text that may name a file, by the name that the file's part would have.
+        self._paths: dict[str, str] = {}
         self._reads_environment = False
         self._seen: dict[tuple[object, ...], object] = {}
         self._steps: deque[Callable[[], None]] = deque()

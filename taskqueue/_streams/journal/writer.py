@@ -12,9 +12,8 @@ from ..._support.compat import has_interrupted_a_holder, start_thread
 from ..._support.wakeup import Wakeup
 from .store import ROWS_PER_WRITE, Change, Store
 
-LONGEST_WAIT_FOR_REPLIES = (
-    60.0  # Seconds after its stream is closed. The next stream that wants the file waits as long.
-)
+# Seconds after its stream is closed. The next stream that wants the file waits as long.
+LONGEST_WAIT_FOR_REPLIES = 60.0
 
 
 class Writer:

@@ -249,12 +249,10 @@ class _Exchange(Exchange):
 
     def decoded(self, body: bytes, encoding: str) -> bytes:
         with suppress(self._httpx.DecodingError):
-            return bytes(
-                self._httpx.Response(200, headers={"content-encoding": encoding}, content=body).content
-            )
-        return super().decoded(
-            body, encoding
-        )  # A reader may leave at the final event, before gzip's trailer.
+            response = self._httpx.Response(200, headers={"content-encoding": encoding}, content=body)
+            return bytes(response.content)
+        # A reader may leave at the final event, before gzip's trailer.
+        return super().decoded(body, encoding)
 
     def response_from(self, headers: dict[str, str], body: bytes) -> Any:
         raw_headers = [(name, value.encode("latin-1", "replace")) for name, value in headers.items()]
