@@ -21,7 +21,7 @@ from .._support.interrupts import call_each, wake_running_loop
 
 T = TypeVar("T")
 
-# What one command left to do after unlocking, last first.
+# The calls that one command left to make after unlocking. They are in reverse order, to be popped.
 Batch: TypeAlias = list[Callable[[], object]]
 
 _YIELDS = range(20)
@@ -32,7 +32,7 @@ class QueueLock:
     def __init__(self, name: str, now: Callable[[], float], after_unlock: list[Callable[[], object]]) -> None:
         self.is_inherited = False  # It was copied by a fork, and belongs to the parent process.
         self.after_unlock = after_unlock
-        self.to_wake: list[threading.Lock] = []  # Of threads that sleep until a task is settled.
+        self.to_wake: list[threading.Lock] = []  # Threads that wait for a task are blocked on these.
         self.deferred: deque[Callable[[], object]] = deque()
         self.batches: dict[int, tuple[Batch, int | None]] = {}  # Those under way, and on which thread.
         self.callback_threads: list[Thread] = []
@@ -88,7 +88,7 @@ class QueueLock:
             self.deferred.append(partial(self.run_pair, command, first, second, None))
             return None
         mutex = self.mutex
-        batch = result = following = None
+        batch = result = next_attempt = None
         try:
             if worker is None:
                 mutex.acquire()
@@ -98,9 +98,9 @@ class QueueLock:
             try:
                 result = command(now, first, second)
                 if result is not NOTHING_TO_START:
-                    following = self.after_command(now, worker)
+                    next_attempt = self.after_command(now, worker)
                 elif worker is not None or self._ready:
-                    following = self._claim(now, worker)
+                    next_attempt = self._claim(now, worker)
                 if self.to_wake:
                     self._wake_sleepers()
             except BaseException:
@@ -123,7 +123,7 @@ class QueueLock:
                 self._run_batch(batch)
             if self.deferred:
                 self.run_deferred()
-        return result if worker is None else following
+        return result if worker is None else next_attempt
 
     def read(self, look: Callable[..., T], *args: Any) -> T:
         """For what the scheduler need not hear of. It is never deferred."""

@@ -41,7 +41,6 @@ class Demand(Protocol):
     cost: Cost
     priority: float
     key: Hashable
-    deadline: float | None  # The seconds that it had when it was added.
     is_block: bool  # Its caller does the work the moment that it starts, as in a `slot()`.
     is_borrowing: bool  # It runs in a slot that another holds.
     parent: Any  # The attempt that it is nested in, or `None`.

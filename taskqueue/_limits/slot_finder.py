@@ -122,9 +122,6 @@ class SlotFinder(Limiter):
         if outcome is None or outcome.kind is not Kind.SUCCEEDED:
             if permit.mark is not None:
                 permit.mark.room += 1
-            # Its caller's time has gone on the wait for a slot. If that is the rule, no round would ever end.
-            if outcome is None and len(self._held) >= self.slots and 0 < now - permit.at < self.usual:
-                self._want(self._wanted + 1)
             if outcome is not None and permit.amount > 1 and not outcome.doubt:
                 self._record_failure(permit, outcome, now)
             return
@@ -137,6 +134,11 @@ class SlotFinder(Limiter):
             self._want(self._wanted)
         if permit.mark is not None:
             self._add_to_round(permit.mark, seconds)
+
+    def add_one_if_full(self) -> None:
+        """For when calls are lost to the wait for a slot. A round would take too long to end."""
+        if len(self._held) >= self.slots:
+            self._want(self._wanted + 1)
 
     def _record_failure(self, permit: Permit, outcome: Outcome, now: float) -> None:
         """A few calls hang under any load. It is overload if successes slow down, or many time out."""

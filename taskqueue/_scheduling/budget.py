@@ -104,6 +104,7 @@ class _Task:
 
     Attributes:
         unknown: For each unit that a reply has left out: the attempt that got that reply, and its model.
+        has_uncounted_calls: A call of it broke off, and so may have cost something that no reply stated.
     """
 
     cost: Cost
@@ -150,6 +151,7 @@ class Budget(Ledger):
         if demand.parent is not None:
             return self._call_ready_at(demand, now)
         ready_at = self._room_at(demand, now, _STUCK)
+        # Only the retry of a task that was set aside can now show whether tasks pay at all.
         is_undecided = self.set_aside and any(it.seems_uncounted for it in self._allowances.values())
         return NEVER if is_undecided else ready_at
 
@@ -165,13 +167,14 @@ class Budget(Ledger):
         has_requests |= bool(self.gate.request_gate and self.gate.request_gate.waiting)
         stuck_at = self._held_since + stuck_after * len(others)
         is_awaited = demand.is_follow_up and not has_requests and all(task.has_follow_ups for task in others)
+        may_yet_pay = self.set_aside or (others and not is_awaited)
         spent = self.spent()
         has_room = True
         for allowance in self._allowances.values():
             left = allowance.limit * _ROUNDING - spent.get(allowance.unit, 0)
             if now < stuck_at and not is_awaited:
                 has_room &= allowance.has_room(demand.cost, len(others), left)
-            elif allowance.seems_uncounted and not self.set_aside:
+            elif allowance.seems_uncounted and not (may_yet_pay or allowance.running_paid):
                 self._why_unknown = self._why_unknown or _advice_for_unpaid(allowance.unit)
             # Waiting may not help. Tasks that are merely slow will still pay, so that much is kept for them.
             elif allowance.expected(demand.cost) + (0 if is_awaited else allowance.still_due()) > left:
@@ -304,7 +307,7 @@ class Budget(Ledger):
                 self._allowances[unit].note_payment(task, change)
 
     def _task_around(self, attempt: Attempt | None) -> _Task | None:
-        """If that was set aside, it is at work again."""
+        """The running task that the attempt is part of. One that was set aside gets its reserve back."""
         while attempt is not None and attempt.job.terms.parent is not None:
             attempt = attempt.job.terms.parent
         if attempt is not None and attempt in self.set_aside:

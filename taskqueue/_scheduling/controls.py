@@ -86,7 +86,7 @@ def shut_down(now: float, scheduler: Scheduler, cancel_waiting: bool, *, is_logg
     _turn_away_blocked(now, scheduler)
     if cancel_waiting:
         retrying = [attempt.job for attempt in scheduler.admission.attempts if attempt.job.state is RETRYING]
-        jobs = retrying + scheduler.waiting_jobs()
+        jobs = retrying + [job for job in scheduler.waiting_jobs() if not scheduler.may_finish(now, job)]
         drop_all(now, scheduler, jobs, None, None if is_logged else "of cancel_futures=True")
 
 

@@ -421,11 +421,17 @@ class Scheduler:
         job.note_reply(False)
         self.fail(now, job, error, is_logged=True)
 
+    def may_finish(self, now: float, job: Job) -> bool:
+        """Whether a waiting job is spared when the others are cancelled, as work that has begun needs it."""
+        return False
+
     def cancel_if_stream_stopped(self, now: float, job: Job) -> None:
         """For a job that has yet to start. If it is nested, its task cannot succeed, and is cancelled too."""
         outermost = job.outermost()
         group = outermost.terms.group
-        if group is not None and group.stop_reason is not None:
+        if group is None or group.stop_reason is None:
+            return
+        if not (group.lets_started_finish and self.may_finish(now, job)):
             self.cancel(now, outermost, group.stop_reason)
             self.cancel(now, job, group.stop_reason)
 

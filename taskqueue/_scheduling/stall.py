@@ -5,6 +5,8 @@ no way to tell, so under a cap that the user gave this only logs an error. But a
 about a deadlock. If one is full and has let nothing pass for a while, the tasks in it that may be waiting are
 *excused*: they stop counting against it until they end. The slots that this frees go first to the jobs that
 they have added and that somebody is waiting for, as any other task might only join that wait.
+
+A *follow-up* is a task that a running task has added. A *nested call* is one made through `wrap` or `slot`.
 """
 
 from collections.abc import Callable, Collection
@@ -18,7 +20,7 @@ from .job import Attempt, Job
 from .states import WAITING
 
 STALL_SECONDS = 5.0
-# What one look has let start begins a moment after it, and must count as old at the next.
+# A start counts as movement for a little less, so that those which one check allows are old at the next.
 _RECENT = 0.9 * STALL_SECONDS
 
 
@@ -28,7 +30,7 @@ class StallWatch:
     ) -> None:
         """`blocked` has the jobs that wait for room under `max_size`."""
         self.last_added: dict[Attempt, Job] = {}  # For each running attempt that has added any job.
-        self._follow_ups: dict[Attempt, list[Job]] = {}  # For those that were given futures for such jobs.
+        self._follow_ups: dict[Attempt, list[Job]] = {}  # By the attempt that holds their futures.
         self._admission = admission
         self._blocked = blocked
         self._timers = timers
@@ -109,6 +111,6 @@ class StallWatch:
                 self._admission.leave_line(job, job.line)
                 job.take_place_of(adder.job)
                 moved.append(job)
-        # Only now, as a line sweeps all its gaps when a job returns that has left one.
+        # A line is rebuilt when a job that has left it returns. So all leave first, and that happens once.
         for job in moved:
             self._admission.line_up(now, job)

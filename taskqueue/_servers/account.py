@@ -57,7 +57,7 @@ class Account:
         self._are_endpoints_apart: bool | None = None
         self._trial: Call | None = None
         self.was_accepted = False
-        self._has_had_credit = False  # At its latest call that cannot be repeated. Others may be free.
+        self._may_have_credit = True  # As its latest call that cannot be repeated showed. Others may be free.
         self._rejections = 0
         self._excess_refusals = 0.0
         self._counts_before = (0, 0, 0)
@@ -113,7 +113,7 @@ class Account:
             self._excess_refusals = max(0.0, self._excess_refusals - 0.5)
         if is_accepted:
             self.was_accepted = True
-            self._has_had_credit |= call.is_repeatable is False
+            self._may_have_credit |= call.is_repeatable is False
             self._rejections = 0
             # A call that was under way when the credit ran out does not show that it is back.
             if self.hold is not None and self.hold.is_probed_by(call):
@@ -154,8 +154,10 @@ class Account:
 
     def note_exhaustion(self, call: Call, outcome: CallOutcome, now: float) -> None:
         """A payment or an order may be turned down for a balance of its own, so one such call is no proof."""
-        may_be_its_own = call.is_repeatable is False and outcome.status in (402, 403) and self._has_had_credit
-        self._has_had_credit = False
+        may_be_its_own = (
+            call.is_repeatable is False and outcome.status in (402, 403) and self._may_have_credit
+        )
+        self._may_have_credit = False
         if not may_be_its_own:
             reason = "its credit or quota is used up; add credit, or wait until the quota is renewed"
             self.give_up(now, reason, outcome)

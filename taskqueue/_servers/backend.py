@@ -23,7 +23,6 @@ from .outcome import TROUBLE, CallOutcome
 from .patience import Outlook, Patience, Verdict, verdict_on
 
 MOST_ENDPOINTS = 1000
-_SHORT_DEADLINE = 60.0  # Seconds. A wait for one of few slots would lose such a call as surely as overload.
 
 
 class Backend:
@@ -64,7 +63,7 @@ class Backend:
         self.calls[call] = None
         if self._new_slots is None:
             return
-        is_cautious = call.is_repeatable is False and (call.demand.deadline or NEVER) > _SHORT_DEADLINE
+        is_cautious = call.is_repeatable is False
         name = call.endpoint, is_cautious
         if name not in self.slots:
             remember(self.slots, name, None, MOST_ENDPOINTS)
@@ -138,7 +137,8 @@ class Backend:
             breaker.recover()  # It was the calls and not the server, so new work need not wait.
         elif verdict is Verdict.FAILING_CALLS_FAIL:
             breaker.hold = None
-            for other in self.calls:
+            # One that had its last try must not pass that on to calls which have only just begun to fail.
+            for other in () if call.has_one_more_try else self.calls:
                 other.has_one_more_try = other.failures > 0
         elif call.began_at >= breaker.failing_since + self._patience.short:
             # The finders may have taken this call's failures for a limit.

@@ -7,7 +7,7 @@ prevent that:
 1. Tasks hold back while many requests of their function wait, unless they have a higher priority than those.
    A request stops counting once a task that started after its own has made a request and succeeded. That
    shows that not all work needs what it waits for, so a stuck host or credential holds up no other.
-   Each key of tasks has the same rule by itself, in which all its requests count.
+   The tasks of a key also hold back while `BACKLOG` more of its requests wait than it has tasks at work.
 2. In return, a task does not count against an automatic cap while it has a request under way. Its server
    decides how many of those there may be. The scheduler sees to this rule, and this file to the first.
 """
@@ -31,7 +31,7 @@ class Backpressure:
         self.held_back: dict[int, Waitlist] = {}  # By function: the tasks that wait for a shorter backlog.
         self.backlog: dict[Job, int] = {}  # The requests that count, each with its task's place among starts.
         self._waiting_for_key: dict[Job, ServerGate] = {}  # The requests of tasks that have a key.
-        self._overtaken_before = 0
+        self._newest_success = 0  # The place among starts of the newest task to have succeeded.
         self._admission = admission
         self._requests = requests
 
@@ -55,7 +55,7 @@ class Backpressure:
 
     def note_waiting(self, request: Job, task: Attempt | None) -> None:
         serial = task.serial if task else self._admission.last_serial
-        if serial >= self._overtaken_before:
+        if serial >= self._newest_success:
             self.backlog[request] = serial
         if task is not None and task.job.terms.key is not None:
             gate = task.job.gates[0]
@@ -73,8 +73,8 @@ class Backpressure:
 
     def note_success(self, task: Attempt) -> None:
         """A task that has made a request has succeeded."""
-        if task.serial > self._overtaken_before:
-            self._overtaken_before = task.serial
+        if task.serial > self._newest_success:
+            self._newest_success = task.serial
             self.backlog = {
                 request: serial for request, serial in self.backlog.items() if serial > task.serial
             }

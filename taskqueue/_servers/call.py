@@ -64,6 +64,7 @@ class Call:
         # Its latest try.
         self.serial = 0  # Tells which of two tries at one backend began first. It is 0 until the first try.
         self.began_at = 0.0
+        self.is_unanswered = False  # It has begun, and has had neither a reply nor an error.
         self.is_from_ahead = False  # It is the first try of an item that was taken from further on in line.
         self.finder_permit: Any = None  # Those of the limiters that the server keeps.
         self.slot_permit: Permit | None = None

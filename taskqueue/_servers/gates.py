@@ -1,7 +1,12 @@
-"""The gates that put servers in the executor's way.
+"""The gates that make tasks and HTTP requests wait for the servers that they call.
 
-A task passes the `ServerGate` of its key, and then the queue's own gate. A request passes the `ServerGate` of
-its host, and then the `RequestGate`. So a request never waits for a slot that tasks hold.
+A *gate* is a set of limits that a job must pass to start. A task passes the `ServerGate` of its key, and then
+the queue's own gate. A request passes the `ServerGate` of its host, and then the `RequestGate`. So a request
+never waits for a slot that tasks hold.
+
+Within a server, an *account* is one credential, and a *backend* is what answers it: accounts share one until
+they prove to have limits of their own. A *finder* learns a backend's rate and cap from its refusals.
+A job's `record` is its `Call`, which names its account and backend.
 """
 
 from collections.abc import Callable, Hashable, Iterable
@@ -41,6 +46,14 @@ class Policy(NamedTuple):
     reads_quotas: bool
 
 
+class Found(NamedTuple):
+    """What is remembered of a server while its key is idle."""
+
+    has_answered: bool = False
+    rate: float = 0.0
+    limit: float = 0.0
+
+
 class TaskCall(Call):
     """A task, taken for one call. If it turns out to make requests, those are the real calls.
 
@@ -63,7 +76,7 @@ class TaskCall(Call):
     excused_at = -NEVER
     rejected: Call | None = None
     inputs: Any = None
-    last: Any = None
+    last_failure: Any = None
     requests_before = 0
     has_unsafe_failure = False
 
@@ -82,7 +95,7 @@ class ServerGate(KeyGate):
     def __init__(self, around: Surroundings, counters: Counters, key: Hashable, limits: KeyLimits) -> None:
         super().__init__(around, counters, key, limits)
         self.held_back = Waitlist(is_for_key=True)  # The tasks that wait for its backlog to shrink.
-        self._scopes: dict[Hashable, Waitlist] = {}
+        self._waitlists: dict[Hashable, Waitlist] = {}  # By what they wait for, such as one account.
         self._sweep_at_size = 0
 
     def call_of(self, job: Job, now: float) -> Call:
@@ -96,6 +109,7 @@ class ServerGate(KeyGate):
         return call
 
     def kind_of(self, job: Job) -> Hashable:
+        """Jobs of one kind wait for the same things, and share a line. Only the first of a line is asked."""
         # An untried call may have to wait until a retry has probed, and so must not stand in its way.
         is_untried = job.attempt is None
         if self.holds_back is not None:
@@ -115,15 +129,15 @@ class ServerGate(KeyGate):
         wait = self.server.wait_for(call, now, needs_slot=not (call.blocks_a_loop or is_borrowing))
         if wait is None:
             return super().blocker(job, now)
-        if wait.scope not in self._scopes:
-            if len(self._scopes) > self._sweep_at_size:
-                self._scopes = {scope: it for scope, it in self._scopes.items() if it.first()}
-                self._sweep_at_size = 2 * len(self._scopes) + 8
-            self._scopes[wait.scope] = Waitlist(is_for_key=True)
-        return self._scopes[wait.scope].until(wait.until, wait.reason)
+        if wait.scope not in self._waitlists:
+            if len(self._waitlists) > self._sweep_at_size:
+                self._waitlists = {scope: it for scope, it in self._waitlists.items() if it.first()}
+                self._sweep_at_size = 2 * len(self._waitlists) + 8
+            self._waitlists[wait.scope] = Waitlist(is_for_key=True)
+        return self._waitlists[wait.scope].until(wait.until, wait.reason)
 
     def waitlists(self, job: Job | None = None) -> Iterable[Waitlist]:
-        scopes = self._scopes
+        scopes = self._waitlists
         call: Any = job and job.record
         if not scopes:
             return self.parked, self.parked_borrowers
@@ -133,12 +147,16 @@ class ServerGate(KeyGate):
         return self.parked, self.parked_borrowers, *(scopes[scope] for scope in own if scope in scopes)
 
     def is_pacing(self, job: Job, moving_since: float = -NEVER) -> bool:
-        """Whether a job waits for a found or stated limit. A cap counts only if calls still get past it."""
-        reasons = ("rate", "concurrency") if job.record.account.used_at > moving_since else ("rate",)
-        paced = [it for it in self._scopes.values() if it.reason in reasons]
+        """Whether a job waits for its server's own limit, or for a time that the server has named.
+
+        A cap counts only if some call has started after `moving_since`. Otherwise those in it may have hung.
+        """
+        is_moving = job.record.account.used_at > moving_since
+        reasons = ("rate", "cooldown", "concurrency") if is_moving else ("rate", "cooldown")
+        paced = [it for it in self._waitlists.values() if it.reason in reasons]
         return job.line is not None and job.line.parked_on in paced
 
-    def is_refusing(self, now: float) -> bool:
+    def has_given_up(self, now: float) -> bool:
         """Whether the queue has given up on any of the server's credentials or endpoints."""
         for account in self.server.accounts.values():
             stops = (account.stop, *account.endpoint_stops.values())
@@ -167,32 +185,29 @@ class ServerKeys(Keys):
         super().__init__(around)
         self._policy = policy
         self._holds_back = holds_back
-        # For keys that have been idle: whether their server ever answered, and its rate and limit.
-        self._found: dict[Hashable, tuple[bool, float, float]] = {}
+        self._found: dict[Hashable, Found] = {}
 
     def _make(self, counters: Counters, key: Hashable, limits: KeyLimits) -> ServerGate:
         gate = ServerGate(self._around, counters, key, limits)
         gate.holds_back = self._holds_back
-        found = self._found.pop(key, (False, 0.0, 0.0))
+        found = self._found.pop(key, Found())
         new_backend = self._configure(gate, limits, found)
         reads_quotas = self._policy.reads_quotas or bool(limits.rate)
         gate.server = Server(new_backend, self._policy.patience, reads_quotas)
         return gate
 
-    def _configure(
-        self, gate: ServerGate, limits: KeyLimits, found: tuple[bool, float, float]
-    ) -> Callable[[], Backend]:
+    def _configure(self, gate: ServerGate, limits: KeyLimits, found: Found) -> Callable[[], Backend]:
         gate.configure(limits.rate, limits.concurrency)
         for finder in finders_of(gate):
-            finder.recall(*found[1:])
-        return partial(Backend, None, None, self._policy.patience, found[0])
+            finder.recall(found.rate, found.limit)
+        return partial(Backend, None, None, self._policy.patience, found.has_answered)
 
     def _forget(self, gate: Any) -> None:
         has_answered = any(backend.breaker.has_answered for backend in gate.server.backends.values())
         paces = [finder.pace for finder in finders_of(gate) if finder.pace]
         if type(gate.key) in (str, bytes, int, tuple, type(None)):
             rate, limit = (paces[0].rate, paces[0].limit) if paces else (0.0, 0.0)
-            remember(self._found, gate.key, (has_answered, rate, limit))
+            remember(self._found, gate.key, Found(has_answered, rate, limit))
         self._around.reporter.let_go_of(gate.server)  # Its last failure may hold a response.
         super()._forget(gate)
 
@@ -203,10 +218,8 @@ class HostKeys(ServerKeys):
     given_rate: float | None = None  # The queue's. Under it, a host goes slower only after a refusal.
     finds_caps = True  # False if refusals may be due to the calls of other processes.
 
-    def _configure(
-        self, gate: ServerGate, limits: KeyLimits, found: tuple[bool, float, float]
-    ) -> Callable[[], Backend]:
-        count_apart(gate, limits.rate, limits.concurrency, shares=True)
+    def _configure(self, gate: ServerGate, limits: KeyLimits, found: Found) -> Callable[[], Backend]:
+        count_apart(gate, limits.rate, limits.concurrency, may_share=True)
         rate = next((limit for limit in limits.rate if isinstance(limit, AutoRate)), None)
         cap = limits.concurrency if isinstance(limits.concurrency, AutoConcurrency) else None
         finds_cap = cap is not None and self.finds_caps
@@ -216,9 +229,9 @@ class HostKeys(ServerKeys):
             if finder is None and finds_cap:
                 finder = Finder(gate, None, finds_cap=True)
             if finder is not None:
-                finder.recall(*found[1:])
+                finder.recall(found.rate, found.limit)
             new_slots = partial(SlotFinder, gate, cap.most_slots) if cap else None
-            return Backend(finder, new_slots, self._policy.patience, found[0])
+            return Backend(finder, new_slots, self._policy.patience, found.has_answered)
 
         return new_backend
 
@@ -228,7 +241,7 @@ class KeyCounts(Keys):
 
     def _make(self, counters: Counters, key: Hashable, limits: KeyLimits) -> KeyGate:
         gate = KeyGate(self._around, counters, key, limits)
-        count_apart(gate, limits.rate, limits.concurrency, shares=False)
+        count_apart(gate, limits.rate, limits.concurrency, may_share=False)
         return gate
 
 
@@ -247,9 +260,9 @@ class RequestGate(LimitedGate):
         self._behind_urgent = Waitlist()
         self._without_budget = Waitlist()
 
-    def follow(self, rates: tuple[Limit, ...], cap: int | Limit | None) -> None:
+    def copy_limits(self, rates: tuple[Limit, ...], cap: int | Limit | None) -> None:
         """The queue's own gate has just been given these limits."""
-        count_apart(self, rates, cap, shares=False)
+        count_apart(self, rates, cap, may_share=False)
         of_tasks = {it: limit for it, limit in self._tasks.limiters.items() if not limit.is_cap}
         given = {it: limit for it, limit in of_tasks.items() if not limit.is_automatic}
         # A rate that can have only one count is asked by both, and refunds a task at its first request.
@@ -273,13 +286,16 @@ class RequestGate(LimitedGate):
 
 
 def count_apart(
-    gate: LimitedGate, rates: tuple[Limit, ...], cap: int | Limit | None, *, shares: bool
+    gate: LimitedGate, rates: tuple[Limit, ...], cap: int | Limit | None, *, may_share: bool
 ) -> None:
     """Give a gate of requests the limits that were given among these, each with a count apart from tasks'.
 
-    With `shares`, a rate that cannot have a second count is used as it is.
+    Some rates, such as an `AdaptiveRate`, cannot be counted twice. With `may_share` the gate uses such a
+    rate itself, and otherwise goes without it.
     """
-    counts = (rate.second_count() or (rate if shares and not rate.is_automatic else None) for rate in rates)
+    counts = (
+        rate.second_count() or (rate if may_share and not rate.is_automatic else None) for rate in rates
+    )
     gate.has_given_cap = not isinstance(cap, AutoConcurrency | None)
     if isinstance(cap, AutoConcurrency):
         cap = cap.most_slots

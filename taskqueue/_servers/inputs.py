@@ -1,14 +1,15 @@
 """Keeps a task from being run again on a file or an iterator that it has used up.
 
 A retry calls the same function with the same arguments. A file that the task opens is fresh each time, but
-one that it is given is not, and would be sent empty. So the files and iterators among a task's arguments and
-closed-over variables are noted before each attempt. Nothing is searched further than that.
-The rules that judge the task must leave each failure in `job.record.last`, for the error to tell of.
+one that it is given is not, and would be sent empty. So where such inputs stand is noted before each attempt.
+They are looked for among the task's arguments and closed-over variables, and no deeper.
+The rules that judge the task must leave each failure in `job.record.last_failure`, for the error to tell of.
 """
 
 import inspect
+import io
 import operator
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -33,43 +34,56 @@ def prepare_inputs(job: Job, find: Callable[[Job], list[Input]]) -> TaskFailed |
     notes = job.record
     if notes.inputs and (spent := _put_back(notes.inputs)) is not None:
         error = TaskFailed(
-            f"{job.name()} got {notes.last.describe()} and was not retried: it uses a "
+            f"{job.name()} got {notes.last_failure.describe()} and was not retried: it uses a "
             f"{type(spent).__name__} that can be read only once, so a retry could send empty or partial "
             "data. Open the file inside the task, make the generator there, or pass bytes or a list.",
-            notes.last.failure.value,
+            notes.last_failure.failure.value,
         )
-        error.__cause__ = notes.last.failure.error
+        error.__cause__ = notes.last_failure.failure.error
         return error
     notes.inputs = find(job)
     return None
 
 
 def inputs_of_http_task(job: Job) -> list[Input]:
-    fn, arguments = _unwrapped(job)
-    found = [Input(it, _position(it), True) for it in arguments if _is_input(it)]
-    for cell in attribute(fn, "__closure__") or ():
-        with suppress(ValueError):  # The cell is empty.
-            if _is_input(value := cell.cell_contents):
-                found.append(Input(value, _position(value), False))
-    return found
+    given, closed_over = _candidates(job)
+    return _noted(given, may_rewind=True) + _noted(closed_over, may_rewind=False)
 
 
 def inputs_of_service_task(job: Job) -> list[Input]:
-    """Its user has said that it can be repeated, so a counter or a cycle in its closure is no concern.
+    """Its user has said that it can be repeated, so a counter or a log in its closure is no concern.
 
-    Only a file that is open just for reading is rewound, as all tasks may be writing to any other.
+    An argument that is open for writing is not rewound, as all tasks may be writing to it.
     """
-    inputs = filter(_is_input, _unwrapped(job)[1])
-    return [Input(it, _position(it), attribute(it, "mode") in ("r", "rb")) for it in inputs]
+    given, closed_over = _candidates(job)
+    found = [Input(it, _position(it), _is_source_file(it)) for it in given]
+    return found + _noted(filter(_is_source_file, closed_over), may_rewind=False)
 
 
-def _unwrapped(job: Job) -> tuple[object, list[object]]:
+def _noted(streams: Iterable[object], *, may_rewind: bool) -> list[Input]:
+    return [Input(it, _position(it), may_rewind) for it in streams]
+
+
+def _candidates(job: Job) -> tuple[Iterable[object], Iterable[object]]:
+    """The files and iterators among a task's arguments, and those that its function has closed over."""
     fn = job.fn
     arguments = [*job.args, *job.kwargs.values()]
     while isinstance(fn, partial):
         arguments += (*fn.args, *fn.keywords.values())
         fn = fn.func
-    return fn, arguments
+    closed_over = []
+    for cell in attribute(fn, "__closure__") or ():
+        with suppress(ValueError):  # The cell is empty.
+            closed_over.append(cell.cell_contents)
+    return filter(_is_input, arguments), filter(_is_input, closed_over)
+
+
+def _is_source_file(stream: Any) -> bool:
+    """A `BytesIO` is always writable, but it is how bytes are passed to what wants a file."""
+    try:
+        return isinstance(stream, io.BytesIO) or not stream.writable()
+    except (AttributeError, ValueError):  # It is no file, or is closed.
+        return False
 
 
 def _put_back(inputs: list[Input]) -> Any:

@@ -42,7 +42,7 @@ from .probes import Probes
 from .progress import ProgressWatch
 from .server import REJECTIONS
 from .snapshot import ServerSnapshots
-from .time_limits import excuse_wait, is_too_late, postponed_timeout
+from .time_limits import excuse_wait, is_too_late, postponed_timeout, relieve_line
 
 _SUCCESS = CallOutcome(Kind.SUCCEEDED)
 # A task that fails by its own doing has met no limit, just like one that is answered "not found".
@@ -81,7 +81,7 @@ class ServerScheduler(Scheduler):
 
     def configure(self, rates: tuple[Limit, ...], cap: int | Limit | None) -> None:
         super().configure(rates, cap)
-        self.requests.follow(rates, cap)
+        self.requests.copy_limits(rates, cap)
         given_rate = min((rate.starts_per_second for rate in rates), default=NEVER)
         self.hosts.given_rate = given_rate if given_rate < NEVER else None
         self.hosts.finds_caps = not any(rate.is_found_for_all for rate in rates)
@@ -101,7 +101,7 @@ class ServerScheduler(Scheduler):
         super().line_up(now, job, room)
         if job.line is not None and is_request(job):
             self.backpressure.note_waiting(job, job.record.task)
-        if job.deadline_timer is not None and job.state is WAITING:
+        if (job.deadline_timer is not None or not self.lifecycle.allows_retries) and job.state is WAITING:
             self._has_bounded_waits = True
             self._check_wait(now, job)
 
@@ -195,8 +195,8 @@ class ServerScheduler(Scheduler):
     def start(self, now: float, job: Job) -> None:
         call = job.record
         gate: Any = job.gates[0]
-        if job.deadline_timer is not None and is_too_late(job, job.deadline_timer[0] - now):
-            return self.miss_deadline(job, now, "was not sent, as a reply would have come after")
+        if is_too_late(now, job):
+            return self.miss_deadline(job, now, "was held back, as a reply would have come after")
         gate.server.start(call, now)
         call.is_from_ahead = job.attempt is None and (job.number < 0 or job.terms.seniority < 0)
         if not is_request(job):
@@ -280,7 +280,7 @@ class ServerScheduler(Scheduler):
         if outcome.host is not gate.host and outcome.kind is Kind.SUCCEEDED:
             gate.host = outcome.host
             gate.label = printable(outcome.host or "one key")
-        if gate.trouble and outcome.kind is Kind.SUCCEEDED and not (breaker.hold or gate.is_refusing(now)):
+        if gate.trouble and outcome.kind is Kind.SUCCEEDED and not (breaker.hold or gate.has_given_up(now)):
             log.tell_of_recovery(self.reporter, gate, now)
 
     def _note_rejection(self, now: float, job: Job, outcome: CallOutcome) -> None:
@@ -370,14 +370,16 @@ class ServerScheduler(Scheduler):
         call = job.record
         gate: Any = job.gates[0]
         has_failed = call.lesson is None or call.lesson.kind is not Kind.SUCCEEDED
+        if call.is_unanswered and is_request(job) and attempt.retry_in is None:
+            relieve_line(now, job, self.admission)
         gate.server.release(call, now)
-        if is_request(job):
-            if job.state is not SETTLED and attempt.bill is not None:
-                _refund_tokens(now, attempt)
-            if job.state is not SETTLED and call.task is not None and call.task.job.record.requests_made == 1:
-                self.ledger.note_first_request_failed(call.task)
-        elif call.requests:
+        if not is_request(job) and call.requests:
             self._close_responses(now, attempt, has_failed)
+        elif is_request(job) and job.state is not SETTLED:
+            if attempt.bill is not None:
+                _refund_tokens(now, attempt)
+            if call.task is not None and call.task.job.record.requests_made == 1:
+                self.ledger.note_first_request_failed(call.task)
         super().release(now, attempt)
 
         if job.state is not WAITING:
@@ -466,20 +468,19 @@ class ServerScheduler(Scheduler):
     def _check_wait(self, now: float, job: Job) -> None:
         if job.deadline_timer is not None and job.deadline_timer[0] <= _stopped_until(job):
             self.miss_deadline(job, now, "would be held by a cooldown beyond")
+        elif not self.lifecycle.allows_retries and is_request(job) and _would_wait_long(now, job):
+            self.drop(now, job, None)
         elif job.task is not None:
             self.cancel_if_stream_stopped(now, job)
 
-    def cancel_if_stream_stopped(self, now: float, job: Job) -> None:
-        """After Ctrl-C, a task that has sent a request may send more, unless they would wait long."""
-        task: Any = job.record.task if is_request(job) else None
-        group = task and task.job.terms.group
-        if group and group.lets_started_finish and task.has_sent:
-            call = job.record
-            is_stuck = call.backend.breaker.hold is not None or call.failures >= FAILURES_TO_HOLD
-            if not is_stuck and _stopped_until(job) <= now + LONGEST_GAP:
-                self._has_bounded_waits = True  # It is asked again if a hold begins.
-                return
-        super().cancel_if_stream_stopped(now, job)
+    def may_finish(self, now: float, job: Job) -> bool:
+        """A task that has sent a request may send more, unless they would wait long."""
+        task: Attempt | None = job.record.task if is_request(job) else None
+        is_retry_barred = job.attempt is not None and not self.lifecycle.allows_retries
+        if task is None or not task.has_sent or is_retry_barred:
+            return False
+        self._has_bounded_waits = True  # It is asked again if a hold begins.
+        return not _would_wait_long(now, job)
 
     def refuse(self, now: float, job: Job, error: GaveUp) -> None:
         if self.ledger.refusal() is None:
@@ -493,6 +494,12 @@ class ServerScheduler(Scheduler):
         super().watch(now)
         if self.admission.waiting or self.admission.attempts:
             self.progress.expect(now)
+
+
+def _would_wait_long(now: float, request: Job) -> bool:
+    call = request.record
+    is_stuck = call.backend.breaker.hold is not None or call.failures >= FAILURES_TO_HOLD
+    return is_stuck or _stopped_until(request) > now + LONGEST_GAP
 
 
 def _stopped_until(job: Job) -> float:

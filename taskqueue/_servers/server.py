@@ -154,6 +154,7 @@ class Server:
         backend = account.backend
         demand = call.demand
         call.began_at = now
+        call.is_unanswered = True
         account.note_start(call, now)
         backend.breaker.note_start(call, now)
         call.finder_permit = backend.finder and backend.finder.take(demand, now)
@@ -163,6 +164,7 @@ class Server:
     def finish(self, call: Call, outcome: CallOutcome, now: float) -> CallOutcome | None:
         """Take in how a try went. Returns what limiters should learn from it, if anything."""
         account: Account = call.account
+        call.is_unanswered = False
         lesson: CallOutcome | None = outcome
         if outcome.kind in TROUBLE:
             lesson = self._note_trouble(call, outcome, now)

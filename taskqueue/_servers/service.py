@@ -94,7 +94,7 @@ class _ServiceRules(Rules):
 
 def _note_failure(job: Job, outcome: CallOutcome, error: Exception) -> None:
     if job.record.inputs:
-        job.record.last = outcome
+        job.record.last_failure = outcome
     # A block is never retried, so its task is.
     if outcome.is_repeatable and job.terms.enclosing and not job.terms.is_block:
         vars(error)[_PASSES_THROUGH] = [id(around) for _, around, _ in job.terms.enclosing]

@@ -91,7 +91,9 @@ class ModelCall:
         if not kept.asking:
             task.abort()
         if not self.exchange.is_blocking:
-            await asyncio.wrap_future(task)  # It raises the cancel, once the task's other replies have come.
+            # This raises the cancel once the task's other replies have come. If this branch of the task is
+            # cancelled sooner, the shield keeps that from reaching the others.
+            await asyncio.shield(asyncio.wrap_future(task))
 
     def keep(self, reply: ModelReply) -> None:
         if self._kept is not None:

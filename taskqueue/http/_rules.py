@@ -104,7 +104,7 @@ class HttpRules(Rules):
             host = outcome.host or (_seen.latest if _OF_GRPC.isdisjoint(lineage(result)) else None)
             outcome.is_repeatable &= rerun is None and not self._may_have_sent(attempt, host)
         if notes.inputs:
-            notes.last = outcome
+            notes.last_failure = outcome
         return outcome
 
     def read_result(self, value: Any, error: BaseException | None, idempotent: bool | None) -> CallOutcome:

@@ -215,7 +215,7 @@ def test_items_that_each_name_a_wait_until_they_are_ready_are_all_served():
     ("status", "text"), [(402, "Insufficient balance"), (403, "Campaign budget exceeded")]
 )
 @pytest.mark.parametrize(
-    ("turned_down", "most_sent"), [([45], 100), (range(45, 100), 47)], ids=["one", "all"]
+    ("turned_down", "most_sent"), [([0], 100), ([45], 100), (range(45, 100), 47)], ids=["first", "one", "all"]
 )
 def test_one_order_that_lacks_money_is_no_proof_of_spent_credit(status, text, turned_down, most_sent):
     async def job(queue, client):
@@ -279,3 +279,23 @@ def test_a_stated_quota_is_used_up_in_each_window_although_calls_take_over_a_sec
 
     run_attached(fetch_all(items(900), {}), answer)
     assert list(used.values()) == [300] * 3
+
+
+def test_the_last_try_of_a_bad_item_does_not_fail_new_work_that_has_met_an_outage():
+    outage_ends_at = None
+
+    async def answer(at, request):
+        number = number_of(request)
+        if number < 2:
+            return await asyncio.sleep(1 + 5 * number, 500)
+        return await asyncio.sleep(0.05, 500 if number >= 20 and at < outage_ends_at else 200)
+
+    async def job(queue, client):
+        nonlocal outage_ends_at
+        first = [queue.add_async(client.get, url) for url in items(20)]
+        await asyncio.wait(first[:2], return_when=asyncio.FIRST_COMPLETED)
+        outage_ends_at = now() + 60
+        return await asyncio.gather(*(queue.add_async(client.get, url) for url in items(120)[20:]))
+
+    responses, _ = run_attached(job, answer)
+    assert [response.status_code for response in responses] == [200] * 100

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import random
 import statistics
 import threading
 from collections import Counter
@@ -270,122 +269,8 @@ def test_a_login_that_begins_with_a_401_does_not_join_up_rejections_that_lie_apa
     assert Counter(errors) == {type(None): 100, httpx.HTTPStatusError: 100}
 
 
-async def count_failures(queue, fn, count):
-    return sum([bool(task.exception()) async for _, task in queue.stream_async(fn, range(count))])
-
-
-@pytest.mark.parametrize("method", ["GET", "POST"])
-@pytest.mark.parametrize("concurrency", ["auto", 32])
-def test_the_wait_for_a_found_limit_uses_up_no_tasks_timeout(method, concurrency):
-    async def job(queue, client):
-        return await count_failures(queue, lambda _: client.request(method, "/items"), 300)
-
-    assert run_attached(job, latency=5, timeout=6, concurrency=concurrency)[0] == 0
-
-
-def test_the_rest_of_that_timeout_runs_once_the_request_is_sent():
-    ran_for = []
-
-    async def job(queue, client):
-        async def work(_):
-            await asyncio.sleep(1)
-            await client.post("/items")
-            sent_at = now() - 5
-            try:
-                await asyncio.sleep(100)
-            finally:
-                ran_for.append(now() - sent_at)
-
-        return await count_failures(queue, work, 20)
-
-    assert run_attached(job, latency=5, timeout=10)[0] == 20
-    assert ran_for == pytest.approx([9] * 20)
-
-
-def test_the_wait_for_a_server_that_asks_for_it_does_use_it_up():
-    async def job(queue, client):
-        return await count_failures(queue, lambda _: client.get("/items"), 20), now()
-
-    (failures, seconds), _ = run_attached(
-        job, lambda *_: httpx.Response(429, headers={"Retry-After": "600"}), timeout=5
-    )
-    assert failures == 20 and seconds < 60
-
-
-def test_requests_wait_for_only_part_of_a_call_so_a_tasks_own_time_limit_holds():
-    async def job(queue, client):
-        return await count_failures(queue, lambda _: asyncio.wait_for(client.get("/items"), 30), 1000)
-
-    assert run_attached(job, lambda *_: asyncio.sleep(random.uniform(5, 20), 200))[0] == 0
-
-
-@pytest.mark.parametrize("slow", [20, 50])
-def test_slow_requests_that_wait_hold_back_no_task_of_another_function(slow):
-    async def job(queue, client):
-        for _ in range(slow):
-            queue.add_async(lambda: client.post("/reports"))
-        await asyncio.sleep(1)
-        await count_failures(queue, lambda _: client.get("https://other.example"), 100)
-        return now()
-
-    assert (
-        run_attached(job, lambda _, request: asyncio.sleep(60 if request.method == "POST" else 0.1, 200))[0]
-        < 5
-    )
-
-
-def test_a_task_does_time_out_behind_calls_that_never_end():
-    async def job(queue, client):
-        hung = [asyncio.create_task(client.post("/items")) for _ in range(8)]
-        await asyncio.sleep(1)
-        failures = await count_failures(queue, lambda _: client.post("/items"), 3)
-        for call in hung:
-            call.cancel()
-        return failures, now()
-
-    (failures, seconds), _ = run_attached(job, latency=3600, timeout=10)
-    assert failures == 3 and seconds < 30
-
-
-def test_nor_does_the_wait_of_a_later_request():
-    async def job(queue, client):
-        async def work(_):
-            await client.get("/items")
-            await client.post("/items")
-
-        return await count_failures(queue, work, 200)
-
-    assert run_attached(job, latency=3, timeout=7)[0] == 0
-
-
-def test_the_waits_of_its_requests_for_a_given_rate_do_count():
-    async def job(queue, client):
-        return await count_failures(queue, lambda _: asyncio.gather(*map(client.get, "abcdefgh")), 1), now()
-
-    assert run_attached(job, rate="1/s", timeout=3)[0] == (1, pytest.approx(3))
-
-
-@pytest.mark.parametrize(
-    ("method", "per_second", "limit", "least_served"),
-    [("POST", 10, "deadline", 1), ("POST", 10, "wait_for", 0.9), ("GET", 100, "deadline", 0.85)],
-)
-def test_a_service_with_a_time_limit_finds_the_slots_that_its_traffic_needs(
-    method, per_second, limit, least_served
-):
-    async def job(queue, client):
-        async def handle(number):
-            await asyncio.sleep(number / per_second)
-            if limit == "wait_for":
-                return await asyncio.wait_for(client.request(method, "/items"), 2)
-            return await queue.options(deadline=2).add_async(client.request, method, "/items")
-
-        return await asyncio.gather(*map(handle, range(30 * per_second)), return_exceptions=True)
-
-    results, _ = run_attached(job, lambda *_: asyncio.sleep(random.uniform(0.8, 1.2), 200))
-    assert sum(isinstance(it, httpx.Response) for it in results) >= least_served * len(results)
-
-
-def test_a_running_task_may_still_send_after_the_waiting_ones_were_cancelled():
+@pytest.mark.parametrize("cancel_at", [0.5, 1.5], ids=["in flight", "waiting for the rate"])
+def test_a_running_task_may_still_send_after_the_waiting_ones_were_cancelled(cancel_at):
     async def job(queue, client):
         async def work():
             await client.post("/lock")
@@ -393,8 +278,29 @@ def test_a_running_task_may_still_send_after_the_waiting_ones_were_cancelled():
 
         for _ in range(3):
             queue.add_async(work)
-        await asyncio.sleep(0.5)
+        await asyncio.sleep(cancel_at)
         await queue.aclose(cancel_futures=True)
 
-    _, sent = run_attached(job, latency=1, concurrency=1)
+    _, sent = run_attached(job, latency=1, concurrency=1, rate="30/min")
     assert [request.url.path for _, request in sent] == ["/lock", "/unlock"]
+
+
+def test_but_not_if_its_server_would_keep_it_waiting_for_long():
+    async def job(queue, client):
+        async def work():
+            await client.get("/items")
+            await asyncio.sleep(2)
+            await client.get("/items")
+
+        task = queue.add_async(work)
+        await asyncio.sleep(0.5)
+        other = asyncio.create_task(client.get("/items"))
+        await asyncio.sleep(0.5)
+        await queue.aclose(cancel_futures=True)
+        await asyncio.gather(task, other, return_exceptions=True)
+        return now()
+
+    refusal = httpx.Response(429, headers={"Retry-After": "600"})
+    seconds, sent = run_attached(job, lambda at, _: refusal if at >= 0.5 else 200)
+    assert seconds < 5
+    assert len(sent) == 2

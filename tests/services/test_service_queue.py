@@ -1,6 +1,7 @@
 """`service_queue`, on virtual time."""
 
 import asyncio
+import gzip
 import io
 import random
 import textwrap
@@ -227,10 +228,29 @@ def insert_after_one_failure(rows):
         return queue.add(insert, rows).exception(), read
 
 
-def test_a_file_among_the_arguments_is_rewound(tmp_path):
-    (tmp_path / "rows").write_text("row")
-    with (tmp_path / "rows").open() as file:
+@pytest.mark.parametrize("open_file", [open, gzip.open])
+def test_a_file_among_the_arguments_is_rewound(tmp_path, open_file):
+    with open_file(tmp_path / "rows", "wt") as file:
+        file.write("row")
+    with open_file(tmp_path / "rows", "rt") as file:
         assert insert_after_one_failure(file) == (None, [["row"], ["row"]])
+
+
+def test_so_are_bytes_that_are_passed_as_a_file():
+    assert insert_after_one_failure(io.BytesIO(b"row")) == (None, [[b"row"], [b"row"]])
+
+
+def test_a_closed_over_file_that_has_been_read_bars_the_retry():
+    file = io.BytesIO(b"row")
+    read = []
+
+    def upload():
+        read.append(file.read())
+        raise Gone
+
+    with service_queue(down=Gone, retry=Retry(3)) as queue:
+        assert "can be read only once" in str(queue.add(upload).exception())
+    assert read == [b"row"]
 
 
 def test_one_that_other_tasks_may_be_writing_to_is_not():

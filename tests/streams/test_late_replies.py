@@ -103,6 +103,25 @@ def test_the_first_of_two_branches_does_not_act_while_the_second_waits(tmp_path)
     assert job.api.prompts == job.acted_on == [*ITEMS, "second"]
 
 
+def test_a_branch_that_runs_out_of_its_own_time_does_not_cut_off_another(tmp_path):
+    job = Job(tmp_path / "job.db")
+
+    async def ask_later():
+        await asyncio.sleep(0.9)
+        await job.ask("second")
+
+    async def ask_in_time(item):
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(job.ask(item), 10.5)
+
+    async def work(item):
+        await asyncio.gather(ask_in_time(item), *([ask_later()] if item == "slow" else []))
+
+    job.run(work, leave="break")
+    job.run(work)
+    assert job.api.prompts == [*ITEMS, "second"]
+
+
 def test_a_reply_that_nobody_is_reading_spares_no_task(tmp_path):
     job = Job(tmp_path / "job.db", seconds=0)
 

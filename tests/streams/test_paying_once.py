@@ -507,3 +507,18 @@ def test_a_budget_gives_up_on_uncounted_follow_ups_of_a_task_that_goes_on():
 
     run(job, budget={"tokens": 1000})
     assert len(ran) == 20
+
+
+def test_free_follow_ups_do_not_make_a_budget_give_up_while_their_task_pays():
+    model = Model()
+
+    async def job(queue):
+        async def work(item):
+            answer = await model.ask(item)
+            for _ in range(30):
+                await queue.add_async(asyncio.sleep, 0)
+            return answer
+
+        return await outcomes(queue, work, "abc")
+
+    assert run(job, budget={"tokens": 100 * TOKENS}) == {item: item for item in "abc"}
