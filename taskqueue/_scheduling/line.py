@@ -11,7 +11,7 @@ work that has begun goes before newer work. A number below 0 goes before any pri
 from collections import deque
 from collections.abc import Hashable, Iterator
 from heapq import heapify, heappop, heappush
-from itertools import count
+from itertools import count, islice
 from typing import Any, TypeAlias
 
 from .._time.clock import NEVER
@@ -122,6 +122,11 @@ class Line:
         """Roughly from the front."""
         yield from (job for _, job in self._ranked if job.line is self)
         yield from (job for job in self._ordinary if job.line is self)
+
+    def among_last(self, most: int) -> Iterator[Job]:
+        """Jobs that include the last so many to arrive. It spares a search of all the ordinary ones."""
+        yield from islice((job for job in reversed(self._ordinary) if job.line is self), most)
+        yield from (job for _, job in self._ranked if job.line is self)
 
     def sweep(self) -> None:
         self._ordinary = deque(job for job in self._ordinary if job.line is self)

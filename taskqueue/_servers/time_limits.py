@@ -69,7 +69,9 @@ def relieve_line(now: float, request: Job, admission: Admission) -> None:
     cut_off = request.outermost()
     fresh_since = (cut_off.queued_at + call.began_at) / 2
     lines = (line for line in admission.lines.values() if line.head.gates[0] is cut_off.gates[0])
-    fresh = (job for line in lines for job in line if job.attempt is None and job.queued_at > fresh_since)
+    last = (job for line in lines for job in line.among_last(_MOVED_UP))
+    as_urgent = (job for job in last if job.terms.priority == cut_off.terms.priority)
+    fresh = (job for job in as_urgent if job.attempt is None and job.queued_at > fresh_since)
     for job in nlargest(_MOVED_UP, fresh, key=lambda job: job.number):
         admission.leave_line(job, job.line)
         job.take_place_of(cut_off)

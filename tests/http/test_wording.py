@@ -87,11 +87,13 @@ REPLIES = {
 @pytest.mark.parametrize(("status", "headers", "body", "meaning"), REPLIES.values(), ids=REPLIES)
 def test_what_a_reply_to_a_post_means(status, headers, body, meaning):
     content = {"text": body} if isinstance(body, str) else {"json": body}
-    replies = iter([httpx.Response(status, headers=headers, **content)])
+    # It comes twice, as one order that is turned down may lack a balance of its own.
+    replies = (httpx.Response(status, headers=headers, **content) for _ in range(2))
 
     async def job(queue, client):
         first = await client.post("/orders", json={"note": PROMPT})
         try:
+            await client.post("/orders", json={"note": PROMPT})
             await client.post("/orders")
         except GaveUp:
             return SPENT
