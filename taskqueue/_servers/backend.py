@@ -139,7 +139,8 @@ class Backend:
             breaker.hold = None
             # One that had its last try must not pass that on to calls which have only just begun to fail.
             for other in () if call.has_one_more_try else self.calls:
-                other.has_one_more_try = other.failures > 0
+                was_told_to_wait = other.account.is_stopped(other, call.began_at)
+                other.has_one_more_try = other.failures > 0 and not was_told_to_wait
         elif call.began_at >= breaker.failing_since + self._patience.short:
             # The finders may have taken this call's failures for a limit.
             for start in call.suspicion.lessons:
