@@ -116,7 +116,7 @@ class Backend:
         elif verdict is Verdict.GIVE_UP:
             self.give_up(now, outcome)
         elif verdict is not Verdict.RETRY and not call.are_retries_a_bound:
-            self._let_fail(now, call, verdict)
+            self._let_fail(now, call, outcome, verdict)
             return None
 
         # A verdict needs a try that begins when a patience has ended, so one is planned for that moment.
@@ -131,7 +131,7 @@ class Backend:
             breaker.trying_until = max(breaker.trying_until, now + delay)
         return delay
 
-    def _let_fail(self, now: float, call: Call, verdict: Verdict) -> None:
+    def _let_fail(self, now: float, call: Call, outcome: CallOutcome, verdict: Verdict) -> None:
         breaker = self.breaker
         if verdict is Verdict.FAILING_CALLS_FAIL and len(self.calls) == 1:
             breaker.recover()  # It was the calls and not the server, so new work need not wait.
@@ -140,7 +140,7 @@ class Backend:
             # One that had its last try must not pass that on to calls which have only just begun to fail.
             for other in () if call.has_one_more_try else self.calls:
                 was_told_to_wait = other.account.is_stopped(other, call.began_at)
-                other.has_one_more_try = other.failures > 0 and not was_told_to_wait
+                other.has_one_more_try = outcome.symptom in other.suspicions and not was_told_to_wait
         elif call.began_at >= breaker.failing_since + self._patience.short:
             # The finders may have taken this call's failures for a limit.
             for start in call.suspicion.lessons:

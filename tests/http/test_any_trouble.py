@@ -14,7 +14,7 @@ from .troubled import FEW, TIMEOUT, Run, draw_plan
 
 # Each of these showed a fault. A change to the draws voids them.
 ONCE_FAILED = [18, 38, 96, 110, 135, 139, 154, 162, 190, 253, 294, 330, 363, 415, 532, 678, 682, 705]
-ONCE_FAILED += [524, 767, 791, 812, 828, 833, 834, 877, 938]
+ONCE_FAILED += [524, 767, 791, 812, 828, 833, 834, 877, 938, 1835]
 SEEDS = range(1000) if IS_SOAK else [*range(14), *ONCE_FAILED]
 TRIES = 9  # With the default retries.
 POOL = 8  # The slots that an automatic cap is held to, though it soon has more.
