@@ -86,7 +86,7 @@ def test_a_task_does_time_out_behind_calls_that_never_end():
     assert failures == 3 and seconds < 30
 
 
-def test_nor_does_the_wait_of_a_later_request():
+def test_the_wait_of_a_later_request_uses_up_no_timeout():
     async def job(queue, client):
         async def work(_):
             await client.get("/items")

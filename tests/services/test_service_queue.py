@@ -253,7 +253,7 @@ def test_a_closed_over_file_that_has_been_read_bars_the_retry():
     assert read == [b"row"]
 
 
-def test_one_that_other_tasks_may_be_writing_to_is_not():
+def test_a_file_that_other_tasks_may_be_writing_to_is_not_rewound():
     error, read = insert_after_one_failure(io.StringIO("row"))
     assert (type(error.__cause__), read) == (Gone, [["row"]])
 

@@ -88,37 +88,34 @@ def test_so_are_all_the_calls_that_a_task_has_in_flight(tmp_path):
     assert sorted(job.api.prompts) == sorted(2 * ITEMS)
 
 
-def test_the_first_of_two_branches_does_not_act_while_the_second_waits(tmp_path):
-    job = Job(tmp_path / "job.db")
+def run_twice_with_a_second_branch(job, ask, second_begins_at):
+    """The slow item has the second branch, and the first run leaves its loop early."""
 
     async def ask_later():
-        await asyncio.sleep(0.5)
+        await asyncio.sleep(second_begins_at)
         await job.ask("second")
 
     async def work(item):
-        await asyncio.gather(job.ask(item), *([ask_later()] if item == "slow" else []))
+        await asyncio.gather(ask(item), *([ask_later()] if item == "slow" else []))
 
     job.run(work, leave="break")
     job.run(work)
+
+
+def test_the_first_of_two_branches_does_not_act_while_the_second_waits(tmp_path):
+    job = Job(tmp_path / "job.db")
+    run_twice_with_a_second_branch(job, job.ask, second_begins_at=0.5)
     assert job.api.prompts == job.acted_on == [*ITEMS, "second"]
 
 
 def test_a_branch_that_runs_out_of_its_own_time_does_not_cut_off_another(tmp_path):
     job = Job(tmp_path / "job.db")
 
-    async def ask_later():
-        await asyncio.sleep(0.9)
-        await job.ask("second")
-
     async def ask_in_time(item):
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(job.ask(item), 10.5)
 
-    async def work(item):
-        await asyncio.gather(ask_in_time(item), *([ask_later()] if item == "slow" else []))
-
-    job.run(work, leave="break")
-    job.run(work)
+    run_twice_with_a_second_branch(job, ask_in_time, second_begins_at=0.9)
     assert job.api.prompts == [*ITEMS, "second"]
 
 
