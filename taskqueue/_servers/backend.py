@@ -18,6 +18,7 @@ from .breaker import Breaker
 from .call import Call
 from .delay import delay_for
 from .doubt import Doubts
+from .endpoint import Endpoint
 from .hold import Hold
 from .outcome import TROUBLE, CallOutcome
 from .patience import Outlook, Patience, Verdict, verdict_on
@@ -30,7 +31,6 @@ class Backend:
     finder: Finds its rate and its cap from refusals, unless the user has turned that off.
     calls: Those that wait, back off or are in flight.
     served: How many calls it has served.
-    working: The endpoints whose latest call was served.
     """
 
     def __init__(
@@ -45,14 +45,17 @@ class Backend:
         self.breaker = Breaker(has_answered)
         self.calls: dict[Call, None] = {}
         self.served = 0
-        self.working: dict[Hashable, None] = {}
         self.doubts = Doubts()
         self.slots: dict[Hashable, SlotFinder | None] = {}
         self.open_replies: set[Call] = set()  # The calls whose body is being read.
         self._new_slots = new_slots
         self._patience = patience
-        # For endpoints that have failed: whether each was retried.
-        self._repeatable: dict[Hashable, bool] = {}
+        self._endpoints: dict[Hashable, Endpoint] = {}
+
+    def endpoint_of(self, call: Call) -> Endpoint:
+        if call.endpoint not in self._endpoints:
+            remember(self._endpoints, call.endpoint, Endpoint(), MOST_ENDPOINTS)
+        return self._endpoints[call.endpoint]
 
     def add(self, call: Call) -> None:
         """Each endpoint has slots of its own, so long polls never keep quick calls out.
@@ -79,19 +82,20 @@ class Backend:
 
     def may_probe(self, call: Call) -> bool:
         """A call that cannot be repeated would be lost if it failed, so it probes only if no other could."""
-        if call.failures or call.is_repeatable or self._repeatable.get(call.endpoint):
+        if call.failures or call.is_repeatable or self.endpoint_of(call).is_repeatable:
             return True
         others = (other for other in self.calls if other.account is call.account)
         return not any(other.failures or other.is_repeatable for other in others)
 
     def has_failed(self, call: Call) -> bool:
         """Whether a call to the same endpoint ever has."""
-        return call.endpoint in self._repeatable
+        return self.endpoint_of(call).is_repeatable is not None
 
     def note_success(self, call: Call) -> None:
         self.served += 1
-        if call.endpoint not in self.working:
-            remember(self.working, call.endpoint, None, MOST_ENDPOINTS)
+        endpoint = self.endpoint_of(call)
+        endpoint.is_working = True
+        endpoint.served_at = call.began_at
         if call.failures:
             self.doubts.note_successful_retry(call)
         self.breaker.note_success(call)
@@ -99,7 +103,8 @@ class Backend:
     def retry_in(self, call: Call, outcome: CallOutcome, now: float, outlook: Outlook) -> float | None:
         """The seconds until a call that has just failed is tried again, or `None` if it is not."""
         is_repeatable = outcome.retry_in is not None
-        remember(self._repeatable, call.endpoint, is_repeatable and self._repeatable.get(call.endpoint, True))
+        endpoint = self.endpoint_of(call)
+        endpoint.is_repeatable = is_repeatable and endpoint.is_repeatable is not False
 
         # A count that the user gave is a hard bound, which `outcome.retry_in` has kept to already.
         if outcome.kind not in TROUBLE:  # The failure is the task's own, and says nothing of the server.
@@ -107,10 +112,12 @@ class Backend:
             has_retries = call.are_retries_a_bound or call.backoffs <= call.most_retries
             return outcome.retry_in if has_retries else None
 
-        self.working.pop(call.endpoint, None)
+        endpoint.is_working = False
         breaker = self.breaker
         patience = self._patience
         verdict = verdict_on(call, outcome, breaker, self.calls, self.served, patience, outlook)
+        if verdict is not Verdict.RETRY:
+            endpoint.lost_at.setdefault(outcome.symptom, now)
         if breaker.hold is not None and breaker.hold.gave_up_because:
             pass
         elif verdict is Verdict.GIVE_UP:

@@ -187,6 +187,10 @@ class Breaker:
         """Whether two calls have succeeded that started after its first failed try. One could be luck."""
         return suspicion.first_serial < self._served_before
 
+    def has_served_later_call(self, suspicion: Suspicion) -> bool:
+        """Whether even one has."""
+        return suspicion.first_serial < self._served_serial
+
     def forget(self, call: Call) -> None:
         """Hold nothing against the call."""
         for suspicion in call.suspicions.values():

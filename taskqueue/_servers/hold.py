@@ -29,6 +29,7 @@ class Hold:
         self.probe: Call | None = None
         self.probe_at = -NEVER
         self.gave_up_because: str | None = None
+        self._awaits_fallback_since = NEVER
 
     def is_probed_by(self, call: Call) -> bool:
         return self.probe is not None and call.probe is self.probe
@@ -67,7 +68,18 @@ class Hold:
 
     def give_up(self, now: float, reason: str) -> None:
         self.gave_up_because = reason
+        self._awaits_fallback_since = now
         self.plan_probe(now + LONGEST_GAP)
+
+    def offer_fallback(self, call: Call, now: float) -> None:
+        """The call is to an endpoint that has never failed.
+
+        Code that has been told of the giving up may fall back on another endpoint, which the queue could not
+        try before. So the first such call to come goes as a probe at once.
+        """
+        if call.added_at >= self._awaits_fallback_since and self.probe is None:
+            self._awaits_fallback_since = NEVER
+            self.plan_probe(now)
 
 
 def gave_up(reason: str, cause: CallOutcome) -> GaveUp:

@@ -30,6 +30,7 @@ from .._time.clock import NEVER
 from .._values.outcome import Kind
 from .breaker import Breaker
 from .call import FAULTS_OF_A_BAD_CALL, Call
+from .endpoint import Endpoint
 from .outcome import CallOutcome
 
 PATIENCE = 15 * 60.0
@@ -148,6 +149,16 @@ def _is_suspect_for(symptoms: set[Hashable], call: Call, breaker: Breaker) -> bo
     return any(breaker.is_suspect(it) for symptom, it in call.suspicions.items() if symptom in symptoms)
 
 
+def _is_like_bad_calls(call: Call, symptom: Hashable, breaker: Breaker, is_capped_out: bool) -> bool:
+    """Whether an earlier call to its endpoint has failed for good in this way, while the server was well."""
+    endpoint: Endpoint = call.backend.endpoint_of(call)
+    if endpoint.is_broken(symptom, breaker.served_at):
+        return True
+    # It may be a good item in an outage. To take that risk pays only if it keeps other work out.
+    is_in_the_way = is_capped_out and breaker.has_served_later_call(call.suspicion)
+    return is_in_the_way and endpoint.has_bad_items(symptom)
+
+
 def _is_to_blame(
     call: Call, outcome: CallOutcome, breaker: Breaker, patience: Patience, is_capped_out: bool
 ) -> bool:
@@ -175,6 +186,10 @@ def _is_to_blame(
         since = max(suspicion.since, breaker.served_after_refusal_at)
         if not is_capped_out or call.began_at < since + patience.for_bad_calls / 2:
             return False
+    # Once calls like it have proved to be bad, it gets only that minute, as it would from a plain pool.
+    has_had_a_minute = call.began_at >= suspicion.since + patience.for_bad_calls / 2
+    if has_had_a_minute and _is_like_bad_calls(call, outcome.symptom, breaker, is_capped_out):
+        return True
     if call.is_bad and is_server_well and suspicion.faults >= call.most_retries:
         return True
     # If bad calls fill most of a cap, each success is followed by only failures, as in an outage.

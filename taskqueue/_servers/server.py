@@ -127,6 +127,8 @@ class Server:
     def _wait_for_probe(self, call: Call, now: float) -> Wait | None:
         backend: Backend = call.backend
         breaker = backend.breaker
+        if breaker.hold is not None and not backend.has_failed(call):
+            breaker.hold.offer_fallback(call, now)
         until = breaker.ready_at(call, now)
         hold = breaker.hold
         if hold is None:
@@ -143,7 +145,7 @@ class Server:
             # Other tasks may need the slot of the task around this one to probe. So it takes a missed turn.
             may_probe |= now >= hold.probe_at + LONGEST_GAP
         # The failures may all be those of one endpoint, so a call to one that has worked need not wait.
-        is_elsewhere = call.endpoint in backend.working and hold.probe is None and not hold.gave_up_because
+        is_elsewhere = backend.endpoint_of(call).is_working and not (hold.probe or hold.gave_up_because)
         if may_probe and (until <= now or is_elsewhere):
             return None
         until = until if until > now else now + LONGEST_GAP
