@@ -149,16 +149,6 @@ def _is_suspect_for(symptoms: set[Hashable], call: Call, breaker: Breaker) -> bo
     return any(breaker.is_suspect(it) for symptom, it in call.suspicions.items() if symptom in symptoms)
 
 
-def _is_like_bad_calls(call: Call, symptom: Hashable, breaker: Breaker, is_capped_out: bool) -> bool:
-    """Whether an earlier call to its endpoint has failed for good in this way, while the server was well."""
-    endpoint: Endpoint = call.backend.endpoint_of(call)
-    if endpoint.is_broken(symptom, breaker.served_at):
-        return True
-    # It may be a good item in an outage. To take that risk pays only if it keeps other work out.
-    is_in_the_way = is_capped_out and breaker.has_served_later_call(call.suspicion)
-    return is_in_the_way and endpoint.has_bad_items(symptom)
-
-
 def _is_to_blame(
     call: Call, outcome: CallOutcome, breaker: Breaker, patience: Patience, is_capped_out: bool
 ) -> bool:
@@ -180,15 +170,20 @@ def _is_to_blame(
     if suspicion.faults and is_server_well and has_had_patience and has_tried_enough:
         return True
 
+    # Once calls like it have proved to be bad, it gets about a minute, as it would from a plain pool.
+    endpoint: Endpoint = call.backend.endpoint_of(call)
+    has_had_a_minute = call.began_at >= suspicion.since + patience.for_bad_calls / 2
+    if has_had_a_minute and endpoint.is_broken(outcome.symptom, breaker.served_at):
+        return True
     if outcome.kind is Kind.REFUSED:
         # It may have met a limit after all. So it fails sooner only if it takes a slot that others need, and
         # no refused call has been served for a minute. Eight retries with the usual backoff take that long.
         since = max(suspicion.since, breaker.served_after_refusal_at)
         if not is_capped_out or call.began_at < since + patience.for_bad_calls / 2:
             return False
-    # Once calls like it have proved to be bad, it gets only that minute, as it would from a plain pool.
-    has_had_a_minute = call.began_at >= suspicion.since + patience.for_bad_calls / 2
-    if has_had_a_minute and _is_like_bad_calls(call, outcome.symptom, breaker, is_capped_out):
+    # It may be a good item in an outage. To take that risk pays only if it keeps other work out.
+    is_in_the_way = is_capped_out and breaker.has_served_later_call(suspicion)
+    if has_had_a_minute and is_in_the_way and endpoint.has_bad_items(outcome.symptom):
         return True
     if call.is_bad and is_server_well and suspicion.faults >= call.most_retries:
         return True

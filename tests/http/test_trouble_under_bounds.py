@@ -1,6 +1,7 @@
 """Any bound of the user's can keep untried items out while calls fail. No good item is lost for that."""
 
 import asyncio
+import random
 from contextlib import suppress
 
 import pytest
@@ -199,28 +200,30 @@ def run_with_fallback(answer, count=200, **settings):
 @pytest.mark.parametrize("failure", [500, 503, 429, httpx.ReadTimeout], ids=str)
 @pytest.mark.parametrize("settings", [{}, {"concurrency": 8}], ids=str)
 def test_an_endpoint_that_never_works_costs_one_patience_and_no_item(settings, failure):
-    times = run_with_fallback(lambda at, request: failure if "extras" in request.url.path else 200, **settings)
+    times = run_with_fallback(
+        lambda at, request: failure if "extras" in request.url.path else 200, **settings
+    )
 
     assert len(times) == 200
     assert max(times) < 1000 + 200 / 8 * 100
 
 
 @pytest.mark.parametrize("status", [500, 503, 429])
-def test_bad_items_that_fill_a_cap_again_and_again_cost_one_patience(status):
-    bad = {number for number in range(300) if number % 30 >= 20 and number < 270}
+def test_bad_items_that_fill_a_cap_again_and_again_cost_about_a_minute_each(status):
+    bad = set(random.Random(1).sample(range(270), 90))
+    served_at = []
 
     async def job(queue, client):
         async def fetch(url):
             (await client.get(url)).raise_for_status()
+            served_at.append(now())
 
-        return {url: task.exception() async for url, task in queue.stream_async(fetch, items(300))}, now()
+        await asyncio.gather(*(queue.add_async(fetch, url) for url in items(300)), return_exceptions=True)
 
-    (errors, end), _ = run_attached(
-        job, lambda at, request: status if number_of(request) in bad else 200, concurrency=4
-    )
+    run_attached(job, lambda at, request: status if number_of(request) in bad else 200, concurrency=8)
 
-    assert failed(errors) == {f"/items/{number}" for number in bad}
-    assert end < 3 * 900
+    assert len(served_at) == 300 - len(bad)
+    assert max(served_at) < len(bad) / 8 * 100
 
 
 def test_an_outage_is_still_outlasted_once_bad_items_are_known():
