@@ -1,6 +1,5 @@
 """A rate that a strategy moves between two bounds, one decision per interval."""
 
-from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -101,8 +100,8 @@ class AdaptiveRate(Limit):
         return [(_SettledPacer if self.timing == "settled" else _IntervalPacer)(self, owner)]
 
 
-class _AdaptivePacer(Pacer):
-    """What both timings share: applying a decision, and the interval that it may skip."""
+class _IntervalPacer(Pacer):
+    """Intervals follow each other without a break while things happen. Only those get a decision."""
 
     hears_refusals = True
 
@@ -112,8 +111,12 @@ class _AdaptivePacer(Pacer):
         self._limit = limit
         self._owner = owner
         self._set_rate((limit.min + limit.max + 1) // 2)
+        self.pause()
+
+    def pause(self) -> None:
+        """No interval is under way until the next start."""
         self._errors = 0
-        self.next_decision = NEVER
+        self._next_decision = NEVER
         self._ends_at = -NEVER  # Of the current interval.
         self._skip_until = -NEVER
         self._wary_until = -NEVER  # An interval that begins before this is a skipped one, or the next.
@@ -121,47 +124,55 @@ class _AdaptivePacer(Pacer):
     def ready_at(self, demand: Demand, now: float) -> float:
         return self._skip_until if self._skip_until > now else super().ready_at(demand, now)
 
+    def take(self, demand: Demand, now: float) -> Permit:
+        self._plan_decision(now)
+        return super().take(demand, now)
+
+    def finish(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
+        if outcome is not None:
+            self._errors += self in outcome.refused_by
+            self._plan_decision(now)
+
     def cool(self, until: float, now: float) -> None:
         if self._skip_until > now:
             self._skip_until = self._ends_at = -NEVER
             self._wary_until = until + self.per / 2
 
-    def pause(self) -> None:
-        self._errors = 0
-        self._ends_at = -NEVER
-        self._skip_until = -NEVER
-        self._wary_until = -NEVER
-        self.next_decision = NEVER
-
     def review(self, now: float, cooldown_until: float, has_work: bool) -> float:
-        if max(self.next_decision, cooldown_until) <= now:
-            self.next_decision = max(self.next_decision, cooldown_until)
-            self._decide(now, has_work)
-        return max(self.next_decision, cooldown_until)
+        due = max(self._next_decision, cooldown_until)
+        if due > now:
+            return due
+        self._end_interval(due, now, has_work)
+        return NEVER
 
     def status(self) -> Status:
         status = super().status()
         return status._replace(quiet_at=max(status.quiet_at, self._ends_at, self._skip_until) + REMEMBER_FOR)
 
-    @abstractmethod
-    def _decide(self, now: float, has_work: bool) -> None: ...
+    def _plan_decision(self, now: float) -> None:
+        if self._next_decision == NEVER:
+            if self._ends_at <= now:
+                self._ends_at = now + self.per
+            self._next_decision = self._ends_at
+            self._owner.look_again()
 
-    def _set_rate(self, rate: int) -> None:
-        self.rate = self.count = rate
-        self.gap = self.per / rate if self._limit.evenly_spaced else 0
+    def _end_interval(self, due: float, now: float, has_work: bool) -> None:
+        # A timer that is a little late must not shift the intervals.
+        at = due if now - due < self.per else now
+        self._decide(at, has_work)
+        self._ends_at = at + self.per
 
-    def _apply_strategy(self, at: float, has_work: bool) -> None:
+    def _decide(self, at: float, has_work: bool) -> None:
         limit = self._limit
         old = int(self.rate)
         wary = self._ends_at - self.per < self._wary_until
         seen = Observation(old, limit.min, limit.max, self._errors, limit.errors_per_interval, has_work, wary)
         self._errors = 0
-        self.next_decision = NEVER
+        self._next_decision = NEVER
         try:
             decision = _checked(limit.strategy(seen))
         except BaseException as error:
-            self._owner.limiter_failed(error)
-            return
+            return self._owner.limiter_failed(error)
         self._set_rate(max(limit.min, min(limit.max, decision.next_rate)))
         if decision.back_off and limit.back_off:
             self._skip_until = at + self.per
@@ -169,77 +180,49 @@ class _AdaptivePacer(Pacer):
         if self.rate != old:
             self._owner.rate_changed(old, self.rate, self.per, limit.on_change)
 
-
-def _checked(decision: object) -> Decision:
-    if isinstance(decision, Decision) and type(decision.next_rate) is int and type(decision.back_off) is bool:
-        return decision
-    raise TypeError(f"strategy must return a Decision(next_rate: int, back_off: bool), not {decision!r}")
+    def _set_rate(self, rate: int) -> None:
+        self.rate = self.count = rate
+        self.gap = self.per / rate if self._limit.evenly_spaced else 0
 
 
-class _IntervalPacer(_AdaptivePacer):
-    """Intervals follow each other without a break while things happen. Only those get a decision."""
+class _SettledPacer(_IntervalPacer):
+    """Puts each decision off until the attempts that began in its interval have ended."""
 
-    def take(self, demand: Demand, now: float) -> Permit:
-        self._note_activity(now)
-        return super().take(demand, now)
-
-    def finish(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
-        if outcome is not None:
-            self._errors += self in outcome.refused_by
-            self._note_activity(now)
-
-    def _decide(self, now: float, has_work: bool) -> None:
-        # A timer that is a little late must not shift the intervals.
-        at = self.next_decision if now - self.next_decision < self.per else now
-        self._apply_strategy(at, has_work)
-        self._ends_at = at + self.per
-
-    def _note_activity(self, now: float) -> None:
-        if self.next_decision == NEVER:
-            if self._ends_at <= now:
-                self._ends_at = now + self.per
-            self.next_decision = self._ends_at
-            self._owner.look_again()
-
-
-class _SettledPacer(_AdaptivePacer):
-    """Collects the attempts that begin in one interval, and decides when the last has ended."""
-
-    def __init__(self, limit: AdaptiveRate, owner: OwningGate) -> None:
-        super().__init__(limit, owner)
-        self._unsettled: set[Permit] | None = None  # `None` between two collections.
+    def pause(self) -> None:
+        super().pause()
+        self._unsettled: set[Permit] = set()
 
     def ready_at(self, demand: Demand, now: float) -> float:
         # A nested call is let in, as the attempt that it is nested in cannot end without it.
-        if self._unsettled is not None and self._ends_at <= now and demand.parent is None:
+        if self._next_decision <= now and demand.parent is None:
             return NEVER
         return super().ready_at(demand, now)
 
     def take(self, demand: Demand, now: float) -> Permit:
-        if self._unsettled is None:
-            self._unsettled = set()
-            self._ends_at = now + self.per
-        self.next_decision = NEVER
         permit = super().take(demand, now)
         self._unsettled.add(permit)
         return permit
 
     def finish(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
-        if self._unsettled is not None and permit in self._unsettled:
+        if permit in self._unsettled:
+            super().finish(permit, outcome, now)
             self._unsettled.remove(permit)
-            self._errors += outcome is not None and self in outcome.refused_by
             if not self._unsettled:
-                self.next_decision = self._ends_at
                 self._owner.look_again()
 
-    def _decide(self, now: float, has_work: bool) -> None:
-        self._unsettled = None
-        self._apply_strategy(now, has_work)
-
-    def pause(self) -> None:
-        super().pause()
-        self._unsettled = None
+    def review(self, now: float, cooldown_until: float, has_work: bool) -> float:
+        return NEVER if self._unsettled else super().review(now, cooldown_until, has_work)
 
     def recount(self, held: list[Permit]) -> None:
         super().recount(held)
         self.pause()
+
+    def _end_interval(self, due: float, now: float, has_work: bool) -> None:
+        """The next interval does not follow at once, but begins with the next start."""
+        self._decide(now, has_work)
+
+
+def _checked(decision: object) -> Decision:
+    if isinstance(decision, Decision) and type(decision.next_rate) is int and type(decision.back_off) is bool:
+        return decision
+    raise TypeError(f"strategy must return a Decision(next_rate: int, back_off: bool), not {decision!r}")
