@@ -20,7 +20,7 @@ from .._values.outcome import Kind, Outcome
 from .ceiling import CapDetector, Ceiling
 from .chance import Chance
 from .interface import CATCH_UP, Demand, Limiter, OwningGate, Permit, Status
-from .rate_estimator import FIRST_RATE, RECENT_SECONDS, RateEstimator
+from .rate_estimator import FIRST_RATE, HIGHEST_RATE, RECENT_SECONDS, RateEstimator
 
 # A start counts as accepted once its refusal is overdue, since its success may take far longer.
 OVERDUE = 1.5  # Times what a refusal takes.
@@ -76,13 +76,15 @@ class Finder(Limiter):
         given_rate: float | None = None,
     ) -> None:
         self.on = on
-        self.pace = RateEstimator(given_rate or FIRST_RATE, most_rate) if most_rate else None
-        self.rate = self.pace.rate if self.pace else None
-        self.reason = "rate" if self.pace else "concurrency"
+        self._finds_rate = most_rate is not None
+        # Where no rate is to be found, the estimator is told of no calls, and so never knows of a limit.
+        self.pace = RateEstimator(given_rate or FIRST_RATE, most_rate or HIGHEST_RATE)
+        self.rate = self.pace.rate if self._finds_rate else None
+        self.reason = "rate" if self._finds_rate else "concurrency"
         self.in_flight = 0
         self._owner = owner
         self._on_change = on_change
-        self._is_pacing = self.pace is not None and given_rate is None
+        self._is_pacing = self._finds_rate and given_rate is None
         self._detector = CapDetector() if finds_cap else None
         self._cap = Ceiling()
         self._chance = Chance()
@@ -99,7 +101,7 @@ class Finder(Limiter):
     @property
     def gap(self) -> float:
         """The seconds from one start to the next."""
-        return self.pace.gap if self.pace and self._is_pacing else 0.0
+        return self.pace.gap if self._is_pacing else 0.0
 
     def ready_at(self, demand: Demand, now: float) -> float:
         if self._refunds and not demand.is_block:
@@ -115,7 +117,7 @@ class Finder(Limiter):
         if self._uncounted:
             self._count_in_order(now)
         gap = self.gap
-        shut = self.pace and self.pace.shut
+        shut = self.pace.shut
         busy_for = gap + self._success_takes + (shut.wait + LONGEST_GAP if shut else CATCH_UP)
         self._busy_at += min(now - self._started_at, busy_for)
         self._started_at = now
@@ -164,14 +166,13 @@ class Finder(Limiter):
 
     def _record_doubtful(self, start: Start, outcome: Outcome, now: float) -> None:
         """A call that others have got past has failed again. That lowers no rate."""
-        pace = self.pace
         is_refusal = outcome.kind is Kind.REFUSED
         if is_refusal and outcome.doubt > 1:
             self._anchor = min(self._anchor, now - self.gap)  # A bad call must not use up the turns.
-        elif is_refusal and not (pace and pace.limit):
+        elif is_refusal and not self.pace.limit:
             self._is_explained_by_cap(start, 0, now)  # The same call may be the one too many each time.
         # An error counts as accepted, or the time that bad calls take would make the server look slow.
-        start.is_void = is_refusal or outcome.doubt == 1 or pace is None or pace.shut is not None
+        start.is_void = is_refusal or outcome.doubt == 1 or not self._finds_rate or self.pace.shut is not None
         start.is_safe = False
         start.level = 0
 
@@ -191,11 +192,10 @@ class Finder(Limiter):
             if later is start:
                 break
             later.level = max(1, later.level - 1)  # The server never had the refused call in flight.
-        if start.is_counted and not (self.pace and self.pace.has_measured_since(start.busy_at)):
+        if start.is_counted and not self.pace.has_measured_since(start.busy_at):
             # It was overdue, and so has been counted as accepted. It now counts again, as the latest.
             start.busy_at = self._uncounted[0].busy_at if self._uncounted else self._busy_at
-            if self.pace is not None:
-                self.pace.retract()
+            self.pace.retract()
             self._count_refusal(start, *start.refusal, now)
 
     def _count_in_order(self, now: float) -> None:
@@ -212,31 +212,29 @@ class Finder(Limiter):
                 self._chance.accepted(start.is_safe and start.at > self._believed_at)
                 if self._detector is not None:
                     self._detector.accepted(start.level)
-                if pace is not None:
+                if self._finds_rate:
                     is_paced = start.is_paced and (start.is_answered or round_trip > 0)
                     pace.accepted(start.busy_at, is_paced, round_trip)
-        if pace is not None and pace.rate != self.rate:
-            old = self.rate
+        if self._finds_rate and pace.rate != self.rate:
+            self._owner.rate_changed(self.rate or 0, pace.rate, 1.0, self._on_change)
             self.rate = pace.rate
-            self._owner.rate_changed(old or 0, pace.rate, 1.0, self._on_change)
 
     def _has_limit(self) -> bool:
-        return self._cap.is_confirmed or (self.pace is not None and self.pace.limit > 0)
+        return self._cap.is_confirmed or self.pace.limit > 0
 
     def _is_safe(self, start: Start) -> bool:
-        if self._is_test(start) or (self.pace and self.pace.shut):
+        if self._is_test(start) or self.pace.shut:
             return False
-        is_at_own_pace = self.pace is not None and self._owner.latest_wait * self.pace.rate < BACKLOG
+        is_at_own_pace = self._finds_rate and self._owner.latest_wait * self.pace.rate < BACKLOG
         return self._has_limit() or is_at_own_pace
 
     def _is_test(self, start: Start) -> bool:
         """Whether a call goes beyond what the server is known to take, since a limit was found."""
         cap = self._cap
         tests_cap = start.level > cap.known and (cap.is_confirmed or cap.step <= 2)
-        return tests_cap or (self.pace is not None and self.pace.is_testing)
+        return tests_cap or self.pace.is_testing
 
     def _count_refusal(self, start: Start, wait: float, is_vague: bool, now: float) -> None:
-        pace = self.pace
         # Once a refusal is believed, the calls that were under way are no longer known to have been safe.
         is_safe = start.is_safe and start.at > self._believed_at
         is_unlikely = start.is_safe and not (wait or self._has_limit())
@@ -244,7 +242,7 @@ class Finder(Limiter):
         is_believed = self._chance.refused(is_safe, is_expected, is_unlikely)
         if self._chance.has_doubled():
             return self.forget()
-        if not (is_believed or (pace and pace.shut)):
+        if not (is_believed or self.pace.shut):
             # Noise uses up no limit, so it passes its turn on.
             self._anchor = min(self._anchor, now - self.gap)
             if self._detector is not None:
@@ -252,10 +250,9 @@ class Finder(Limiter):
             return
         start.lesson = self._lesson
         self._believed_at = now
-        if self._is_explained_by_cap(start, wait, now) or pace is None:
-            return
-        self._is_pacing = True
-        pace.refused(start.busy_at, wait, is_vague)
+        if not self._is_explained_by_cap(start, wait, now) and self._finds_rate:
+            self._is_pacing = True
+            self.pace.refused(start.busy_at, wait, is_vague)
 
     def _is_explained_by_cap(self, start: Start, wait: float, now: float) -> bool:
         """Moves the ceiling, and returns whether that is sure to be what the call met."""
@@ -276,13 +273,13 @@ class Finder(Limiter):
         cap.failed(start.level, start.level - 1, start.at, now, calls_lost)
         cap.passed(cap.slots)
         self._report_slots()
-        if cap.is_confirmed and not was_confirmed and self.pace is not None:
+        if cap.is_confirmed and not was_confirmed:
             self.pace.forget_limit()
         return cap.is_confirmed
 
     def prove(self) -> None:
         """A call that had failed has been served, so the limits that are known now are not about items."""
-        self._proven_rate = self.pace.limit if self.pace else 0.0
+        self._proven_rate = self.pace.limit
         self._proven_slots = self._cap.known if self._cap.is_confirmed else NEVER
 
     def retract(self, start: Start) -> bool:
@@ -304,8 +301,7 @@ class Finder(Limiter):
         self._lesson += 1
         self._cap = Ceiling()
         self._report_slots()
-        if self.pace is not None:
-            self.pace.forget_limit()
+        self.pace.forget_limit()
 
     def _report_slots(self) -> None:
         old = self.slots
@@ -321,8 +317,9 @@ class Finder(Limiter):
             self._anchor = old._anchor
             self._started_at = old._started_at
             self._busy_at = old._busy_at
-            if self.pace and old.pace and self.pace.most == old.pace.most:
-                self.pace, old.pace = old.pace, None
+            if self._finds_rate and old._finds_rate and self.pace.most == old.pace.most:
+                self.pace, old.pace = old.pace, RateEstimator()
+                old._finds_rate = False  # The answers that it has yet to hear teach nothing.
                 self.rate = old.rate
             if self._detector and old._detector:
                 self._cap, old._cap = old._cap, Ceiling()
@@ -330,7 +327,7 @@ class Finder(Limiter):
 
     def recall(self, rate: float, limit: float) -> None:
         """Begin from what another finder has found."""
-        if self.pace is not None and rate and (limit or self._is_pacing):
+        if self._finds_rate and rate and (limit or self._is_pacing):
             self.pace.recall(rate, limit)
             self.rate = self.pace.rate
             self._is_pacing = True
