@@ -21,7 +21,8 @@ _SECONDS = {
     for word in words.split()
 }
 # A separator only counts before three digits: "1,5/s" could mean two things, so it is refused.
-_NUMBER = r"(?:[1-9]\d{0,2}(?:[,_ ]\d{3})+|\d+)(?:\.\d+)?|\.\d+"
+# The number of digits is bounded, so that a period always fits in a float.
+_NUMBER = r"(?:[1-9]\d{0,2}(?:[,_ ]\d{3}){1,30}|\d{1,100})(?:\.\d{1,100})?|\.\d{1,100}"
 _RATE = re.compile(
     rf"""(?P<count>{_NUMBER}) (?P<thousands>\ ?k\b)? \s*
     (?: (?P<acronym>[a-z]p (?P<initial>[smhd]))

@@ -247,6 +247,8 @@ def test_auto_is_short_for_auto_rate():
         "nan/s",
         "9 tokens/min",
         "2 million/day",
+        pytest.param(f"1/{'9' * 400}s", id="an endless period"),
+        pytest.param(f"0.{'0' * 400}1/s", id="a vanishing count"),
     ],
 )
 def test_a_rate_string_that_is_unclear_is_refused(typed):
