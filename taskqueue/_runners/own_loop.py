@@ -7,6 +7,7 @@ they were first used on. Its thread comes and goes with the work.
 import asyncio
 import contextlib
 import threading
+from concurrent.futures import wait
 from contextvars import Context
 
 from .._support.compat import LINGER, holding, start_thread
@@ -26,9 +27,9 @@ class OwnLoop:
         self._stopper: asyncio.TimerHandle | None = None
         self._users: set[object] = set()
 
-    def keep_running(self, user: object) -> None:
-        """Raises `RuntimeError` if the system refuses a thread."""
-        holding(self._lock, self._keep_running, user)
+    def keep_running(self, user: object) -> threading.Thread:
+        """Returns the loop's thread. Raises `RuntimeError` if the system refuses one."""
+        return holding(self._lock, self._keep_running, user)
 
     def release(self, user: object) -> None:
         self._users.discard(user)
@@ -45,9 +46,10 @@ class OwnLoop:
         if thread is not None and not self._users and thread is not threading.current_thread():
             thread.join(_SECONDS_TO_END)
 
-    def _keep_running(self, user: object) -> None:
+    def _keep_running(self, user: object) -> threading.Thread:
         self.thread = self.thread or start_thread("taskqueue-loop", self._serve, daemon=True)
         self._users.add(user)
+        return self.thread
 
     def _stop_later(self) -> None:
         if self._stopper is not None:
@@ -77,16 +79,11 @@ class OwnLoop:
     def _close(self, seconds: float) -> None:
         """End as `asyncio.run` does."""
         with contextlib.suppress(RuntimeError):
-            self.keep_running(self)
-            thread = self.thread
-            finished = threading.Event()
-            ending = asyncio.run_coroutine_threadsafe(cancel_the_rest(), self.loop)
-            ending.add_done_callback(lambda _: finished.set())
-            finished.wait(seconds)
+            thread = self.keep_running(self)
+            wait([asyncio.run_coroutine_threadsafe(cancel_the_rest(), self.loop)], seconds)
             self._users.clear()
             self.stop_if_unused()
-            if thread is not None:
-                thread.join(seconds)
+            thread.join(seconds)
             self.loop.close()
 
 

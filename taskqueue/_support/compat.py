@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 import traceback
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
@@ -186,13 +187,18 @@ class WaitListener(Protocol):
     def note_ctrl_c(self) -> None: ...
 
 
-class _Waiters(list[Any]):
-    """Joining and leaving this list is the only sign that `wait` gives of blocking a thread."""
+class _Mirror(list[Any]):
+    """A future's waiters, with the lock and the state that they look at.
 
-    __slots__ = ("_listener",)
+    Joining and leaving this list is the only sign that `wait` gives of blocking a thread.
+    """
+
+    __slots__ = ("_listener", "lock", "state")
 
     def __init__(self, listener: WaitListener) -> None:
         self._listener = listener
+        self.lock = threading.RLock()
+        self.state = PENDING
 
     def append(self, waiter: Any) -> None:
         super().append(waiter)
@@ -206,28 +212,19 @@ class _Waiters(list[Any]):
             self._listener.note_ctrl_c()  # It is passing through `as_completed`.
 
 
-class _Mirror:
-    __slots__ = ("lock", "state", "waiters")
-
-    def __init__(self, listener: WaitListener) -> None:
-        self.lock = threading.RLock()
-        self.state = PENDING
-        self.waiters = _Waiters(listener)
-
-
 class LeanFuture(Future[T]):
     """A future without the standard one's fields, which the standard library can use all the same."""
 
     _asyncio_future_blocking = None  # Tells `asyncio.isfuture` "no", which a missing name does slowly.
 
-    def _wait_listener(self) -> WaitListener:
-        raise NotImplementedError
+    @abstractmethod
+    def _wait_listener(self) -> WaitListener: ...
 
-    def _has_failed(self) -> bool:
-        raise NotImplementedError
+    @abstractmethod
+    def _has_failed(self) -> bool: ...
 
-    def _call_first(self, callback: Any) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _call_first(self, callback: Any) -> None: ...
 
     def _get_snapshot(self) -> tuple[bool, bool, Any, BaseException | None]:
         """How asyncio reads a future after Python 3.14: done, cancelled, result and exception."""
@@ -248,7 +245,7 @@ class LeanFuture(Future[T]):
 
     @property
     def _waiters(self) -> list[Any]:  # type: ignore[override]
-        return self._mirror().waiters
+        return self._mirror()
 
     def _mirror(self) -> _Mirror:
         fields = self.__dict__
@@ -266,7 +263,7 @@ class LeanFuture(Future[T]):
         if mirror.state != PENDING:
             return
         mirror.state = CANCELLED_AND_NOTIFIED if self.cancelled() else FINISHED
-        for waiter in mirror.waiters:
+        for waiter in mirror:
             if self.cancelled():
                 waiter.add_cancelled(self)
             elif self._has_failed():
