@@ -15,10 +15,10 @@ from .._support.compat import running_loop
 from .._support.wakeup import set_unless_done
 from .batches import buffer_for
 from .buffer import Buffer
-from .journal.journal import Identity, StreamJournal
+from .journal.journal import Entry, StreamJournal
+from .options import Item
 from .settings import StreamSettings
 
-Item = TypeVar("Item")
 T = TypeVar("T")
 
 _END = object()
@@ -44,9 +44,7 @@ class AsyncStream(AsyncIterator[tuple[Item, Task[T]]], Generic[Item, T]):
             if reader.task is None and buffer.is_reading:
                 reader.start()
             while True:
-                if buffer.journal is not None:
-                    buffer.journal.is_awaited = True
-                    buffer.journal.note_alterations()
+                buffer.is_awaited = True
                 buffer.refill()
                 self._wakeup.may_read.set()
                 if (pair := buffer.take()) is not None:
@@ -55,8 +53,7 @@ class AsyncStream(AsyncIterator[tuple[Item, Task[T]]], Generic[Item, T]):
                     break
                 await self._wakeup.wait()
         finally:
-            if buffer.journal is not None:
-                buffer.journal.is_awaited = False
+            buffer.is_awaited = False
             del self  # A traceback keeps this frame, which must not keep the stream open.
         try:
             buffer.finish()
@@ -94,7 +91,7 @@ class _Reader:
         self._may_read = may_read
         self._reads = 0
         self._is_awaiting_item = False
-        self._unchecked: deque[tuple[object, Identity]] = deque()  # Not yet looked up in the journal.
+        self._unchecked: deque[tuple[object, Entry]] = deque()  # Not yet looked up in the journal.
         self._look_ups: asyncio.Task[None] | None = None
 
     def start(self) -> None:
@@ -168,8 +165,8 @@ class _Reader:
         """The items that are read during one trip to the journal share the next."""
         try:
             while self._unchecked:
-                identities = [identity for _, identity in self._unchecked]
-                for entry in await asyncio.to_thread(list, map(journal.look_up, identities)):
+                entries = [entry for _, entry in self._unchecked]
+                for entry in await asyncio.to_thread(list, map(journal.look_up, entries)):
                     if self._buffer.is_closed:
                         return
                     self._buffer.add(self._unchecked.popleft()[0], entry)

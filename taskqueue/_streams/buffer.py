@@ -22,7 +22,7 @@ from typing import Any
 
 from .._engine.task import Task
 from .._scheduling import controls
-from .._scheduling.job import EMPTY_CONTEXT, NO_KEYWORDS, Attempt, Job
+from .._scheduling.job import EMPTY_CONTEXT, NO_KEYWORDS, Job
 from .._scheduling.states import RAISED, RETURNED, UNSETTLED
 from .._scheduling.terms import Group, Terms
 from .._support.log import logger, name_of
@@ -81,6 +81,7 @@ class Buffer(ABC):
         self.journal = settings.journal
         self.wake = wake
         self.loop: object = None  # That of an asynchronous stream, on which its coroutines run.
+        self.is_awaited = False  # The consumer has asked for a result, and has not got it yet.
         self.is_reading = True
         self.is_closed = False
         self.error: BaseException | None = None  # What stopped the stream. It is raised last.
@@ -98,7 +99,7 @@ class Buffer(ABC):
             settings.progress.start(self._tally)
         if self.journal is not None:
             self._group.store = partial(self._store, self.journal)
-            self._group.on_no_result = partial(_note_no_result, self.journal)
+            self._group.on_no_result = self.journal.note_no_result
             self.journal.on_failure = self._journal_failed
             self.journal.on_takeover = partial(self._give_journal_away, self.journal.path)
 
@@ -148,7 +149,11 @@ class Buffer(ABC):
         options = self._options
         if entry is not None and entry.row is not None:
             assert self.journal is not None
-            self._add_settled(item, _ReusedTask(self.engine), RETURNED, self.journal.load(entry.row))
+            self._add_settled(
+                item, _ReusedTask(self.engine), RETURNED, self.journal.results.decode(entry.row)
+            )
+            if self._tally.reused == 1:
+                self.journal.log_reuse()
         elif self._shares_terms and not self.engine.settings.checks_every_task:
             self._run(item, options.fixed, entry)
         else:
@@ -194,6 +199,8 @@ class Buffer(ABC):
 
     def take(self) -> tuple[Any, Task[Any]] | None:
         """The next item and its task, if that is done."""
+        if self.journal is not None:
+            self.journal.note_alterations()
         in_turn = self._in_turn  # `close` may replace these two meanwhile.
         unyielded = self._unyielded
         while in_turn:
@@ -293,12 +300,16 @@ class Buffer(ABC):
             self._journal_failure = error
             self.stop_starting(error)
 
-    def _give_journal_away(self, path: str) -> None:
+    def _give_journal_away(self, path: str) -> bool:
+        """A newer stream wants the file. Returns whether this one has let go of it."""
+        if self.is_awaited:
+            return False
         error = RuntimeError(
             f"this stream was closed, as a newer one took over its journal {path!r}: "
             "read that one, or give each stream its own journal"
         )
         self.close(is_deliberate=True, then_raise=error)
+        return True
 
     def finish(self) -> None:
         """Everything has been yielded. Raises what stopped the stream, if anything did."""
@@ -383,8 +394,3 @@ class Buffer(ABC):
         self._in_turn = deque()
         self._group.store = None
         self._group.can_read_on = self._group.has_unread = bool
-
-
-def _note_no_result(journal: StreamJournal, attempt: Attempt, has_failed: bool) -> None:
-    calls: Any = attempt.job.context.get(KEPT_CALLS)
-    journal.note_no_result(calls, has_failed, is_thread=attempt.runner.loop is None)

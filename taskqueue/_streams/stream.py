@@ -11,9 +11,9 @@ from .._engine.task import Task
 from .._support.wakeup import Wakeup
 from .batches import buffer_for
 from .ctrl_c import PostponedCtrlC, interrupt_when_freed
+from .options import Item
 from .settings import StreamSettings
 
-Item = TypeVar("Item")
 T = TypeVar("T")
 
 _END = object()
@@ -84,6 +84,7 @@ class _Reader:
 
     def next(self) -> tuple[Any, Task[Any]]:
         try:
+            self._buffer.is_awaited = True
             try:
                 return self._wait_for_next()
             except KeyboardInterrupt as interrupt:
@@ -96,8 +97,7 @@ class _Reader:
             self.close(error)
             raise
         finally:
-            if self._journal is not None:
-                self._journal.is_awaited = False
+            self._buffer.is_awaited = False
 
     def close(self, cause: BaseException | None = None, *, is_deliberate: bool = False) -> bool:
         """Returns whether a Ctrl-C has yet to be raised."""
@@ -105,7 +105,7 @@ class _Reader:
         is_second_ctrl_c = self.ctrl_c is not None and not is_owed
         try:
             # If the consumer is still waiting for a result, it is not the one who leaves.
-            if self._journal is not None and not (self._journal.is_awaited or is_second_ctrl_c):
+            if self._journal is not None and not (self._buffer.is_awaited or is_second_ctrl_c):
                 self._buffer.store_running_tasks()
         except KeyboardInterrupt:
             is_owed = True
@@ -118,9 +118,6 @@ class _Reader:
     def _wait_for_next(self) -> tuple[Any, Task[Any]]:
         buffer = self._buffer
         while True:
-            if self._journal is not None:
-                self._journal.is_awaited = True
-                self._journal.note_alterations()
             buffer.refill()
             # One read for each result keeps the queue fed; more only while there is nothing to yield.
             if has_read := buffer.room() > 0:

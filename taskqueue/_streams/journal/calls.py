@@ -8,13 +8,14 @@ import json
 import random
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import count
 
 from ..._runners.running import enclosing
 from ..._support.log import logger
 from ..._values.kept_calls import KeptReply
 from .schema import Call, Failures
+from .writer import Writer
 
 _UNMATCHED_TO_WARN = 100
 _WITHOUT_CALLS_TO_WARN = 20
@@ -23,18 +24,12 @@ _serials = random.Random()  # The program may have seeded the shared one.
 
 @dataclass
 class CallLog:
-    """What the items of one stream share. The counts are only for the log, so threads may race for them.
+    """What the items of one stream share. The counts are only for the log, so threads may race for them."""
 
-    Attributes:
-        callers: Those of the tasks that have made a call and have not ended, even if they were aborted.
-            Each has the id of the thread that runs it.
-    """
-
-    write: Callable[[Call | Failures], Future[None] | None]
+    writer: Writer
     queue_name: str
     path: str
     expects_calls: bool
-    callers: "dict[ItemCalls, int | None]" = field(default_factory=dict)
     found: int = 0
     kept: int = 0
     unmatched_items: int = 0
@@ -81,10 +76,11 @@ class ItemCalls:
         self.asking: set[object] = set()
 
     def find(self, request: bytes) -> KeptReply | None:
-        # A call may outlive its item's task, and then nothing would take it out of `callers`.
+        # The file stays open until the task ends, even if that is aborted, so that the reply can be kept.
+        # A call may outlive its item's task, though, and then nothing would end that wait.
         for _, attempt, thread in enclosing():
             if attempt.job.terms.group and not self._has_succeeded:
-                self._log.callers[self] = thread
+                self._log.writer.awaited[self] = thread
         self._last_request = request
         # A task's second equal request gets the second reply, so that samples stay independent.
         for number in count(1):
@@ -104,15 +100,15 @@ class ItemCalls:
             if self._used.setdefault((request, number), call) is call:
                 break
         self._log.kept += 1
-        self.last_write = self._log.write(call)
+        self.last_write = self._log.writer.write(call)
 
     def note_success(self) -> None:
         used = self._end_run()
         self._log.note_success(self._is_unmatched and bool(used))
         if self._failures.times:
-            self.last_write = self._log.write(Failures(*self._key))
+            self.last_write = self._log.writer.write(Failures(*self._key))
         self._has_succeeded = True
-        self._log.callers.pop(self, None)
+        self._log.writer.stop_awaiting(self)
 
     def note_failure(self, has_rejected: bool) -> None:
         """One run of the task is over. A retry may follow, and then finds what was not rejected."""
@@ -122,9 +118,9 @@ class ItemCalls:
             rejected = list(used) if self._failures.times else last
             serials = b"".join(used.pop(key).serial for key in rejected)
             self._failures = Failures(*self._key, self._failures.times + 1, self._failures.rejected + serials)
-            self.last_write = self._log.write(self._failures)
+            self.last_write = self._log.writer.write(self._failures)
         self._good.update(used)
-        self._log.callers.pop(self, None)
+        self._log.writer.stop_awaiting(self)
 
     def _end_run(self) -> dict[tuple[bytes, int], Call]:
         """Gives the calls that it has used, with any whose replies it has left open."""

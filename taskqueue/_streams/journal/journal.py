@@ -3,14 +3,17 @@
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from ..._scheduling.job import Attempt
 from ..._support import checks
 from ..._support.interrupts import came_from_signal
 from ..._support.log import logger
+from ..._values.kept_calls import KEPT_CALLS
 from . import files, plain
 from .alterations import Alterations, excuse_earlier_stages, left_after_closing
 from .calls import CallLog, ItemCalls
@@ -31,35 +34,32 @@ open_journals: "WeakValueDictionary[tuple[int, str], StreamJournal]" = WeakValue
 _paths_by_queue: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 
 
-class Identity(NamedTuple):
-    """What an item is known by.
+@dataclass(slots=True)
+class Entry:
+    """An item as the journal knows it. `identify` fills in the first three fields, and `look_up` the others.
 
     Attributes:
         fingerprint: That of the item, or of its id.
         content: That of the item itself, if it has an id. It shows up two items that share one id.
         file: The item, if it is a path.
+        copy: Which of several equal items it is, from 1.
+        row: Its result, if an earlier run has stored one.
+        calls: Its kept calls, if it has to run and the journal keeps those.
     """
 
     fingerprint: bytes
     content: bytes
     file: Path | None
-
-
-class Entry(NamedTuple):
-    """One copy of an item. It has a `row` if an earlier run stored its result, and otherwise any `calls`."""
-
-    identity: Identity
-    copy: int
-    row: Row | None
-    calls: ItemCalls | None
+    copy: int = 0
+    row: Row | None = None
+    calls: ItemCalls | None = None
 
 
 class StreamJournal:
     """Making one only checks the arguments. `open`, `look_up` and `wait_until_closed` block."""
 
     on_failure: Callable[[BaseException], None] | None = None  # Hears of each result that could not be kept.
-    on_takeover: Callable[[], None] | None = None  # Closes its stream.
-    is_awaited = False  # Its stream's consumer is waiting for a result.
+    on_takeover: Callable[[], bool] | None = None  # Closes its stream if that is idle, and says if it was.
     unmatched = 0  # The stored results that no item has been matched with so far.
     _is_open = False  # `open` has succeeded. It stays so after `close`.
 
@@ -92,7 +92,6 @@ class StreamJournal:
         # A codec may be there to encrypt, and kept calls would hold the same answers in the clear.
         self._keeps_calls = keeps_calls and (replay or codec is None)
         self._is_closed = False
-        self._has_reused = False
         self._looked_up = 0
 
     # Opening and closing
@@ -102,7 +101,7 @@ class StreamJournal:
         self._recipe = recipe = Recipe(self._fn, self._version)
         self._function = recipe.parts[NAME]
         self._classes = Classes(recipe.home, recipe.classes)
-        self._results = Results(self.path, self._classes, self._codec)
+        self.results = Results(self.path, self._classes, self._codec)
         self.store = store = Store(self.path, self._choose_maker, checks_pages=True)
         try:
             store.begin_run(recipe.home, self._has_changed)
@@ -115,11 +114,11 @@ class StreamJournal:
             raise
         left_after_closing.pop(self.path, None)
         open_journals[os.getpid(), self.path] = self
-        self._call_log = CallLog(writer.write, self._queue.name, self.path, expects_calls=self._replays)
+        self._call_log = CallLog(writer, self._queue.name, self.path, expects_calls=self._replays)
         self._alterations = Alterations(self.path, self._fn, recipe, store.maker, writer.write)
         self._is_open = True
         if self._is_closed:  # Its stream was closed from another thread meanwhile.
-            writer.close({})
+            writer.close()
 
         # A job that streams its items in several parts has no reason to find those of an earlier part.
         paths = _paths_by_queue.setdefault(self._queue, set())
@@ -131,9 +130,8 @@ class StreamJournal:
 
     def _take_over_from_idle_stream(self) -> None:
         other = open_journals.get((os.getpid(), self.path))
-        if other is not None and not other.is_awaited:
-            if close_its_stream := other.on_takeover:
-                close_its_stream()
+        close_if_idle = other.on_takeover if other else None
+        if other is not None and (close_if_idle is None or close_if_idle()):
             other.writer.wait_until_closed()
 
     def _choose_maker(self, makers: list[Maker]) -> Maker:
@@ -149,22 +147,22 @@ class StreamJournal:
         return choose_maker(self.path, makers, recipe, self._if_changed)
 
     def note_alterations(self) -> None:
+        """Call it only while the consumer is in the stream. At other times, a change may be the user's."""
         if self._is_open and not self._is_closed:
             self._alterations.look_now_and_then()
 
     def close(self, *, may_look: bool, was_idle: bool) -> None:
         """The file stays open for the replies that tasks are still waiting for."""
         self._is_closed = True
-        self.on_takeover = None
         self.on_failure = None
-        if not self._is_open:
-            return
         try:
-            if may_look:
+            if self._is_open and may_look:
                 self._alterations.note_end(was_idle)
         finally:
-            self.writer.close(self._call_log.callers)
-        self._call_log.report()
+            self.on_takeover = None  # Only now, or a newer stream could close the writer too soon.
+            if self._is_open:
+                self.writer.close()
+                self._call_log.report()
 
     def wait_until_closed(self) -> None:
         """It does not wait for replies that are still to come."""
@@ -173,7 +171,7 @@ class StreamJournal:
 
     # Items
 
-    def identify(self, item: object) -> Identity:
+    def identify(self, item: object) -> Entry:
         try:
             fingerprint = plain.fingerprint(item if self._id is None else self._id(item), self._classes)
         except plain.NotPlain as found:
@@ -183,14 +181,12 @@ class StreamJournal:
                 f"Pass an id= that returns {PLAIN}, such as id=lambda row: row.number"
             ) from None
         content = b"" if self._id is None else digest_of_item(item, self._classes)
-        return Identity(fingerprint, content, item if isinstance(item, Path) else None)
+        return Entry(fingerprint, content, item if isinstance(item, Path) else None)
 
-    def look_up(self, identity: Identity) -> Entry:
+    def look_up(self, entry: Entry) -> Entry:
         """Call it once for each item, in the order of the input, as it counts the copies."""
-        store = self.store
-        fingerprint = identity.fingerprint
-        copy = self._copies.count(fingerprint, identity.content)
-        row = store.find(fingerprint, copy) if self.unmatched else None
+        entry.copy = self._copies.count(entry.fingerprint, entry.content)
+        row = self.store.find(entry.fingerprint, entry.copy) if self.unmatched else None
         self._looked_up += 1
         self.unmatched -= row is not None
         if (
@@ -203,21 +199,13 @@ class StreamJournal:
                 "have changed, as a new column changes every row; id= says what to know an item by",
                 *(self._queue.name, _MISSES_TO_WARN, self.unmatched, self.path),
             )
-        if row is not None and identity.file is not None and files.has_changed(identity.file, row.file):
-            row = None
-        if row is not None or not self._keeps_calls:
-            return Entry(identity, copy, row, None)
-        calls = ItemCalls(self._call_log, *store.find_calls(fingerprint, copy))
-        return Entry(identity, copy, None, calls)
+        if row is not None and not (entry.file and files.has_changed(entry.file, row.file)):
+            entry.row = row
+        elif self._keeps_calls:
+            entry.calls = ItemCalls(self._call_log, *self.store.find_calls(entry.fingerprint, entry.copy))
+        return entry
 
-    def load(self, row: Row) -> Any:
-        value = self._results.decode(row)
-        if not self._has_reused:
-            self._has_reused = True
-            self._log_reuse()
-        return value
-
-    def _log_reuse(self) -> None:
+    def log_reuse(self) -> None:
         message = "%r: reusing results of %r from the journal %r, begun %s"
         begun = datetime.fromisoformat(self.store.created).astimezone().strftime("%Y-%m-%d %H:%M %Z")
         details = (self._queue.name, self._function, self.path, begun)
@@ -234,31 +222,30 @@ class StreamJournal:
         if entry.calls is not None:
             entry.calls.note_success()
             if self._replays:  # Every item of a replay has calls, and those are all that it stores.
-                self.writer.wake()
                 return entry.calls.last_write
         return self.save_all([(entry, value)])
 
     def save_all(self, results: Iterable[tuple[Entry, object]]) -> Future[None] | None:
         self._alterations.note_written_files()
         rows = []
-        for ((fingerprint, _, file), copy, _, _), value in results:
+        for entry, value in results:
             try:
-                encoding, result = self._results.encode(value, self._function)
+                encoding, result = self.results.encode(value, self._function)
             except BaseException as error:
                 if came_from_signal(error):
                     raise
                 self._fail(error)
             else:
-                rows.append(Row(fingerprint, copy, encoding, result, files.state_of(file) if file else ""))
+                file = files.state_of(entry.file) if entry.file else ""
+                rows.append(Row(entry.fingerprint, entry.copy, encoding, result, file))
         return self.writer.write(*rows) if rows else None
 
-    def note_no_result(self, calls: ItemCalls | None, has_rejected: bool, is_thread: bool) -> None:
+    def note_no_result(self, attempt: Attempt, has_rejected: bool) -> None:
         """A task has ended in another way. It `has_rejected` its answers if it failed by its own doing."""
-        if self._is_closed and is_thread:
+        if self._is_closed and attempt.runner.loop is None:
             self._alterations.note_late_task()
-        if calls is not None:
+        if isinstance(calls := attempt.job.context.get(KEPT_CALLS), ItemCalls):
             calls.note_failure(has_rejected)
-            self.writer.wake()
 
     def _fail(self, error: BaseException) -> None:
         if on_failure := self.on_failure:

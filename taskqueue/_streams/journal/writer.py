@@ -31,7 +31,7 @@ class Writer:
         self._wakeup = Wakeup()
         self._closes_at: float | None = None  # At the latest. It is set by `close`.
         self._is_closed = False
-        # Those who may still write after `close`, and their threads.
+        # Those who may still write after `close`, each with the id of its thread. They enter themselves here.
         self.awaited: dict[Any, int | None] = {}
         self._pid = os.getpid()
         self._thread = start_thread(name, self._run, daemon=True)
@@ -45,27 +45,26 @@ class Writer:
         self._wakeup.ring()
         return None if self._is_closed else written
 
-    def wake(self) -> None:
-        """Have a writer that is closing look again at who is `awaited`."""
+    def stop_awaiting(self, caller: object) -> None:
+        self.awaited.pop(caller, None)
         if self._closes_at is not None:
             self._wakeup.ring()
 
-    def close(self, awaited: dict[Any, int | None]) -> None:
-        """The thread writes what waits, and closes the file once `awaited` is empty."""
-        self.awaited = awaited
-        self._closes_at = time.monotonic() + LONGEST_WAIT_FOR_REPLIES
+    def close(self, longest_wait: float = LONGEST_WAIT_FOR_REPLIES) -> None:
+        """The thread writes what waits, and closes the file once `awaited` is empty or the time is up."""
+        self._closes_at = time.monotonic() + longest_wait
         self._wakeup.ring()
 
     def wait_until_closed(self) -> None:
         """One who is `awaited` cannot end while this blocks its thread, as happens on an event loop."""
         if self._closes_at is None or threading.get_ident() in self.awaited.copy().values():
-            self.close({})
+            self.close(longest_wait=0)
         is_other_thread = os.getpid() == self._pid and threading.current_thread() is not self._thread
         if is_other_thread and not has_interrupted_a_holder():  # The writer needs the store's lock.
             self._thread.join()
 
     def _close_at_exit(self) -> None:
-        self.close({})
+        self.close(longest_wait=0)
         self.wait_until_closed()
 
     def _run(self) -> None:
