@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from .._support import checks
 from .._values.failure import On, check_on
 from .finder import Finder
-from .interface import Limit, Limiter, OwningGate
+from .interface import STARTS, Limit, Limiter, OwningGate
 from .pacer import Pacer
 from .rate_estimator import HIGHEST_RATE
 from .slot_finder import SlotFinder
@@ -60,9 +60,7 @@ class _Ceiling(Limit):
 
     def limiters(self, owner: OwningGate, together: tuple[Limit, ...]) -> list[Limiter]:
         count = math.ceil(self.per_second)
-        pacer = Pacer(count, count / self.per_second, 0, unit="")  # No cost can name that unit.
-        pacer.unnamed_cost = 1
-        return [pacer]
+        return [Pacer(count, count / self.per_second, 0, STARTS)]
 
 
 @dataclass(frozen=True)

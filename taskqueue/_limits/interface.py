@@ -29,6 +29,7 @@ from .._values.stats import Reason
 # What one start is charged, by unit. `None` is the unit of limits that have none.
 Cost: TypeAlias = Mapping[str | None, float]
 ONE_START: Cost = {None: 1}
+STARTS = ""  # The unit of a limit that charges every start 1, whatever it costs. No job's cost can name it.
 
 # How late a start may be and keep its place in an even schedule. A timer is coarser than the gaps
 # of a fast rate, and a thread may wait 5 ms for the GIL; anything later is idle time and earns nothing.

@@ -3,7 +3,7 @@
 from threading import Thread
 
 from .._time.clock import NEVER
-from .interface import CATCH_UP, Cost, Demand, Limiter, Permit, Status
+from .interface import CATCH_UP, STARTS, Cost, Demand, Limiter, Permit, Status
 from .window import Window
 
 
@@ -15,7 +15,6 @@ class Pacer(Limiter):
     """
 
     rate: float
-    unnamed_cost = 0  # What a start is charged if its cost leaves out the unit.
     _is_inherited = False  # Another pacer has taken its window over.
 
     def __init__(self, count: float, per: float, gap: float, unit: str | None) -> None:
@@ -23,6 +22,7 @@ class Pacer(Limiter):
         self.per = per
         self.gap = gap
         self.unit = unit
+        self._unnamed_cost = int(unit == STARTS)  # What a start is charged if its cost leaves out the unit.
         self.window = Window()
         self._anchor = -NEVER  # Where the latest start stood in the schedule.
         self._owed: float = 0  # What it cost. The gap is applied late, as the rate may change.
@@ -33,7 +33,7 @@ class Pacer(Limiter):
         self._latest_nested: Permit | None = None
 
     def ready_at(self, demand: Demand, now: float) -> float:
-        if not (amount := demand.cost.get(self.unit, self.unnamed_cost)):
+        if not (amount := demand.cost.get(self.unit, self._unnamed_cost)):
             return now
         due = self._anchor + self._owed * self.gap
         if self._next_nested_at > due and demand.parent is not None:
@@ -41,7 +41,7 @@ class Pacer(Limiter):
         return due if due > now else self.window.fits_at(amount, self.count, self.per, now)
 
     def take(self, demand: Demand, now: float) -> Permit:
-        amount = demand.cost.get(self.unit, self.unnamed_cost)
+        amount = demand.cost.get(self.unit, self._unnamed_cost)
         permit = Permit(self, amount, now)
         if not amount:
             return permit  # It takes no turn, but `set_cost` may yet charge it.
@@ -98,7 +98,7 @@ class Pacer(Limiter):
             self._credit += moved / self.gap - extra
 
     def charge(self, now: float) -> None:
-        if self.unit is None or self.unnamed_cost:
+        if self.unit in (None, STARTS):
             self.window.fits_at(0, NEVER, self.per, now)  # That drops what has expired.
             self._owe(1, now)
 
@@ -110,7 +110,7 @@ class Pacer(Limiter):
         return debt
 
     def refund(self, permit: Permit, now: float) -> None:
-        if self.unit is None or self.unnamed_cost:
+        if self.unit in (None, STARTS):
             self.adjust(permit, {self.unit: 0}, now)
 
     def release(self, permit: Permit, now: float) -> None:

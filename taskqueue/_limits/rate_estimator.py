@@ -85,19 +85,12 @@ class RateEstimator:
     """
 
     def __init__(self, first: float = FIRST_RATE, most: float = HIGHEST_RATE) -> None:
-        self.rate = self._excess = min(first, most)  # Starts a second.
-        self.gap = 1 / self.rate  # Seconds until the next start, which is more while the server is shut.
-        self.shut: Shut | None = None
         self.most = most
-        self.limit = 0.0
-        self._dip = 0.0
+        self._ramp_up_from(first)
         self._doubling = 0.0
-        self._last_lost = 0.0
         self._vain_slowdowns = 0  # In a row.
         self._believes_from = 0  # Refusals are overlooked until so many calls have been accepted in all.
-        self._safe_rate = 0.0  # What the server should keep up with, going by the last measurement.
         self._lockout_rate = math.inf  # What the server accepted just before it last locked calls out.
-        self._rate_before_window = 0.0  # To go back to, if a window turns out to be none.
         self._calls = self._refusals = 0  # Accepted in all, and refused since the last measurement.
         self._recent: list[float] = []
         self._prune_at = 0
@@ -105,6 +98,17 @@ class RateEstimator:
         self._measured = self._long_shut_ended = (0.0, 0)
         self._last_window = (0, 0.0)  # The calls accepted before that shut, and its length.
         self._was_alike = False  # Those were like the ones before them.
+
+    def _ramp_up_from(self, rate: float) -> None:
+        """No limit is known, so all of the rate is excess."""
+        self.rate = self._excess = min(rate, self.most)  # Starts a second.
+        self.gap = 1 / self.rate  # Seconds until the next start, which is more while the server is shut.
+        self.shut: Shut | None = None
+        self.limit = 0.0
+        self._dip = 0.0
+        self._last_lost = 0.0
+        self._safe_rate = 0.0  # What the server should keep up with, going by the last measurement.
+        self._rate_before_window = 0.0  # To go back to, if a window turns out to be none.
 
     @property
     def is_testing(self) -> bool:
@@ -173,17 +177,10 @@ class RateEstimator:
 
     def forget_limit(self) -> None:
         """Something else explains the refusals so far, so ramp up again."""
-        self.rate = self._excess = min(max(self.rate, FIRST_RATE), self.most)
         if self.shut is not None:  # The time that those refusals took must not lower the next limit.
             self._begin_measurement(self.shut.latest)
             self._long_shut_ended = self._measured
-        self.shut = None
-        self.limit = 0.0
-        self._dip = 0.0
-        self._last_lost = 0.0
-        self._safe_rate = 0.0
-        self._rate_before_window = 0.0
-        self.gap = 1 / self.rate
+        self._ramp_up_from(max(self.rate, FIRST_RATE))
 
     def _target_rate(self) -> float:
         return min(CRUISE * (self.limit - self._dip) + self._excess, self.most)

@@ -57,7 +57,6 @@ class FleetFinder:
 
     def pace(self) -> Pace:
         estimator = self._finder.pace
-        assert estimator is not None
         return Pace(estimator.rate, estimator.gap, estimator.limit)
 
     def hear(self, start: str, what: str, *details: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from .._limits.automatic import AutoRate
 from .._limits.fixed import Rate
-from .._limits.interface import CATCH_UP, Cost, Demand, OwningGate, Permit, Status
+from .._limits.interface import CATCH_UP, STARTS, Cost, Demand, OwningGate, Permit, Status
 from .._limits.rate_estimator import FIRST_RATE, HIGHEST_RATE
 from .._time.clock import NEVER
 from .._values.outcome import Outcome
@@ -31,7 +31,6 @@ _HEAR_REPORTS_EVERY = 0.05
 # A finder with no work of its own stays while others report, as a new one would not know of their refusals.
 _STAY_FINDER_FOR = 3.0
 _UNLIMITED = 2**53
-_STARTS = ""  # The unit of an automatic rate, which charges every start 1. No job's cost can name it.
 
 
 @dataclass
@@ -136,12 +135,12 @@ class SharedRateLimiter(Link):
         self._amend(permit.mark, cost)
 
     def refund(self, permit: Permit, now: float) -> None:
-        self._amend(permit.mark, {None: 0, _STARTS: 0})
+        self._amend(permit.mark, {None: 0, STARTS: 0})
         self._refunds += 1
         self._report([permit.mark.start, REFUNDED])
 
     def charge(self, now: float) -> None:
-        self._charge_from_now({None: 1, _STARTS: 1})
+        self._charge_from_now({None: 1, STARTS: 1})
         self._used_at = now
 
     def finish(self, permit: Permit, outcome: Outcome | None, now: float) -> None:
@@ -234,13 +233,13 @@ class SharedRateLimiter(Link):
 
     def _cost_of(self, demand: Demand) -> Cost:
         """In the units of these limits, and no others."""
-        cost = {**demand.cost, _STARTS: 1}
+        cost = {**demand.cost, STARTS: 1}
         return {unit: cost.get(unit, 0) for unit in self._units}
 
     def _span(self, cost: Cost) -> float:
         """The seconds of the tightest limit that such a start takes."""
         spans = [cost[limit["unit"]] * limit["per"] / limit["count"] for limit in self._limits]
-        return float(max(*spans, cost.get(_STARTS, 0) / self._pace.rate))
+        return float(max(*spans, cost.get(STARTS, 0) / self._pace.rate))
 
     def _shortfall(self, need: _Need) -> int:
         """How many starts to ask for. One in hand is enough, unless starts come faster than answers."""
@@ -345,7 +344,7 @@ def _describe(rate: Rate | AutoRate) -> dict[str, Any]:
         ceiling = rate.max or _UNLIMITED
         count = math.ceil(ceiling)
         per = count / ceiling if rate.max else 0
-        return {"rate": "auto", "unit": _STARTS, "count": count, "per": per, "ceiling": ceiling}
+        return {"rate": "auto", "unit": STARTS, "count": count, "per": per, "ceiling": ceiling}
     spacing = "evenly spaced" if rate.evenly_spaced else "in bursts"
     return {
         # This text is stored and compared, so every release must write it alike.
