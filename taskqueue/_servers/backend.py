@@ -53,9 +53,11 @@ class Backend:
         self._endpoints: dict[Hashable, Endpoint] = {}
 
     def endpoint_of(self, call: Call) -> Endpoint:
-        if call.endpoint not in self._endpoints:
-            remember(self._endpoints, call.endpoint, Endpoint(), MOST_ENDPOINTS)
-        return self._endpoints[call.endpoint]
+        """A fallback may differ in only its method, query or body, so fallbacks are counted apart."""
+        name = call.endpoint, call.is_fallback
+        if name not in self._endpoints:
+            remember(self._endpoints, name, Endpoint(), MOST_ENDPOINTS)
+        return self._endpoints[name]
 
     def add(self, call: Call) -> None:
         """Each endpoint has slots of its own, so long polls never keep quick calls out.

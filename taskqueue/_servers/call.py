@@ -42,6 +42,7 @@ class Call:
     endpoint: Hashable = None  # Calls to one endpoint are expected to behave alike.
     is_repeatable: bool | None = None  # Whether it is safe to send twice, if that is known beforehand.
     blocks_a_loop = False  # Its caller is a coroutine that waits without `await`, so its whole loop waits.
+    is_fallback = False  # The call that its task made before it has failed.
     most_retries = 0
     are_retries_a_bound = False  # If not, only its own faults count against `most_retries`.
     longest_hold = NEVER  # The seconds that it waits for a server that is down, if less than the patience.

@@ -72,10 +72,10 @@ class Hold:
         self.plan_probe(now + LONGEST_GAP)
 
     def offer_fallback(self, call: Call, now: float) -> None:
-        """The call is to an endpoint that has never failed.
+        """No call like this one has ever failed.
 
-        Code that has been told of the giving up may fall back on another endpoint, which the queue could not
-        try before. So the first such call to come goes as a probe at once.
+        Code that has been told of the giving up may fall back on another call, which the queue could not try
+        before. So the first such call to come goes as a probe at once.
         """
         if call.added_at >= self._awaits_fallback_since and self.probe is None:
             self._awaits_fallback_since = NEVER

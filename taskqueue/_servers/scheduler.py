@@ -154,6 +154,7 @@ class ServerScheduler(Scheduler):
             if around.timer is not None:
                 around.job.record.unsent = request
         self._count_request(task, 1)
+        request.record.is_fallback = task.has_met_trouble or task.lacks_reply
         task.job.record.requests_made += 1
         if task.job.terms.group is not None:
             note_dependency(task.job.terms.group, request.record)

@@ -206,6 +206,9 @@ class Server:
         account: Account = call.account
         backend: Backend = call.backend
         call.note_trouble(outcome, now)
+        if backend.endpoint_of(call).is_broken(outcome.symptom, backend.breaker.served_at):
+            # It counts as bad from the start, so that its failures hold up no other call.
+            call.suspicion.faults = max(call.suspicion.faults, FAULTS_OF_A_BAD_CALL)
         if account.hold is not None and account.hold.is_probed_by(call):
             account.hold = None  # The probe has failed for another reason, so the credit is no longer spent.
         # A call that got no connection cannot be to blame. But a task may have called some other server.

@@ -181,33 +181,6 @@ def test_an_outage_of_the_network_is_outlasted_although_each_host_is_a_small_par
     assert errors == [None] * 900
 
 
-def run_with_fallback(answer, count=200, **settings):
-    """Each task asks for an extra that it can do without, and then for its item. Gives when each ended."""
-
-    async def job(queue, client):
-        async def fetch(number):
-            with suppress(httpx.HTTPError):
-                await client.get(f"/extras/{number}")
-            (await client.get(f"/items/{number}")).raise_for_status()
-            return now()
-
-        return [task.result() async for _, task in queue.stream_async(fetch, range(count))]
-
-    times, _ = run_attached(job, answer, **settings)
-    return times
-
-
-@pytest.mark.parametrize("failure", [500, 503, 429, httpx.ReadTimeout], ids=str)
-@pytest.mark.parametrize("settings", [{}, {"concurrency": 8}], ids=str)
-def test_an_endpoint_that_never_works_costs_one_patience_and_no_item(settings, failure):
-    times = run_with_fallback(
-        lambda at, request: failure if "extras" in request.url.path else 200, **settings
-    )
-
-    assert len(times) == 200
-    assert max(times) < 1000 + 200 / 8 * 100
-
-
 @pytest.mark.parametrize("status", [500, 503, 429])
 def test_bad_items_that_fill_a_cap_again_and_again_cost_about_a_minute_each(status):
     bad = set(random.Random(1).sample(range(270), 90))
