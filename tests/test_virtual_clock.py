@@ -121,6 +121,12 @@ def test_run_says_what_is_wrong_with_its_call(clock):
         asyncio.run(main())
 
 
+@pytest.mark.parametrize("days", [200, 365, 10_000])
+def test_a_sleep_of_many_months_ends(clock, days):
+    clock.run(asyncio.sleep(days * 86_400))
+    assert clock.now() == pytest.approx(days * 86_400)
+
+
 def test_a_sleep_for_ever_is_nothing_to_jump_to():
     with pytest.raises(RuntimeError, match="nothing can ever happen"):
         VirtualClock().run(asyncio.sleep(float("inf")))

@@ -172,6 +172,11 @@ def start_thread(name: str, target: Callable[[], None], *, daemon: bool) -> Thre
     return thread
 
 
+def set_clock_resolution(loop: Any, seconds: float) -> None:
+    """A loop fires the timers that are due before its time plus this."""
+    loop._clock_resolution = seconds
+
+
 # The private side of `concurrent.futures.Future`.
 #
 # `wait` and `as_completed` lock a future's `_condition`, read its `_state` and join its `_waiters`.

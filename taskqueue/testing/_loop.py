@@ -1,6 +1,7 @@
 """The event loop of `VirtualClock.run`. Where a real one would sleep, this one has the clock jump."""
 
 import asyncio
+import math
 import selectors
 from collections.abc import Callable, Coroutine
 from contextlib import closing
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 
 from .._runners.loops import CloseDetector
 from .._runners.own_loop import cancel_the_rest
+from .._support.compat import set_clock_resolution
 from .._time.clock import NEVER
 
 T = TypeVar("T")
@@ -47,7 +49,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
                 self.run_until_complete(cancel_the_rest())
 
     def time(self) -> float:
-        return self._now()
+        now = self._now()
+        # After half a year a nanosecond is lost in rounding, and a timer that is due just now would not fire.
+        set_clock_resolution(self, max(1e-9, math.ulp(now)))
+        return now
 
     def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> asyncio.TimerHandle:  # type: ignore[override]
         # A `CloseDetector` would always be due, and this loop never closes unseen.
