@@ -54,7 +54,7 @@ class Backend:
 
     def endpoint_of(self, call: Call) -> Endpoint:
         """A fallback may differ in only its method, query or body, so fallbacks are counted apart."""
-        name = call.endpoint, call.is_fallback
+        name = call.endpoint, call.fallback
         if name not in self._endpoints:
             remember(self._endpoints, name, Endpoint(), MOST_ENDPOINTS)
         return self._endpoints[name]

@@ -11,6 +11,7 @@ from .outcome import CallOutcome
 
 # A call that has this many faults keeps failing while others succeed. Any call may get one by bad luck.
 FAULTS_OF_A_BAD_CALL = 2
+MOST_FALLBACKS = 3  # So many are told apart. A task that goes on failing is rather in a loop.
 
 
 class Suspicion:
@@ -42,7 +43,7 @@ class Call:
     endpoint: Hashable = None  # Calls to one endpoint are expected to behave alike.
     is_repeatable: bool | None = None  # Whether it is safe to send twice, if that is known beforehand.
     blocks_a_loop = False  # Its caller is a coroutine that waits without `await`, so its whole loop waits.
-    is_fallback = False  # The call that its task made before it has failed.
+    fallback = 0  # How many calls of its task have failed in a row before it, up to `MOST_FALLBACKS`.
     most_retries = 0
     are_retries_a_bound = False  # If not, only its own faults count against `most_retries`.
     longest_hold = NEVER  # The seconds that it waits for a server that is down, if less than the patience.

@@ -60,16 +60,18 @@ class TaskCall(Call):
     Attributes:
         requests: How many requests of its attempt are under way, whether they wait or are in flight.
         requests_made: How many it has made in all.
+        latest_fallback: The `fallback` of its latest request.
         has_requests: The attempt has made one, even if a journal answered it.
         unsent: If the attempt has a timeout: its latest request, until that is sent.
         time_excused: The seconds that do not count against that timeout, as counted up to `excused_at`.
         rejected: A request of the attempt whose credentials were turned down.
 
-    The rest is left for the rules that judge the task, which are in `service.py` and `http/_rules.py`.
+    The rest is left for the rules that judge the task, which are in `service.py` and `http/`.
     """
 
     requests = 0
     requests_made = 0
+    latest_fallback = 0
     has_requests = False
     unsent: Job | None = None
     time_excused = 0.0
@@ -77,6 +79,7 @@ class TaskCall(Call):
     rejected: Call | None = None
     inputs: Any = None
     last_failure: Any = None
+    failed_request: Any = None
     requests_before = 0
     has_unsafe_failure = False
 

@@ -29,7 +29,8 @@ class Hold:
         self.probe: Call | None = None
         self.probe_at = -NEVER
         self.gave_up_because: str | None = None
-        self._awaits_fallback_since = NEVER
+        self._gave_up_at = NEVER
+        self._tried_fallback = -1
 
     def is_probed_by(self, call: Call) -> bool:
         return self.probe is not None and call.probe is self.probe
@@ -68,17 +69,17 @@ class Hold:
 
     def give_up(self, now: float, reason: str) -> None:
         self.gave_up_because = reason
-        self._awaits_fallback_since = now
+        self._gave_up_at = now
         self.plan_probe(now + LONGEST_GAP)
 
     def offer_fallback(self, call: Call, now: float) -> None:
         """No call like this one has ever failed.
 
         Code that has been told of the giving up may fall back on another call, which the queue could not try
-        before. So the first such call to come goes as a probe at once.
+        before. So the first such call to come goes as a probe at once, and so does the fallback of that.
         """
-        if call.added_at >= self._awaits_fallback_since and self.probe is None:
-            self._awaits_fallback_since = NEVER
+        if call.added_at >= self._gave_up_at and call.fallback > self._tried_fallback and self.probe is None:
+            self._tried_fallback = call.fallback
             self.plan_probe(now)
 
 

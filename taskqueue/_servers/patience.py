@@ -146,7 +146,13 @@ def verdict_on(
 
 
 def _is_suspect_for(symptoms: set[Hashable], call: Call, breaker: Breaker) -> bool:
-    return any(breaker.is_suspect(it) for symptom, it in call.suspicions.items() if symptom in symptoms)
+    """A call to a broken endpoint is none. It fails by itself, and its task may have good calls to come."""
+    endpoint: Endpoint = call.backend.endpoint_of(call)
+    return any(
+        breaker.is_suspect(suspicion) and not endpoint.is_broken(symptom, breaker.served_at)
+        for symptom, suspicion in call.suspicions.items()
+        if symptom in symptoms
+    )
 
 
 def _is_to_blame(

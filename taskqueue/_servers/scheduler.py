@@ -31,6 +31,7 @@ from .._values.stats import State
 from . import log
 from .backpressure import Backpressure
 from .breaker import FAILURES_TO_HOLD, Breaker
+from .call import MOST_FALLBACKS
 from .dependencies import given_up_on_all, note_dependency
 from .dropped import AFTER_ITS_TASK, DroppedResponses
 from .gates import HostKeys, KeyCounts, Policy, RequestGate, ServerKeys, describe_call
@@ -154,8 +155,11 @@ class ServerScheduler(Scheduler):
             if around.timer is not None:
                 around.job.record.unsent = request
         self._count_request(task, 1)
-        request.record.is_fallback = task.has_met_trouble or task.lacks_reply
-        task.job.record.requests_made += 1
+        notes = task.job.record
+        notes.requests_made += 1
+        has_failed = task.has_met_trouble or task.lacks_reply
+        notes.latest_fallback = min(notes.latest_fallback + 1, MOST_FALLBACKS) if has_failed else 0
+        request.record.fallback = notes.latest_fallback
         if task.job.terms.group is not None:
             note_dependency(task.job.terms.group, request.record)
         runner = task.runner

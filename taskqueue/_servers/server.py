@@ -113,7 +113,9 @@ class Server:
     def _sit_out(self, call: Call, stop: Stop, now: float) -> Wait:
         """A server may name one wait after another. Patience runs from the end of the first."""
         account: Account = call.account
-        ends_at = NEVER if call.backend.breaker.spares(call) else account.stopped_since + self._patience.long
+        is_new_fallback = call.fallback and not call.backend.has_failed(call)
+        is_spared = is_new_fallback or call.backend.breaker.spares(call)
+        ends_at = NEVER if is_spared else account.stopped_since + self._patience.long
         if now >= ends_at and stop.cause is not None:
             raise gave_up("it has kept asking for waits; try again later, or raise patience=", stop.cause)
         if error := account.refusal(call, now):

@@ -14,6 +14,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from .._engine.options import check_key
+from .._servers.gates import TaskCall
 from .._servers.outcome import CallOutcome
 from .._servers.sender import RequestCall, Sender
 from .._support.compat import contexts_awaiting, running_loop
@@ -81,6 +82,8 @@ class RetryLoop:
             call.model = model
         self._sender = Sender(engine, queue._options.fixed, call, key, self._holding + lenders)
         job = self._sender.job
+        if call.task is not None and call.task.job.record.failed_request is not None:
+            self._take_over_suspicions(call.task.job.record)
         if is_post and _repeats.is_for_model(exchange, model):
             self._model_call = ModelCall(engine, job, exchange, self._host, model)
 
@@ -91,6 +94,18 @@ class RetryLoop:
             idempotent = only_asks or "idempotency-key" in map(str.lower, request.headers)
             self._paid_sends = _PAID_SENDS if idempotent else NEVER
         call.is_repeatable = self._is_safe = idempotent is not False
+
+    def _take_over_suspicions(self, task: TaskCall) -> None:
+        """A task may have a retry loop of its own. A bad item need not be found out anew in each round."""
+        fingerprint, suspicions = task.failed_request
+        task.failed_request = None
+        if fingerprint == self._fingerprint():
+            self._sender.job.record.suspicions = suspicions
+
+    def _fingerprint(self) -> int:
+        request = self._exchange.request
+        credential = self._sender.job.record.credential
+        return hash((request.method, str(request.url), credential, self._exchange.body()))
 
     async def send(self) -> Any:
         """Gives the last response, or raises the client's last error or the queue's own."""
@@ -256,6 +271,7 @@ class RetryLoop:
         is_unsafe = not is_spent and (outcome.is_final or not outcome.is_repeatable)
         for task in self._sender.job.parents():
             task.job.record.has_unsafe_failure = is_unsafe
+            task.job.record.failed_request = self._fingerprint(), self._sender.job.record.suspicions
         # Neither the task around the request nor its SDK is to try it again.
         note_given_up(result)
         if body_error:

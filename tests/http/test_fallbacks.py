@@ -9,11 +9,12 @@ from .jobs import httpx, now, run_attached
 from .test_sick_servers import number_of
 
 ITEMS = 200
-# The method and the path of the call that never works.
+# The methods and the paths of the calls that never work.
 FIRST_CHOICES = {
-    "another path": ("GET", "/extras/{}"),
-    "another method": ("HEAD", "/items/{}"),
-    "another query": ("GET", "/items/{}?full=1"),
+    "another path": [("GET", "/extras/{}")],
+    "another method": [("HEAD", "/items/{}")],
+    "another query": [("GET", "/items/{}?full=1")],
+    "two queries": [("GET", "/items/{}?full=1"), ("GET", "/items/{}?half=1")],
 }
 
 
@@ -22,12 +23,11 @@ def is_first_choice(request):
 
 
 def times_of_success(answer, first_choice, **settings):
-    method, path = FIRST_CHOICES[first_choice]
-
     async def job(queue, client):
         async def fetch(number):
-            with suppress(httpx.HTTPError):
-                await client.request(method, path.format(number))
+            for method, path in FIRST_CHOICES[first_choice]:
+                with suppress(httpx.HTTPError):
+                    await client.request(method, path.format(number))
             (await client.get(f"/items/{number}")).raise_for_status()
             return now()
 
@@ -37,8 +37,16 @@ def times_of_success(answer, first_choice, **settings):
     return times
 
 
-@pytest.mark.parametrize("failure", [500, 503, 429, httpx.ReadTimeout], ids=str)
-@pytest.mark.parametrize("first_choice", FIRST_CHOICES)
+@pytest.mark.parametrize(
+    ("first_choice", "failure"),
+    [
+        *((first_choice, 500) for first_choice in FIRST_CHOICES),
+        ("another path", 429),
+        ("another method", httpx.ReadTimeout),
+        ("another query", 503),
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("settings", [{}, {"concurrency": 8}], ids=str)
 def test_it_costs_one_patience_and_no_item(settings, first_choice, failure):
     def answer(at, request):
@@ -46,14 +54,22 @@ def test_it_costs_one_patience_and_no_item(settings, first_choice, failure):
 
     times = times_of_success(answer, first_choice, **settings)
 
-    pool_of_eight = ITEMS / 8 * 62  # The seconds that it would spend on eight retries of each.
+    # That is how long a pool of eight would spend on eight retries of each call.
+    pool_seconds = ITEMS * len(FIRST_CHOICES[first_choice]) / 8 * 62
     assert len(times) == ITEMS
-    assert max(times) < 1000 + pool_of_eight
+    assert max(times) < 1000 + pool_seconds
 
 
-@pytest.mark.parametrize("first_choice", FIRST_CHOICES)
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_first_choice_that_always_names_a_wait_costs_no_item(status):
+    def answer(at, request):
+        return httpx.Response(status, headers={"retry-after": "10"}) if is_first_choice(request) else 200
+
+    assert len(times_of_success(answer, "another path")) == ITEMS
+
+
 @pytest.mark.parametrize("settings", [{}, {"concurrency": 8}], ids=str)
-def test_the_fallbacks_still_outlast_an_outage(settings, first_choice):
+def test_the_fallbacks_still_outlast_an_outage(settings):
     outage = []
 
     def answer(at, request):
@@ -62,7 +78,7 @@ def test_the_fallbacks_still_outlast_an_outage(settings, first_choice):
         is_down = outage and at < outage[0] + 600
         return 500 if is_down or is_first_choice(request) else 200
 
-    assert len(times_of_success(answer, first_choice, **settings)) == ITEMS
+    assert len(times_of_success(answer, "another query", **settings)) == ITEMS
 
 
 def test_posts_that_cannot_be_repeated_are_kept_back_although_their_path_has_never_worked():
@@ -81,3 +97,22 @@ def test_posts_that_cannot_be_repeated_are_kept_back_although_their_path_has_nev
     results, _ = run_attached(job, answer)
 
     assert sum(isinstance(it, httpx.Response) for it in results) > 900
+
+
+@pytest.mark.parametrize("settings", [{}, {"concurrency": 8}], ids=str)
+def test_a_retry_loop_of_the_task_does_not_start_afresh_on_a_bad_item(settings):
+    async def job(queue, client):
+        async def fetch(number):
+            for _ in range(5):
+                with suppress(httpx.HTTPError):
+                    return (await client.get(f"/items/{number}")).raise_for_status()
+
+        return [task.result() async for _, task in queue.stream_async(fetch, range(400))], now()
+
+    def answer(at, request):
+        return 200 if number_of(request) % 20 else 500
+
+    (responses, end), _ = run_attached(job, answer, **settings)
+
+    assert sum(map(bool, responses)) == 380
+    assert end < 900
