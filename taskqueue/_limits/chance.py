@@ -12,7 +12,7 @@ limit is expected, a single refusal is believed, unless noise has been proven.
 import math
 
 LEAST_NOISE = 0.0005  # Shares of all calls.
-MOST_NOISE = 0.4  # If more is refused, it is a limit after all.
+MOST_NOISE = 0.4  # If more is clearly refused, it is a limit after all.
 EXCESS = 0.15  # The share that a limit is taken to refuse, on top of twice the noise.
 STRONG = 8.0  # The logarithm of the odds at which refusals are believed. Half will do if a limit is expected.
 EXCUSED = 2  # So many refusals of safe calls prove no noise, since a limit may have fallen.
@@ -47,12 +47,15 @@ class Chance:
             if not 0 < self._evidence < math.inf:
                 self._evidence = self._in_question = 0
 
-    def refused(self, is_safe: bool, is_expected: bool, is_unlikely: bool) -> bool:
-        """Returns whether to believe it. Where a limit `is_unlikely`, noise need not have been proven."""
+    def refused(self, is_safe: bool, is_expected: bool, is_unlikely: bool, is_vague: bool) -> bool:
+        """Returns whether to believe it. Where a limit `is_unlikely`, noise need not have been proven.
+
+        One that `is_vague`, such as a 502, may come from one dead machine of two. So any share may be noise.
+        """
         if is_safe:
             self._measure(1)
             self._in_question += 1
-        if self._noise(-EXCUSED_AT_FIRST) >= MOST_NOISE:
+        if self._noise(-EXCUSED_AT_FIRST) >= MOST_NOISE and not is_vague:
             self._measure_afresh()
             self._evidence = math.inf
         noise = self._noise(-EXCUSED_AT_FIRST - 1 if is_unlikely else EXCUSED)

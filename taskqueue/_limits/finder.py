@@ -239,7 +239,7 @@ class Finder(Limiter):
         is_safe = start.is_safe and start.at > self._believed_at
         is_unlikely = start.is_safe and not (wait or self._has_limit())
         is_expected = self._is_test(start) or (wait > 0 and not self._chance.is_noisy)
-        is_believed = self._chance.refused(is_safe, is_expected, is_unlikely)
+        is_believed = self._chance.refused(is_safe, is_expected, is_unlikely, is_vague)
         if self._chance.has_doubled():
             return self.forget()
         if not (is_believed or self.pace.shut):

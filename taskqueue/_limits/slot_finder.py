@@ -141,7 +141,11 @@ class SlotFinder(Limiter):
             self._want(self._wanted + 1)
 
     def _record_failure(self, permit: Permit, outcome: Outcome, now: float) -> None:
-        """A few calls hang under any load. It is overload if successes slow down, or many time out."""
+        """Some calls hang under any load. It is overload if successes slow down, or many time out.
+
+        But many also time out if one of a server's machines hangs, and then fewer slots only make it worse.
+        So that sign alone cuts no slots that a plain pool would have, unless each timeout is a loss.
+        """
         level = int(permit.amount)
         share = SLOTS_AFTER_FULL_POOL
         if outcome.kind is not Kind.CLIENT_BUSY:
@@ -151,7 +155,9 @@ class SlotFinder(Limiter):
             if not (is_overload and has_queued and self._succeeded_at > permit.at):
                 return
             self._timeouts += self._overload.is_news(permit.at)
-            if self.usual < GROW_BELOW * self._quickest and self._timeouts < max(3, self.slots / 10):
+            are_many = self._timeouts >= max(3, self.slots / 10)
+            may_be_too_many = self._is_cautious or self.slots > FIRST_SLOTS
+            if self.usual < GROW_BELOW * self._quickest and not (are_many and may_be_too_many):
                 return
             share = SLOTS_AFTER_TIMEOUT
         if self._overload.is_news(permit.at):

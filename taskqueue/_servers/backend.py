@@ -100,6 +100,8 @@ class Backend:
         endpoint.served_at = call.began_at
         if call.failures:
             self.doubts.note_successful_retry(call)
+            for symptom in call.suspicions:
+                endpoint.lost_at.pop(symptom, None)
         self.breaker.note_success(call)
 
     def retry_in(self, call: Call, outcome: CallOutcome, now: float, outlook: Outlook) -> float | None:

@@ -15,7 +15,8 @@ class Endpoint:
     served_at: When the call that it served last had begun.
     is_working: Its latest call was served.
     is_repeatable: Whether each of its calls that failed could be retried. It is `None` until one has failed.
-    lost_at: For each symptom: when a call first failed for good with it.
+    lost_at: For each symptom: when a call first failed for good with it. That is forgotten once a
+        retry gets past that symptom, as calls then fail by chance too.
     """
 
     def __init__(self) -> None:

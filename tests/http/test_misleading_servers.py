@@ -299,3 +299,32 @@ def test_the_last_try_of_a_bad_item_does_not_fail_new_work_that_has_met_an_outag
 
     responses, _ = run_attached(job, answer)
     assert [response.status_code for response in responses] == [200] * 100
+
+
+def end_and_losses_behind_a_balancer(failure, share, seconds_to_fail, **settings):
+    """That share of all tries goes to a machine that is dead."""
+    draw = random.Random(0)
+
+    async def answer(at, request):
+        is_dead = draw.random() < share
+        await asyncio.sleep(seconds_to_fail if is_dead else 0.2)
+        return failure if is_dead else 200
+
+    ended = {}
+    (errors, _), _ = run_attached(fetch_all(items(1000), ended), answer, **settings)
+    return max(ended.values()), len(failed(errors))
+
+
+@pytest.mark.parametrize("status", [502, 503])
+def test_one_dead_machine_of_two_is_not_taken_for_a_limit(status):
+    end, losses = end_and_losses_behind_a_balancer(status, 0.5, 0.2, concurrency=8)
+    assert end < 400  # A pool of eight takes about 180 s.
+    assert losses <= 6  # It would lose the one in 512 that fails nine times.
+
+
+@pytest.mark.parametrize("share", [0.25, 0.5])
+def test_a_machine_that_hangs_does_not_cost_the_others_their_slots(share):
+    end, losses = end_and_losses_behind_a_balancer(httpx.ReadTimeout, share, 10, concurrency=8)
+    seconds_in_timeouts = 1000 * share / (1 - share) * 10
+    assert end < 1.4 * seconds_in_timeouts / 8
+    assert losses <= 6
