@@ -33,21 +33,23 @@ def take_over(now: float, parent: Attempt, block: Job) -> None:
         bill.gates += block.gates
     asked = [limiter for gate in block.gates for limiter in gate.asked]
     for permit in [permit for permit in parent.unfinished if permit.limiter in asked]:
-        _refund(now, parent, permit, with_units=takes_cost)
+        if takes_cost:
+            refund_units(now, parent, permit)
+        refund_start(now, parent, permit, None)
 
 
 def refund(now: float, attempt: Attempt) -> None:
     """The attempt has done nothing that its limits are there for."""
     for permit in attempt.unfinished:
-        _refund(now, attempt, permit, with_units=True)
+        refund_units(now, attempt, permit)
+        refund_start(now, attempt, permit, None)
 
 
-def _refund(now: float, attempt: Attempt, permit: Permit, with_units: bool) -> None:
-    if with_units:
-        bill = bill_of(attempt)
-        permit.limiter.adjust(permit, {unit: 0 for unit in bill.cost if unit is not None}, now)
-        bill.permits.remove(permit)
-    refund_start(now, attempt, permit, None)
+def refund_units(now: float, attempt: Attempt, permit: Permit) -> None:
+    """Give back the tokens and other named units, but not the start itself."""
+    bill = bill_of(attempt)
+    permit.limiter.adjust(permit, {unit: 0 for unit in bill.cost if unit is not None}, now)
+    bill.permits = [other for other in bill.permits if other is not permit]
 
 
 def refund_start(now: float, attempt: Attempt, permit: Permit, outcome: Outcome | None) -> None:

@@ -120,7 +120,7 @@ class ServerGate(KeyGate):
         call = job.record
         needs_budget = call.task in self._around.ledger.set_aside
         waits_alike = call.is_repeatable, call.longest_hold, call.blocks_a_loop, is_untried, needs_budget
-        return call.account, call.endpoint, waits_alike
+        return call.account, call.endpoint, call.fallback, waits_alike
 
     def blocker(self, job: Job, now: float) -> Waitlist | None:
         if self.holds_back is not None and (waitlist := self.holds_back(job)):

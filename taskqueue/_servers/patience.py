@@ -17,6 +17,8 @@ The words for a call that has failed with one symptom, such as a 500, from the l
 - It is a *suspect* if two calls have succeeded that started after its first failed try did.
 - It has a *fault* for each time that it was overtaken with no outage in between, and is *bad* if it has two.
 
+A path is a *broken* endpoint if it has never served a call, and has lost one while others were served.
+
 An *item* is one input of a *batch*, which is a stream or all that a queue was given. A *refusal* is a reply
 that asks for less, such as a 429. It is *vague* if the server may as well be down, as with a bare 503. A call
 that *never left* got no connection, and so is no suspect.
@@ -193,10 +195,7 @@ def _is_to_blame(
         return True
     if call.is_bad and is_server_well and suspicion.faults >= call.most_retries:
         return True
-    # If bad calls fill most of a cap, each success is followed by only failures, as in an outage.
-    # Such calls get no faults, so being overtaken has to do, if it happens twice as often.
-    is_passed_again_and_again = suspicion.times_overtaken > 2 * call.most_retries
-    if (call.is_bad or is_passed_again_and_again) and is_capped_out and has_spent_retries:
+    if call.is_bad and is_capped_out and has_spent_retries:
         return True
     if call.began_at < breaker.failing_since + min(patience.for_bad_calls, patience.long):
         return False

@@ -381,8 +381,9 @@ class ServerScheduler(Scheduler):
         if not is_request(job) and call.requests:
             self._close_responses(now, attempt, has_failed)
         elif is_request(job) and job.state is not SETTLED:
-            if attempt.bill is not None:
-                _refund_tokens(now, attempt)
+            # A try that has failed gives back the task's tokens, so that they are charged only once in all.
+            for permit in attempt.permits if attempt.bill else ():
+                costs.refund_units(now, attempt, permit)
             if call.task is not None and call.task.job.record.requests_made == 1:
                 self.ledger.note_first_request_failed(call.task)
         super().release(now, attempt)
@@ -524,12 +525,3 @@ def _for_limiters(job: Job, outcome: CallOutcome, lesson: CallOutcome | None) ->
         return _OWN_ERROR
     is_keys_own = job.terms.key is not None and not is_request(job) and job.record.backend.breaker.hold
     return None if is_keys_own and outcome.kind is not Kind.REFUSED else lesson
-
-
-def _refund_tokens(now: float, attempt: Attempt) -> None:
-    """A try that has failed gives back the task's tokens, so that they are charged only once in all."""
-    bill = attempt.bill
-    assert bill is not None
-    for permit in attempt.permits:
-        permit.limiter.adjust(permit, {unit: 0 for unit in bill.cost if unit is not None}, now)
-    bill.permits = [permit for permit in bill.permits if permit not in attempt.permits]
