@@ -53,6 +53,7 @@ class Call:
     suspicions: Mapping[Hashable, Suspicion] = {}  # By symptom. It is replaced, and never changed.
     suspicion = NO_SUSPICION  # That for its latest failure which spoke of the server.
     has_one_more_try = False  # A call that failed in the same way has been found to be at fault.
+    retry_due_at = NEVER  # When it could be tried again, if nothing else stood in its way.
     backoffs = 0  # The retries for which it has waited by itself, and not in a hold.
 
     def __init__(self) -> None:

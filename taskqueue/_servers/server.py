@@ -157,6 +157,10 @@ class Server:
         account: Account = call.account
         backend = account.backend
         demand = call.demand
+        if now > call.retry_due_at + STALE_AFTER and backend.breaker.hold is None:
+            # It has stood at the back of a long line. It had no chance there, so that uses up no patience.
+            for suspicion in call.suspicions.values():
+                suspicion.since += now - call.retry_due_at
         call.began_at = now
         call.is_unanswered = True
         account.note_start(call, now)
@@ -266,6 +270,7 @@ class Server:
             return None
         if call.refusal(now):
             return 0.0  # It is refused at once. If it waited, it would come back as a probe for ever.
+        call.retry_due_at = now + max(delay, own_wait)
         return max(delay, own_wait)
 
     def release(self, call: Call, now: float) -> None:

@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 
 from tests.benchmarks.limiters import TokenBucket
+from tests.benchmarks.simulation import simulate
 
 from .jobs import httpx, now, run_attached
 from .test_sick_servers import failed, fetch_all, items, number_of
@@ -328,3 +329,9 @@ def test_a_machine_that_hangs_does_not_cost_the_others_their_slots(share):
     seconds_in_timeouts = 1000 * share / (1 - share) * 10
     assert end < 1.4 * seconds_in_timeouts / 8
     assert losses <= 6
+
+
+def test_items_that_stood_at_the_back_of_the_line_are_not_taken_for_bad_ones():
+    """A slow bucket refuses them a few times early on, and at the end they all compete for it."""
+    _, result = simulate("silent rate, windows of 2 to 15 min", 10008)
+    assert result.errors == []
