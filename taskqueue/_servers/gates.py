@@ -207,7 +207,7 @@ class ServerKeys(Keys):
 
     def _forget(self, gate: Any) -> None:
         has_answered = any(backend.breaker.has_answered for backend in gate.server.backends.values())
-        paces = [finder.pace for finder in finders_of(gate) if finder.pace]
+        paces = [finder.pace for finder in finders_of(gate) if finder.rate is not None]
         if type(gate.key) in (str, bytes, int, tuple, type(None)):
             rate, limit = (paces[0].rate, paces[0].limit) if paces else (0.0, 0.0)
             remember(self._found, gate.key, Found(has_answered, rate, limit))

@@ -180,14 +180,15 @@ def _is_to_blame(
 
     # Once calls like it have proved to be bad, it gets about a minute, as it would from a plain pool.
     endpoint: Endpoint = call.backend.endpoint_of(call)
-    has_had_a_minute = call.began_at >= suspicion.since + patience.for_bad_calls / 2
+    minute = patience.for_bad_calls / 2
+    has_had_a_minute = call.began_at >= suspicion.since + minute
     if has_had_a_minute and endpoint.is_broken(outcome.symptom, breaker.served_at):
         return True
     if outcome.kind is Kind.REFUSED:
         # It may have met a limit after all. So it fails sooner only if it takes a slot that others need, and
         # no refused call has been served for a minute. Eight retries with the usual backoff take that long.
         since = max(suspicion.since, breaker.served_after_refusal_at)
-        if not is_capped_out or call.began_at < since + patience.for_bad_calls / 2:
+        if not is_capped_out or call.began_at < since + minute:
             return False
     # It may be a good item in an outage. To take that risk pays only if it keeps other work out.
     is_in_the_way = is_capped_out and breaker.has_served_later_call(suspicion)

@@ -270,8 +270,9 @@ class Server:
             return None
         if call.refusal(now):
             return 0.0  # It is refused at once. If it waited, it would come back as a probe for ever.
-        call.retry_due_at = now + max(delay, own_wait)
-        return max(delay, own_wait)
+        delay = max(delay, own_wait)
+        call.retry_due_at = now + delay
+        return delay
 
     def release(self, call: Call, now: float) -> None:
         """The try is over, and its reply has been read."""

@@ -271,7 +271,9 @@ class RetryLoop:
         is_unsafe = not is_spent and (outcome.is_final or not outcome.is_repeatable)
         for task in self._sender.job.parents():
             task.job.record.has_unsafe_failure = is_unsafe
-            task.job.record.failed_request = self._fingerprint(), self._sender.job.record.suspicions
+        call = self._sender.job.record
+        if call.task is not None:
+            call.task.job.record.failed_request = self._fingerprint(), call.suspicions
         # Neither the task around the request nor its SDK is to try it again.
         note_given_up(result)
         if body_error:
