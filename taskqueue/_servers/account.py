@@ -4,8 +4,7 @@ None of that stops another credential. And a long wait may be about one endpoint
 small quota of its own. So while one endpoint is stopped, a single call to another goes as a *trial*. If that
 is served, the stop holds for its own endpoint alone. If it is told to wait too, it holds for them all.
 
-A *refusal* is a reply that asks for less, such as a 429. A *rejection* turns the credential itself down, as a
-401 does. Once the queue has given up on an account, its calls fail unsent, but for a *probe* now and then.
+A *refusal* is a reply that asks for less, such as a 429.
 """
 
 from collections.abc import Hashable
@@ -15,12 +14,12 @@ from .._time.clock import NEVER
 from .._values.errors import GaveUp
 from .backend import Backend
 from .call import Call
-from .hold import STALE_AFTER, Hold, gave_up
+from .credit import Credit
+from .hold import STALE_AFTER, gave_up
 from .outcome import CallOutcome
 from .quotas import StatedQuotas
 
 LONG_STOP = 30.0  # Seconds. A shorter one is not worth a trial.
-REJECTIONS_TO_GIVE_UP = 50  # Fewer in a row may well be about single items.
 REFUSALS_TO_SET_APART = 4
 
 
@@ -39,7 +38,7 @@ class Account:
     """Attributes:
     backend: Has the health and the found limits of its server, which accounts share as a rule.
     quotas: Keeps to what its replies state, unless the user has turned that off.
-    hold: Set once the queue has given up on it, until a probe succeeds.
+    credit: Knows whether the server still takes the credential at all.
     calls: How many it has that wait, back off or are in flight.
     served: How many have been served, and `refused` how many were refused at their first try.
     """
@@ -47,7 +46,7 @@ class Account:
     def __init__(self, backend: Backend, quotas: StatedQuotas | None) -> None:
         self.backend = backend
         self.quotas = quotas
-        self.hold: Hold | None = None
+        self.credit = Credit()
         self.calls = self.served = self.refused = 0
         self.used_at = -NEVER
         self.stop = _NO_STOP  # For all its endpoints.
@@ -56,9 +55,6 @@ class Account:
         self.endpoint_stops: dict[Hashable, Stop] = {}
         self._are_endpoints_apart: bool | None = None
         self._trial: Call | None = None
-        self.was_accepted = False
-        self._may_have_credit = True  # As its latest call that cannot be repeated showed. Others may be free.
-        self._rejections = 0
         self._excess_refusals = 0.0
         self._counts_before = (0, 0, 0)
 
@@ -77,11 +73,12 @@ class Account:
             seconds = stop.cause.wait or stop.until - now
             reason = f"it asks for a wait of {seconds:.0f} s; to wait that long, raise max_cooldown="
             return gave_up(reason, stop.cause)
-        return self.hold.refusal() if self.hold else None
+        hold = self.credit.hold_for(call)
+        return hold.refusal() if hold else None
 
     def ready_at(self, call: Call, now: float) -> float:
         """When a call may go that no stop holds. Raises `GaveUp` if it is not worth waiting."""
-        if self.hold is not None and (probe_at := self.hold.ready_at(call, now)) > now:
+        if self.credit.hold is not None and (probe_at := self.credit.ready_at(call, now)) > now:
             return probe_at
         if self.endpoint_stops and self._needs_trial(now):
             return now if self._trial is None else NEVER
@@ -93,8 +90,8 @@ class Account:
 
     def note_start(self, call: Call, now: float) -> None:
         self.used_at = now
-        if self.hold is not None:
-            self.hold.note_start(call, now)
+        if hold := self.credit.hold_for(call):
+            hold.note_start(call, now)
         if self.endpoint_stops and self._needs_trial(now):
             self._trial = call
 
@@ -102,22 +99,14 @@ class Account:
         """A try is over, whatever it showed."""
         if self._trial is call:
             self._trial = None
-        if self.hold is not None:
-            self.hold.note_end(call, now)
+        if hold := self.credit.hold:
+            hold.note_end(call, now)
 
-    def note_served(self, call: Call, is_accepted: bool) -> None:
-        """A rejection is an answer too, but one in which the credential `is_accepted` is worth more."""
+    def note_served(self, call: Call) -> None:
         self.served += 1
         self.stopped_since = NEVER
         if self._excess_refusals:
             self._excess_refusals = max(0.0, self._excess_refusals - 0.5)
-        if is_accepted:
-            self.was_accepted = True
-            self._may_have_credit |= call.is_repeatable is False
-            self._rejections = 0
-            # A call that was under way when the credit ran out does not show that it is back.
-            if self.hold is not None and self.hold.is_probed_by(call):
-                self.hold = None
         if self._trial is call:
             self._are_endpoints_apart = True
             if self.quotas is not None:
@@ -137,35 +126,6 @@ class Account:
         elif stop.until > self.stop.until:
             self.stop = stop
 
-    def note_rejection(self, outcome: CallOutcome, now: float) -> None:
-        """The server has turned down the credentials, asks for payment, or does not know the model."""
-        self._rejections += 1
-        tasks = f"{self._rejections} tasks in a row"
-        if self._rejections < REJECTIONS_TO_GIVE_UP:
-            return
-        if outcome.status == 402:
-            self.give_up(now, f"it has asked for payment for {tasks}; add credit", outcome)
-        elif outcome.status == 404:
-            self.give_up(now, f"it has not found the model for {tasks}; check its name", outcome)
-        else:
-            self.give_up(
-                now, f"it has turned down the credentials of {tasks}; check the key or token", outcome
-            )
-
-    def note_exhaustion(self, call: Call, outcome: CallOutcome, now: float) -> None:
-        """A payment or an order may be turned down for a balance of its own, so one such call is no proof."""
-        may_be_its_own = (
-            call.is_repeatable is False and outcome.status in (402, 403) and self._may_have_credit
-        )
-        self._may_have_credit = False
-        if not may_be_its_own:
-            reason = "its credit or quota is used up; add credit, or wait until the quota is renewed"
-            self.give_up(now, reason, outcome)
-
-    def give_up(self, now: float, reason: str, cause: CallOutcome) -> None:
-        self.hold = Hold(now, cause)
-        self.hold.give_up(now, reason)
-
     def note_refusal(self, all_refused: int, all_served: int) -> bool:
         """Given the counts of the whole server, says whether this account alone keeps being refused."""
         if not self._excess_refusals:
@@ -182,5 +142,5 @@ class Account:
         """When a new account would do as well as this one, if nothing more starts."""
         # One that made the queue give up is kept for longer, so that the log can say when the server is back.
         stops = (it.until + STALE_AFTER * it.too_long for it in (self.stop, *self.endpoint_stops.values()))
-        given_up_until = self.hold.quiet_at() if self.hold else -NEVER
+        given_up_until = self.credit.hold.quiet_at() if self.credit.hold else -NEVER
         return max(*stops, given_up_until, self.quotas.quiet_at() if self.quotas else -NEVER)

@@ -22,10 +22,10 @@ def given_up_on_all(now: float, group: Group, has_untried_items: bool) -> GaveUp
     for calls in group.depends_on.values():
         error: GaveUp | None = None
         for call in reversed(calls.values()):
-            error = call.refusal(now)
+            error = call.refusal(now) or call.account.credit.refusal_of_all_work()
             if error is None:
                 break
         # If a server never answered, and each item has its own error to show that, nothing is left to tell.
-        if error is not None and (has_untried_items or call.account.served or call.account.hold):
+        if error is not None and (has_untried_items or call.account.served or call.account.credit.hold):
             return error
     return None

@@ -163,7 +163,7 @@ class ServerGate(KeyGate):
         """Whether the queue has given up on any of the server's credentials or endpoints."""
         for account in self.server.accounts.values():
             stops = (account.stop, *account.endpoint_stops.values())
-            if account.hold or any(stop.too_long and stop.until > now for stop in stops):
+            if account.credit.hold or any(stop.too_long and stop.until > now for stop in stops):
                 return True
         return False
 

@@ -269,7 +269,7 @@ class ServerScheduler(Scheduler):
         for task in job.parents() if is_request(job) else ():
             task.has_met_trouble = outcome.kind in TROUBLE
         breaker = call.backend.breaker
-        is_calm = breaker.failing_since == NEVER and call.account.hold is None
+        is_calm = breaker.failing_since == NEVER and call.account.credit.hold is None
         if breaker.hold is not None:
             self.reporter.let_go_of(breaker.hold.cause)  # It may hold a response.
         lesson = gate.server.finish(call, outcome, now)
@@ -301,7 +301,7 @@ class ServerScheduler(Scheduler):
             is_counted &= outcome.kind is Kind.UNAUTHORIZED or outcome.status == 402
         if is_counted:
             rejected = call if is_request(job) else call.rejected or call
-            rejected.account.note_rejection(outcome, now)
+            rejected.account.credit.note_rejection(rejected, outcome, now)
             if error := rejected.account.refusal(rejected, now):
                 gate: Any = self.hosts.gates.get(rejected.host, job.gates[0])
                 log.tell_of_giving_up(self.reporter, gate, error, now)

@@ -92,7 +92,7 @@ class Server:
         if backend.breaker.hold is not None and (wait := self._wait_for_probe(call, now)):
             return wait
         if (until := account.ready_at(call, now)) > now:
-            return Wait(until, "outage" if account.hold else "rate", account)
+            return Wait(until, "outage" if account.credit.hold else "rate", account)
 
         finder = backend.finder
         if needs_slot and call.slots is not None:
@@ -177,15 +177,16 @@ class Server:
         if outcome.kind in TROUBLE:
             lesson = self._note_trouble(call, outcome, now)
         elif outcome.kind is Kind.EXHAUSTED:
-            account.note_exhaustion(call, outcome, now)
+            account.credit.note_exhaustion(call, outcome, now)
         elif outcome.kind is Kind.SUCCEEDED or outcome.is_answered:
             self.served += 1
             self.host = outcome.host
             self._told_to_wait = None
-            is_unknown_model = outcome.status == 404 and call.model is not None and not account.was_accepted
-            account.note_served(call, is_accepted=outcome.status not in REJECTIONS and not is_unknown_model)
-            if is_unknown_model:
-                account.note_rejection(outcome, now)
+            account.note_served(call)
+            if outcome.status == 404 and call.model is not None and not account.credit.was_accepted:
+                account.credit.note_rejection(call, outcome, now)
+            elif outcome.status not in REJECTIONS:
+                account.credit.note_accepted(call)
             call.backend.note_success(call)
         if outcome.quotas or outcome.wait:
             self._note_wait(call, outcome, now)
@@ -215,8 +216,7 @@ class Server:
         if backend.endpoint_of(call).is_broken(outcome.symptom, backend.breaker.served_at):
             # It counts as bad from the start, so that its failures hold up no other call.
             call.suspicion.faults = max(call.suspicion.faults, FAULTS_OF_A_BAD_CALL)
-        if account.hold is not None and account.hold.is_probed_by(call):
-            account.hold = None  # The probe has failed for another reason, so the credit is no longer spent.
+        account.credit.lift_hold(call)  # A probe that fails for another reason has found credit.
         # A call that got no connection cannot be to blame. But a task may have called some other server.
         outcome.never_left &= call.host is not None or (self.served > 0 and outcome.host == self.host)
         backend.breaker.has_answered |= outcome.kind is Kind.REFUSED

@@ -425,17 +425,17 @@ def test_a_long_wait_for_the_only_endpoint_starts_no_more_tasks():
 
 def test_a_call_that_was_under_way_does_not_show_that_the_credit_is_back():
     async def answer(at, request):
-        if request.url.path == "/slow":
+        if request.url.query == b"slow":
             return await asyncio.sleep(2, 200)
         return await asyncio.sleep(1, httpx.Response(429, json=NO_CREDIT))
 
     async def job(queue, client):
-        await outcomes(queue, client.get, ["/spent", "/slow"])
-        return await outcomes(queue, client.get, ["/later"])
+        await outcomes(queue, client.get, ["/?spent", "/?slow"])
+        return await outcomes(queue, client.get, ["/?later"])
 
     (later,), sent = run_attached(job, answer)
     assert isinstance(later, GaveUp)
-    assert [request.url.path for _, request in sent] == ["/spent", "/slow"]
+    assert [request.url.query for _, request in sent] == [b"spent", b"slow"]
 
 
 def test_a_long_run_of_one_customers_items_does_not_hide_the_next_customers():
