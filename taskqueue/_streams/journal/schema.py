@@ -46,6 +46,8 @@ _FROM_NOTHING = (
     _RESULTS,
     *_FROM_2_TO_3,
 )
+# By the version that a file has, which is 0 if it is empty.
+_STEPS_FROM = {0: _FROM_NOTHING, 1: (*_FROM_1_TO_2, *_FROM_2_TO_3), 2: _FROM_2_TO_3}
 _READ_MAKERS = """
     SELECT maker, recipe, checksum, EXISTS (SELECT 1 FROM results WHERE results.maker = makers.maker)
     FROM makers ORDER BY used DESC
@@ -91,22 +93,14 @@ class Failures(NamedTuple):
     rejected: bytes = b""
 
 
-def set_up(db: sqlite3.Connection) -> None:
-    for statement in _FROM_NOTHING:
-        db.execute(statement)
-
-
 def migrate(db: sqlite3.Connection, version: int) -> None:
     """It is part of the caller's transaction, so a kill leaves the old format whole."""
+    db.create_function("checksum_2", 5, _checksum_in_format_2)
+    for statement in _STEPS_FROM.get(version, ()):
+        db.execute(statement)
     if version == 1:
-        db.create_function("checksum_2", 5, _checksum_in_format_2)
-        for statement in _FROM_1_TO_2:
-            db.execute(statement)
         write_maker(db.execute, _maker_of_format_1(db))
         db.execute("DELETE FROM about WHERE name = 'function'")
-    if version < 3:
-        for statement in _FROM_2_TO_3:
-            db.execute(statement)
 
 
 def read_makers(db: sqlite3.Connection, version: int) -> list[Maker]:

@@ -176,7 +176,7 @@ class Store:
         if size == 0:
             with suppress(OSError):  # Some file systems have no modes.
                 os.chmod(self._path, 0o600)  # The user may have made the empty file.
-            schema.set_up(db)
+            schema.migrate(db, 0)
         makers = self._read_makers(db)
         if size and not was_left_open:
             # SQLite would read the missing end of a page as zeros.
