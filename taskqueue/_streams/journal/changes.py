@@ -94,9 +94,7 @@ def mark_of(name: str, parts: Mapping[str, str]) -> str:
 
 
 def choose_maker(path: str, makers: list[Maker], recipe: Recipe, if_changed: IfChanged) -> Maker:
-    """`makers` has the last to be used first. A new maker has the number 0."""
-    if not makers:
-        return Maker(0, recipe.parts)
+    """`makers` has at least one, and the last to be used first. A new maker has the number 0."""
     # Going back to an earlier prompt and adding a `print` must not adopt the results of a later prompt.
     with_results = [it for it in makers if it.has_results]
     nearest = min(with_results or makers, key=lambda it: len(it.changes(recipe)))

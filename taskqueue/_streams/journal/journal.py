@@ -62,6 +62,7 @@ class StreamJournal:
     on_takeover: Callable[[], bool] | None = None  # Closes its stream if that is idle, and says if it was.
     unmatched = 0  # The stored results that no item has been matched with so far.
     _is_open = False  # `open` has succeeded. It stays so after `close`.
+    _has_changed = False  # The function differs from that of the last run.
 
     def __init__(
         self,
@@ -135,13 +136,14 @@ class StreamJournal:
             other.writer.wait_until_closed()
 
     def _choose_maker(self, makers: list[Maker]) -> Maker:
-        """It also notes whether the function has changed since the last run, whose maker comes first."""
+        """It also sets `_has_changed`. The maker of the last run comes first."""
         recipe = self._recipe
-        if makers:
-            makers[0].note_left(left_after_closing.get(self.path, ()))
+        if not makers:
+            return Maker(0, recipe.parts)
+        makers[0].note_left(left_after_closing.get(self.path, ()))
         for maker in makers:
             excuse_earlier_stages(maker, recipe)
-        changes = makers[0].changes(recipe) if makers else []
+        changes = makers[0].changes(recipe)
         # Nothing stops a replay, so data that differs in every run would bring a bad answer back for ever.
         self._has_changed = any(name.startswith((*CODE, VERSION)) or not self._replays for name in changes)
         return choose_maker(self.path, makers, recipe, self._if_changed)
