@@ -23,6 +23,11 @@ _STEPS = {"rate": reserve, "concurrency": lease}
 _TRY_LOCK_EVERY = 0.0005  # SQLite's own waits grow to 100 ms, which would starve the unlucky.
 _LISTEN_EVERY = 0.005
 _STEPS_PER_CHECKPOINT = 200
+_SETTINGS = """
+    PRAGMA journal_mode = WAL;
+    PRAGMA synchronous = NORMAL;
+    PRAGMA wal_autocheckpoint = 0;  -- `_checkpoint` says why.
+"""
 _TEMPORARY = re.compile("is full|No space|I/O error|locking protocol")
 _NOT_WRITABLE = re.compile("unable to open|readonly")
 
@@ -111,9 +116,7 @@ class _Connection:
         db.execute("BEGIN IMMEDIATE")
         with db:
             self._check_or_set_up(db)
-        db.execute("PRAGMA journal_mode = WAL")
-        db.execute("PRAGMA synchronous = NORMAL")
-        db.execute("PRAGMA wal_autocheckpoint = 0")
+        db.executescript(_SETTINGS)
         self._inode = inode
 
     def _check_or_set_up(self, db: sqlite3.Connection) -> None:
