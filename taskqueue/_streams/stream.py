@@ -78,9 +78,14 @@ class _Reader:
         self._items = items
         self._wakeup = Wakeup()
         self._journal = settings.journal
-        if self._journal is not None:
-            self._journal.open()
-        self._buffer = buffer_for(settings, self._wakeup.ring)
+        try:
+            if self._journal is not None:
+                self._journal.open()
+            self._buffer = buffer_for(settings, self._wakeup.ring)
+        except BaseException:
+            if self._journal is not None:  # Nobody else could close it, so its file would stay locked.
+                self._journal.close(may_look=False, was_idle=False)
+            raise
 
     def next(self) -> tuple[Any, Task[Any]]:
         try:

@@ -15,6 +15,7 @@ from zlib import crc32
 import pytest
 
 from taskqueue import GaveUp, Journal, TaskQueue, http_queue
+from taskqueue._streams.batches import buffer_for
 from taskqueue.testing import VirtualClock
 from tests.http.fakes import Response
 from tests.streams import format_2_job
@@ -137,6 +138,25 @@ def test_but_not_from_one_that_is_being_waited_on(path):
         results_of(path, wait, [1])
     may_end.set()
     consumer.join()
+
+
+def test_reading_a_journal_just_as_its_stream_begins_loses_no_result(path, monkeypatch):
+    def read_and_begin(*arguments):
+        assert len(Journal(path)) == 0  # As another thread may do at this moment.
+        return buffer_for(*arguments)
+
+    monkeypatch.setattr("taskqueue._streams.stream.buffer_for", read_and_begin)
+    assert len(results_of(path)) == len(Journal(path)) == 200
+
+
+def test_a_stream_that_fails_to_begin_lets_go_of_its_journal(path, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):
+        patches.setattr("taskqueue._streams.stream.buffer_for", interrupt)
+        results_of(path)
+    assert len(results_of(path)) == 200
 
 
 def test_after_one_ctrl_c_a_task_that_has_sent_a_request_sends_its_others(path):
