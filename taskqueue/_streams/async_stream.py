@@ -5,6 +5,7 @@ import sys
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Iterable
 from contextlib import suppress
+from itertools import takewhile
 from types import TracebackType
 from typing import Any, Generic, TypeVar
 
@@ -164,12 +165,14 @@ class _Reader:
     async def _look_up(self, journal: StreamJournal) -> None:
         """The items that are read during one trip to the journal share the next."""
         try:
-            while self._unchecked:
+            while self._unchecked and not self._buffer.is_closed:
                 entries = [entry for _, entry in self._unchecked]
-                for entry in await asyncio.to_thread(list, map(journal.look_up, entries)):
-                    if self._buffer.is_closed:
-                        return
-                    self._buffer.add(self._unchecked.popleft()[0], entry)
+                found: list[Entry] = []
+                try:
+                    await asyncio.to_thread(found.extend, map(journal.look_up, entries))
+                finally:  # If an item is refused, those before it still run.
+                    for entry in takewhile(lambda _: not self._buffer.is_closed, found):
+                        self._buffer.add(self._unchecked.popleft()[0], entry)
         except Exception as error:
             self._buffer.stop_reading(error)
         finally:

@@ -1,5 +1,6 @@
 """Items and results that a journal could get wrong, and reading a journal with `Journal`."""
 
+import asyncio
 import json
 import os
 import pickle
@@ -66,6 +67,19 @@ def test_two_items_that_differ_cannot_share_an_id(path, make):
     assert len(run(path, bool, [make(1, "a"), make(1, "a")], id=id_of)) == 2
     with pytest.raises(ValueError, match="same id to two items that differ"):
         run(path, bool, [make(1, "b"), make(1, "a")], id=id_of)
+
+
+def test_an_async_stream_yields_the_items_before_one_whose_id_is_taken(path):
+    yielded = []
+
+    async def main():
+        async with TaskQueue(2) as queue:
+            async for item, _ in queue.stream_async(len, ["a1", "b1", "a2"], journal=path, id=max):
+                yielded.append(item)
+
+    with pytest.raises(ValueError, match="same id to two items that differ"):
+        asyncio.run(main())
+    assert sorted(yielded) == ["a1", "b1"]
 
 
 class Text(str):

@@ -61,7 +61,7 @@ class StreamJournal:
     on_failure: Callable[[BaseException], None] | None = None  # Hears of each result that could not be kept.
     # Closes its stream if that is idle, and says if it was. A stream that is still being made is not idle.
     # `None` lets anyone close the file, and so comes only with `close`.
-    on_takeover: Callable[[], bool] | None = bool
+    on_takeover: Callable[[], bool] | None = staticmethod(lambda: False)
     unmatched = 0  # The stored results that no item has been matched with so far.
     _is_open = False  # `open` has succeeded. It stays so after `close`.
     _has_changed = False  # The function differs from that of the last run.
