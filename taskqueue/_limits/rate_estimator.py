@@ -33,6 +33,7 @@ FIRST_EXCESS = 0.003  # So a test of the limit lies about four doublings away.
 BOLD_EXCESS = 0.4  # One that gets this far shows that the limit has risen, and grows twice as fast.
 DEEPEST_DIP = 0.85  # An average that is lower still is mostly time wasted in a cooldown.
 DEEPEST_FALL = 0.25  # In one short spell of refusals. A limit that is lower still will show again at once.
+SUSPICIOUS_FALL = 0.7  # A limit that falls below this is likely to be too low.
 EXCESS_AFTER_DOUBT = 0.2  # For a limit that is likely to be too low.
 LEAST_EXCESS_AFTER_DOUBT = 0.3  # Starts a second. An outage early in a job leaves a limit of almost nothing.
 
@@ -225,9 +226,10 @@ class RateEstimator:
         average = calls / seconds
         average = max(average, DEEPEST_FALL * before)
         self._set_limit(max(average, just_before), average, shut, at)
-        # A measure that was taken while the rate rose falls short. Check it at once, unless that is dear.
-        has_risen = self.limit > (1 + SURPRISE) * before
-        if has_risen and (not shut.wait or (calls < FEWEST_STARTS and not before)):
+        # A measure falls short if it was taken while the rate rose, or if the server stopped for a moment, as
+        # a locked database does. So a surprise is checked at once, unless a named wait makes that costly.
+        has_moved = not SUSPICIOUS_FALL * before <= self.limit <= (1 + SURPRISE) * before
+        if has_moved and (not shut.wait or (calls < FEWEST_STARTS and not before)):
             self._excess = EXCESS_AFTER_DOUBT * self.limit
 
     def _rate_until(self, end: float) -> float:

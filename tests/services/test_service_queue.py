@@ -56,6 +56,23 @@ def test_it_finds_a_cap(throttled):
     assert calls[-1][0] < 2000 * 0.5 / 12 * 1.2
 
 
+@pytest.mark.parametrize("locked_for", [1, 1.5, 2])
+def test_a_short_lock_does_not_halve_a_rate_that_was_found(locked_for):
+    def seconds(locked_for):
+        accepted = [-1] * 10
+
+        def error_at(now, in_flight, item):
+            if 20 <= now < 20 + locked_for or now < accepted[-10] + 0.2:
+                return Busy()
+            accepted.append(now)
+
+        results, calls = run(error_at, 3000, throttled=Busy)
+        assert results == list(range(3000))
+        return calls[-1][0]
+
+    assert seconds(locked_for) < seconds(0) + locked_for + 5
+
+
 @pytest.mark.parametrize("locked_for", [7, 12, 30])
 def test_calls_that_wait_for_a_lock_and_are_then_refused_leave_no_slow_rate_behind(locked_for):
     async def insert(item):
