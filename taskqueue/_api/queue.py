@@ -20,6 +20,7 @@ from .._engine.settings import PerKey, Settings
 from .._engine.task import Latch, Task
 from .._limits.interface import Limit
 from .._limits.parse import ConcurrencyLike, RateLike
+from .._runners.running import enclosing
 from .._scheduling import controls
 from .._scheduling.terms import Terms
 from .._support import checks
@@ -197,6 +198,8 @@ class TaskQueue(Submitter, Executor):
 
     def pause(self) -> None:
         """Start nothing until `resume()`. Running tasks finish, and retry delays are frozen."""
+        for _, attempt, _ in enclosing():
+            attempt.has_paused_a_queue = True
         self._engine.lock.run(self._engine.scheduler.change_state, "pause")
 
     def resume(self) -> None:

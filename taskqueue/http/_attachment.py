@@ -10,6 +10,7 @@ from .._runners.running import enclosing
 from .._scheduling.job import Attempt
 from .._scheduling.lifecycle import ENDED, FINAL
 from .._scheduling.terms import Terms
+from .._values.stats import State
 from ._body import run_blocking
 from ._clients.exchange import Exchange
 from ._request import RetryLoop
@@ -59,7 +60,9 @@ def carrier_in_task(
     engine: Any, attempt: Attempt, host: str, carrier: Attachment | None
 ) -> Attachment | None:
     """A task of an `http_queue` is making a request. `carrier` is whatever has a better claim to that."""
-    if carrier is None and engine.settings.carries_all and not _LINK_LOCAL.match(host):
+    # A task may pause its queue while it fetches a new token. That request could never get its turn.
+    is_in_own_pause = attempt.has_paused_a_queue and engine.scheduler.lifecycle.state is State.PAUSED
+    if carrier is None and engine.settings.carries_all and not (is_in_own_pause or _LINK_LOCAL.match(host)):
         own = Attachment(SimpleNamespace(_engine=engine, _options=_NO_OPTIONS), None)
         return None if attempt.is_over and own.has_ended() else own
     is_ours = carrier is not None and carrier.queue._engine is engine

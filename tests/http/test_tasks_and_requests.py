@@ -304,3 +304,23 @@ def test_but_not_if_its_server_would_keep_it_waiting_for_long():
     seconds, sent = run_attached(job, lambda at, _: refusal if at >= 0.5 else 200)
     assert seconds < 5
     assert len(sent) == 2
+
+
+def test_a_task_can_pause_its_queue_while_it_fetches_a_token():
+    paths = []
+
+    def answer(request):
+        paths.append(request.url.path)
+        return httpx.Response(200)
+
+    def fetch_after_new_token():
+        queue.pause()
+        client.get("/token")
+        queue.resume()
+        return client.get("/page").status_code
+
+    client = httpx.Client(transport=httpx.MockTransport(answer), base_url="https://api.example")
+    with http_queue() as queue:
+        assert queue.add(fetch_after_new_token).result(PATIENCE) == 200
+    assert paths == ["/token", "/page"]
+    assert queue.stats().requests.succeeded == 1
