@@ -161,6 +161,7 @@ class Server:
             # It has stood at the back of a long line. It had no chance there, so that uses up no patience.
             for suspicion in call.suspicions.values():
                 suspicion.since += now - call.retry_due_at
+        call.retry_due_at = NEVER  # A try that gives its slot back unsent starts once more.
         call.began_at = now
         call.is_unanswered = True
         account.note_start(call, now)
