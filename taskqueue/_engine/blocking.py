@@ -133,7 +133,7 @@ class BlockingWaits:
 
     def _has_interrupted_own_call(self) -> bool:
         """Whether this thread is in the middle of a request, or of a wait for its turn."""
-        runners = [it for it in self._scheduler.admission.runners if it.is_callers and it.loop is None]
+        runners = [it for it in self._scheduler.admission.runners if it.runs_in_caller and it.loop is None]
         if not runners or self._attempts_here():  # Those are reported by name.
             return False
         callers: list[Any] = [job.task for job in self._scheduler.unsettled() if job.runner in runners]

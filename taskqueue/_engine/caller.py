@@ -66,7 +66,7 @@ class Caller:
         if self.thread:
             return lock.read(self._make_waker, loop)
         self.thread = threading.get_ident()
-        lock.run_pair(self._add, loop, None, None)
+        lock.run_pair(self._add, loop, None, worker=None)  # It calls `_add(now, loop, None)` under the lock.
         if self.attempt is not None:
             return None
         return self._waker or lock.read(self._make_waker, loop)
@@ -88,7 +88,7 @@ class Caller:
         set_running(self._running)
 
     def stop_being_current(self) -> None:
-        # A coroutine that is collected ends in somebody else's context.
+        # The garbage collector closes a coroutine in an unrelated context, which must stay as it is.
         if get_running() is self._running:
             set_running(self._outer)
         self._running = self._outer = None
@@ -97,7 +97,7 @@ class Caller:
         """Leave the line or give the slot back, whichever it takes. No retry follows."""
         self._asyncio_task = None
         self.attempt = None
-        if not self._engine.lock.is_inherited:
+        if not self._engine.lock.is_inherited:  # After a fork, the slot is the parent process's.
             self._engine.lock.run(self._leave)
 
     def was_interrupted(self, error: BaseException | None) -> bool:
@@ -126,7 +126,7 @@ class Caller:
         return concurrent.futures.CancelledError(reason)
 
     def _sleep(self, wakeup: Wakeup) -> None:
-        """Nothing can cancel a thread's wait from outside, so the signal of the task around it has to."""
+        """A blocked thread cannot be cancelled, so this wait also ends when the task around it is stopped."""
         engine = self._engine
         parent = self.job.terms.parent
         signal = parent and engine.attempts.signal_of(parent)
@@ -158,9 +158,10 @@ class Caller:
     def _leave(self, now: float) -> None:
         scheduler = self._engine.scheduler
         attempt = self.job.attempt
-        is_callers = attempt is None or attempt.runner.is_callers  # It may have handed a coroutine to a loop.
-        scheduler.cancel(now, self.job, None, interrupt=not is_callers)
-        if attempt is not None and is_callers:
+        # If the function has returned a coroutine that a loop now runs, that must be interrupted instead.
+        runs_in_caller = attempt is None or attempt.runner.runs_in_caller
+        scheduler.cancel(now, self.job, None, interrupt=not runs_in_caller)
+        if attempt is not None and runs_in_caller:
             scheduler.finish(now, attempt, None, None)
 
     def is_woken(self) -> bool:
@@ -180,7 +181,7 @@ class Caller:
     def grant(self, attempt: Attempt) -> bool:
         """Returns true if the caller was not asleep, and so goes ahead at once."""
         if attempt.serial == self._granted and self.attempt is None:
-            return False  # Recovery from Ctrl-C has offered it again, but its work is over.
+            return False  # After Ctrl-C an attempt may be granted twice, and this one has ended already.
         self.attempt = attempt
         self._granted = attempt.serial
         if self._waker is None:

@@ -10,7 +10,7 @@ from .loops import OnLoop
 class CallingThreads(Runner):
     """The `task` of each of its jobs is a `Caller`, which is in `_engine/caller.py`."""
 
-    is_callers = True
+    runs_in_caller = True
 
     def start(self, attempt: Attempt) -> bool:
         caller: Any = attempt.job.task

@@ -56,7 +56,10 @@ class _Allowance:
 
     @property
     def seems_uncounted(self) -> bool:
-        """Free tasks end first, so this is certain only once the running ones have paid nothing either."""
+        """Whether so many tasks have paid nothing that their costs are probably not being counted.
+
+        Free tasks end first, so that is certain only once the running ones have paid nothing either.
+        """
         return self.unpaid_in_a_row >= _UNPAID_TO_GIVE_UP
 
     def expected(self, cost: Cost) -> float:
@@ -161,7 +164,7 @@ class Budget(Ledger):
 
     def _room_at(self, demand: Any, now: float, stuck_after: float) -> float:
         others = self._running.values()
-        # A response that has been handed over does not count, as its reader may be waiting for this task.
+        # A response that the user's code is reading does not count, as that may be waiting for this task.
         has_requests = any(not request.has_succeeded for request in self._requests)
         self._held_since = now if has_requests else min(self._held_since, now)
         has_requests |= bool(self.gate.request_gate and self.gate.request_gate.waiting)
@@ -176,7 +179,8 @@ class Budget(Ledger):
                 has_room &= allowance.has_room(demand.cost, len(others), left)
             elif allowance.seems_uncounted and not (may_yet_pay or allowance.running_paid):
                 self._why_unknown = self._why_unknown or _advice_for_unpaid(allowance.unit)
-            # Waiting may not help. Tasks that are merely slow will still pay, so that much is kept for them.
+            # The running tasks may be waiting for this one, so their reserves no longer keep it out. But if
+            # they are merely slow they will still pay, so room is left for what they are expected to.
             elif allowance.expected(demand.cost) + (0 if is_awaited else allowance.still_due()) > left:
                 self._note_spent(allowance)
         if refusal := self.refusal():
@@ -216,7 +220,7 @@ class Budget(Ledger):
     def open(self, attempt: Attempt) -> None:
         job = attempt.job
         self._held_since = NEVER
-        if job.gates[-1] is not self.gate:
+        if job.gates[-1] is not self.gate:  # It is an HTTP request, and no task.
             self._requests.add(attempt)
         elif job.terms.parent is None:
             self._start_counting(attempt, _Task(job.terms.cost))
@@ -264,7 +268,8 @@ class Budget(Ledger):
     def note_follow_up(self, attempt: Attempt, job: Job) -> None:
         if (task := self._task_around(attempt)) is not None:
             task.has_follow_ups = True
-            # Behind a task that waits for this one's reserve, it would wait for ever. So it takes its place.
+            # The next task in line may be waiting for the adder's reserve, and the adder for this follow-up.
+            # So the follow-up takes the adder's place in line, unless it came by `fire` and has no future.
             job.terms = job.terms.changed(is_follow_up=True)
             if not job.terms.is_fired:
                 job.take_place_of(attempt.job)

@@ -8,7 +8,8 @@ Jobs that must pass the same gates stand in one *line*, and a line that a gate s
 that one's slot.
 
 Three numbers bound the jobs that run. The `cap` was given or has been found. An automatic cap does not count
-*excused* jobs, which only wait for something else, so `slots` adds those. It never passes the `ceiling`.
+*excused* jobs, which only wait for a request or a task of their own, so `slots` is the cap plus those.
+Neither ever passes the `ceiling`.
 """
 
 from collections.abc import Callable, Hashable, Iterable
@@ -36,7 +37,7 @@ class Gate:
         self.parked_borrowers = Waitlist(is_for_key)
 
     def waitlists(self, job: Job = None) -> Iterable[Waitlist]:
-        """All of them. With a job, at least those that the job's progress may let move."""
+        """All of them. Given a job, a subclass may give only those that its start or end could open."""
         return self.parked, self.parked_borrowers
 
 
@@ -75,7 +76,7 @@ class LimitedGate(Gate):
     key: Hashable = None
     label = "one key"  # What the log calls it, as a key may be a secret.
     cooldown_until = -NEVER
-    timer: Timer | None = None  # When it is reviewed, if nothing happens before.
+    timer: Timer | None = None  # When to review its limiters, and whether it can be forgotten.
     forget: "Callable[[Any], None] | None" = None  # Called once it is idle, if it is that of a key.
     # If a queue paces its tasks' HTTP requests, those pass a second gate, which asks some of these limiters.
     request_gate: "LimitedGate | None" = None
@@ -133,7 +134,7 @@ class LimitedGate(Gate):
         return added
 
     def quiet_at(self) -> float:
-        """When a new gate would do as well as this one, if nothing more starts."""
+        """When its cooldown and all its counts will have run out, so that it can be forgotten."""
         return max([self.cooldown_until, *(limiter.status().quiet_at for limiter in self.limiters)])
 
     def close(self) -> list[Thread]:
@@ -187,7 +188,8 @@ class LimitedGate(Gate):
         # Running jobs may also have reserved all of a budget, or other processes all of a shared cap.
         reason = self.parked.first() and self.parked.reason
         if reason == "budget":
-            return not self._around.ledger.set_aside  # Those make room for untried tasks.
+            # A task that is set aside has given its part of the budget up while it waits for a retry.
+            return not self._around.ledger.set_aside
         return reason == "concurrency" and not self._most_slots
 
     def excuse(self, change: int) -> None:
@@ -198,7 +200,7 @@ class LimitedGate(Gate):
     # What its limiters call
 
     def look_again(self) -> None:
-        """Its answers may have changed, so have the jobs that wait here asked about again."""
+        """A limiter has changed. Mark the gate, so that the jobs which wait here are checked again."""
         self._around.changed[self] = None
         if self.request_gate is not None:
             self.request_gate.look_again()

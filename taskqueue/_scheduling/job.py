@@ -35,7 +35,7 @@ class Runner(Gate):
     """
 
     loop: Any = None  # The event loop that its work needs.
-    is_callers = False  # Its jobs are run by their own callers, who wait for that.
+    runs_in_caller = False  # Its jobs are run by their own callers, who wait for that.
 
     def __init__(self) -> None:
         super().__init__()

@@ -130,7 +130,7 @@ class Scheduler:
 
     def _turn_away(self, now: float, job: Job, is_follow_up: bool, room: Promise | None) -> bool:
         error = self.closed_error(job, is_follow_up)
-        can_wait_for_room = room is not None or job.runner.is_callers
+        can_wait_for_room = room is not None or job.runner.runs_in_caller
         if error is None and not can_wait_for_room and not self.has_room_for(job):
             error = QueueFull(
                 f"{self.reporter.name!r} did not take {job.name()}, as it holds its max_size of "

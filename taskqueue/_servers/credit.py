@@ -15,7 +15,8 @@ from .hold import Hold
 from .outcome import CallOutcome
 
 REJECTIONS_TO_GIVE_UP = 50  # Fewer in a row may well be about single items.
-ENDPOINTS_FOR_ALL = 3  # So many stand for the rest, as each item of a job may have a path of its own.
+# Once so many endpoints have turned it down, all are given up, as each item may have a path of its own.
+ENDPOINTS_FOR_ALL = 3
 
 _REASONS: dict[int | None, str] = {
     402: "it has asked for payment for {} tasks in a row; add credit",
@@ -36,14 +37,19 @@ class Credit:
         self._rejections = 0  # In a row.
         self._unsent = 0  # How many calls in a row have come to an endpoint that is given up.
         self._endpoints: set[Hashable] = set()  # Those that have turned the credential down.
-        self._may_be_left = True  # As its latest call that cannot be repeated showed. Others may be free.
+        # A reply that says the credit is spent clears this, until a call succeeds that cannot be repeated.
+        # A repeatable call may be free, so its success proves nothing.
+        self._may_have_credit = True
 
     def hold_for(self, call: Call) -> Hold | None:
         is_affected = call.endpoint in self._endpoints or len(self._endpoints) >= ENDPOINTS_FOR_ALL
         return self.hold if is_affected else None
 
     def refusal_of_all_work(self) -> GaveUp | None:
-        """Tasks may never get to the endpoints that are left, as they call one that is given up first."""
+        """Gives an error if many calls in a row have come to endpoints that are given up.
+
+        Each task may call one of those first, and so never get to the endpoints that still work.
+        """
         return self.hold.refusal() if self.hold and self._unsent >= REJECTIONS_TO_GIVE_UP else None
 
     def ready_at(self, call: Call, now: float) -> float:
@@ -52,17 +58,17 @@ class Credit:
         if hold is None:
             self._unsent = 0
             return now
-        self._unsent += hold.probe is None
+        self._unsent += hold.probe is None  # While a probe is out, the call waits and does not fail.
         return hold.ready_at(call, now)
 
     def note_accepted(self, call: Call) -> None:
         self.was_accepted = True
-        self._may_be_left |= call.is_repeatable is False
+        self._may_have_credit |= call.is_repeatable is False
         self._rejections = 0
         self.lift_hold(call)
 
     def lift_hold(self, call: Call) -> None:
-        """The call was not turned down. That shows nothing if it was under way when the credit ran out."""
+        """Only the probe can lift a hold, as any other call may have been sent before the credit ran out."""
         if self.hold is None or self.hold.is_probed_by(call):
             self.hold = None
             self._endpoints.clear()
@@ -77,9 +83,14 @@ class Credit:
             self._give_up(now, _REASONS.get(outcome.status, _OTHER_REASON).format(self._rejections), outcome)
 
     def note_exhaustion(self, call: Call, outcome: CallOutcome, now: float) -> None:
-        """A payment or an order may be turned down for a balance of its own, so one such call is no proof."""
-        may_be_its_own = call.is_repeatable is False and outcome.status in (402, 403) and self._may_be_left
-        self._may_be_left = False
+        """The server says that credit is used up.
+
+        A payment or an order may only have lacked funds of its own. So it takes two such calls to give up.
+        """
+        may_be_its_own = (
+            call.is_repeatable is False and outcome.status in (402, 403) and self._may_have_credit
+        )
+        self._may_have_credit = False
         self._note_endpoint(call)
         if not may_be_its_own:
             reason = "its credit or quota is used up; add credit, or wait until the quota is renewed"

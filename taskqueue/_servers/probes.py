@@ -5,6 +5,7 @@ probe is due goes. So to choose one is to move it to the front.
 
 Bad items often lie together in a job, and a *run* of them looks just like an outage. Only an untried item
 from further on can tell the two apart. The *reach* is how many places ahead in line that item is taken from.
+A *call* is an HTTP request, or a task in which none was seen.
 A request exists only once its task has started, so an untried request is got by starting a task early.
 """
 
@@ -25,27 +26,28 @@ from .jobs import is_request
 class Probes:
     """Attributes:
     suspected_run: The breaker whose latest hold may have been due to a run, until the line is past that.
-    waits_passed: How many tasks in a row have been started only to see whether they too must wait.
+    tasks_tried_past_wait: How many tasks in a row have been started only to see whether they too must
+        wait. The scheduler sets it to 0 when a task succeeds.
     """
 
     def __init__(self, admission: Admission) -> None:
         self.suspected_run: Breaker | None = None
-        self.waits_passed = 0
+        self.tasks_tried_past_wait = 0
         self._admission = admission
-        self._past_wait: Job | None = None  # The latest of those tasks.
+        self._task_past_wait: Job | None = None  # The latest of those tasks.
 
     def choose(
         self, now: float, failed: Job, breaker: Breaker, is_last_try: bool, is_capped_out: bool
     ) -> None:
         """`failed` has just failed at the held server.
 
-        `is_capped_out` says that a given cap keeps other tasks from starting. Only its last try then makes
-        room.
+        `is_capped_out` says that a cap of the user's keeps other tasks from starting. A slot then comes free
+        only when `failed` has had its last try.
         """
         hold = breaker.hold
         assert hold is not None
-        # No item can keep a connection from being made, so the first in line will do. But if the call is a
-        # request, tasks from further on are still of use, as they may call other hosts.
+        # A failure to connect is never an item's fault, so the first in line will do as the probe. But if the
+        # call is a request, tasks from further on are still of use, as they may call other hosts.
         if hold.cause.never_left and not is_request(failed):
             return
         self.suspected_run = breaker
@@ -65,12 +67,12 @@ class Probes:
         if choice == "untried" and untried:
             self.bring_forward(now, untried[min(breaker.reach(), len(untried) - 1)])
         elif tried and is_capped_out:
-            # A call can only be let fail when it is tried, and only that frees a slot. So they take turns.
+            # A call can fail for good, and so free a slot, only after a try. So the calls take turns.
             self.bring_forward(now, min(tried, key=lambda job: job.record.began_at))
         elif tried:
             sign = -1 if choice == "most tried" else 1
             suspicions = {job: job.record.suspicion_for(hold.cause) for job in tried}
-            # A call that others have got past would fail as a probe even if the server were back.
+            # A call that has failed while others succeeded is probably bad, and so is chosen last.
             ranks = {
                 job: (it.faults, breaker.is_suspect(it), sign * it.failures) for job, it in suspicions.items()
             }
@@ -85,10 +87,10 @@ class Probes:
             if (group := job.outermost().terms.group) is not None:
                 group.look_ahead = 0
 
-    def follow_up(self, now: float, task: Job) -> None:
+    def refill_slot(self, now: float, task: Job) -> None:
         """A task from further on has succeeded, and has left its slot.
 
-        If that is the only free slot under a given cap, the next item of the run must not take it.
+        If that is the only free slot, it goes to another such task, as the next in line is probably bad.
         """
         if self.suspected_run is not None and any(gate.running + 1 >= gate.ceiling for gate in task.gates):
             self.bring_task_forward(now, task, max(REACHES), 0)
@@ -100,17 +102,17 @@ class Probes:
         """
         request = next(iter(backpressure.backlog), None)
         line = next(filter(None, map(Waitlist.first, backpressure.held_back.values())), None)
-        last = self._past_wait
+        last = self._task_past_wait
         is_last_undecided = (
             last is not None and last.task is not None and not (last.record and last.record.requests)
         )
-        if request is None or line is None or is_last_undecided or self.waits_passed >= len(REACHES):
+        if request is None or line is None or is_last_undecided or self.tasks_tried_past_wait >= len(REACHES):
             return False
         if request.record.account.stop_for(request.record).until < now + LONG_STOP:
             return False
-        reach, next_reach, *_ = (*REACHES, 0)[self.waits_passed :]
-        self._past_wait = self.bring_task_forward(now, line.head, reach, next_reach)
-        self.waits_passed += 1
+        reach, next_reach, *_ = (*REACHES, 0)[self.tasks_tried_past_wait :]
+        self._task_past_wait = self.bring_task_forward(now, line.head, reach, next_reach)
+        self.tasks_tried_past_wait += 1
         return True
 
     def bring_task_forward(self, now: float, like: Job, reach: int, next_reach: int) -> Job | None:

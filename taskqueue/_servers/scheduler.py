@@ -250,7 +250,7 @@ class ServerScheduler(Scheduler):
         call = job.record
         if call.has_requests:
             self.backpressure.note_success(attempt)
-            self.probes.waits_passed = 0
+            self.probes.tasks_tried_past_wait = 0
             outcome = _SUCCESS  # Its requests have told their own servers all that a returned response says.
         # A nested job may be a mere helper, or a block whose task has yet to look at the reply.
         if job.terms.parent is not None and not outcome.is_answered and not call.backend.has_failed(call):
@@ -391,7 +391,7 @@ class ServerScheduler(Scheduler):
         if job.state is not WAITING:
             self._remove(job)
             if job.number < 0 and not has_failed and not is_request(job):
-                self.probes.follow_up(now, job)
+                self.probes.refill_slot(now, job)
             return
         if is_request(job) and (not attempt.retry_in or call.account.stop_for(call).until > now):
             self.backpressure.note_waiting(job, call.task)

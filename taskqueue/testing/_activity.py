@@ -15,7 +15,7 @@ def work_under_way(engine: Engine, skipped_loop: object) -> dict[Hashable, int |
         waiting = {
             it for wait, is_over in engine.waits.watched.items() if not is_over() for it in wait.attempts
         }
-        if engine.scheduler.stalls.last_added or any(runner.is_callers for runner in admission.runners):
+        if engine.scheduler.stalls.last_added or any(runner.runs_in_caller for runner in admission.runners):
             waiting.update(job.terms.parent for job in engine.scheduler.unsettled())
         for attempt in admission.attempts:
             if attempt.runner in runners and attempt not in waiting:
