@@ -198,9 +198,10 @@ class TaskQueue(Submitter, Executor):
 
     def pause(self) -> None:
         """Start nothing until `resume()`. Running tasks finish, and retry delays are frozen."""
+        scheduler = self._engine.scheduler
+        self._engine.lock.run(scheduler.change_state, "pause")
         for _, attempt, _ in enclosing():
-            attempt.has_paused_a_queue = True
-        self._engine.lock.run(self._engine.scheduler.change_state, "pause")
+            attempt.paused_at = scheduler.admission.paused_at
 
     def resume(self) -> None:
         """End a pause."""

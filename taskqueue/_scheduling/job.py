@@ -164,7 +164,7 @@ class Attempt:
     is_call = True  # It has made no call of its own, and so counts as one.
     has_succeeded = False
     has_side_effects = False  # It was seen to act on the outside world, or to add a task that may.
-    has_paused_a_queue = False  # It has called `pause()`, and so may be the one to call `resume()`.
+    paused_at: float | None = None  # When the latest pause began that it has asked for, and so may end.
     is_excused = False  # It may be waiting for a task that it has added, so automatic caps leave it out.
     # The key of a call of it that the queue has given up on, unless a later call has made up for that.
     unanswered: tuple[Hashable] | None = None

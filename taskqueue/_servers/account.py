@@ -77,9 +77,7 @@ class Account:
         return hold.refusal() if hold else None
 
     def ready_at(self, call: Call, now: float) -> float:
-        """When a call may go that no stop holds. Raises `GaveUp` if it is not worth waiting."""
-        if self.credit.hold is not None and (probe_at := self.credit.ready_at(call, now)) > now:
-            return probe_at
+        """When a call may go that no stop holds."""
         if self.endpoint_stops and self._needs_trial(now):
             return now if self._trial is None else NEVER
         return now if self.quotas is None else self.quotas.ready_at(call.demand, now)
@@ -99,7 +97,7 @@ class Account:
         """A try is over, whatever it showed."""
         if self._trial is call:
             self._trial = None
-        if hold := self.credit.hold:
+        if hold := self.credit.hold_for(call):
             hold.note_end(call, now)
 
     def note_served(self, call: Call) -> None:
@@ -142,5 +140,5 @@ class Account:
         """When a new account would do as well as this one, if nothing more starts."""
         # One that made the queue give up is kept for longer, so that the log can say when the server is back.
         stops = (it.until + STALE_AFTER * it.too_long for it in (self.stop, *self.endpoint_stops.values()))
-        given_up_until = self.credit.hold.quiet_at() if self.credit.hold else -NEVER
-        return max(*stops, given_up_until, self.quotas.quiet_at() if self.quotas else -NEVER)
+        holds = (it.quiet_at() for it in self.credit.holds.values())
+        return max(*stops, *holds, self.quotas.quiet_at() if self.quotas else -NEVER)

@@ -9,78 +9,63 @@ holds only for the endpoints that have turned the credential down, until several
 
 from collections.abc import Hashable
 
-from .._values.errors import GaveUp
+from .._support.recent import remember
 from .call import Call
 from .hold import Hold
 from .outcome import CallOutcome
 
 REJECTIONS_TO_GIVE_UP = 50  # Fewer in a row may well be about single items.
-# Once so many endpoints have turned it down, all are given up, as each item may have a path of its own.
+# Once so many endpoints in a row turn it down, all are given up, as each item may have a path of its own.
 ENDPOINTS_FOR_ALL = 3
+_MOST_HOLDS = 1000
+_ALL_ENDPOINTS = object()
 
 _REASONS: dict[int | None, str] = {
-    402: "it has asked for payment for {} tasks in a row; add credit",
-    404: "it has not found the model for {} tasks in a row; check its name",
+    402: f"it has asked for payment for {REJECTIONS_TO_GIVE_UP} tasks in a row; add credit",
+    404: f"it has not found the model for {REJECTIONS_TO_GIVE_UP} tasks in a row; check its name",
 }
-_OTHER_REASON = "it has turned down the credentials of {} tasks in a row; check the key or token"
+_OTHER_REASON = (
+    f"it has turned down the credentials of {REJECTIONS_TO_GIVE_UP} tasks in a row; check the key or token"
+)
 
 
 class Credit:
     """Attributes:
-    hold: Set once the queue has given up, until a probe succeeds.
+    holds: For each endpoint that the queue has given up on, until a probe there succeeds.
     was_accepted: The server has ever served a call with this credential, and not with a rejection.
     """
 
     def __init__(self) -> None:
-        self.hold: Hold | None = None
+        self.holds: dict[Hashable, Hold] = {}
         self.was_accepted = False
-        self._rejections = 0  # In a row.
-        self._unsent = 0  # How many calls in a row have come to an endpoint that is given up.
-        self._endpoints: set[Hashable] = set()  # Those that have turned the credential down.
+        # Since a call was last accepted: how many were rejected, and which endpoints have turned any down.
+        self._rejections = 0
+        self._endpoints: set[Hashable] = set()
         # A reply that says the credit is spent clears this, until a call succeeds that cannot be repeated.
         # A repeatable call may be free, so its success proves nothing.
         self._may_have_credit = True
 
     def hold_for(self, call: Call) -> Hold | None:
-        is_affected = call.endpoint in self._endpoints or len(self._endpoints) >= ENDPOINTS_FOR_ALL
-        return self.hold if is_affected else None
-
-    def refusal_of_all_work(self) -> GaveUp | None:
-        """Gives an error if many calls in a row have come to endpoints that are given up.
-
-        Each task may call one of those first, and so never get to the endpoints that still work.
-        """
-        return self.hold.refusal() if self.hold and self._unsent >= REJECTIONS_TO_GIVE_UP else None
-
-    def ready_at(self, call: Call, now: float) -> float:
-        """Raises `GaveUp` unless the call may go, or a probe may yet succeed."""
-        hold = self.hold_for(call)
-        if hold is None:
-            self._unsent = 0
-            return now
-        self._unsent += hold.probe is None  # While a probe is out, the call waits and does not fail.
-        return hold.ready_at(call, now)
+        return self.holds.get(_ALL_ENDPOINTS) or self.holds.get(call.endpoint)
 
     def note_accepted(self, call: Call) -> None:
         self.was_accepted = True
         self._may_have_credit |= call.is_repeatable is False
         self._rejections = 0
-        self.lift_hold(call)
+        self._endpoints.clear()
+        if self.holds:
+            self.lift_hold(call)
 
     def lift_hold(self, call: Call) -> None:
-        """Only the probe can lift a hold, as any other call may have been sent before the credit ran out."""
-        if self.hold is None or self.hold.is_probed_by(call):
-            self.hold = None
-            self._endpoints.clear()
-            self._unsent = 0
+        """Only its probe can lift a hold, as any other call may have been sent before the credit ran out."""
+        self.holds = {endpoint: it for endpoint, it in self.holds.items() if not it.is_probed_by(call)}
 
     def note_rejection(self, call: Call, outcome: CallOutcome, now: float) -> None:
         """The server has turned down the credentials, asks for payment, or does not know the model."""
-        is_held = self.hold_for(call) is not None
-        self._rejections = max(self._rejections + 1, REJECTIONS_TO_GIVE_UP * is_held)
-        self._note_endpoint(call)
-        if self._rejections >= REJECTIONS_TO_GIVE_UP:
-            self._give_up(now, _REASONS.get(outcome.status, _OTHER_REASON).format(self._rejections), outcome)
+        self._rejections += 1
+        self._endpoints.add(call.endpoint)
+        if self._rejections >= REJECTIONS_TO_GIVE_UP or self.hold_for(call):
+            self._give_up(call, now, _REASONS.get(outcome.status, _OTHER_REASON), outcome)
 
     def note_exhaustion(self, call: Call, outcome: CallOutcome, now: float) -> None:
         """The server says that credit is used up.
@@ -91,15 +76,16 @@ class Credit:
             call.is_repeatable is False and outcome.status in (402, 403) and self._may_have_credit
         )
         self._may_have_credit = False
-        self._note_endpoint(call)
-        if not may_be_its_own:
+        self._endpoints.add(call.endpoint)
+        if self.hold_for(call) or not may_be_its_own:
             reason = "its credit or quota is used up; add credit, or wait until the quota is renewed"
-            self._give_up(now, reason, outcome)
+            self._give_up(call, now, reason, outcome)
 
-    def _note_endpoint(self, call: Call) -> None:
-        if len(self._endpoints) < ENDPOINTS_FOR_ALL:
-            self._endpoints.add(call.endpoint)
-
-    def _give_up(self, now: float, reason: str, cause: CallOutcome) -> None:
-        self.hold = Hold(now, cause)
-        self.hold.give_up(now, reason)
+    def _give_up(self, call: Call, now: float, reason: str, cause: CallOutcome) -> None:
+        is_for_all = len(self._endpoints) >= ENDPOINTS_FOR_ALL or _ALL_ENDPOINTS in self.holds
+        if is_for_all:
+            self._endpoints.clear()
+            self.holds.clear()
+        hold = Hold(now, cause)
+        hold.give_up(now, reason)
+        remember(self.holds, _ALL_ENDPOINTS if is_for_all else call.endpoint, hold, _MOST_HOLDS)

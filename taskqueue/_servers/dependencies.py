@@ -7,11 +7,14 @@ The stream stops if all its requests would fail unsent, or else if all its tasks
 
 from typing import Any
 
+from .._scheduling.states import RETURNED
 from .._scheduling.terms import Group
 from .._support.recent import remember
 from .._values.errors import GaveUp
+from .hold import Hold
 
 _MOST_DEPENDENCIES = 1000
+_GIVEN_UP_TO_STOP = 50
 
 
 def note_dependency(group: Group, call: Any) -> None:
@@ -19,15 +22,28 @@ def note_dependency(group: Group, call: Any) -> None:
     remember(calls, (call.account, call.endpoint), call, _MOST_DEPENDENCIES)
 
 
+def note_end_of_task(group: Group, status: int, value: object) -> None:
+    if status == RETURNED:
+        group.given_up_in_a_row = 0
+    elif issubclass(type(value), GaveUp):  # `isinstance` could run the user's code.
+        group.given_up_in_a_row += 1
+
+
 def given_up_on_all(now: float, group: Group, has_untried_items: bool) -> GaveUp | None:
     """Gives the error that the stream should raise, if it should stop."""
     for calls in group.depends_on.values():
         error: GaveUp | None = None
         for call in reversed(calls.values()):
-            error = call.refusal(now) or call.account.credit.refusal_of_all_work()
+            error = call.refusal(now) or _refusal_at_other_endpoint(group, call)
             if error is None:
                 break
         # If all items have been tried on a server that never answered, their own errors say enough.
-        if error is not None and (has_untried_items or call.account.served or call.account.credit.hold):
+        if error is not None and (has_untried_items or call.account.served or call.account.credit.holds):
             return error
     return None
+
+
+def _refusal_at_other_endpoint(group: Group, call: Any) -> GaveUp | None:
+    """An endpoint that works is of no use if each task also needs one at which the credit is spent."""
+    holds = call.account.credit.holds.values() if group.given_up_in_a_row >= _GIVEN_UP_TO_STOP else ()
+    return next(filter(None, map(Hold.refusal, holds)), None)

@@ -144,7 +144,7 @@ class ServerGate(KeyGate):
         call: Any = job and job.record
         if not scopes:
             return self.parked, self.parked_borrowers
-        if call is None or call.backend.breaker.hold is not None:
+        if call is None or call.backend.breaker.hold is not None or call.account.credit.holds:
             return self.parked, self.parked_borrowers, *scopes.values()
         own = (call.account, call.backend, (call.backend, "slots"), call.slots)
         return self.parked, self.parked_borrowers, *(scopes[scope] for scope in own if scope in scopes)
@@ -163,7 +163,7 @@ class ServerGate(KeyGate):
         """Whether the queue has given up on any of the server's credentials or endpoints."""
         for account in self.server.accounts.values():
             stops = (account.stop, *account.endpoint_stops.values())
-            if account.credit.hold or any(stop.too_long and stop.until > now for stop in stops):
+            if account.credit.holds or any(stop.too_long and stop.until > now for stop in stops):
                 return True
         return False
 

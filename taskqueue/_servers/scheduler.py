@@ -32,7 +32,7 @@ from . import log
 from .backpressure import Backpressure
 from .breaker import FAILURES_TO_HOLD, Breaker
 from .call import MOST_FALLBACKS
-from .dependencies import given_up_on_all, note_dependency
+from .dependencies import given_up_on_all, note_dependency, note_end_of_task
 from .dropped import AFTER_ITS_TASK, DroppedResponses
 from .gates import HostKeys, KeyCounts, Policy, RequestGate, ServerKeys, describe_call
 from .hold import LONGEST_GAP
@@ -269,7 +269,7 @@ class ServerScheduler(Scheduler):
         for task in job.parents() if is_request(job) else ():
             task.has_met_trouble = outcome.kind in TROUBLE
         breaker = call.backend.breaker
-        is_calm = breaker.failing_since == NEVER and call.account.credit.hold is None
+        is_calm = breaker.failing_since == NEVER and not call.account.credit.holds
         if breaker.hold is not None:
             self.reporter.let_go_of(breaker.hold.cause)  # It may hold a response.
         lesson = gate.server.finish(call, outcome, now)
@@ -365,6 +365,8 @@ class ServerScheduler(Scheduler):
 
     def settle(self, now: float, job: Job, status: int, value: object, is_logged: bool = False) -> None:
         was_waiting = job.state is WAITING
+        if job.terms.group is not None:
+            note_end_of_task(job.terms.group, status, value)
         super().settle(now, job, status, value, is_logged)
         if was_waiting:
             self.backpressure.note_done_waiting(job)

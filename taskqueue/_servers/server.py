@@ -91,8 +91,10 @@ class Server:
             return Wait(self._newcomers_wait_until, "cooldown", account)
         if backend.breaker.hold is not None and (wait := self._wait_for_probe(call, now)):
             return wait
+        if (hold := account.credit.hold_for(call)) and (until := hold.ready_at(call, now)) > now:
+            return Wait(until, "outage", hold)
         if (until := account.ready_at(call, now)) > now:
-            return Wait(until, "outage" if account.credit.hold else "rate", account)
+            return Wait(until, "rate", account)
 
         finder = backend.finder
         if needs_slot and call.slots is not None:

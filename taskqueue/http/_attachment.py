@@ -61,7 +61,8 @@ def carrier_in_task(
 ) -> Attachment | None:
     """A task of an `http_queue` is making a request. `carrier` is whatever has a better claim to that."""
     # A task may pause its queue while it fetches a new token. That request could never get its turn.
-    is_in_own_pause = attempt.has_paused_a_queue and engine.scheduler.lifecycle.state is State.PAUSED
+    is_paused = engine.scheduler.lifecycle.state is State.PAUSED
+    is_in_own_pause = is_paused and attempt.paused_at == engine.scheduler.admission.paused_at
     if carrier is None and engine.settings.carries_all and not (is_in_own_pause or _LINK_LOCAL.match(host)):
         own = Attachment(SimpleNamespace(_engine=engine, _options=_NO_OPTIONS), None)
         return None if attempt.is_over and own.has_ended() else own

@@ -82,9 +82,10 @@ def test_credit_that_is_spent_at_three_paths_is_spent_at_all():
 
 
 @CAPS
-def test_an_endless_stream_stops_although_its_tasks_no_longer_get_to_their_second_path(settings):
+@pytest.mark.parametrize("spent", ["first", "second"])
+def test_an_endless_stream_stops_if_each_task_needs_a_path_that_is_spent(settings, spent):
     def answer(now, request):
-        return no_credit() if now > 1 and "first" in request.url.path else 200
+        return no_credit() if now > 1 and spent in request.url.path else 200
 
     async def job(queue, client):
         async def fetch(number):
@@ -93,7 +94,7 @@ def test_an_endless_stream_stops_although_its_tasks_no_longer_get_to_their_secon
 
         with pytest.raises(GaveUp, match="credit"):
             async for number, _ in queue.stream_async(fetch, itertools.count()):
-                assert number < 5000
+                assert number < 500
 
     run_attached(job, answer, **settings)
 
@@ -111,3 +112,58 @@ def test_a_spent_path_is_used_again_once_a_probe_finds_credit():
     results, _ = run_attached(job, answer)
     assert isinstance(results[2], GaveUp)
     assert [results[1], *results[3:]] == [200] * 3
+
+
+def with_optional_call(is_first):
+    """A stream of 600 tasks, at ten a second. It gives their errors."""
+
+    async def job(queue, client):
+        async def fetch(number):
+            for path in ("paid", "free") if is_first else ("free", "paid"):
+                with suppress(httpx.HTTPError if path == "paid" else ()):
+                    await get(client, f"/{path}/{number}")
+
+        async def numbers():
+            for number in range(600):
+                yield await asyncio.sleep(0.1, number)
+
+        return [task.exception() async for _, task in queue.stream_async(fetch, numbers())]
+
+    return job
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_one_rejection_does_not_stop_a_path_beside_one_that_is_spent(is_first):
+    def answer(now, request):
+        return 402 if request.url.path == "/free/100" else only_paid_is_spent(now, request)
+
+    errors, _ = run_attached(with_optional_call(is_first), answer)
+    assert errors.count(None) == 599
+
+
+def test_each_spent_path_has_probes_of_its_own():
+    async def job(queue, client):
+        results = []
+        for number in range(60):
+            await asyncio.sleep(1)
+            results += await getting([f"/paid/{number}", f"/free/{number}"])(queue, client)
+        return results[1::2]
+
+    def answer(now, request):
+        return no_credit() if 20 < now < 25 else only_paid_is_spent(now, request)
+
+    results, _ = run_attached(job, answer)
+    assert results[35:] == [200] * 25
+
+
+def test_a_stream_does_not_stop_for_a_spent_path_that_only_other_tasks_call():
+    async def job(queue, client):
+        await getting([f"/paid/{number}" for number in range(100)])(queue, client)
+
+        async def fetch(number):
+            return await get(client, f"/free/{number}") / (number % 10)
+
+        return [task.exception() async for _, task in queue.stream_async(fetch, range(100))]
+
+    errors, _ = run_attached(job, only_paid_is_spent)
+    assert errors.count(None) == 90

@@ -10,6 +10,7 @@ from collections import Counter
 import pytest
 
 from taskqueue import Rate, TaskQueue, http_queue
+from taskqueue.testing import VirtualClock
 
 from .attached import DRIVERS
 from .clients import PATIENCE
@@ -324,3 +325,26 @@ def test_a_task_can_pause_its_queue_while_it_fetches_a_token():
         assert queue.add(fetch_after_new_token).result(PATIENCE) == 200
     assert paths == ["/token", "/page"]
     assert queue.stats().requests.succeeded == 1
+
+
+def test_a_task_that_has_paused_its_queue_once_waits_out_a_later_pause():
+    clock = VirtualClock()
+    client = httpx.AsyncClient(transport=httpx.MockTransport(lambda request: httpx.Response(200)))
+
+    async def fetch(queue):
+        queue.pause()
+        queue.resume()
+        await asyncio.sleep(2)
+        await client.get("https://api.example")
+        return now()
+
+    async def main():
+        async with http_queue(clock=clock) as queue:
+            task = queue.add_async(fetch, queue)
+            await asyncio.sleep(1)
+            queue.pause()
+            await asyncio.sleep(9)
+            queue.resume()
+            return await task
+
+    assert clock.run(main()) == pytest.approx(10)
