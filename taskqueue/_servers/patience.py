@@ -196,7 +196,9 @@ def _is_to_blame(
         return True
     if call.is_bad and is_server_well and suspicion.faults >= call.most_retries:
         return True
-    if call.is_bad and is_capped_out and has_spent_retries:
+    # Many bad calls together look like an outage between each two successes, and so never get a fault.
+    was_always_overtaken = suspicion.times_overtaken > call.most_retries
+    if (call.is_bad or was_always_overtaken) and is_capped_out and has_spent_retries:
         return True
     if call.began_at < breaker.failing_since + min(patience.for_bad_calls, patience.long):
         return False
