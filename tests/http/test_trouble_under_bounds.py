@@ -209,3 +209,23 @@ def test_an_outage_is_still_outlasted_once_bad_items_are_known():
 
     outage = []
     assert failed(errors_under("a cap", answer)) == {f"/items/{number}" for number in range(5, 10)}
+
+
+@pytest.mark.parametrize("status", [500, 502])
+def test_bad_items_that_leave_one_slot_to_slow_good_ones_are_not_retried_for_ever(status):
+    bad = range(40, 70)
+
+    async def answer(at, request):
+        if number_of(request) in bad:
+            return await asyncio.sleep(0.05, status)
+        return await asyncio.sleep(random.uniform(3, 7), 200)
+
+    async def job(queue, client):
+        async def fetch(url):
+            (await client.get(url)).raise_for_status()
+
+        return {url: task.exception() async for url, task in queue.stream_async(fetch, items(400))}
+
+    errors, sent = run_attached(job, answer, concurrency=16)
+    assert failed(errors) == {f"/items/{number}" for number in bad}
+    assert len(sent) < 400 + 25 * len(bad)
