@@ -228,8 +228,10 @@ class RateEstimator:
         self._set_limit(max(average, just_before), average, shut, at)
         # A measure falls short if it was taken while the rate rose, or if the server stopped for a moment, as
         # a locked database does. So a surprise is checked at once, unless a named wait makes that costly.
-        has_moved = not SUSPICIOUS_FALL * before <= self.limit <= (1 + SURPRISE) * before
-        if has_moved and (not shut.wait or (calls < FEWEST_STARTS and not before)):
+        has_risen = self.limit > (1 + SURPRISE) * before
+        has_stopped = (shut.latest - shut.began) * before >= FEWEST_STARTS
+        has_fallen = has_stopped and self.limit < SUSPICIOUS_FALL * before
+        if (has_risen or has_fallen) and (not shut.wait or (calls < FEWEST_STARTS and not before)):
             self._excess = EXCESS_AFTER_DOUBT * self.limit
 
     def _rate_until(self, end: float) -> float:
