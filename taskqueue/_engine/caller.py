@@ -66,7 +66,7 @@ class Caller:
         if self.thread:
             return lock.read(self._make_waker, loop)
         self.thread = threading.get_ident()
-        lock.run_pair(self._add, loop, None, worker=None)  # It calls `_add(now, loop, None)` under the lock.
+        lock.run_pair(self._add, loop, None, None)  # It calls `_add(now, loop, None)` under the lock.
         if self.attempt is not None:
             return None
         return self._waker or lock.read(self._make_waker, loop)

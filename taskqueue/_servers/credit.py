@@ -53,12 +53,12 @@ class Credit:
         self._may_have_credit |= call.is_repeatable is False
         self._rejections = 0
         self._endpoints.clear()
-        if self.holds:
-            self.lift_hold(call)
+        self.lift_hold(call)
 
     def lift_hold(self, call: Call) -> None:
         """Only its probe can lift a hold, as any other call may have been sent before the credit ran out."""
-        self.holds = {endpoint: it for endpoint, it in self.holds.items() if not it.is_probed_by(call)}
+        if call.probe is not None:
+            self.holds = {endpoint: it for endpoint, it in self.holds.items() if not it.is_probed_by(call)}
 
     def note_rejection(self, call: Call, outcome: CallOutcome, now: float) -> None:
         """The server has turned down the credentials, asks for payment, or does not know the model."""

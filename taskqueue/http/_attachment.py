@@ -9,6 +9,7 @@ from .._engine.options import Options
 from .._runners.running import enclosing
 from .._scheduling.job import Attempt
 from .._scheduling.lifecycle import ENDED, FINAL
+from .._scheduling.scheduler import Scheduler
 from .._scheduling.terms import Terms
 from .._values.stats import State
 from ._body import run_blocking
@@ -60,10 +61,8 @@ def carrier_in_task(
     engine: Any, attempt: Attempt, host: str, carrier: Attachment | None
 ) -> Attachment | None:
     """A task of an `http_queue` is making a request. `carrier` is whatever has a better claim to that."""
-    # A task may pause its queue while it fetches a new token. That request could never get its turn.
-    is_paused = engine.scheduler.lifecycle.state is State.PAUSED
-    is_in_own_pause = is_paused and attempt.paused_at == engine.scheduler.admission.paused_at
-    if carrier is None and engine.settings.carries_all and not (is_in_own_pause or _LINK_LOCAL.match(host)):
+    is_unclaimed = carrier is None and engine.settings.carries_all
+    if is_unclaimed and not (_LINK_LOCAL.match(host) or _is_in_own_pause(engine.scheduler, attempt)):
         own = Attachment(SimpleNamespace(_engine=engine, _options=_NO_OPTIONS), None)
         return None if attempt.is_over and own.has_ended() else own
     is_ours = carrier is not None and carrier.queue._engine is engine
@@ -71,3 +70,8 @@ def carrier_in_task(
     if not is_ours and missed is not None and len(missed) < _MOST_HOSTS_NAMED:
         missed[host] = None
     return carrier
+
+
+def _is_in_own_pause(scheduler: Scheduler, attempt: Attempt) -> bool:
+    """A task may pause its queue while it fetches a new token. That request could never get its turn."""
+    return attempt.paused_at == scheduler.admission.paused_at and scheduler.lifecycle.state is State.PAUSED
