@@ -1,6 +1,8 @@
 import gc
 import logging
+import math
 import random
+import re
 import sys
 
 import pytest
@@ -112,8 +114,29 @@ def timeline(style, clock):
 
 
 @pytest.fixture
+def caplog(caplog):
+    """Leaves out what is logged about the queues of earlier tests, which are known by their numbers.
+
+    A failure that nobody read is logged when it is freed, and another thread may do that at any later time.
+    """
+
+    def number_in(text):
+        named = re.match(r"'queue-(\d+)'", text)
+        return int(named[1]) if named else math.inf
+
+    def is_of_this_test(record):
+        return number_in(record.getMessage()) > last_number
+
+    last_number = number_in(repr(TaskQueue().name))
+    logger = logging.getLogger("taskqueue")
+    logger.addFilter(is_of_this_test)
+    yield caplog
+    logger.removeFilter(is_of_this_test)
+
+
+@pytest.fixture
 def logged(caplog):
-    """Gives the messages logged so far, leaving out those of earlier tests' garbage."""
+    """Gives the warnings and errors logged so far, leaving out those of earlier tests' garbage."""
     gc.collect()
     caplog.clear()
     return lambda: [
