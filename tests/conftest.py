@@ -114,7 +114,7 @@ def timeline(style, clock):
 
 
 @pytest.fixture
-def caplog(caplog):
+def caplog(caplog, monkeypatch):
     """Leaves out what is logged about the queues of earlier tests, which are known by their numbers.
 
     A failure that nobody read is logged when it is freed, and another thread may do that at any later time.
@@ -124,14 +124,16 @@ def caplog(caplog):
         named = re.match(r"'queue-(\d+)'", text)
         return int(named[1]) if named else math.inf
 
-    def is_of_this_test(record):
-        return number_in(record.getMessage()) > last_number
+    def emit_if_of_this_test(record):
+        if number_in(record.getMessage()) > last_number:
+            emit(record)
 
     last_number = number_in(repr(TaskQueue().name))
-    logger = logging.getLogger("taskqueue")
-    logger.addFilter(is_of_this_test)
-    yield caplog
-    logger.removeFilter(is_of_this_test)
+    emit = caplog.handler.emit
+    # A filter would miss the record of a thread that is already on its way to the handler.
+    with caplog.handler.lock:
+        monkeypatch.setattr(caplog.handler, "emit", emit_if_of_this_test)
+    return caplog
 
 
 @pytest.fixture
