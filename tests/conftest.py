@@ -113,22 +113,28 @@ def timeline(style, clock):
     clock.advance(1e9)
 
 
+def queue_number_in(message):
+    named = re.match(r"'queue-(\d+)'", message)
+    return int(named[1]) if named else math.inf
+
+
+@pytest.fixture(autouse=True)
+def last_earlier_queue():
+    """Its number is taken before any other fixture of the test can make a queue."""
+    return queue_number_in(repr(TaskQueue().name))
+
+
 @pytest.fixture
-def caplog(caplog, monkeypatch):
+def caplog(caplog, monkeypatch, last_earlier_queue):
     """Leaves out what is logged about the queues of earlier tests, which are known by their numbers.
 
     A failure that nobody read is logged when it is freed, and another thread may do that at any later time.
     """
 
-    def number_in(text):
-        named = re.match(r"'queue-(\d+)'", text)
-        return int(named[1]) if named else math.inf
-
     def emit_if_of_this_test(record):
-        if number_in(record.getMessage()) > last_number:
+        if queue_number_in(record.getMessage()) > last_earlier_queue:
             emit(record)
 
-    last_number = number_in(repr(TaskQueue().name))
     emit = caplog.handler.emit
     # A filter would miss the record of a thread that is already on its way to the handler.
     with caplog.handler.lock:
