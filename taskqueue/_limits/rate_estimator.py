@@ -8,7 +8,11 @@ The rate goes round a cycle, much as in TCP's CUBIC:
 3. Accepted calls bring the rate back to just under the limit, and double a small *excess* on top of it again
    and again. The more the refusals cost, and the less the new limit surprised, the slower that goes.
 
-The first ramp-up is the same excess, on top of a limit of 0. A slowdown that brings no relief is undone.
+The first ramp-up is the same excess, on top of a limit of 0.
+
+Under a limit the *throughput*, which is the calls accepted in a second, stays the same however fast they are
+sent. If it falls with each slowdown, the server refuses a share of the calls at any rate. So the slowdowns
+have been in vain, and are undone.
 
 A server that stays shut for long may have a window of a minute or so, may lock out those who go too fast, or
 may have been down. One such *spell* cannot tell which, but the next can:
@@ -37,9 +41,11 @@ SUSPICIOUS_FALL = 0.7  # A limit that falls below this is likely to be too low.
 EXCESS_AFTER_DOUBT = 0.2  # For a limit that is likely to be too low.
 LEAST_EXCESS_AFTER_DOUBT = 0.3  # Starts a second. An outage early in a job leaves a limit of almost nothing.
 
-# A limit is found in a few steps. If it is lowered so often, each time within a few calls, that is in vain.
-VAIN_SLOWDOWNS = 6
-OVERLOOKED_CALLS = 100  # That slowdown is then undone, and no other begins until so many calls are accepted.
+# Slowdowns are in vain once the throughput has fallen by this factor.
+VAIN_FALL = 3
+# The most that one measurement adds to that. It takes three, as a token bucket's burst can explain two.
+STEEPEST_STEP = 1.45
+OVERLOOKED_CALLS = 200  # No other slowdown then begins until so many calls are accepted.
 
 # The seconds in which the excess doubles.
 QUICKEST_DOUBLING = 0.35  # Any quicker, and a window of one second is far overrun before it objects.
@@ -89,7 +95,8 @@ class RateEstimator:
         self.most = most
         self._ramp_up_from(first)
         self._doubling = 0.0
-        self._vain_slowdowns = 0  # In a row.
+        self._throughput = 0.0  # At the last measurement.
+        self._fall = 1.0  # The factor by which that has fallen, since the refusals were last far apart.
         self._believes_from = 0  # Refusals are overlooked until so many calls have been accepted in all.
         self._lockout_rate = math.inf  # What the server accepted just before it last locked calls out.
         self._calls = self._refusals = 0  # Accepted in all, and refused since the last measurement.
@@ -199,8 +206,7 @@ class RateEstimator:
     def _reopen(self, shut: Shut, at: float) -> None:
         self.shut = None
         excess = self._excess
-        limit_before = self.limit
-        is_soon_again = self._calls - self._measured[1] < RECENT_CALLS
+        began, calls_before = self._measured
         if self.limit:
             self._excess = FIRST_EXCESS * self.limit
         longest_short = LONG_SHUT_IF_VAGUE if shut.is_vague else LONG_SHUT + 1 / self.rate
@@ -209,10 +215,16 @@ class RateEstimator:
         else:
             self._measure(shut, at)
         self.rate = self._target_rate()
-        self._vain_slowdowns = self._vain_slowdowns + (self.limit < limit_before) if is_soon_again else 0
-        if self._vain_slowdowns >= VAIN_SLOWDOWNS:
+        if self.has_measured_since(began) and self._calls > calls_before:
+            self._undo_if_in_vain(self._calls - calls_before, at - began)
+
+    def _undo_if_in_vain(self, calls: int, seconds: float) -> None:
+        step = min(self._throughput / (calls / seconds), STEEPEST_STEP)
+        self._throughput = calls / seconds
+        self._fall = max(1.0, self._fall * step) if calls < CALLS_PER_DOUBLING else 1.0
+        if self._fall >= VAIN_FALL:
             self.forget_limit()
-            self._vain_slowdowns = 0
+            self._fall = 1.0
             self._believes_from = self._calls + OVERLOOKED_CALLS
 
     def _measure(self, shut: Shut, at: float) -> None:

@@ -95,6 +95,7 @@ class Backend:
 
     def note_success(self, call: Call) -> None:
         self.served += 1
+        self.doubts.failures_of_served.append(call.failures)
         endpoint = self.endpoint_of(call)
         endpoint.is_working = True
         endpoint.served_at = call.began_at

@@ -12,9 +12,12 @@ difference is that those succeed in the end. So all depends on whether retries s
 1. If a call succeeds after being overtaken twice, the next few failures of its kind get no doubt.
 2. If first tries keep succeeding and retries keep failing, what the failed calls have taught is taken back.
    Failures of that kind are then distrusted, even at a first try, until some retry succeeds.
+3. If none of the latest calls was served at its first try, the server may fail every call's first tries
+   under any load, as a mock in a test often does. So many tries of each call are *excused*, and are doubted
+   like those of a bad call. That ends as soon as any call needs fewer tries, or more.
 """
 
-from collections import Counter
+from collections import Counter, deque
 
 from .._values.outcome import Kind
 from .call import FAULTS_OF_A_BAD_CALL, Call
@@ -24,6 +27,7 @@ TRUSTED_FAILURES = 6  # Those of the first rule.
 # A *contrast* is a success of any call, followed by a failed retry of any other. So many of them, with no
 # successful retry, bring in the second rule. A call adds how often it was overtaken, as its retries are few.
 CONTRASTS_TO_RETRACT = 6
+LATEST_CALLS = 6  # Those of the third rule.
 
 
 class Doubts:
@@ -32,6 +36,14 @@ class Doubts:
         self._trusted: Counter[Kind] = Counter()  # How many more failures get no doubt.
         self._contrasts: Counter[Kind] = Counter()
         self._served_at_contrast = 0
+        self.failures_of_served: deque[int] = deque(maxlen=LATEST_CALLS)  # How often each had failed.
+
+    def is_excused(self, call: Call, outcome: CallOutcome) -> bool:
+        """The third rule. A failure that is not retried is never excused, as no later try could correct that."""
+        excused = min(self.failures_of_served, default=0)
+        if 0 < excused < call.failures:
+            self.failures_of_served.append(0)
+        return call.failures <= excused and outcome.retry_in is not None
 
     def note_successful_retry(self, call: Call) -> None:
         self.distrusted.clear()

@@ -1,0 +1,101 @@
+"""Servers that refuse most calls. Some do so at any rate, and others have a limit that is very low."""
+
+import asyncio
+import math
+import random
+from collections import Counter
+
+import pytest
+
+from tests.benchmarks.limiters import TokenBucket
+
+from .jobs import httpx, run_attached
+from .test_sick_servers import failed, fetch_all, items, number_of
+
+
+def told_to_wait(seconds):
+    return httpx.Response(429, headers={"Retry-After": str(math.ceil(seconds))})
+
+
+def failing_first(tries, reply):
+    """Fails so many tries of each item."""
+    sent = Counter()
+
+    def answer(at, request):
+        sent[request.url] += 1
+        return 200 if sent[request.url] > tries else reply()
+
+    return answer
+
+
+@pytest.mark.parametrize("tries", [1, 2, 3])
+@pytest.mark.parametrize("reply", [429, 503, 500, httpx.ConnectError], ids=str)
+def test_a_server_that_fails_the_first_tries_of_every_item_has_no_limit(tries, reply):
+    (errors, seconds), sent = run_attached(fetch_all(items(400)), failing_first(tries, lambda: reply))
+    assert not failed(errors)
+    assert len(sent) == 400 * (tries + 1)
+    assert seconds < 15 * tries
+
+
+def test_items_that_are_each_told_to_wait_three_times_are_all_served():
+    answer = failing_first(3, lambda: told_to_wait(1))
+    (errors, seconds), _ = run_attached(fetch_all(items(400)), answer, latency=0.2)
+    assert not failed(errors)
+    assert seconds < 250
+
+
+def test_an_outage_holds_a_server_that_fails_the_first_tries_of_every_item():
+    when_up = failing_first(2, lambda: 503)
+
+    def answer(at, request):
+        return 503 if 10 < at < 310 else when_up(at, request)
+
+    (errors, _), sent = run_attached(fetch_all(items(2000)), answer, concurrency=32)
+    assert not failed(errors)
+    assert sum(10 < at < 310 for at, _ in sent) < 200
+
+
+def test_posts_that_cannot_be_repeated_are_held_even_if_all_before_them_needed_a_retry():
+    at_first = failing_first(1, lambda: 429)
+
+    def answer(at, request):
+        return 500 if number_of(request) >= 10 and at < 30 else at_first(at, request)
+
+    async def job(queue, client):
+        async def post(url):
+            return (await client.post(url)).status_code
+
+        return [task.result() async for _, task in queue.stream_async(post, items(300))]
+
+    statuses, _ = run_attached(job, answer, concurrency=1)
+    assert 0 < statuses.count(500) < 25
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_refusals_of_the_first_tries_of_half_the_items_leave_no_limit_behind(seed):
+    refused = set(random.Random(seed).sample(range(400), 200))
+    at_first = failing_first(2, lambda: 429)
+
+    def answer(at, request):
+        return at_first(at, request) if number_of(request) in refused else 200
+
+    (errors, seconds), _ = run_attached(fetch_all(items(400)), answer, latency=0.2)
+    assert not failed(errors)
+    assert seconds < 120
+
+
+@pytest.mark.parametrize("names_wait", [False, True])
+@pytest.mark.parametrize("burst", [1, 5])
+@pytest.mark.parametrize("gap", [10, 60])
+def test_a_limit_of_a_few_calls_a_minute_is_not_taken_for_noise(gap, burst, names_wait):
+    bucket = TokenBucket(1 / gap, burst)
+
+    async def answer(at, request):
+        wait = bucket.take(at)
+        await asyncio.sleep(0.2)
+        return 200 if not wait else told_to_wait(wait) if names_wait else 429
+
+    (errors, seconds), sent = run_attached(fetch_all(items(150)), answer)
+    assert not failed(errors)
+    assert len(sent) < 260
+    assert seconds < 1.3 * 150 * gap
