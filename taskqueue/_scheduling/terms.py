@@ -1,5 +1,6 @@
 """The terms on which a job runs: its options, and its place among the jobs that it belongs with."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import Any
@@ -28,7 +29,7 @@ class Group:
         has_unread: Says whether it has more items, whether or not there is room for them.
         stop_reason: Set once no more jobs of the stream may start.
         lets_started_finish: Even then, a job that has acted on the outside world may go on to its end.
-        given_up_in_a_row: How many of its jobs have raised `GaveUp` since one has returned.
+        given_up_in_a_row: How many of its jobs have failed since one has returned, by their `unanswered`.
         has_hidden_failure: A job has returned a result although the queue had given up on a call of it.
         held_back: How many of its jobs wait for their key, or for the delay before a retry.
         held_back_by_key: The same count for each key that has any.
@@ -58,7 +59,7 @@ class Group:
         self.held_back_by_key: dict[Hashable, int] = {}
         self.look_ahead = 0
         self.begun = 0
-        self.given_up_in_a_row = 0
+        self.given_up_in_a_row: Counter[Hashable] = Counter()
         self.depends_on: dict[Any, Any] = {}
 
     def count_held_back(self, key: Hashable, change: int) -> None:

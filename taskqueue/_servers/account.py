@@ -76,6 +76,11 @@ class Account:
         hold = self.credit.hold_for(call)
         return hold.refusal() if hold else None
 
+    def has_given_up_endpoint(self, call: Call, now: float) -> bool:
+        """Whether the call's `refusal` holds for its own endpoint alone."""
+        stop = self.endpoint_stops.get(call.endpoint, _NO_STOP)
+        return call.endpoint in self.credit.holds or (stop.too_long and stop.until > now)
+
     def ready_at(self, call: Call, now: float) -> float:
         """When a call may go that no stop holds."""
         if self.endpoint_stops and self._needs_trial(now):

@@ -4,7 +4,8 @@ A *rejection* is a reply that turns it down, such as a 401. Once the queue has *
 calls fail unsent, but for a *probe* now and then.
 
 One path often has a daily quota or a price of its own, and a job may do well without that path. So giving up
-holds only for the endpoints that have turned the credential down, until several have.
+holds only for the endpoints that have turned the credential down, until several have. Even then it spares
+those that have worked since the first of them was given up.
 """
 
 from collections.abc import Hashable
@@ -21,8 +22,8 @@ _MOST_HOLDS = 1000
 _ALL_ENDPOINTS = object()
 
 _REASONS: dict[int | None, str] = {
-    402: f"it has asked for payment for {REJECTIONS_TO_GIVE_UP} tasks in a row; add credit",
-    404: f"it has not found the model for {REJECTIONS_TO_GIVE_UP} tasks in a row; check its name",
+    402: f"it has asked for payment for {REJECTIONS_TO_GIVE_UP} calls in a row; add credit",
+    404: f"it has not found the model for {REJECTIONS_TO_GIVE_UP} calls in a row; check its name",
 }
 _OTHER_REASON = (
     f"it has turned down the credentials of {REJECTIONS_TO_GIVE_UP} tasks in a row; check the key or token"
@@ -41,11 +42,18 @@ class Credit:
         # Since a call was last accepted: how many were rejected, and which endpoints have turned any down.
         self._rejections = 0
         self._endpoints: set[Hashable] = set()
+        self._spared: dict[Hashable, None] = {}  # The endpoints that have worked while another was held.
         # A reply that says the credit is spent clears this, until a call succeeds that cannot be repeated.
         # A repeatable call may be free, so its success proves nothing.
         self._may_have_credit = True
 
+    @property
+    def is_given_up_for_all(self) -> bool:
+        return _ALL_ENDPOINTS in self.holds
+
     def hold_for(self, call: Call) -> Hold | None:
+        if not self.holds or call.endpoint in self._spared:
+            return None
         return self.holds.get(_ALL_ENDPOINTS) or self.holds.get(call.endpoint)
 
     def note_accepted(self, call: Call) -> None:
@@ -54,6 +62,8 @@ class Credit:
         self._rejections = 0
         self._endpoints.clear()
         self.lift_hold(call)
+        if self.holds and not self.hold_for(call):
+            remember(self._spared, call.endpoint, None, _MOST_HOLDS)
 
     def lift_hold(self, call: Call) -> None:
         """Only its probe can lift a hold, as any other call may have been sent before the credit ran out."""
@@ -75,14 +85,15 @@ class Credit:
         may_be_its_own = (
             call.is_repeatable is False and outcome.status in (402, 403) and self._may_have_credit
         )
-        self._may_have_credit = False
+        self._may_have_credit &= self.hold_for(call) is not None  # A probe that fails is no news.
         self._endpoints.add(call.endpoint)
         if self.hold_for(call) or not may_be_its_own:
             reason = "its credit or quota is used up; add credit, or wait until the quota is renewed"
             self._give_up(call, now, reason, outcome)
 
     def _give_up(self, call: Call, now: float, reason: str, cause: CallOutcome) -> None:
-        is_for_all = len(self._endpoints) >= ENDPOINTS_FOR_ALL or _ALL_ENDPOINTS in self.holds
+        self._spared.pop(call.endpoint, None)
+        is_for_all = len(self._endpoints) >= ENDPOINTS_FOR_ALL or self.is_given_up_for_all
         if is_for_all:
             self._endpoints.clear()
             self.holds.clear()

@@ -3,10 +3,14 @@
 A *call* is an HTTP request, or a task in which none was seen. An *account* is one credential at one server.
 The stream's `Group` keeps its latest call for each account and endpoint, apart for the two kinds of call.
 The stream stops if all its requests would fail unsent, or else if all its tasks would.
+
+An endpoint that works is of no use if each task also needs one at which the credit is spent. So that counts
+as given up too, once many tasks in a row have failed for a request that its server was not sent.
 """
 
 from typing import Any
 
+from .._scheduling.job import Attempt
 from .._scheduling.states import RETURNED
 from .._scheduling.terms import Group
 from .._support.recent import remember
@@ -22,11 +26,14 @@ def note_dependency(group: Group, call: Any) -> None:
     remember(calls, (call.account, call.endpoint), call, _MOST_DEPENDENCIES)
 
 
-def note_end_of_task(group: Group, status: int, value: object) -> None:
+def note_end_of_task(group: Group, status: int, attempt: Attempt | None) -> None:
     if status == RETURNED:
-        group.given_up_in_a_row = 0
-    elif issubclass(type(value), GaveUp):  # `isinstance` could run the user's code.
-        group.given_up_in_a_row += 1
+        group.given_up_in_a_row.clear()
+    elif attempt is not None and attempt.unanswered:
+        # A task that has sent nothing fails at once, and so overtakes others that are about to succeed.
+        requests = (call for calls in group.depends_on.values() for call in calls.values() if call.host)
+        is_counted = attempt.has_sent or all(request.is_removed for request in requests)
+        group.given_up_in_a_row[attempt.unanswered] += is_counted
 
 
 def given_up_on_all(now: float, group: Group, has_untried_items: bool) -> GaveUp | None:
@@ -44,6 +51,7 @@ def given_up_on_all(now: float, group: Group, has_untried_items: bool) -> GaveUp
 
 
 def _refusal_at_other_endpoint(group: Group, call: Any) -> GaveUp | None:
-    """An endpoint that works is of no use if each task also needs one at which the credit is spent."""
-    holds = call.account.credit.holds.values() if group.given_up_in_a_row >= _GIVEN_UP_TO_STOP else ()
+    server = (call.demand.key,)  # As an attempt's `unanswered` names it.
+    is_needed = group.given_up_in_a_row[server] >= _GIVEN_UP_TO_STOP
+    holds = call.account.credit.holds.values() if is_needed else ()
     return next(filter(None, map(Hold.refusal, holds)), None)

@@ -39,7 +39,7 @@ class Doubts:
         self.failures_of_served: deque[int] = deque(maxlen=LATEST_CALLS)  # How often each had failed.
 
     def is_excused(self, call: Call, outcome: CallOutcome) -> bool:
-        """The third rule. A failure that is not retried is never excused, as no later try could correct that."""
+        """The third rule. A failure that is not retried is never excused, as its call would be lost."""
         excused = min(self.failures_of_served, default=0)
         if 0 < excused < call.failures:
             self.failures_of_served.append(0)

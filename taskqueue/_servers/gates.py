@@ -91,13 +91,13 @@ class ServerGate(KeyGate):
     backlog = 0  # For a key of tasks: how many of their requests wait.
     host: str | None = None
     paced_at = -NEVER  # When a call last started that `is_pacing` was true of.
-    trouble_since = 0.0
-    trouble: str | None = None  # What the log has said of it, until it says that it is back.
     holds_back: Callable[[Job], Waitlist | None] | None = None  # Only the gates of tasks have this.
 
     def __init__(self, around: Surroundings, counters: Counters, key: Hashable, limits: KeyLimits) -> None:
         super().__init__(around, counters, key, limits)
         self.held_back = Waitlist(is_for_key=True)  # The tasks that wait for its backlog to shrink.
+        # For each trouble that the log has told of: whether the queue has given up, and when it began.
+        self.troubles: dict[Hashable, tuple[bool, float]] = {}
         self._waitlists: dict[Hashable, Waitlist] = {}  # By what they wait for, such as one account.
         self._sweep_at_size = 0
 
@@ -158,14 +158,6 @@ class ServerGate(KeyGate):
         reasons = ("rate", "cooldown", "concurrency") if is_moving else ("rate", "cooldown")
         paced = [it for it in self._waitlists.values() if it.reason in reasons]
         return job.line is not None and job.line.parked_on in paced
-
-    def has_given_up(self, now: float) -> bool:
-        """Whether the queue has given up on any of the server's credentials or endpoints."""
-        for account in self.server.accounts.values():
-            stops = (account.stop, *account.endpoint_stops.values())
-            if account.credit.holds or any(stop.too_long and stop.until > now for stop in stops):
-                return True
-        return False
 
     def quiet_at(self) -> float:
         return max(super().quiet_at(), self.server.quiet_at())

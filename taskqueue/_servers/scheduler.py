@@ -285,8 +285,8 @@ class ServerScheduler(Scheduler):
         if outcome.host is not gate.host and outcome.kind is Kind.SUCCEEDED:
             gate.host = outcome.host
             gate.label = printable(outcome.host or "one key")
-        if gate.trouble and outcome.kind is Kind.SUCCEEDED and not (breaker.hold or gate.has_given_up(now)):
-            log.tell_of_recovery(self.reporter, gate, now)
+        if gate.troubles and outcome.kind is Kind.SUCCEEDED:
+            log.tell_of_recovery(self.reporter, gate, call, now)
 
     def _note_rejection(self, now: float, job: Job, outcome: CallOutcome) -> None:
         """A 401 counts only once a task has raised it, because it is also a step of some ways to log in."""
@@ -297,14 +297,14 @@ class ServerScheduler(Scheduler):
             is_counted = outcome.status == 402
         else:
             # A nested job's error passes through the task around it too, and must count only once.
-            is_counted = job.terms.parent is None and (outcome.kind is Kind.UNAUTHORIZED or not call.rejected)
-            is_counted &= outcome.kind is Kind.UNAUTHORIZED or outcome.status == 402
+            is_new = outcome.kind is Kind.UNAUTHORIZED or (outcome.status == 402 and not call.rejected)
+            is_counted = is_new and job.terms.parent is None
         if is_counted:
             rejected = call if is_request(job) else call.rejected or call
             rejected.account.credit.note_rejection(rejected, outcome, now)
             if error := rejected.account.refusal(rejected, now):
                 gate: Any = self.hosts.gates.get(rejected.host, job.gates[0])
-                log.tell_of_giving_up(self.reporter, gate, error, now)
+                log.tell_of_giving_up(self.reporter, gate, rejected, error, now)
 
     def judge_failure(self, now: float, attempt: Attempt, outcome: Outcome) -> float | None:
         assert isinstance(outcome, CallOutcome)
@@ -333,7 +333,7 @@ class ServerScheduler(Scheduler):
             self.reporter.send(Event("held", key=gate.key, failure=outcome.failure))
             self._check_waits(now)
         if error := call.refusal(now):
-            log.tell_of_giving_up(self.reporter, gate, error, now)
+            log.tell_of_giving_up(self.reporter, gate, call, error, now)
         elif breaker.hold is not None and (not was_held or breaker.failed_probes > failed_probes):
             self.probes.choose(now, job, breaker, retry_in is None, outlook.is_capped_out())
             if now >= breaker.hold.since + LONG_WAIT:
@@ -366,7 +366,7 @@ class ServerScheduler(Scheduler):
     def settle(self, now: float, job: Job, status: int, value: object, is_logged: bool = False) -> None:
         was_waiting = job.state is WAITING
         if job.terms.group is not None:
-            note_end_of_task(job.terms.group, status, value)
+            note_end_of_task(job.terms.group, status, job.attempt)
         super().settle(now, job, status, value, is_logged)
         if was_waiting:
             self.backpressure.note_done_waiting(job)
@@ -492,7 +492,7 @@ class ServerScheduler(Scheduler):
 
     def refuse(self, now: float, job: Job, error: GaveUp) -> None:
         if self.ledger.refusal() is None:
-            log.tell_of_giving_up(self.reporter, job.gates[0], error, now)  # type: ignore[arg-type]
+            log.tell_of_giving_up(self.reporter, job.gates[0], job.record, error, now)  # type: ignore[arg-type]
         super().refuse(now, job, error)
 
     def reason_to_stop(self, now: float, group: Group, has_untried: bool) -> GaveUp | None:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
@@ -167,3 +168,110 @@ def test_a_stream_does_not_stop_for_a_spent_path_that_only_other_tasks_call():
 
     errors, _ = run_attached(job, only_paid_is_spent)
     assert errors.count(None) == 90
+
+
+async def outcomes_of(stream):
+    return [task.exception() or task.result() async for _, task in stream]
+
+
+def name_of(number):
+    """A name with no digit, so that it is not taken for an id."""
+    return "".join("abcdefghij"[int(digit)] for digit in str(number))
+
+
+@pytest.mark.parametrize(
+    ("trouble", "lines"),
+    [(httpx.ConnectError, ["holding the work", "is back"]), (401, ["check the key", "is back"])],
+    ids=["outage", "revoked key"],
+)
+def test_a_spent_path_does_not_keep_later_trouble_out_of_the_log(logged, trouble, lines):
+    async def job(queue, client):
+        await getting(["/paid/1"])(queue, client)
+        tasks = []
+        for number in range(400):
+            await asyncio.sleep(1)
+            tasks.append(queue.add_async(get, client, f"/free/{number}"))
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    run_attached(job, lambda now, request: trouble if 100 < now < 300 else only_paid_is_spent(now, request))
+    expected = ["any other path is still tried", *lines]
+    assert len(logged()) == len(expected)
+    assert all(words in line for words, line in zip(expected, logged(), strict=True))
+
+
+def test_a_stream_stops_for_a_spent_path_although_its_function_wraps_the_error():
+    async def job(queue, client):
+        async def fetch(number):
+            await get(client, f"/free/{number}")
+            try:
+                await get(client, f"/paid/{number}")
+            except httpx.HTTPError as error:
+                raise RuntimeError(number) from error
+
+        with pytest.raises(GaveUp, match="credit"):
+            async for number, _ in queue.stream_async(fetch, itertools.count()):
+                assert number < 500
+
+    run_attached(job, only_paid_is_spent)
+
+
+def test_items_that_fail_unsent_do_not_stop_a_stream_whose_slow_items_are_under_way():
+    paths = [f"/{'paid' if number % 5 else 'free'}/{number}" for number in range(2000)]
+
+    async def answer(now, request):
+        await asyncio.sleep(0.05 if "paid" in request.url.path else 2)
+        return only_paid_is_spent(now, request)
+
+    async def job(queue, client):
+        return await outcomes_of(queue.stream_async(partial(get, client), paths))
+
+    results, _ = run_attached(job, answer)
+    assert results.count(200) == 400
+
+
+def test_the_failures_of_a_dead_host_do_not_count_against_a_spent_path_of_another():
+    urls = [f"https://{'dead' if n % 1000 >= 800 else 'api'}.example/free/{n}" for n in range(3000)]
+    urls[20] = "/paid/20"
+
+    def answer(now, request):
+        return httpx.ConnectError if "dead" in request.url.host else only_paid_is_spent(now, request)
+
+    async def job(queue, client):
+        return await outcomes_of(queue.stream_async(partial(get, client), urls))
+
+    results, _ = run_attached(job, answer)
+    assert results.count(200) == 2399
+
+
+def test_a_path_that_works_is_spared_when_many_optional_ones_are_spent(logged):
+    async def job(queue, client):
+        async def fetch(number):
+            with suppress(httpx.HTTPError):
+                await get(client, f"/paid/{name_of(number)}")
+            return await get(client, f"/free/{number}")
+
+        return await outcomes_of(queue.stream_async(fetch, range(1000)))
+
+    results, sent = run_attached(job, only_paid_is_spent)
+    assert results == [200] * 1000
+    assert count_sent(sent, "paid") < 30
+    assert not any("is back" in line for line in logged())
+
+
+def test_the_probe_of_a_spent_path_does_not_make_one_unpaid_order_a_proof():
+    def answer(now, request):
+        is_unpaid = request.url.path == "/orders/5"
+        unpaid = httpx.Response(402, json={"error": "insufficient balance"})
+        return unpaid if is_unpaid else only_paid_is_spent(now, request)
+
+    async def job(queue, client):
+        statuses = []
+        for number in range(10):
+            if number % 5 == 0:
+                await asyncio.sleep(20)
+                await getting(["/paid/1"])(queue, client)
+            statuses.append((await client.post(f"/orders/{number}")).status_code)
+        return statuses
+
+    statuses, _ = run_attached(job, answer)
+    assert statuses.count(200) == 9
