@@ -29,7 +29,7 @@ class Group:
         has_unread: Says whether it has more items, whether or not there is room for them.
         stop_reason: Set once no more jobs of the stream may start.
         lets_started_finish: Even then, a job that has acted on the outside world may go on to its end.
-        given_up_in_a_row: How many of its jobs have failed since one has returned, by their `unanswered`.
+        given_up_in_a_row: How many of its jobs have failed since one has returned, by what had been given up.
         has_hidden_failure: A job has returned a result although the queue had given up on a call of it.
         held_back: How many of its jobs wait for their key, or for the delay before a retry.
         held_back_by_key: The same count for each key that has any.

@@ -95,14 +95,12 @@ class Backend:
 
     def note_success(self, call: Call) -> None:
         self.served += 1
-        self.doubts.failures_of_served.append(call.failures)
         endpoint = self.endpoint_of(call)
         endpoint.is_working = True
         endpoint.served_at = call.began_at
-        if call.failures:
-            self.doubts.note_successful_retry(call)
-            for symptom in call.suspicions:
-                endpoint.lost_at.pop(symptom, None)
+        for symptom in call.suspicions:
+            endpoint.lost_at.pop(symptom, None)
+        self.doubts.note_served(call)
         self.breaker.note_success(call)
 
     def retry_in(self, call: Call, outcome: CallOutcome, now: float, outlook: Outlook) -> float | None:

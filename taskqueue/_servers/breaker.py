@@ -134,11 +134,8 @@ class Breaker:
         if self.hold is not None:
             self.hold.note_end(call, now)
 
-    def note_failure(self, call: Call, outcome: CallOutcome, now: float, is_blameless: bool) -> None:
-        """`is_blameless` says that no item could have caused it.
-
-        An outcome that has a `doubt` is one that every call meets lately, and counts against nobody.
-        """
+    def note_failure(self, call: Call, outcome: CallOutcome, now: float, is_excused: bool) -> None:
+        """`is_excused` says that the server fails this try of every call, so it counts against nobody."""
         if call.began_at > self.trying_until + STALE_AFTER:
             self.failing_since += call.began_at - self.trying_until  # Time with no tries uses up no patience.
         self.trying_until = max(self.trying_until, now)
@@ -149,11 +146,11 @@ class Breaker:
         self._slowest_failure = max(self._slowest_failure, outcome.duration)
         if outcome.may_be_the_item:
             self.symptoms.add(outcome.symptom)
-        if not (is_blameless or outcome.doubt):
+        if not (outcome.never_left or is_excused):  # No item is to blame for a lack of connections.
             self._unjudged.setdefault(call.suspicion, self._last_serial)
         if call.serial > self._served_serial:
             is_own = call.is_bad or (call.suspicion.times_overtaken > 0 and outcome.kind is Kind.REFUSED)
-            self._failed[call.serial] = not outcome.doubt and (is_blameless or not is_own)
+            self._failed[call.serial] = not is_excused and (outcome.never_left or not is_own)
 
         hold = self.hold
         if self.is_overdue:  # A full buffer has nothing further on, so any untried call has to do.

@@ -92,7 +92,8 @@ class Credit:
             self._give_up(call, now, reason, outcome)
 
     def _give_up(self, call: Call, now: float, reason: str, cause: CallOutcome) -> None:
-        self._spared.pop(call.endpoint, None)
+        if call.endpoint in self._spared:
+            self._spared.clear()  # What has kept them working has run out too.
         is_for_all = len(self._endpoints) >= ENDPOINTS_FOR_ALL or self.is_given_up_for_all
         if is_for_all:
             self._endpoints.clear()

@@ -5,12 +5,12 @@ The stream's `Group` keeps its latest call for each account and endpoint, apart 
 The stream stops if all its requests would fail unsent, or else if all its tasks would.
 
 An endpoint that works is of no use if each task also needs one at which the credit is spent. So that counts
-as given up too, once many tasks in a row have failed for a request that its server was not sent.
+as given up too, once many tasks in a row have failed after a request to such an endpoint of its account.
 """
 
 from typing import Any
 
-from .._scheduling.job import Attempt
+from .._scheduling.job import Job
 from .._scheduling.states import RETURNED
 from .._scheduling.terms import Group
 from .._support.recent import remember
@@ -26,14 +26,21 @@ def note_dependency(group: Group, call: Any) -> None:
     remember(calls, (call.account, call.endpoint), call, _MOST_DEPENDENCIES)
 
 
-def note_end_of_task(group: Group, status: int, attempt: Attempt | None) -> None:
+def note_given_up(request: Job) -> None:
+    """The request has failed, and the queue has given up on calls like it."""
+    for task in request.parents():
+        task.job.record.given_up_on = request.record.account
+
+
+def note_end_of_task(group: Group, status: int, task: Any) -> None:
+    """`task` is its call, or `None` if it has never come to the front of its line."""
     if status == RETURNED:
         group.given_up_in_a_row.clear()
-    elif attempt is not None and attempt.unanswered:
-        # A task that has sent nothing fails at once, and so overtakes others that are about to succeed.
+    elif task is not None and task.given_up_on is not None:
+        # A task whose only request is not sent fails at once, and so overtakes others that will succeed.
         requests = (call for calls in group.depends_on.values() for call in calls.values() if call.host)
-        is_counted = attempt.has_sent or all(request.is_removed for request in requests)
-        group.given_up_in_a_row[attempt.unanswered] += is_counted
+        is_counted = task.requests_made > 1 or all(request.is_removed for request in requests)
+        group.given_up_in_a_row[task.given_up_on] += is_counted
 
 
 def given_up_on_all(now: float, group: Group, has_untried_items: bool) -> GaveUp | None:
@@ -51,7 +58,6 @@ def given_up_on_all(now: float, group: Group, has_untried_items: bool) -> GaveUp
 
 
 def _refusal_at_other_endpoint(group: Group, call: Any) -> GaveUp | None:
-    server = (call.demand.key,)  # As an attempt's `unanswered` names it.
-    is_needed = group.given_up_in_a_row[server] >= _GIVEN_UP_TO_STOP
+    is_needed = group.given_up_in_a_row[call.account] >= _GIVEN_UP_TO_STOP
     holds = call.account.credit.holds.values() if is_needed else ()
     return next(filter(None, map(Hold.refusal, holds)), None)

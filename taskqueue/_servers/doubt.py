@@ -12,12 +12,12 @@ difference is that those succeed in the end. So all depends on whether retries s
 1. If a call succeeds after being overtaken twice, the next few failures of its kind get no doubt.
 2. If first tries keep succeeding and retries keep failing, what the failed calls have taught is taken back.
    Failures of that kind are then distrusted, even at a first try, until some retry succeeds.
-3. If none of the latest calls was served at its first try, the server may fail every call's first tries
-   under any load, as a mock in a test often does. So many tries of each call are *excused*, and are doubted
-   like those of a bad call. That ends as soon as any call needs fewer tries, or more.
+3. Some servers fail the first tries of every call, as mocks in tests often do. So if the first call to be
+   served had failed twice, say, the first two failures of each call are *excused*: they teach the finders
+   nothing, and do not make the server look down. That ends for good once a call is served after fewer.
 """
 
-from collections import Counter, deque
+from collections import Counter
 
 from .._values.outcome import Kind
 from .call import FAULTS_OF_A_BAD_CALL, Call
@@ -27,7 +27,6 @@ TRUSTED_FAILURES = 6  # Those of the first rule.
 # A *contrast* is a success of any call, followed by a failed retry of any other. So many of them, with no
 # successful retry, bring in the second rule. A call adds how often it was overtaken, as its retries are few.
 CONTRASTS_TO_RETRACT = 6
-LATEST_CALLS = 6  # Those of the third rule.
 
 
 class Doubts:
@@ -36,16 +35,21 @@ class Doubts:
         self._trusted: Counter[Kind] = Counter()  # How many more failures get no doubt.
         self._contrasts: Counter[Kind] = Counter()
         self._served_at_contrast = 0
-        self.failures_of_served: deque[int] = deque(maxlen=LATEST_CALLS)  # How often each had failed.
+        self._excused_failures: int | None = None  # It is not known until a call has been served.
+
+    def note_served(self, call: Call) -> None:
+        if self._excused_failures is None:
+            self._excused_failures = call.failures
+        elif call.failures < self._excused_failures:
+            self._excused_failures = 0
+        if call.failures:
+            self._note_successful_retry(call)
 
     def is_excused(self, call: Call, outcome: CallOutcome) -> bool:
-        """The third rule. A failure that is not retried is never excused, as its call would be lost."""
-        excused = min(self.failures_of_served, default=0)
-        if 0 < excused < call.failures:
-            self.failures_of_served.append(0)
-        return call.failures <= excused and outcome.retry_in is not None
+        """Never if the call is not retried. An outage would then go unnoticed, and cost all such calls."""
+        return call.failures <= (self._excused_failures or 0) and outcome.retry_in is not None
 
-    def note_successful_retry(self, call: Call) -> None:
+    def _note_successful_retry(self, call: Call) -> None:
         self.distrusted.clear()
         self._contrasts.clear()
         # Its `lessons` are the finders' records of its failures. What those have taught is now proven.

@@ -54,6 +54,13 @@ class Found(NamedTuple):
     limit: float = 0.0
 
 
+class Trouble(NamedTuple):
+    """One that the log has told of, and has not yet said to be over."""
+
+    since: float
+    is_given_up: bool
+
+
 class TaskCall(Call):
     """A task, taken for one call. If it turns out to make requests, those are the real calls.
 
@@ -65,6 +72,7 @@ class TaskCall(Call):
         unsent: If the attempt has a timeout: its latest request, until that is sent.
         time_excused: The seconds that do not count against that timeout, as counted up to `excused_at`.
         rejected: A request of the attempt whose credentials were turned down.
+        given_up_on: The account of a request of the attempt that failed, if the queue had given up on that.
 
     The rest is left for the rules that judge the task, which are in `service.py` and `http/`.
     """
@@ -77,6 +85,7 @@ class TaskCall(Call):
     time_excused = 0.0
     excused_at = -NEVER
     rejected: Call | None = None
+    given_up_on: Any = None
     inputs: Any = None
     last_failure: Any = None
     failed_request: Any = None
@@ -91,13 +100,13 @@ class ServerGate(KeyGate):
     backlog = 0  # For a key of tasks: how many of their requests wait.
     host: str | None = None
     paced_at = -NEVER  # When a call last started that `is_pacing` was true of.
+    back_at = -NEVER  # When the log last said that it is back.
     holds_back: Callable[[Job], Waitlist | None] | None = None  # Only the gates of tasks have this.
 
     def __init__(self, around: Surroundings, counters: Counters, key: Hashable, limits: KeyLimits) -> None:
         super().__init__(around, counters, key, limits)
         self.held_back = Waitlist(is_for_key=True)  # The tasks that wait for its backlog to shrink.
-        # For each trouble that the log has told of: whether the queue has given up, and when it began.
-        self.troubles: dict[Hashable, tuple[bool, float]] = {}
+        self.troubles: dict[Hashable, Trouble] = {}  # By what they concern, such as one credential.
         self._waitlists: dict[Hashable, Waitlist] = {}  # By what they wait for, such as one account.
         self._sweep_at_size = 0
 

@@ -32,7 +32,7 @@ from . import log
 from .backpressure import Backpressure
 from .breaker import FAILURES_TO_HOLD, Breaker
 from .call import MOST_FALLBACKS
-from .dependencies import given_up_on_all, note_dependency, note_end_of_task
+from .dependencies import given_up_on_all, note_dependency, note_end_of_task, note_given_up
 from .dropped import AFTER_ITS_TASK, DroppedResponses
 from .gates import HostKeys, KeyCounts, Policy, RequestGate, ServerKeys, describe_call
 from .hold import LONGEST_GAP
@@ -207,7 +207,7 @@ class ServerScheduler(Scheduler):
         if not is_request(job):
             call.has_requests = False
             call.requests_made = call.time_excused = 0
-            call.rejected = None
+            call.rejected = call.given_up_on = None
             if job.terms.group is not None:
                 job.terms.group.begun += job.attempt is None
                 note_dependency(job.terms.group, call)
@@ -334,6 +334,7 @@ class ServerScheduler(Scheduler):
             self._check_waits(now)
         if error := call.refusal(now):
             log.tell_of_giving_up(self.reporter, gate, call, error, now)
+            note_given_up(job)
         elif breaker.hold is not None and (not was_held or breaker.failed_probes > failed_probes):
             self.probes.choose(now, job, breaker, retry_in is None, outlook.is_capped_out())
             if now >= breaker.hold.since + LONG_WAIT:
@@ -366,7 +367,7 @@ class ServerScheduler(Scheduler):
     def settle(self, now: float, job: Job, status: int, value: object, is_logged: bool = False) -> None:
         was_waiting = job.state is WAITING
         if job.terms.group is not None:
-            note_end_of_task(job.terms.group, status, job.attempt)
+            note_end_of_task(job.terms.group, status, job.record)
         super().settle(now, job, status, value, is_logged)
         if was_waiting:
             self.backpressure.note_done_waiting(job)
@@ -493,6 +494,7 @@ class ServerScheduler(Scheduler):
     def refuse(self, now: float, job: Job, error: GaveUp) -> None:
         if self.ledger.refusal() is None:
             log.tell_of_giving_up(self.reporter, job.gates[0], job.record, error, now)  # type: ignore[arg-type]
+            note_given_up(job)
         super().refuse(now, job, error)
 
     def reason_to_stop(self, now: float, group: Group, has_untried: bool) -> GaveUp | None:

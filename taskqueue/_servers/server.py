@@ -223,12 +223,14 @@ class Server:
         # A call that got no connection cannot be to blame. But a task may have called some other server.
         outcome.never_left &= call.host is not None or (self.served > 0 and outcome.host == self.host)
         backend.breaker.has_answered |= outcome.kind is Kind.REFUSED
-        outcome.doubt = FAULTS_OF_A_BAD_CALL if backend.doubts.is_excused(call, outcome) else 0
-        backend.breaker.note_failure(call, outcome, now, is_blameless=outcome.never_left)
-        if call.suspicion.times_overtaken and not outcome.doubt:
-            outcome.doubt = backend.doubts.about(call, outcome, backend.served)
-        if outcome.doubt:
-            return outcome  # It may fail under any load.
+        is_excused = backend.doubts.is_excused(call, outcome)
+        backend.breaker.note_failure(call, outcome, now, is_excused)
+        if is_excused:
+            outcome.doubt = FAULTS_OF_A_BAD_CALL  # Like a bad call, it fails under any load.
+            return outcome
+        if call.suspicion.times_overtaken and (doubt := backend.doubts.about(call, outcome, backend.served)):
+            outcome.doubt = doubt  # Others get past it, so it may fail under any load.
+            return outcome
         if outcome.kind is Kind.REFUSED:
             if account.note_refusal(self._refused, self.served) and backend is self.backends[call.model]:
                 account.backend = self._new_backend()

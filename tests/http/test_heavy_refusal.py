@@ -99,3 +99,14 @@ def test_a_limit_of_a_few_calls_a_minute_is_not_taken_for_noise(gap, burst, name
     assert not failed(errors)
     assert len(sent) < 260
     assert seconds < 1.3 * 150 * gap
+
+
+def test_a_plain_loop_learns_a_limit_although_each_of_its_calls_is_refused_alike():
+    bucket = TokenBucket(0.5, 5)
+
+    async def job(queue, client):
+        return [(await client.get(url)).status_code for url in items(200)]
+
+    statuses, sent = run_attached(job, lambda at, request: 429 if bucket.take(at) else 200)
+    assert statuses == [200] * 200
+    assert len(sent) < 260

@@ -275,3 +275,49 @@ def test_the_probe_of_a_spent_path_does_not_make_one_unpaid_order_a_proof():
 
     statuses, _ = run_attached(job, answer)
     assert statuses.count(200) == 9
+
+
+async def then_cleaning_up(client, number):
+    try:
+        await get(client, f"/paid/{number}")
+    finally:
+        await get(client, f"/free/{number}")
+
+
+async def both_at_once(client, number):
+    await asyncio.gather(get(client, f"/paid/{number}"), get(client, f"/free/{number}"))
+
+
+@pytest.mark.parametrize("fetch", [then_cleaning_up, both_at_once])
+def test_a_stream_stops_for_a_spent_path_although_later_requests_of_its_tasks_succeed(fetch):
+    async def job(queue, client):
+        with pytest.raises(GaveUp, match="credit"):
+            async for number, _ in queue.stream_async(partial(fetch, client), itertools.count()):
+                assert number < 500
+
+    run_attached(job, only_paid_is_spent)
+
+
+def test_paths_that_were_spared_are_given_up_together_once_their_credit_is_spent_too():
+    pages = [f"/page/{name_of(number)}" for number in range(100)]
+
+    async def job(queue, client):
+        await getting(["/paid/1", *pages])(queue, client)
+        await asyncio.sleep(100)
+        await getting(pages)(queue, client)
+
+    def answer(now, request):
+        return no_credit() if now > 100 else only_paid_is_spent(now, request)
+
+    _, sent = run_attached(job, answer, concurrency=1)
+    assert sum(now > 100 for now, _ in sent) == 3
+
+
+def test_credit_that_comes_back_at_several_paths_is_told_of_once(logged):
+    async def job(queue, client):
+        for number in range(120):
+            await asyncio.sleep(1)
+            await getting([f"/{'abcd'[number % 4]}"])(queue, client)
+
+    run_attached(job, lambda now, request: no_credit() if 20 < now < 100 else 200)
+    assert sum("is back" in line for line in logged()) == 1
