@@ -43,9 +43,9 @@ LEAST_EXCESS_AFTER_DOUBT = 0.3  # Starts a second. An outage early in a job leav
 
 # Slowdowns are in vain once the throughput has fallen by this factor.
 VAIN_FALL = 3
-# The most that one measurement adds to that. It takes three, as a token bucket's burst can explain two.
+# The most that one measurement adds to that. It takes three, as a token bucket's burst often makes two.
 STEEPEST_STEP = 1.45
-OVERLOOKED_CALLS = 200  # No other slowdown then begins until so many calls are accepted.
+OVERLOOKED_CALLS = 100  # No other slowdown then begins until so many calls are accepted.
 
 # The seconds in which the excess doubles.
 QUICKEST_DOUBLING = 0.35  # Any quicker, and a window of one second is far overrun before it objects.
