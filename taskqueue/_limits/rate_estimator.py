@@ -42,9 +42,9 @@ EXCESS_AFTER_DOUBT = 0.2  # For a limit that is likely to be too low.
 LEAST_EXCESS_AFTER_DOUBT = 0.3  # Starts a second. An outage early in a job leaves a limit of almost nothing.
 
 # Slowdowns are in vain once the throughput has fallen by this factor.
-VAIN_FALL = 3
-# The most that one measurement adds to that. It takes three, as a token bucket's burst often makes two.
-STEEPEST_STEP = 1.45
+VAIN_FALL = 4
+STEEPEST_STEP = 1.45  # The most that one measurement adds to that, as a single low one may be an outage's.
+BURSTY_MEASUREMENTS = 3  # The first few fall steeply under a real limit too, as a token bucket runs empty.
 OVERLOOKED_CALLS = 100  # No other slowdown then begins until so many calls are accepted.
 
 # The seconds in which the excess doubles.
@@ -95,8 +95,9 @@ class RateEstimator:
         self.most = most
         self._ramp_up_from(first)
         self._doubling = 0.0
-        self._throughput = 0.0  # At the last measurement.
-        self._fall = 1.0  # The factor by which that has fallen, since the refusals were last far apart.
+        self._close_measurements = 0  # In a row, each within a few calls of the one before.
+        self._fall = 1.0  # The factor by which the throughput has fallen during those.
+        self._throughput = 0.0  # What the next measurement is compared with.
         self._believes_from = 0  # Refusals are overlooked until so many calls have been accepted in all.
         self._lockout_rate = math.inf  # What the server accepted just before it last locked calls out.
         self._calls = self._refusals = 0  # Accepted in all, and refused since the last measurement.
@@ -219,12 +220,18 @@ class RateEstimator:
             self._undo_if_in_vain(self._calls - calls_before, at - began)
 
     def _undo_if_in_vain(self, calls: int, seconds: float) -> None:
-        step = min(self._throughput / (calls / seconds), STEEPEST_STEP)
-        self._throughput = calls / seconds
-        self._fall = max(1.0, self._fall * step) if calls < CALLS_PER_DOUBLING else 1.0
+        throughput = calls / seconds
+        step = min(self._throughput / throughput, STEEPEST_STEP)
+        self._close_measurements = self._close_measurements + 1 if calls < CALLS_PER_DOUBLING else 0
+        self._fall = max(1.0, self._fall * step) if self._close_measurements else 1.0
+        # The rest of a steep fall is left to count at the next measurements, if those are as low. But the
+        # rate cannot follow a limit that is below the lowest, and its measurements then swing widely.
+        keeps_rest = self._close_measurements > BURSTY_MEASUREMENTS and self.limit > LOWEST_RATE
+        self._throughput = self._throughput / step if keeps_rest else throughput
         if self._fall >= VAIN_FALL:
             self.forget_limit()
             self._fall = 1.0
+            self._close_measurements = 0
             self._believes_from = self._calls + OVERLOOKED_CALLS
 
     def _measure(self, shut: Shut, at: float) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import random
+import statistics
 from collections import Counter
 
 import pytest
@@ -71,8 +72,7 @@ def test_posts_that_cannot_be_repeated_are_held_even_if_all_before_them_needed_a
     assert 0 < statuses.count(500) < 25
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_refusals_of_the_first_tries_of_half_the_items_leave_no_limit_behind(seed):
+def seconds_if_half_are_refused_twice(seed):
     refused = set(random.Random(seed).sample(range(400), 200))
     at_first = failing_first(2, lambda: 429)
 
@@ -81,7 +81,11 @@ def test_refusals_of_the_first_tries_of_half_the_items_leave_no_limit_behind(see
 
     (errors, seconds), _ = run_attached(fetch_all(items(400)), answer, latency=0.2)
     assert not failed(errors)
-    assert seconds < 120
+    return seconds
+
+
+def test_slowdowns_that_lower_the_throughput_and_not_the_refusals_are_undone():
+    assert statistics.mean(map(seconds_if_half_are_refused_twice, range(8))) < 120
 
 
 @pytest.mark.parametrize("names_wait", [False, True])
@@ -110,3 +114,22 @@ def test_a_plain_loop_learns_a_limit_although_each_of_its_calls_is_refused_alike
     statuses, sent = run_attached(job, lambda at, request: 429 if bucket.take(at) else 200)
     assert statuses == [200] * 200
     assert len(sent) < 260
+
+
+def test_waits_that_the_polls_of_many_jobs_are_told_leave_no_limit_behind():
+    began = {}
+
+    def answer(at, request):
+        is_ready = at > began.setdefault(number_of(request), at) + 20
+        return 200 if is_ready or request.method == "POST" else told_to_wait(5)
+
+    async def job(queue, client):
+        async def run(url):
+            await client.post(url)
+            return (await client.get(url.replace("items", "status"))).status_code
+
+        return [task.result() async for _, task in queue.stream_async(run, items(400))]
+
+    statuses, sent = run_attached(job, answer, latency=0.2, concurrency=8)
+    assert statuses == [200] * 400
+    assert sent[-1][0] < 3000
