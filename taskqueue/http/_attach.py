@@ -22,6 +22,7 @@ _LIBRARIES = {
     "urllib3": "urllib3",
     "urllib.request": "urllib",
     "httplib2": "httplib2",
+    "http.client": "unwrapped",
     "botocore.endpoint": "botocore",
     "aiobotocore.endpoint": "botocore",
     "openai._base_client": "openai",

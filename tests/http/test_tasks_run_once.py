@@ -9,7 +9,9 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from http.client import IncompleteRead
+from contextlib import closing
+from http.client import HTTPConnection, IncompleteRead
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -85,6 +87,36 @@ def test_a_post_is_sent_once_although_the_database_then_refuses(server, carrier,
         task = queue.add(work)
         assert isinstance(task.exception(PATIENCE), error)
     assert (orders.hits, task.attempts) == (1, 1)
+
+
+def post_unseen(url):
+    """As an SDK does that has its own copy of urllib3, which the queue does not wrap."""
+    parts = urlsplit(url)
+    with closing(HTTPConnection(parts.netloc, timeout=PATIENCE)) as connection:
+        connection.request("POST", parts.path)
+        response = connection.getresponse()
+        response.read()
+        return response
+
+
+def test_a_post_through_plain_http_client_is_sent_once_although_the_next_one_is_refused(server):
+    orders = server.script(201)
+    payments = server.script(429, 200)
+
+    def work():
+        post_unseen(orders.url)
+        return post_unseen(payments.url)
+
+    with http_queue() as queue:
+        error = queue.add(work).exception(PATIENCE)
+    assert orders.hits == 1
+    assert error.value.status == 429
+
+
+def test_a_task_is_retried_if_its_only_request_through_plain_http_client_is_refused(server):
+    payments = server.script(429, 200)
+    with http_queue() as queue:
+        assert queue.add(post_unseen, payments.url).result(PATIENCE).status == 200
 
 
 @pytest.mark.parametrize("where", ["queue", "options", "retry"])
