@@ -122,6 +122,21 @@ def test_plain_data_comes_back_the_same_and_no_two_kinds_are_confused(run):
     assert shape(results) == shape(VALUES[::-1]) and work.calls == []
 
 
+def test_long_lists_of_floats_come_back_the_same(run):
+    vector = [-0.0, float("nan"), float("inf"), 5e-324, *(1 / number for number in range(1, 100))]
+    values = [vector, {"embedding": vector}, [vector, vector], tuple(vector), [*vector, 1], [*vector, None]]
+    run(Work(), values)
+    results = run(work := Work(), values)
+    assert shape(results) == shape(values)
+    assert work.calls == []
+
+
+def test_an_embedding_takes_less_room_than_its_decimal_numbers(run, path):
+    vector = [1 / number for number in range(1, 1537)]
+    run(Work(lambda _: vector), range(100))
+    assert path.stat().st_size < 0.6 * 100 * len(json.dumps(vector))
+
+
 def test_a_journal_of_version_1_is_read(run, path):
     """Never make this file again: it stands for the journals that users have."""
     shutil.copy(Path(__file__).with_name("journal_v1.db"), path)

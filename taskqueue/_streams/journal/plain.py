@@ -1,6 +1,7 @@
 """Plain data as JSON that keeps its types. Reading it runs no code.
 
-This is part of the journal's format, so what it writes for a value must never change.
+This is part of the journal's format, so a fingerprint must never change, and what was written must stay
+readable.
 A type that JSON lacks becomes an object with one member, whose name starts with "$". `objects.py` has those
 that belong to a class, and `tables.py` those of NumPy and pandas.
 """
@@ -8,6 +9,7 @@ that belong to a class, and `tables.py` those of NumPy and pandas.
 import hashlib
 import json
 import math
+import struct
 from base64 import b64decode, b64encode
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta, timezone
@@ -22,6 +24,9 @@ from .classes import Classes
 
 MAX_DEPTH = 100  # What is written must be readable however deep the reader's stack already is.
 _LARGEST_INT = 2**63 - 1  # Python refuses to read very long decimal numbers, and other programs round them.
+# So many floats in a list are a vector. To write embeddings as decimal numbers would take ten times as long,
+# and until they are written, a kill loses what was paid for them.
+_SHORTEST_VECTOR = 64
 
 
 class NotPlain(Exception):
@@ -72,6 +77,8 @@ def _to_json(value: Any, depth: int, is_sorted: bool, classes: Classes) -> Any:
         if isinstance(value, str) and not is_sorted:
             return str.__str__(value)  # LangChain's parser gives a subclass. A result may come back as text.
         raise NotPlain(f"an object of type {kind.__qualname__}")
+    if kind is list and not is_sorted and len(value) >= _SHORTEST_VECTOR and set(map(type, value)) == {float}:
+        return {"$vector": b64encode(struct.pack(f"<{len(value)}d", *value)).decode()}
     members = [_to_json(member, depth, is_sorted, classes) for member in value]
     if kind is list:
         return members
@@ -87,6 +94,11 @@ def _from_json(readers: dict[str, Callable[[Any], Any]], members: dict[str, Any]
         return members
     [(tag, content)] = members.items()
     return readers[tag](content)
+
+
+def _read_vector(text: str) -> list[float]:
+    data = b64decode(text)
+    return list(struct.unpack(f"<{len(data) // 8}d", data))
 
 
 def _write_moment(moment: datetime | time) -> list[Any]:
@@ -132,6 +144,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "$datetime": lambda parts: _read_moment(datetime, *parts),
     "$time": lambda parts: _read_moment(time, *parts),
     "$timedelta": lambda parts: timedelta(*parts),
+    "$vector": _read_vector,
     "$tuple": tuple,
     "$set": set,
     "$frozenset": frozenset,
