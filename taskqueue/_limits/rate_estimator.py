@@ -12,7 +12,8 @@ The first ramp-up is the same excess, on top of a limit of 0.
 
 Under a limit the *throughput*, which is the calls accepted in a second, stays the same however fast they are
 sent. If it falls with each slowdown, the server refuses a share of the calls at any rate. So the slowdowns
-have been in vain, and are undone.
+have been in vain, and are undone. That is put to the test: refusals are overlooked for a while, but only
+as long as the throughput is clearly higher for it.
 
 A server that stays shut for long may have a window of a minute or so, may lock out those who go too fast, or
 may have been down. One such *spell* cannot tell which, but the next can:
@@ -45,7 +46,10 @@ LEAST_EXCESS_AFTER_DOUBT = 0.3  # Starts a second. An outage early in a job leav
 VAIN_FALL = 4
 STEEPEST_STEP = 1.45  # The most that one measurement adds to that, as a single low one may be an outage's.
 BURSTY_MEASUREMENTS = 3  # The first few fall steeply under a real limit too, as a token bucket runs empty.
-OVERLOOKED_CALLS = 100  # No other slowdown then begins until so many calls are accepted.
+LONG_WAIT = 20.0  # Seconds. Under waits like that, measurements swing with whether they include one.
+OVERLOOKED_CALLS = 100  # No other slowdown then begins until so many calls are accepted,
+GAIN_FROM_UNDOING = 2  # unless they come at less than this many times the throughput before,
+HEAD_START = 5  # and have fallen behind that by so many calls.
 
 # The seconds in which the excess doubles.
 QUICKEST_DOUBLING = 0.35  # Any quicker, and a window of one second is far overrun before it objects.
@@ -98,7 +102,7 @@ class RateEstimator:
         self._close_measurements = 0  # In a row, each within a few calls of the one before.
         self._fall = 1.0  # The factor by which the throughput has fallen during those.
         self._throughput = 0.0  # What the next measurement is compared with.
-        self._believes_from = 0  # Refusals are overlooked until so many calls have been accepted in all.
+        self._throughput_to_beat = math.inf  # It is finite while refusals are being overlooked.
         self._lockout_rate = math.inf  # What the server accepted just before it last locked calls out.
         self._calls = self._refusals = 0  # Accepted in all, and refused since the last measurement.
         self._recent: list[float] = []
@@ -156,8 +160,6 @@ class RateEstimator:
 
     def refused(self, at: float, wait: float = 0.0, is_vague: bool = False) -> None:
         """`wait` is the cooldown that the server asked for. The caller obeys it."""
-        if self._calls < self._believes_from:
-            return
         shut = self.shut
         if shut is None:
             shut = self.shut = Shut(at)
@@ -206,8 +208,12 @@ class RateEstimator:
 
     def _reopen(self, shut: Shut, at: float) -> None:
         self.shut = None
-        excess = self._excess
         began, calls_before = self._measured
+        calls = self._calls - calls_before
+        if calls < OVERLOOKED_CALLS and calls + HEAD_START > self._throughput_to_beat * (at - began):
+            return
+        self._throughput_to_beat = math.inf
+        excess = self._excess
         if self.limit:
             self._excess = FIRST_EXCESS * self.limit
         longest_short = LONG_SHUT_IF_VAGUE if shut.is_vague else LONG_SHUT + 1 / self.rate
@@ -216,23 +222,24 @@ class RateEstimator:
         else:
             self._measure(shut, at)
         self.rate = self._target_rate()
-        if self.has_measured_since(began) and self._calls > calls_before:
-            self._undo_if_in_vain(self._calls - calls_before, at - began)
+        if self.has_measured_since(began) and calls:
+            self._undo_if_in_vain(calls, at - began, shut.wait)
 
-    def _undo_if_in_vain(self, calls: int, seconds: float) -> None:
+    def _undo_if_in_vain(self, calls: int, seconds: float, wait: float) -> None:
         throughput = calls / seconds
         step = min(self._throughput / throughput, STEEPEST_STEP)
         self._close_measurements = self._close_measurements + 1 if calls < CALLS_PER_DOUBLING else 0
         self._fall = max(1.0, self._fall * step) if self._close_measurements else 1.0
-        # The rest of a steep fall is left to count at the next measurements, if those are as low. But the
-        # rate cannot follow a limit that is below the lowest, and its measurements then swing widely.
-        keeps_rest = self._close_measurements > BURSTY_MEASUREMENTS and self.limit > LOWEST_RATE
+        # The rate cannot follow a limit that is below the lowest, so its measurements swing too.
+        may_swing = wait > LONG_WAIT or self.limit <= LOWEST_RATE
+        # The rest of a steep fall is left to count at the next measurements, if those are as low.
+        keeps_rest = self._close_measurements > BURSTY_MEASUREMENTS and not may_swing
         self._throughput = self._throughput / step if keeps_rest else throughput
         if self._fall >= VAIN_FALL:
             self.forget_limit()
             self._fall = 1.0
             self._close_measurements = 0
-            self._believes_from = self._calls + OVERLOOKED_CALLS
+            self._throughput_to_beat = GAIN_FROM_UNDOING * throughput
 
     def _measure(self, shut: Shut, at: float) -> None:
         seconds = at - self._measured[0]

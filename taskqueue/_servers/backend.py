@@ -100,7 +100,7 @@ class Backend:
         endpoint.served_at = call.began_at
         for symptom in call.suspicions:
             endpoint.lost_at.pop(symptom, None)
-        self.doubts.note_served(call)
+        self.doubts.note_served(call, len(self.calls))
         self.breaker.note_success(call)
 
     def retry_in(self, call: Call, outcome: CallOutcome, now: float, outlook: Outlook) -> float | None:

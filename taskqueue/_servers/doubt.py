@@ -15,6 +15,7 @@ difference is that those succeed in the end. So all depends on whether retries s
 3. Some servers fail the first tries of every call, as mocks in tests often do. So if the first call to be
    served had failed twice, say, the first two failures of each call are *excused*: they teach the finders
    nothing, and do not make the server look down. That ends for good once a call is served after fewer.
+   It never begins unless the server had more calls than that, as a few may just have met an outage.
 """
 
 from collections import Counter
@@ -37,9 +38,10 @@ class Doubts:
         self._served_at_contrast = 0
         self._excused_failures: int | None = None  # It is not known until a call has been served.
 
-    def note_served(self, call: Call) -> None:
+    def note_served(self, call: Call, calls: int) -> None:
+        """The server has so many `calls` now, with this one."""
         if self._excused_failures is None:
-            self._excused_failures = call.failures
+            self._excused_failures = call.failures if calls > call.failures else 0
         elif call.failures < self._excused_failures:
             self._excused_failures = 0
         if call.failures:

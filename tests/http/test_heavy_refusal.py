@@ -5,10 +5,11 @@ import math
 import random
 import statistics
 from collections import Counter
+from functools import partial
 
 import pytest
 
-from tests.benchmarks.limiters import TokenBucket
+from tests.benchmarks.limiters import FixedWindow, SlidingWindow, TokenBucket
 
 from .jobs import httpx, run_attached
 from .test_sick_servers import failed, fetch_all, items, number_of
@@ -103,6 +104,52 @@ def test_a_limit_of_a_few_calls_a_minute_is_not_taken_for_noise(gap, burst, name
     assert not failed(errors)
     assert len(sent) < 260
     assert seconds < 1.3 * 150 * gap
+
+
+def limited_by(limiter):
+    return lambda at, request: told_to_wait(wait) if (wait := limiter.take(at)) else 200
+
+
+@pytest.mark.parametrize("latency", [0.2, 1])
+@pytest.mark.parametrize("count", [10, 15])
+def test_a_sliding_window_of_a_minute_is_not_taken_for_noise(count, latency):
+    (errors, _), sent = run_attached(fetch_all(items(200)), limited_by(SlidingWindow(count, 60)), latency)
+    assert not failed(errors)
+    assert len(sent) < 300
+
+
+@pytest.mark.parametrize("limiter", [partial(TokenBucket, 1 / 6, 30), partial(FixedWindow, 3, 60, 7)])
+@pytest.mark.parametrize("latency", [0.2, 1])
+def test_a_slowdown_that_was_undone_comes_back_if_the_throughput_does_not_rise(limiter, latency):
+    (errors, _), sent = run_attached(fetch_all(items(200)), limited_by(limiter()), latency)
+    assert not failed(errors)
+    assert len(sent) < 700
+
+
+@pytest.mark.parametrize("listings", [1, 2])
+def test_an_outage_of_the_first_calls_does_not_hide_the_next_outage(listings):
+    async def job(queue, client):
+        await asyncio.gather(*(queue.add_async(client.get, f"/lists/{n}") for n in range(listings)))
+        return await fetch_all(items(1000))(queue, client)
+
+    def answer(at, request):
+        return 503 if at < (40 if "lists" in request.url.path else 340) else 200
+
+    (errors, _), sent = run_attached(job, answer)
+    assert not failed(errors)
+    assert len(sent) < 1200
+
+
+def test_a_plain_loop_learns_a_limit_although_its_first_call_has_failed_by_chance():
+    replies = [503]
+    limited = limited_by(TokenBucket(10, 1))
+
+    async def job(queue, client):
+        return [(await client.get(url)).status_code for url in items(300)]
+
+    statuses, sent = run_attached(job, lambda at, request: replies.pop() if replies else limited(at, request))
+    assert statuses == [200] * 300
+    assert len(sent) < 330
 
 
 def test_a_plain_loop_learns_a_limit_although_each_of_its_calls_is_refused_alike():
