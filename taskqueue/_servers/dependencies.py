@@ -5,7 +5,7 @@ The stream's `Group` keeps its latest call for each account and endpoint, apart 
 The stream stops if all its requests would fail unsent, or else if all its tasks would.
 
 An endpoint that works is of no use if each task also needs one at which the credit is spent. So that counts
-as given up too, once many tasks in a row have failed after a request to such an endpoint of its account.
+as given up too, once many tasks in a row have failed with the `GaveUp` of such an endpoint of its account.
 """
 
 from typing import Any
@@ -32,15 +32,20 @@ def note_given_up(request: Job) -> None:
         task.job.record.given_up_on = request.record.account
 
 
-def note_end_of_task(group: Group, status: int, task: Any) -> None:
+def note_end_of_task(group: Group, status: int, value: object, task: Any) -> None:
     """`task` is its call, or `None` if it has never come to the front of its line."""
     if status == RETURNED:
         group.given_up_in_a_row.clear()
-    elif task is not None and task.given_up_on is not None:
+    elif task is not None and task.given_up_on is not None and _is_due_to_giving_up(value):
         # A task whose only request is not sent fails at once, and so overtakes others that will succeed.
         requests = (call for calls in group.depends_on.values() for call in calls.values() if call.host)
         is_counted = task.requests_made > 1 or all(request.is_removed for request in requests)
         group.given_up_in_a_row[task.given_up_on] += is_counted
+
+
+def _is_due_to_giving_up(error: object) -> bool:
+    """A task may handle the failure of an optional call, and then fail for some other reason."""
+    return isinstance(error, GaveUp) or isinstance(getattr(error, "__cause__", None), GaveUp)
 
 
 def given_up_on_all(now: float, group: Group, has_untried_items: bool) -> GaveUp | None:

@@ -30,14 +30,16 @@ def tell_of_hold(reporter: Reporter, gate: ServerGate, breaker: Breaker, now: fl
     what = "has turned everything away for" if breaker.has_answered else "has never answered, in"
     whom = "every task" if gate.key is None else "the work for that key or host"
     message = f"the server {what} {now - hold.since:.0f} s ({hold.cause.describe()}); holding {whom}"
-    reporter.log("hold", logging.WARNING, f"{message}, and probing until it is back{advice}")
+    reporter.log(
+        "hold", logging.WARNING, f"{message}, and probing until it is back or patience= ends{advice}"
+    )
 
 
 def tell_of_giving_up(reporter: Reporter, gate: ServerGate, call: Call, error: GaveUp, now: float) -> None:
     message = str(error)
     scope: Hashable = _WHOLE_SERVER
     if call.account.has_given_up_endpoint(call, now):
-        message += "; any other path is still tried"
+        message += "; any other path is still tried" if call.host else ""  # A task has no path.
         scope = _scope_of_endpoint(call)
     elif call.account.refusal(call, now):
         scope = _scope_of_account(call)

@@ -215,6 +215,23 @@ def test_a_stream_stops_for_a_spent_path_although_its_function_wraps_the_error()
     run_attached(job, only_paid_is_spent)
 
 
+@CAPS
+def test_a_run_of_missing_items_does_not_stop_a_stream_that_goes_without_a_spent_path(settings):
+    async def job(queue, client):
+        async def fetch(number):
+            with suppress(httpx.HTTPError):
+                await get(client, f"/paid/{number}")
+            return await get(client, f"/{'gone' if 300 <= number < 400 else 'free'}/{number}")
+
+        return await outcomes_of(queue.stream_async(fetch, range(1000)))
+
+    def answer(now, request):
+        return 404 if "gone" in request.url.path else only_paid_is_spent(now, request)
+
+    results, _ = run_attached(job, answer, **settings)
+    assert results.count(200) == 900
+
+
 def test_items_that_fail_unsent_do_not_stop_a_stream_whose_slow_items_are_under_way():
     paths = [f"/{'paid' if number % 5 else 'free'}/{number}" for number in range(2000)]
 
