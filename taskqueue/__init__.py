@@ -19,7 +19,7 @@ from ._values.errors import (
 )
 from ._values.events import Event
 from ._values.failure import Failure
-from ._values.retry import Retry
+from ._values.retry import Backoff, Retry
 from ._values.stats import State, Stats
 
 if TYPE_CHECKING:
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from ._limits.strategies import Decision, Observation, aimd, linear
     from ._servers.service import service_queue
     from ._streams.journal.public import Journal
-    from ._values.backoff import Backoff
     from .http import HttpQueue, http_queue
 
 __all__ = [
@@ -72,7 +71,6 @@ _LOADED_LATE = {
     **dict.fromkeys(("AutoConcurrency", "AutoRate"), "._limits.automatic"),
     **dict.fromkeys(("Decision", "Observation", "aimd", "linear"), "._limits.strategies"),
     "Rate": "._limits.fixed",
-    "Backoff": "._values.backoff",
     "Journal": "._streams.journal.public",
     "service_queue": "._servers.service",
     **dict.fromkeys(("HttpQueue", "http_queue", "http"), ".http"),

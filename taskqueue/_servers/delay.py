@@ -6,8 +6,8 @@ outage in between, and is *bad* once it has two. *Patience* is how long the queu
 """
 
 from .._time.clock import NEVER
-from .._values.backoff import Backoff
 from .._values.outcome import Kind
+from .._values.retry import Backoff
 from .breaker import GAP_SHARE, Breaker, gap_after
 from .call import Call
 from .hold import LONGEST_GAP
