@@ -8,6 +8,7 @@ An endpoint that works is of no use if each task also needs one at which the cre
 as given up too, once many tasks in a row have failed with the `GaveUp` of such an endpoint of its account.
 """
 
+import builtins
 from typing import Any
 
 from .._scheduling.job import Job
@@ -19,6 +20,8 @@ from .hold import Hold
 
 _MOST_DEPENDENCIES = 1000
 _GIVEN_UP_TO_STOP = 50
+_MOST_WRAPPERS = 8  # A chain of causes can be a circle.
+_EXCEPTION_GROUP = getattr(builtins, "BaseExceptionGroup", ())  # Python 3.10 has none.
 
 
 def note_dependency(group: Group, call: Any) -> None:
@@ -43,9 +46,12 @@ def note_end_of_task(group: Group, status: int, value: object, task: Any) -> Non
         group.given_up_in_a_row[task.given_up_on] += is_counted
 
 
-def _is_due_to_giving_up(error: object) -> bool:
+def _is_due_to_giving_up(error: Any, wrappers: int = 0) -> bool:
     """A task may handle the failure of an optional call, and then fail for some other reason."""
-    return isinstance(error, GaveUp) or isinstance(getattr(error, "__cause__", None), GaveUp)
+    if not isinstance(error, BaseException) or wrappers > _MOST_WRAPPERS:
+        return False
+    inner = error.exceptions if isinstance(error, _EXCEPTION_GROUP) else [error.__cause__]
+    return isinstance(error, GaveUp) or any(_is_due_to_giving_up(it, wrappers + 1) for it in inner)
 
 
 def given_up_on_all(now: float, group: Group, has_untried_items: bool) -> GaveUp | None:

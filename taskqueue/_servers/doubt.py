@@ -15,7 +15,7 @@ difference is that those succeed in the end. So all depends on whether retries s
 3. Some servers fail the first tries of every call, as mocks in tests often do. So if the first call to be
    served had failed twice, say, the first two failures of each call are *excused*: they teach the finders
    nothing, and do not make the server look down. That ends for good once a call is served after fewer.
-   It never begins unless the server had more calls than that, as a few may just have met an outage.
+   A call shows this only if the server had more calls than it had failures, as a few may have met an outage.
 """
 
 from collections import Counter
@@ -36,12 +36,12 @@ class Doubts:
         self._trusted: Counter[Kind] = Counter()  # How many more failures get no doubt.
         self._contrasts: Counter[Kind] = Counter()
         self._served_at_contrast = 0
-        self._excused_failures: int | None = None  # It is not known until a call has been served.
+        self._excused_failures: int | None = None  # `None` until a call that was served has shown it.
 
     def note_served(self, call: Call, calls: int) -> None:
         """The server has so many `calls` now, with this one."""
         if self._excused_failures is None:
-            self._excused_failures = call.failures if calls > call.failures else 0
+            self._excused_failures = call.failures if calls > call.failures else None
         elif call.failures < self._excused_failures:
             self._excused_failures = 0
         if call.failures:

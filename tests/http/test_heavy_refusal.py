@@ -39,6 +39,16 @@ def test_a_server_that_fails_the_first_tries_of_every_item_has_no_limit(tries, r
     assert seconds < 15 * tries
 
 
+def test_a_server_that_fails_all_first_tries_has_no_limit_although_its_first_call_comes_alone():
+    async def job(queue, client):
+        await queue.add_async(client.get, "/list")
+        return await fetch_all(items(100))(queue, client)
+
+    (errors, seconds), _ = run_attached(job, failing_first(2, lambda: 429))
+    assert not failed(errors)
+    assert seconds < 60
+
+
 def test_items_that_are_each_told_to_wait_three_times_are_all_served():
     answer = failing_first(3, lambda: told_to_wait(1))
     (errors, seconds), _ = run_attached(fetch_all(items(400)), answer, latency=0.2)

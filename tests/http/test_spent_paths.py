@@ -305,7 +305,17 @@ async def both_at_once(client, number):
     await asyncio.gather(get(client, f"/paid/{number}"), get(client, f"/free/{number}"))
 
 
-@pytest.mark.parametrize("fetch", [then_cleaning_up, both_at_once])
+async def in_a_task_group(client, number):
+    if not hasattr(asyncio, "TaskGroup"):
+        return await both_at_once(client, number)
+    try:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(then_cleaning_up(client, number))
+    except Exception as errors:
+        raise RuntimeError(number) from errors
+
+
+@pytest.mark.parametrize("fetch", [then_cleaning_up, both_at_once, in_a_task_group])
 def test_a_stream_stops_for_a_spent_path_although_later_requests_of_its_tasks_succeed(fetch):
     async def job(queue, client):
         with pytest.raises(GaveUp, match="credit"):

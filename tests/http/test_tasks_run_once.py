@@ -89,11 +89,11 @@ def test_a_post_is_sent_once_although_the_database_then_refuses(server, carrier,
     assert (orders.hits, task.attempts) == (1, 1)
 
 
-def post_unseen(url):
+def send_unseen(method, url):
     """As an SDK does that has its own copy of urllib3, which the queue does not wrap."""
     parts = urlsplit(url)
     with closing(HTTPConnection(parts.netloc, timeout=PATIENCE)) as connection:
-        connection.request("POST", parts.path)
+        connection.request(method, parts.path)
         response = connection.getresponse()
         response.read()
         return response
@@ -104,8 +104,8 @@ def test_a_post_through_plain_http_client_is_sent_once_although_the_next_one_is_
     payments = server.script(429, 200)
 
     def work():
-        post_unseen(orders.url)
-        return post_unseen(payments.url)
+        send_unseen("POST", orders.url)
+        return send_unseen("POST", payments.url)
 
     with http_queue() as queue:
         error = queue.add(work).exception(PATIENCE)
@@ -113,10 +113,16 @@ def test_a_post_through_plain_http_client_is_sent_once_although_the_next_one_is_
     assert error.value.status == 429
 
 
-def test_a_task_is_retried_if_its_only_request_through_plain_http_client_is_refused(server):
+def test_a_task_is_retried_if_plain_http_client_has_only_read_before_its_post_is_refused(server):
+    prices = server.script(200)
     payments = server.script(429, 200)
+
+    def work():
+        send_unseen("GET", prices.url)
+        return send_unseen("POST", payments.url)
+
     with http_queue() as queue:
-        assert queue.add(post_unseen, payments.url).result(PATIENCE).status == 200
+        assert queue.add(work).result(PATIENCE).status == 200
 
 
 @pytest.mark.parametrize("where", ["queue", "options", "retry"])
