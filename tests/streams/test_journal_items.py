@@ -193,6 +193,13 @@ def test_its_mistakes_are_named(path):
         Journal(path).get(object())
 
 
+def test_a_row_by_position_finds_the_equal_one_from_a_loop_over_its_table(path):
+    frame = pytest.importorskip("pandas").DataFrame({"id": [1, 2], "price": [0.5, 2.0], "text": ["a", "b"]})
+    run(path, lambda row: row["text"], [row for _, row in frame.iterrows()])
+    Journal(path).forget([frame.iloc[0]])
+    assert (len(Journal(path)), Journal(path).get(frame.loc[1])) == (1, "b")
+
+
 def test_a_number_of_numpy_finds_the_equal_one_of_python(path):
     numbers = pytest.importorskip("numpy").arange(3)
     run(path, str, range(3))

@@ -77,9 +77,16 @@ def _latest_with_results(makers: list[Maker]) -> Maker:
 
 
 def _fingerprints(item: Any, classes: Classes) -> list[bytes]:
-    """pandas gives the values of one column as NumPy's or as Python's, depending on how it is asked."""
-    forms = [item, item.item()] if isinstance(item, loaded("numpy", "generic")) else [item]
+    """pandas gives its values as NumPy's or as Python's, depending on how it is asked."""
+    twin = _with_python_values(item)
+    forms = [item] if twin is item else [item, twin]
     try:
         return [plain.fingerprint(form, classes) for form in forms]
     except plain.NotPlain as found:
         raise TypeError(f"an item or its id must be {PLAIN}, but this has {found}") from None
+
+
+def _with_python_values(item: Any) -> Any:
+    if isinstance(item, loaded("pandas", "Series")) and item.dtype == object:
+        return type(item)(list(map(_with_python_values, item)), item.index, object, item.name)
+    return item.item() if isinstance(item, loaded("numpy", "generic")) else item
