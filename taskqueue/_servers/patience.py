@@ -33,6 +33,7 @@ from .._values.outcome import Kind
 from .breaker import Breaker
 from .call import FAULTS_OF_A_BAD_CALL, Call
 from .endpoint import Endpoint
+from .hold import STALE_AFTER
 from .outcome import CallOutcome
 
 PATIENCE = 15 * 60.0
@@ -144,7 +145,10 @@ def verdict_on(
         return Verdict.CALL_FAILS  # That makes room for an untried call.
     if is_still_looking and outcome.may_be_the_item and not is_long_over:
         return Verdict.RETRY
-    return Verdict.GIVE_UP
+    # A success can take far longer than many failures, so an untried call that is still out gets a while.
+    is_answer_to_come = any(other.is_from_ahead and other.is_unanswered for other in calls)
+    overtime = waited - (patience.long if is_long_over else patience.short)
+    return Verdict.RETRY if is_answer_to_come and overtime < STALE_AFTER else Verdict.GIVE_UP
 
 
 def _is_suspect_for(symptoms: set[Hashable], call: Call, breaker: Breaker) -> bool:

@@ -10,7 +10,7 @@ from taskqueue import AutoConcurrency, GaveUp, KeyLimits, TaskQueue, http_queue
 from taskqueue.local import SharedConcurrency
 
 from .jobs import httpx, now, run_attached
-from .test_sick_servers import failed, items, number_of
+from .test_sick_servers import failed, fetch_all, items, number_of
 
 ITEMS = 60
 # The arguments of the queue, and those of the stream.
@@ -50,6 +50,24 @@ def errors_under(bound, answer, requests_of=lambda url: [url]):
 def test_a_run_of_bad_items_is_got_past(bound, bad, status):
     errors = errors_under(bound, lambda at, request: status if number_of(request) in bad else 200)
     assert failed(errors) == {f"/items/{number}" for number in bad}
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("cap", [16, 32])
+def test_a_server_is_not_given_up_while_an_item_from_beyond_a_run_is_being_served(cap, seed):
+    durations = random.Random(seed)
+    served = []
+
+    async def answer(at, request):
+        if number_of(request) in range(89, 189):
+            return await asyncio.sleep(0.02, 502)
+        await asyncio.sleep(20 * durations.uniform(0.5, 1.5))
+        served.append(request)
+        return 200
+
+    with suppress(GaveUp):  # Bad items that are left at the end look like an outage.
+        run_attached(fetch_all(items(350)), answer, concurrency=cap)
+    assert len(served) == 250
 
 
 def test_a_run_of_bad_items_that_also_make_good_requests_is_got_past():
