@@ -48,10 +48,11 @@ def note_end_of_task(group: Group, status: int, value: object, task: Any) -> Non
 
 def _is_due_to_giving_up(error: Any, wrappers: int = 0) -> bool:
     """A task may handle the failure of an optional call, and then fail for some other reason."""
-    if not isinstance(error, BaseException) or wrappers > _MOST_WRAPPERS:
+    kind: Any = type(error)  # `isinstance` could run the user's code, and this is under the queue's lock.
+    if not issubclass(kind, BaseException) or wrappers > _MOST_WRAPPERS:
         return False
-    inner = error.exceptions if isinstance(error, _EXCEPTION_GROUP) else [error.__cause__]
-    return isinstance(error, GaveUp) or any(_is_due_to_giving_up(it, wrappers + 1) for it in inner)
+    inner = error.exceptions if issubclass(kind, _EXCEPTION_GROUP) else [error.__cause__]
+    return issubclass(kind, GaveUp) or any(_is_due_to_giving_up(it, wrappers + 1) for it in inner)
 
 
 def given_up_on_all(now: float, group: Group, has_untried_items: bool) -> GaveUp | None:

@@ -199,22 +199,6 @@ def test_a_spent_path_does_not_keep_later_trouble_out_of_the_log(logged, trouble
     assert all(words in line for words, line in zip(expected, logged(), strict=True))
 
 
-def test_a_stream_stops_for_a_spent_path_although_its_function_wraps_the_error():
-    async def job(queue, client):
-        async def fetch(number):
-            await get(client, f"/free/{number}")
-            try:
-                await get(client, f"/paid/{number}")
-            except httpx.HTTPError as error:
-                raise RuntimeError(number) from error
-
-        with pytest.raises(GaveUp, match="credit"):
-            async for number, _ in queue.stream_async(fetch, itertools.count()):
-                assert number < 500
-
-    run_attached(job, only_paid_is_spent)
-
-
 @CAPS
 def test_a_run_of_missing_items_does_not_stop_a_stream_that_goes_without_a_spent_path(settings):
     async def job(queue, client):
@@ -305,6 +289,14 @@ async def both_at_once(client, number):
     await asyncio.gather(get(client, f"/paid/{number}"), get(client, f"/free/{number}"))
 
 
+async def wrapping_the_error(client, number):
+    await get(client, f"/free/{number}")
+    try:
+        await get(client, f"/paid/{number}")
+    except httpx.HTTPError as error:
+        raise RuntimeError(number) from error
+
+
 async def in_a_task_group(client, number):
     if not hasattr(asyncio, "TaskGroup"):
         return await both_at_once(client, number)
@@ -315,8 +307,8 @@ async def in_a_task_group(client, number):
         raise RuntimeError(number) from errors
 
 
-@pytest.mark.parametrize("fetch", [then_cleaning_up, both_at_once, in_a_task_group])
-def test_a_stream_stops_for_a_spent_path_although_later_requests_of_its_tasks_succeed(fetch):
+@pytest.mark.parametrize("fetch", [then_cleaning_up, both_at_once, wrapping_the_error, in_a_task_group])
+def test_a_stream_stops_for_a_spent_path_although_other_requests_of_its_tasks_succeed(fetch):
     async def job(queue, client):
         with pytest.raises(GaveUp, match="credit"):
             async for number, _ in queue.stream_async(partial(fetch, client), itertools.count()):
