@@ -200,8 +200,9 @@ class TaskQueue(Submitter, Executor):
         """Start nothing until `resume()`. Running tasks finish, and retry delays are frozen."""
         scheduler = self._engine.scheduler
         self._engine.lock.run(scheduler.change_state, "pause")
-        for _, attempt, _ in enclosing():
-            attempt.paused_at = scheduler.admission.paused_at
+        for attempts, attempt, _ in enclosing():
+            if attempts is self._engine.attempts:
+                attempt.paused_at = scheduler.admission.paused_at
 
     def resume(self) -> None:
         """End a pause."""

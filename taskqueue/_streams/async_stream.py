@@ -170,6 +170,9 @@ class _Reader:
                 found: list[Entry] = []
                 try:
                     await asyncio.to_thread(found.extend, map(journal.look_up, entries))
+                except asyncio.CancelledError:
+                    found = []  # The loop is ending, and nothing more may start.
+                    raise
                 finally:  # If an item is refused, those before it still run.
                     for entry in takewhile(lambda _: not self._buffer.is_closed, found):
                         self._buffer.add(self._unchecked.popleft()[0], entry)

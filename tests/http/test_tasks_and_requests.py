@@ -316,6 +316,7 @@ def test_a_task_can_pause_its_queue_while_it_fetches_a_token():
 
     def fetch_after_new_token():
         queue.pause()
+        TaskQueue().pause()  # Another queue's pause makes no difference.
         client.get("/token")
         queue.resume()
         return client.get("/page").status_code
