@@ -193,11 +193,14 @@ def test_its_mistakes_are_named(path):
         Journal(path).get(object())
 
 
-def test_a_row_by_position_finds_the_equal_one_from_a_loop_over_its_table(path):
-    frame = pytest.importorskip("pandas").DataFrame({"id": [1, 2], "price": [0.5, 2.0], "text": ["a", "b"]})
-    run(path, lambda row: row["text"], [row for _, row in frame.iterrows()])
+@pytest.mark.parametrize("index", [None, [5, 9], [[1, 2], [3, 4]]])
+@pytest.mark.parametrize("columns", [["price"], ["id", "price", "text"]])
+def test_a_row_by_position_finds_the_equal_one_from_a_loop_over_its_table(path, index, columns):
+    table = {"id": [1, 2], "price": [0.5, 2.0], "text": ["a", "b"]}
+    frame = pytest.importorskip("pandas").DataFrame(table, index, columns)
+    run(path, lambda row: float(row["price"]), [row for _, row in frame.iterrows()])
     Journal(path).forget([frame.iloc[0]])
-    assert (len(Journal(path)), Journal(path).get(frame.loc[1])) == (1, "b")
+    assert (len(Journal(path)), Journal(path).get(frame.loc[frame.index[1]])) == (1, 2.0)
 
 
 def test_a_number_of_numpy_finds_the_equal_one_of_python(path):

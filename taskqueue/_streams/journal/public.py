@@ -87,6 +87,9 @@ def _fingerprints(item: Any, classes: Classes) -> list[bytes]:
 
 
 def _with_python_values(item: Any) -> Any:
-    if isinstance(item, loaded("pandas", "Series")) and item.dtype == object:
-        return type(item)(list(map(_with_python_values, item)), item.index, object, item.name)
+    if isinstance(item, loaded("pandas", "Series")):
+        values = list(map(_with_python_values, item))
+        return type(item)(values, item.index, item.dtype, _with_python_values(item.name))
+    if type(item) is tuple:  # The name of a row under a MultiIndex.
+        return tuple(map(_with_python_values, item))
     return item.item() if isinstance(item, loaded("numpy", "generic")) else item
