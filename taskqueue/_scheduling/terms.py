@@ -29,7 +29,8 @@ class Group:
         has_unread: Says whether it has more items, whether or not there is room for them.
         stop_reason: Set once no more jobs of the stream may start.
         lets_started_finish: Even then, a job that has acted on the outside world may go on to its end.
-        given_up_in_a_row: How many of its jobs have failed since one has returned, by what had been given up.
+        given_up_in_a_row: How many of its jobs have failed since one has returned. They are counted by what
+            had been given up, and by the serial of the last attempt before them that is still running.
         has_hidden_failure: A job has returned a result although the queue had given up on a call of it.
         held_back: How many of its jobs wait for their key, or for the delay before a retry.
         held_back_by_key: The same count for each key that has any.
@@ -59,7 +60,7 @@ class Group:
         self.held_back_by_key: dict[Hashable, int] = {}
         self.look_ahead = 0
         self.begun = 0
-        self.given_up_in_a_row: Counter[Hashable] = Counter()
+        self.given_up_in_a_row: Counter[tuple[Hashable, int]] = Counter()
         self.depends_on: dict[Any, Any] = {}
 
     def count_held_back(self, key: Hashable, change: int) -> None:

@@ -6,12 +6,15 @@ The stream stops if all its requests would fail unsent, or else if all its tasks
 
 An endpoint that works is of no use if each task also needs one at which the credit is spent. So that counts
 as given up too, once many tasks in a row have failed with the `GaveUp` of such an endpoint of its account.
+Those fail quickly and overtake the others, so "in a row" goes by the order in which the tasks started.
 """
 
 import builtins
+from bisect import bisect
+from collections.abc import Iterable
 from typing import Any
 
-from .._scheduling.job import Job
+from .._scheduling.job import Attempt, Job
 from .._scheduling.states import RETURNED
 from .._scheduling.terms import Group
 from .._support.recent import remember
@@ -35,15 +38,18 @@ def note_given_up(request: Job) -> None:
         task.job.record.given_up_on = request.record.account
 
 
-def note_end_of_task(group: Group, status: int, value: object, task: Any) -> None:
-    """`task` is its call, or `None` if it has never come to the front of its line."""
+def note_end_of_task(group: Group, job: Job, status: int, value: object, running: Iterable[Attempt]) -> None:
+    """`running` is in the order of the starts."""
+    runs = group.given_up_in_a_row
     if status == RETURNED:
-        group.given_up_in_a_row.clear()
-    elif task is not None and task.given_up_on is not None and _is_due_to_giving_up(value):
-        # A task whose only request is not sent fails at once, and so overtakes others that will succeed.
-        requests = (call for calls in group.depends_on.values() for call in calls.values() if call.host)
-        is_counted = task.requests_made > 1 or all(request.is_removed for request in requests)
-        group.given_up_in_a_row[task.given_up_on] += is_counted
+        runs.clear()
+    elif job.attempt and (account := job.record.given_up_on) and _is_due_to_giving_up(value):
+        runs[account, job.attempt.serial] += 1
+        # Only a task that is still running divides one run of failures from the next.
+        dividers = [0, *(it.serial for it in running if it.job.terms.group is group and it.job is not job)]
+        for account, serial in list(runs):
+            length = runs.pop((account, serial))
+            runs[account, dividers[bisect(dividers, serial) - 1]] += length
 
 
 def _is_due_to_giving_up(error: Any, wrappers: int = 0) -> bool:
@@ -70,6 +76,6 @@ def given_up_on_all(now: float, group: Group, has_untried_items: bool) -> GaveUp
 
 
 def _refusal_at_other_endpoint(group: Group, call: Any) -> GaveUp | None:
-    is_needed = group.given_up_in_a_row[call.account] >= _GIVEN_UP_TO_STOP
-    holds = call.account.credit.holds.values() if is_needed else ()
+    runs = (length for (account, _), length in group.given_up_in_a_row.items() if account is call.account)
+    holds = call.account.credit.holds.values() if max(runs, default=0) >= _GIVEN_UP_TO_STOP else ()
     return next(filter(None, map(Hold.refusal, holds)), None)

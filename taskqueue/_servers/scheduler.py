@@ -367,7 +367,7 @@ class ServerScheduler(Scheduler):
     def settle(self, now: float, job: Job, status: int, value: object, is_logged: bool = False) -> None:
         was_waiting = job.state is WAITING
         if job.terms.group is not None:
-            note_end_of_task(job.terms.group, status, value, job.record)
+            note_end_of_task(job.terms.group, job, status, value, self.admission.attempts)
         super().settle(now, job, status, value, is_logged)
         if was_waiting:
             self.backpressure.note_done_waiting(job)

@@ -216,15 +216,21 @@ def test_a_run_of_missing_items_does_not_stop_a_stream_that_goes_without_a_spent
     assert results.count(200) == 900
 
 
-def test_items_that_fail_unsent_do_not_stop_a_stream_whose_slow_items_are_under_way():
+@pytest.mark.parametrize("lookups", [0, 1])
+def test_items_that_fail_unsent_do_not_stop_a_stream_whose_slow_items_are_under_way(lookups):
     paths = [f"/{'paid' if number % 5 else 'free'}/{number}" for number in range(2000)]
 
     async def answer(now, request):
-        await asyncio.sleep(0.05 if "paid" in request.url.path else 2)
+        await asyncio.sleep(5 if "free" in request.url.path else 0.05)
         return only_paid_is_spent(now, request)
 
     async def job(queue, client):
-        return await outcomes_of(queue.stream_async(partial(get, client), paths))
+        async def fetch(path):
+            for _ in range(lookups):
+                await get(client, "/lookup")
+            return await get(client, path)
+
+        return await outcomes_of(queue.stream_async(fetch, paths))
 
     results, _ = run_attached(job, answer)
     assert results.count(200) == 400
@@ -297,6 +303,13 @@ async def wrapping_the_error(client, number):
         raise RuntimeError(number) from error
 
 
+async def between_own_errors(client, number):
+    await get(client, f"/free/{number}")
+    if number % 2:
+        raise ValueError(await asyncio.sleep(1))
+    await get(client, f"/paid/{number}")
+
+
 async def in_a_task_group(client, number):
     if not hasattr(asyncio, "TaskGroup"):
         return await both_at_once(client, number)
@@ -307,7 +320,9 @@ async def in_a_task_group(client, number):
         raise RuntimeError(number) from errors
 
 
-@pytest.mark.parametrize("fetch", [then_cleaning_up, both_at_once, wrapping_the_error, in_a_task_group])
+@pytest.mark.parametrize(
+    "fetch", [then_cleaning_up, both_at_once, wrapping_the_error, between_own_errors, in_a_task_group]
+)
 def test_a_stream_stops_for_a_spent_path_although_other_requests_of_its_tasks_succeed(fetch):
     async def job(queue, client):
         with pytest.raises(GaveUp, match="credit"):
