@@ -2,7 +2,8 @@
 
 A retry calls the same function with the same arguments. A file that the task opens is fresh each time, but
 one that it is given is not, and would be sent empty. So where such inputs stand is noted before each attempt.
-They are looked for among the task's arguments and closed-over variables, and no deeper.
+They are looked for among the task's arguments and closed-over variables. A stream's function has only one
+argument, so the fields of an argument that is a record, such as `(name, file)`, count too.
 The rules that judge the task must leave each failure in `job.record.last_failure`, for the error to tell of.
 """
 
@@ -11,6 +12,7 @@ import io
 import operator
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +21,7 @@ from .._support.objects import attribute, position_of, seek_back
 from .._values.errors import TaskFailed
 
 _PLAIN_TYPES = frozenset({str, bytes, int, float, bool, type(None), dict, list, tuple})
+_MOST_FIELDS = 32  # A larger tuple, list or dict is a table, and too costly to search for each task.
 
 
 class Input(NamedTuple):
@@ -71,11 +74,26 @@ def _candidates(job: Job) -> tuple[Iterable[object], Iterable[object]]:
     while isinstance(fn, partial):
         arguments += (*fn.args, *fn.keywords.values())
         fn = fn.func
+    arguments += [it for argument in arguments for it in _fields_of(argument) if _is_body(it)]
     closed_over = []
     for cell in attribute(fn, "__closure__") or ():
         with suppress(ValueError):  # The cell is empty.
             closed_over.append(cell.cell_contents)
     return filter(_is_input, arguments), filter(_is_input, closed_over)
+
+
+def _fields_of(thing: Any) -> Iterable[object]:
+    kind = type(thing)
+    if issubclass(kind, tuple | list | dict) and len(thing) <= _MOST_FIELDS:
+        return list(dict.values(thing) if issubclass(kind, dict) else thing)
+    return [attribute(thing, field.name) for field in fields(kind)] if is_dataclass(kind) else ()
+
+
+def _is_body(field: object) -> bool:
+    """Any other iterator in a record is more likely shared by all tasks, as a counter or a cycle is."""
+    if type(field) in _PLAIN_TYPES:
+        return False
+    return inspect.isgenerator(field) or inspect.isasyncgen(field) or hasattr(type(field), "seek")
 
 
 def _is_source_file(stream: Any) -> bool:

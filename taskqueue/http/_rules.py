@@ -15,6 +15,7 @@ from typing import Any
 
 from .._engine.classifier import Rules
 from .._scheduling.job import Attempt
+from .._scheduling.terms import Terms
 from .._servers.inputs import inputs_of_http_task, prepare_inputs
 from .._servers.outcome import TROUBLE, CallOutcome, printable
 from .._servers.service import read_answer
@@ -35,6 +36,10 @@ _TASKS_TO_WARN = 10  # If so many end and nothing that is attached has had a req
 _RERUN_ADVICE = (
     "%s failed (%s), and is not run again, as it has made a request or added a task. "
     "If it is safe to run from its start, give rerun=True"
+)
+_BODY_ADVICE = (
+    "a request failed (%s), and is not sent again, as its body can be read only once. "
+    "Pass bytes or a file, or make the body inside the task and give rerun=True"
 )
 _ATTACH_ADVICE = (
     "%s failed at %s, and is not run again, as it may have sent that request from a thread "
@@ -77,7 +82,7 @@ class HttpRules(Rules):
         if self.missed_hosts is not None:
             self._count_miss()
         terms = attempt.job.terms
-        rerun = self._rerun if terms.rerun is None else terms.rerun
+        rerun = self._rerun_for(terms)
         idempotent = self.idempotent if terms.idempotent is None else terms.idempotent
         outcome = self.read_result(value, error, rerun or idempotent)
         if outcome.kind is Kind.SUCCEEDED:
@@ -125,6 +130,13 @@ class HttpRules(Rules):
             return False
         self._advise_once(("attach", host), _ATTACH_ADVICE, attempt.job.name(), printable(host), host)
         return True
+
+    def _rerun_for(self, terms: Terms) -> bool | None:
+        return self._rerun if terms.rerun is None else terms.rerun
+
+    def tell_of_spent_body(self, outcome: CallOutcome, task: Attempt | None) -> None:
+        if task is None or not self._rerun_for(task.job.terms):
+            self._advise_once("spent body", _BODY_ADVICE, outcome.describe())
 
     def _advise_once(self, topic: Hashable, message: str, *details: str) -> None:
         if topic not in self._advised:

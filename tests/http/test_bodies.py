@@ -2,9 +2,11 @@
 
 import asyncio
 import io
+import itertools
 import tempfile
 import urllib.request
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 
@@ -67,10 +69,27 @@ def test_a_file_is_sent_whole_again(queue, session, endpoint, file, upload):
     assert whole_bodies(endpoint) == 2
 
 
-def test_a_generator_is_sent_once(queue, session, endpoint):
+def test_a_generator_is_sent_once(queue, session, endpoint, logged):
     error = queue.add(lambda: session.put(endpoint.url, chunks())).exception()
     assert isinstance(error, TaskFailed) and error.value.status_code == 429
     assert whole_bodies(endpoint) == 1
+    assert any("its body can be read only once" in line for line in logged())
+
+
+def test_a_task_is_not_run_again_on_a_generator_that_came_in_its_item(queue, session, endpoint):
+    task = queue.options(rerun=True).add(lambda item: session.put(*item), (endpoint.url, chunks()))
+    assert "can be read only once" in str(task.exception())
+    assert whole_bodies(endpoint) == 1
+
+
+@pytest.mark.parametrize(("status", "sent"), [(429, 2), (504, 1)])
+def test_a_task_that_forbids_repeats_is_run_again_only_after_a_refusal(
+    queue, session, server, logged, status, sent
+):
+    endpoint = server.script(status, 200)
+    task = queue.options(rerun=True, idempotent=False).add(lambda: session.put(endpoint.url, chunks()))
+    assert (task.exception() is None, whole_bodies(endpoint)) == (sent == 2, sent)
+    assert not any("give rerun=True" in line for line in logged())
 
 
 def test_a_reader_that_cannot_seek_is_sent_once(queue, endpoint):
@@ -144,10 +163,19 @@ class UnseenApi:
         return Response(429 if len(self.bodies) == 1 else 200, method="PUT")
 
 
+@dataclass
+class Upload:
+    source: object
+
+
 SPELLINGS = {
     "keyword": lambda add, api, source: add(api.put, source=source),
     "positional": lambda add, api, source: add(api.put, source),
     "partial": lambda add, api, source: add(partial(api.put, source=source)),
+    "tuple": lambda add, api, source: add(lambda item: api.put(item[1]), ("name", source)),
+    "list": lambda add, api, source: add(lambda item: api.put(item[1]), ["name", source]),
+    "dict": lambda add, api, source: add(lambda item: api.put(item["body"]), {"body": source}),
+    "dataclass": lambda add, api, source: add(lambda item: api.put(item.source), Upload(source)),
 }
 
 
@@ -171,6 +199,13 @@ def test_a_closed_over_file_that_was_read_bars_the_retry(queue, file):
     api = UnseenApi()
     assert isinstance(queue.add(lambda: api.put(file)).exception(), TaskFailed)
     assert api.bodies == [PAYLOAD]
+
+
+def test_a_counter_among_shared_settings_does_not_bar_a_retry(queue):
+    api = UnseenApi()
+    task = queue.add(lambda settings: api.put([b"%d" % next(settings["ids"])]), {"ids": itertools.count()})
+    assert task.result().status_code == 200
+    assert api.bodies == [b"0", b"1"]
 
 
 def test_a_log_file_does_not_bar_a_retry(queue, path):
