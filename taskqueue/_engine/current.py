@@ -50,6 +50,7 @@ class Current:
 
     @property
     def signal(self) -> Signal:
+        self._attempt.watches_signal = True
         return Signal(self._attempts.signal_of(self._attempt), self._attempt)
 
     def set_cost(self, cost: float | None = None, /, **units: float) -> None:

@@ -176,6 +176,7 @@ class Attempt:
     timer: Timer | None = None  # Its timeout, and later the delay before its retry.
     stop_reason: tuple[object] | None = None  # Set once its work has been asked to stop.
     signal: Promise | None = None  # Behind `current().signal`, if that was asked for.
+    watches_signal = False  # It was the job's own function that asked.
     caller: Any = None  # Who runs it, if that is the job's own caller.
     shared_slots: "dict[Gate, list[Attempt]] | None" = None  # These two belong to `loans.py`.
     borrowers: dict[Line, None] | None = None

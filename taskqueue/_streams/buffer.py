@@ -35,7 +35,7 @@ from .settings import StreamSettings
 from .tally import CLOSED, STOPPED, Tally, has_run, was_stopped
 
 MOST_UNYIELDED = 100_000
-_LONGEST_WAIT_TO_STORE = 5.0  # Seconds for which leaving a loop may be delayed.
+_WAIT_TO_STORE = 5.0  # Seconds that any running task gets when its loop is left.
 
 
 @dataclass(slots=True)
@@ -284,16 +284,19 @@ class Buffer(ABC):
         """The consumer is leaving. This blocks it for a while, so that the next run need not repeat them.
 
         A result that comes later is not stored. By then the program may have told the function to stop, or
-        closed what it uses, so it may have returned with its work undone.
+        closed what it uses, so it may have returned with its work undone. A function that no abort can stop
+        would run to its end only to be repeated, so that one gets longer.
         """
         lock = self.engine.lock
         if self.is_closed or lock.is_inherited or lock.is_held_here():
             return
         self._group.lets_started_finish = True
         lock.run(controls.stop_stream, self.engine.scheduler, self._group, CLOSED)
-        ends_at = time.monotonic() + _LONGEST_WAIT_TO_STORE
-        for task in self._tasks_in_queue():
-            task._wait(max(0, ends_at - time.monotonic()))
+        _wait_for_all(self._tasks_in_queue(), _WAIT_TO_STORE)
+        if tasks := list(filter(_would_outlast_abort, self._tasks_in_queue())):
+            message = "%r: waiting up to a minute to store the results of %d running task(s)"
+            logger.warning(message, self.engine.name, len(tasks))
+            _wait_for_all(tasks, LONGEST_WAIT_FOR_REPLIES - _WAIT_TO_STORE)
 
     def _journal_failed(self, error: BaseException) -> None:
         if self._journal_failure is None:
@@ -394,3 +397,14 @@ class Buffer(ABC):
         self._in_turn = deque()
         self._group.store = None
         self._group.can_read_on = self._group.has_unread = bool
+
+
+def _wait_for_all(tasks: list[Task[Any]], seconds: float) -> None:
+    ends_at = time.monotonic() + seconds
+    for task in tasks:
+        task._wait(max(0, ends_at - time.monotonic()))
+
+
+def _would_outlast_abort(task: Task[Any]) -> bool:
+    attempt = job.attempt if (job := task._job) and not task.done() else None
+    return attempt is not None and attempt.runner.loop is None and not attempt.watches_signal

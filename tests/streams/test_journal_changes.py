@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from taskqueue import TaskQueue
+from taskqueue import TaskQueue, current
 
 HELPERS = """
 STYLE = "terse"
@@ -381,7 +381,8 @@ def test_what_a_task_alters_after_the_loop_was_left_is_no_change(tmp_path):
 
     def work(item):
         has_begun.set() if item else has_begun.wait(20)
-        if item:
+        if item and not has_left.is_set():
+            current().signal.wait(20)
             has_left.wait(20)
         done.append(item)
 

@@ -1,8 +1,9 @@
 """Leaving or closing a stream that has a journal, at any moment and from anywhere."""
 
+import asyncio
 import sys
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 
@@ -39,6 +40,53 @@ def test_what_is_running_when_the_loops_body_raises_is_stored(path, batch, error
             is_leaving.set()
             raise error
     assert len(written) == len(Journal(path)) == 3
+
+
+def test_a_slow_function_that_no_abort_could_stop_is_waited_for_and_stored(path, logged):
+    has_begun = threading.Event()
+
+    def work(item):
+        if item == "quick":
+            return has_begun.wait(PATIENCE)
+        has_begun.set()
+        wait_until(logged)
+        return "done"
+
+    with TaskQueue(2) as queue:
+        for _ in queue.stream(work, ["quick", "slow"], journal=path, version=1):
+            break
+    assert Journal(path).get("slow") == "done"
+    assert "to store the results of 1 running task" in logged()[0]
+
+
+def test_an_async_stream_starts_nothing_that_it_was_looking_up_when_its_loop_ended(path):
+    begun = []
+
+    async def main():
+        has_read = asyncio.Event()
+
+        def items():
+            has_read.set()
+            yield from range(9)
+
+        streams.append(queue.stream_async(begun.append, items(), journal=path, version=1))
+        consumer = asyncio.ensure_future(anext(streams[0]))
+        await has_read.wait()
+        await asyncio.sleep(0)  # The look-ups go to the executor.
+        # The executor has one thread, so they are over by the end of this. The loop has yet to hear of that.
+        executor.submit(int).result(PATIENCE)
+        for task in asyncio.all_tasks() - {asyncio.current_task()}:
+            task.cancel()
+        await asyncio.wait([consumer])
+
+    streams = []
+    with TaskQueue(2) as queue, ThreadPoolExecutor(1) as executor:
+        loop = asyncio.new_event_loop()
+        loop.set_default_executor(executor)
+        loop.run_until_complete(main())
+        loop.run_until_complete(streams[0].aclose())
+        loop.close()
+    assert (begun, queue.stats().started) == ([], 0)
 
 
 def test_what_returns_only_once_it_is_aborted_is_not_stored(path):

@@ -13,7 +13,7 @@ from itertools import islice
 
 import pytest
 
-from taskqueue import Backoff, GaveUp, Journal, Retry, TaskQueue, http_queue
+from taskqueue import Backoff, GaveUp, Journal, Retry, TaskQueue, current, http_queue
 from tests.support.models import EVENTS, JSON, WAYS, Models, request_for
 
 httpx = pytest.importorskip("httpx")
@@ -345,6 +345,7 @@ def test_a_reply_that_arrives_after_the_loop_was_left_is_kept(job):
     def hold(prompt):
         if prompt == "slow":
             in_flight.set()
+            current().signal.wait(20)
             has_left.wait(20)
         else:
             in_flight.wait(20)
