@@ -21,6 +21,8 @@ _LONG_BODY = 100_000
 _USAGE_FIELD = re.compile(rb'"(?:usage|usageMetadata)"\s*:\s*')
 
 _PREAMBLE = ("ping", "response.created", "response.in_progress")  # These come before the model is asked.
+_FIRST_TYPES = ("message_start", "response.created", "message-start")
+_CHOICE_FIELDS = ("choices", "candidates")
 _FINAL_TYPES = ("message_stop", "response.completed", "response.incomplete", "message-end", "stream-end")
 _FINAL_FIELDS = ("done", "stopReason", "amazon-bedrock-invocationMetrics")
 _REASON_FIELDS = ("finish_reason", "finishReason", "stop_reason")  # Each says why a choice has ended.
@@ -55,6 +57,12 @@ class ModelReply:
         # Google never sends a final event, so nothing is missing if its stream breaks at that point.
         is_googles = any("candidates" in it for it in self.documents)
         return (has_ended or is_googles) and _have_all_choices_ended(self.documents, self._request_body)
+
+    def is_in_mid_answer(self) -> bool:
+        """Whether it is the stream of a known service, and has begun an answer but has ended none."""
+        events = self.documents if self.is_stream else []
+        has_begun = any(it.get("type") in _FIRST_TYPES or any(map(it.get, _CHOICE_FIELDS)) for it in events)
+        return has_begun and not any(map(_ends_an_answer, events))
 
     def begins_with_error(self) -> bool:
         """Then the model was never asked."""
@@ -128,11 +136,19 @@ def _is_final(event: Document) -> bool:
     return is_named_so or any(map(event.get, _FINAL_FIELDS))
 
 
+def _ends_an_answer(event: Document) -> bool:
+    return _is_final(event) or _is_failed(event) or any(map(_has_ended, _choices_in(event)))
+
+
+def _has_ended(choice: Document) -> bool:
+    return any(map(choice.get, _REASON_FIELDS))
+
+
 def _have_all_choices_ended(events: list[Document], request_body: bytes) -> bool:
     """A model may stream several answers, side by side or one after another."""
     choices = [choice for event in events for choice in _choices_in(event)]
     begun = {str(it.get("index", 0)) for it in choices}
-    ended = {str(it.get("index", 0)) for it in choices if any(map(it.get, _REASON_FIELDS))}
+    ended = {str(it.get("index", 0)) for it in choices if _has_ended(it)}
     return bool(ended) and ended == begun and len(ended) >= _choices_asked_for(as_dict(parsed(request_body)))
 
 

@@ -26,6 +26,9 @@ class Source(Protocol):
 class BodyListener(Protocol):
     def hear(self, piece: bytes) -> None: ...
 
+    def check_end(self) -> None:
+        """The source has no more. Raise if the pieces themselves show that some are missing."""
+
     async def wait_for(self, piece: Awaitable[object], body: "Body") -> None:
         """Await the next piece on behalf of the reader."""
 
@@ -78,6 +81,8 @@ class Body:
         self._owes_piece = True
         try:
             piece = await self._source.read()
+            if not piece and (listener := self._listener):
+                listener.check_end()
             self._owes_piece = False
         except Exception as error:
             self.error = error

@@ -154,6 +154,15 @@ class Listener:
                 self._end_if_good(has_ended=False)
             self._searched = len(self._body)
 
+    def check_end(self) -> None:
+        if not self._is_done:
+            self._raise_if_cut(self._reply_so_far())
+
+    def _raise_if_cut(self, reply: ModelReply) -> None:
+        """A gateway may end a stream in good order when its model fails, and SDKs take that for an answer."""
+        if self._length is None and reply.is_in_mid_answer():
+            raise self._call.exchange.break_error("the model's stream ended in the middle of its answer")
+
     async def wait_for(self, piece: Awaitable[object], body: Body) -> None:
         if not self._is_success:  # Until then, the queue itself is the reader.
             await piece
@@ -182,6 +191,7 @@ class Listener:
     def hear_whole(self, decoded_body: bytes) -> None:
         """For a body that its client had read before the queue got the response."""
         reply = ModelReply(self._headers, decoded_body, self._call.exchange.body())
+        self._raise_if_cut(reply)
         self._end_with(reply, has_ended=True, has_broken=False)
 
     def _reply_so_far(self) -> ModelReply:

@@ -72,6 +72,25 @@ def test_a_reply_that_the_server_ends_early_is_not_kept(job, way):
 
 
 @pytest.mark.parametrize(
+    ("events", "is_cut"),
+    [
+        ([{"choices": [{"delta": {"content": "Hal"}}]}], True),
+        ([{"candidates": [{"content": {}}]}], True),
+        ([{"type": "message_start"}, {"type": "content_block_delta", "delta": {"text": "Hal"}}], True),
+        ([{"type": "response.created"}], True),
+        ([{"choices": [{"finish_reason": "stop"}]}], False),
+        ([{"choices": [{"delta": {}}]}, {"done": True}], False),
+        ([{"type": "of an unknown service", "delta": {"text": "Hello"}}], False),
+    ],
+)
+def test_half_an_answer_is_no_result(job, events, is_cut):
+    body = "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()
+    job.api.before = lambda prompt: (200, body, EVENTS)
+    [result], _ = job.run(job.ask)
+    assert (isinstance(result, httpx.ReadError), len(Journal(job.path))) == (is_cut, not is_cut)
+
+
+@pytest.mark.parametrize(
     ("body", "headers"),
     [
         (b'{"error": {"message": "No"}}', JSON),

@@ -138,6 +138,7 @@ class _Middleware:
 class _Exchange(Exchange):
     library = "aiohttp"
     decodes = True
+    break_error = aiohttp.ClientPayloadError
 
     def __init__(self, request: Any, handler: Handler, total: float | None, maker: object) -> None:
         self.request = request

@@ -35,6 +35,7 @@ class Exchange(ABC):
         is_for_sdk: An SDK made it that has retries of its own.
         is_streamed: Its caller reads the reply's body bit by bit, or may decide not to read it.
         decodes: The client undoes a `Content-Encoding` before the queue can see the body.
+        break_error: What its `Source` raises if the connection breaks.
         more_headers: If this asks for the rest of a body that broke off: the headers to add for that.
     """
 
@@ -51,6 +52,7 @@ class Exchange(ABC):
     is_for_sdk = False
     is_streamed = True
     decodes = False
+    break_error: type[Exception] = ConnectionResetError
     more_headers: Mapping[str, str] | None = None
 
     async def renew(self, is_retry: bool) -> None:

@@ -265,6 +265,10 @@ class _Exchange(Exchange):
     def header_items(self) -> list[tuple[str, str]]:
         return [(name.decode("latin-1"), it.decode("latin-1")) for _, name, it in self.request.headers._list]
 
+    @property
+    def break_error(self) -> type[Exception]:  # type: ignore[override]
+        return self._httpx.ReadError  # type: ignore[no-any-return]
+
     def connection_error(self) -> tuple[type[Exception], dict[str, Any]]:
         return self._httpx.ConnectError, {"_request": self.request}
 

@@ -3,7 +3,8 @@
 import pytest
 
 from taskqueue import http_queue
-from tests.support.models import COOKIE, Models, request_for
+from tests.http.server import Answer
+from tests.support.models import COOKIE, EVENTS, Models, request_for
 
 from .libraries import AWS, libraries
 
@@ -36,3 +37,21 @@ def test_a_kept_reply_is_read_as_the_first_was(
         assert (run(), len(api.prompts)) == (first, 2)
     assert b"one #" in first[0][0] and first[0][1] == "7"
     assert COOKIE.encode() not in (tmp_path / "job.db").read_bytes()
+
+
+@libraries(but=AWS)
+@pytest.mark.parametrize("is_streamed", [False, True], ids=["whole", "in pieces"])
+def test_a_stream_that_is_ended_in_the_middle_of_its_answer_has_broken(client, server, is_streamed):
+    path, body = request_for("chat, streamed", "one")
+    whole = Models().answer(path, body)[1]
+    first_event = whole[: whole.index(b"\n\n") + 2]
+    headers = EVENTS | {"Transfer-Encoding": "chunked"}
+    endpoint = server.script(Answer(200, headers, first_event), Answer(200, headers, whole))
+
+    def ask():
+        response = client.wait(client.send("POST", endpoint.url + path, stream=is_streamed, body=body))
+        return client.read(response)
+
+    with http_queue(rerun=True) as queue:
+        assert queue.add(ask).result() == whole
+    assert endpoint.hits == 2
