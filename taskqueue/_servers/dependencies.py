@@ -44,7 +44,10 @@ def note_end_of_task(group: Group, job: Job, status: int, value: object, running
     if status == RETURNED:
         runs.clear()
     elif job.attempt and (account := job.record.given_up_on) and _is_due_to_giving_up(value):
-        runs[account, job.attempt.serial] += 1
+        # A task that has called nothing else shows only that some items need it, if others are being served.
+        requests = (call for calls in group.depends_on.values() for call in calls.values() if call.host)
+        is_counted = job.record.requests_made > 1 or all(request.is_removed for request in requests)
+        runs[account, job.attempt.serial] += is_counted
         # Only a task that is still running divides one run of failures from the next.
         dividers = [0, *(it.serial for it in running if it.job.terms.group is group and it.job is not job)]
         for account, serial in list(runs):

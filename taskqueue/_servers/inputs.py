@@ -10,14 +10,16 @@ The rules that judge the task must leave each failure in `job.record.last_failur
 import inspect
 import io
 import operator
+import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import partial
+from itertools import count, cycle, repeat
 from typing import Any, NamedTuple
 
 from .._scheduling.job import Job
-from .._support.objects import attribute, position_of, seek_back
+from .._support.objects import attribute, is_async_file, position_of, seek_back
 from .._values.errors import TaskFailed
 
 _PLAIN_TYPES = frozenset({str, bytes, int, float, bool, type(None), dict, list, tuple})
@@ -49,17 +51,15 @@ def prepare_inputs(job: Job, find: Callable[[Job], list[Input]]) -> TaskFailed |
 
 
 def inputs_of_http_task(job: Job) -> list[Input]:
-    given, closed_over = _candidates(job)
-    return _noted(given, may_rewind=True) + _noted(closed_over, may_rewind=False)
+    given, in_records, closed_over = _candidates(job)
+    found = _noted(given, may_rewind=True) + _noted_with_care(in_records)
+    return found + _noted(closed_over, may_rewind=False)
 
 
 def inputs_of_service_task(job: Job) -> list[Input]:
-    """Its user has said that it can be repeated, so a counter or a log in its closure is no concern.
-
-    An argument that is open for writing is not rewound, as all tasks may be writing to it.
-    """
-    given, closed_over = _candidates(job)
-    found = [Input(it, _position(it), _is_source_file(it)) for it in given]
+    """Its user has said that it can be repeated, so a counter or a log in its closure is no concern."""
+    given, in_records, closed_over = _candidates(job)
+    found = _noted_with_care([*given, *in_records])
     return found + _noted(filter(_is_source_file, closed_over), may_rewind=False)
 
 
@@ -67,19 +67,24 @@ def _noted(streams: Iterable[object], *, may_rewind: bool) -> list[Input]:
     return [Input(it, _position(it), may_rewind) for it in streams]
 
 
-def _candidates(job: Job) -> tuple[Iterable[object], Iterable[object]]:
-    """The files and iterators among a task's arguments, and those that its function has closed over."""
+def _noted_with_care(streams: Iterable[object]) -> list[Input]:
+    """A file that is open for writing is not rewound, as all tasks may be writing to it."""
+    return [Input(it, _position(it), _is_source_file(it)) for it in streams]
+
+
+def _candidates(job: Job) -> tuple[Iterable[object], Iterable[object], Iterable[object]]:
+    """The files and iterators among a task's arguments, their fields, and what its function closes over."""
     fn = job.fn
     arguments = [*job.args, *job.kwargs.values()]
     while isinstance(fn, partial):
         arguments += (*fn.args, *fn.keywords.values())
         fn = fn.func
-    arguments += [it for argument in arguments for it in _fields_of(argument) if _is_body(it)]
     closed_over = []
     for cell in attribute(fn, "__closure__") or ():
         with suppress(ValueError):  # The cell is empty.
             closed_over.append(cell.cell_contents)
-    return filter(_is_input, arguments), filter(_is_input, closed_over)
+    in_records = (it for argument in arguments for it in _fields_of(argument) if _is_input(it))
+    return filter(_is_input, arguments), filter(_is_unspent, in_records), filter(_is_input, closed_over)
 
 
 def _fields_of(thing: Any) -> Iterable[object]:
@@ -89,17 +94,25 @@ def _fields_of(thing: Any) -> Iterable[object]:
     return [attribute(thing, field.name) for field in fields(kind)] if is_dataclass(kind) else ()
 
 
-def _is_body(field: object) -> bool:
-    """Any other iterator in a record is more likely shared by all tasks, as a counter or a cycle is."""
-    if type(field) in _PLAIN_TYPES:
-        return False
-    return inspect.isgenerator(field) or inspect.isasyncgen(field) or hasattr(type(field), "seek")
+def _is_unspent(field: Any) -> bool:
+    """A record may also hold what all tasks share: a source of ids, or an output, which stands at its end."""
+    if inspect.isgenerator(field):
+        return _position(field) == 0
+    if is_async_file(field):
+        return True
+    try:
+        if field.readable() and field.writable():
+            size = len(field.getvalue()) if hasattr(field, "getvalue") else os.fstat(field.fileno()).st_size
+            return bool(size > field.tell())
+        return bool(field.readable())
+    except (AttributeError, OSError, ValueError):  # It is no file, or is closed.
+        return not isinstance(field, count | cycle | repeat)
 
 
 def _is_source_file(stream: Any) -> bool:
     """A `BytesIO` is always writable, but it is how bytes are passed to what wants a file."""
     try:
-        return isinstance(stream, io.BytesIO) or not stream.writable()
+        return isinstance(stream, io.BytesIO) or is_async_file(stream) or not stream.writable()
     except (AttributeError, ValueError):  # It is no file, or is closed.
         return False
 
@@ -121,10 +134,8 @@ def _is_input(thing: Any) -> bool:
     # Mocks and cursors are iterators too.
     if kind in _PLAIN_TYPES or callable(thing) or hasattr(kind, "execute"):
         return False
-    if not (
-        issubclass(kind, Iterator | AsyncIterator)
-        or (hasattr(kind, "__enter__") and attribute(thing, "seek"))
-    ):
+    may_be_file = hasattr(kind, "__enter__") or hasattr(kind, "__aenter__")
+    if not (issubclass(kind, Iterator | AsyncIterator) or (may_be_file and attribute(thing, "seek"))):
         return False
     mode = attribute(thing, "mode")
     return not (isinstance(mode, str) and ("a" in mode or not {"r", "+"} & set(mode)))  # That is an output.

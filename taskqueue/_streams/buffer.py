@@ -293,8 +293,10 @@ class Buffer(ABC):
         self._group.lets_started_finish = True
         lock.run(controls.stop_stream, self.engine.scheduler, self._group, CLOSED)
         _wait_for_all(self._tasks_in_queue(), _WAIT_TO_STORE)
+        self._group.lets_started_finish = False  # They may send nothing more.
+        lock.run(controls.stop_stream, self.engine.scheduler, self._group, CLOSED)
         if tasks := list(filter(_would_outlast_abort, self._tasks_in_queue())):
-            message = "%r: waiting up to a minute to store the results of %d running task(s)"
+            message = "%r: waiting up to a minute to store %d running task(s); Ctrl-C ends the wait"
             logger.warning(message, self.engine.name, len(tasks))
             _wait_for_all(tasks, LONGEST_WAIT_FOR_REPLIES - _WAIT_TO_STORE)
 

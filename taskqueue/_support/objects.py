@@ -1,6 +1,7 @@
 """Careful looks at the objects of users and of their libraries, which may raise at any touch."""
 
 from contextlib import suppress
+from inspect import iscoroutinefunction
 from typing import Any
 
 
@@ -14,10 +15,15 @@ def attribute(thing: object, *path: str) -> Any:
     return thing
 
 
+def is_async_file(file: object) -> bool:
+    """Such as one of aiofiles or anyio. Where it stands cannot be asked without its event loop."""
+    return iscoroutinefunction(attribute(file, "tell"))
+
+
 def position_of(file: Any) -> int | None:
     """Where a file stands, if it can be put back there."""
     try:
-        return int(file.tell()) if file.seekable() else None
+        return int(file.tell()) if not is_async_file(file) and file.seekable() else None
     except (AttributeError, OSError, ValueError):
         return None
 

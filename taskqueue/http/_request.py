@@ -269,9 +269,8 @@ class RetryLoop:
         if self._sender.record(outcome):
             return True
         is_unsafe = not is_spent and (outcome.is_final or not outcome.is_repeatable)
-        is_forbidden = self._forbids_repeats and not outcome.is_repeatable
         for task in self._sender.job.parents():
-            task.job.record.has_unsafe_failure = is_unsafe and not is_forbidden
+            task.job.record.has_unsafe_failure = is_unsafe
         call = self._sender.job.record
         if is_unsafe and outcome.is_repeatable:
             self._rules.tell_of_spent_body(outcome, call.task)

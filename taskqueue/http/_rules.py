@@ -84,7 +84,7 @@ class HttpRules(Rules):
         terms = attempt.job.terms
         rerun = self._rerun_for(terms)
         idempotent = self.idempotent if terms.idempotent is None else terms.idempotent
-        outcome = self.read_result(value, error, rerun or idempotent)
+        outcome = self.read_result(value, error, (rerun or None) if idempotent is None else idempotent)
         if outcome.kind is Kind.SUCCEEDED:
             return outcome
 

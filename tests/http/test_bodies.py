@@ -16,6 +16,7 @@ from taskqueue import TaskFailed, http_queue
 
 from .clients import urlopen
 from .fakes import Response
+from .server import CUT
 
 PAYLOAD = b"the whole payload"
 
@@ -76,18 +77,26 @@ def test_a_generator_is_sent_once(queue, session, endpoint, logged):
     assert any("its body can be read only once" in line for line in logged())
 
 
-def test_a_task_is_not_run_again_on_a_generator_that_came_in_its_item(queue, session, endpoint):
-    task = queue.options(rerun=True).add(lambda item: session.put(*item), (endpoint.url, chunks()))
+@pytest.mark.parametrize("body", [chunks, lambda: map(bytes, chunks()), lambda: iter([PAYLOAD])])
+def test_a_task_is_not_run_again_on_an_iterator_that_came_in_its_item(queue, session, endpoint, body):
+    task = queue.options(rerun=True).add(lambda item: session.put(*item), (endpoint.url, body()))
     assert "can be read only once" in str(task.exception())
     assert whole_bodies(endpoint) == 1
 
 
-@pytest.mark.parametrize(("status", "sent"), [(429, 2), (504, 1)])
+@pytest.mark.parametrize(("status", "sent"), [(429, 2), (504, 1), (CUT, 1)])
 def test_a_task_that_forbids_repeats_is_run_again_only_after_a_refusal(
     queue, session, server, logged, status, sent
 ):
     endpoint = server.script(status, 200)
-    task = queue.options(rerun=True, idempotent=False).add(lambda: session.put(endpoint.url, chunks()))
+    view = queue.options(rerun=True, idempotent=False)
+
+    def upload():
+        with session.put(endpoint.url, chunks(), stream=True) as response:
+            response.raise_for_status()
+            return response.content
+
+    task = view.add(upload)
     assert (task.exception() is None, whole_bodies(endpoint)) == (sent == 2, sent)
     assert not any("give rerun=True" in line for line in logged())
 
@@ -168,22 +177,43 @@ class Upload:
     source: object
 
 
-SPELLINGS = {
-    "keyword": lambda add, api, source: add(api.put, source=source),
-    "positional": lambda add, api, source: add(api.put, source),
-    "partial": lambda add, api, source: add(partial(api.put, source=source)),
+RECORDS = {
     "tuple": lambda add, api, source: add(lambda item: api.put(item[1]), ("name", source)),
     "list": lambda add, api, source: add(lambda item: api.put(item[1]), ["name", source]),
     "dict": lambda add, api, source: add(lambda item: api.put(item["body"]), {"body": source}),
     "dataclass": lambda add, api, source: add(lambda item: api.put(item.source), Upload(source)),
 }
+SPELLINGS = RECORDS | {
+    "keyword": lambda add, api, source: add(api.put, source=source),
+    "positional": lambda add, api, source: add(api.put, source),
+    "partial": lambda add, api, source: add(partial(api.put, source=source)),
+}
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
-def test_a_file_of_an_unseen_call_is_rewound(queue, file, spelling):
+def test_a_file_of_an_unseen_call_is_rewound_or_bars_its_retry(queue, file, spelling):
     api = UnseenApi()
-    assert SPELLINGS[spelling](queue.add, api, file).result().status_code == 200
-    assert api.bodies == [PAYLOAD, PAYLOAD]
+    task = SPELLINGS[spelling](queue.add, api, file)
+    if spelling in RECORDS and isinstance(file, io.BufferedRandom):  # Others may be writing to it.
+        assert isinstance(task.exception(), TaskFailed)
+        assert api.bodies == [PAYLOAD]
+    else:
+        assert task.result().status_code == 200
+        assert api.bodies == [PAYLOAD, PAYLOAD]
+
+
+@pytest.mark.parametrize("open_output", [io.BytesIO, tempfile.TemporaryFile])
+def test_an_output_that_comes_in_each_item_is_not_rewound(queue, open_output):
+    api = UnseenApi()
+
+    def send(item):
+        item["output"].write(b"row ")
+        return api.put(chunks())
+
+    with open_output() as output:
+        assert queue.add(send, {"output": output}).result().status_code == 200
+        output.seek(0)
+        assert output.read() == b"row row "
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
@@ -201,11 +231,37 @@ def test_a_closed_over_file_that_was_read_bars_the_retry(queue, file):
     assert api.bodies == [PAYLOAD]
 
 
-def test_a_counter_among_shared_settings_does_not_bar_a_retry(queue):
+@pytest.mark.parametrize("counter", [itertools.count, lambda: (number for number in range(9))])
+def test_a_counter_among_shared_settings_does_not_bar_a_retry(queue, counter):
     api = UnseenApi()
-    task = queue.add(lambda settings: api.put([b"%d" % next(settings["ids"])]), {"ids": itertools.count()})
+    ids = counter()
+    next(ids)
+    task = queue.add(lambda settings: api.put([b"%d" % next(settings["ids"])]), {"ids": ids})
     assert task.result().status_code == 200
-    assert api.bodies == [b"0", b"1"]
+    assert api.bodies == [b"1", b"2"]
+
+
+@pytest.mark.parametrize("is_in_record", [False, True])
+@pytest.mark.parametrize("status", [200, 429])
+def test_an_asynchronous_file_is_sent_once(server, path, status, is_in_record):
+    anyio = pytest.importorskip("anyio")
+    httpx = pytest.importorskip("httpx")
+    endpoint = server.script(status, 200)
+
+    async def upload(item):
+        async with httpx.AsyncClient() as client:
+            return await client.put(endpoint.url, content=item[0] if is_in_record else item)
+
+    async def main():
+        async with await anyio.open_file(path, "rb") as file, http_queue(rerun=True) as queue:
+            return (await queue.add_async(upload, (file,) if is_in_record else file)).status_code
+
+    if status == 200:
+        assert asyncio.run(main()) == 200
+    else:
+        with pytest.raises(TaskFailed, match="can be read only once"):
+            asyncio.run(main())
+    assert whole_bodies(endpoint) == 1
 
 
 def test_a_log_file_does_not_bar_a_retry(queue, path):

@@ -216,9 +216,9 @@ def test_a_run_of_missing_items_does_not_stop_a_stream_that_goes_without_a_spent
     assert results.count(200) == 900
 
 
-@pytest.mark.parametrize("lookups", [0, 1])
-def test_items_that_fail_unsent_do_not_stop_a_stream_whose_slow_items_are_under_way(lookups):
-    paths = [f"/{'paid' if number % 5 else 'free'}/{number}" for number in range(2000)]
+@pytest.mark.parametrize(("lookups", "in_a_row"), [(0, 1), (1, 1), (0, 20)])
+def test_items_that_fail_unsent_do_not_stop_a_stream_whose_slow_items_are_under_way(lookups, in_a_row):
+    paths = [f"/{'paid' if number // in_a_row % 5 else 'free'}/{number}" for number in range(2000)]
 
     async def answer(now, request):
         await asyncio.sleep(5 if "free" in request.url.path else 0.05)

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 
-from taskqueue import Journal, TaskQueue, current
+from taskqueue import Journal, TaskQueue, current, http_queue
 from tests.support.redis_server import wait_until
 from tests.support.scripts import output_of
 from tests.support.tasks import PATIENCE, Boom
@@ -56,7 +56,26 @@ def test_a_slow_function_that_no_abort_could_stop_is_waited_for_and_stored(path,
         for _ in queue.stream(work, ["quick", "slow"], journal=path, version=1):
             break
     assert Journal(path).get("slow") == "done"
-    assert "to store the results of 1 running task" in logged()[0]
+    assert "to store 1 running task" in logged()[0]
+
+
+def test_a_function_that_goes_on_sending_is_stopped_after_the_first_wait(path):
+    httpx = pytest.importorskip("httpx")
+    client = httpx.Client(transport=httpx.MockTransport(lambda _: httpx.Response(200)))
+    has_sent = threading.Event()
+
+    def work(item):
+        if item == "quick":
+            return has_sent.wait(PATIENCE)
+        for _ in range(10 * PATIENCE):
+            client.post("https://api.example")
+            has_sent.set()
+        return "done"
+
+    with http_queue(2, rate="10/s") as queue:
+        for _ in queue.stream(work, ["quick", "slow"], journal=path, version=1):
+            break
+    assert (Journal(path).get("quick"), Journal(path).get("slow")) == (True, None)
 
 
 def test_an_async_stream_starts_nothing_that_it_was_looking_up_when_its_loop_ended(path):
