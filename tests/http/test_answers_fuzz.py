@@ -1,4 +1,7 @@
-"""Whatever a model's 200 holds, the caller gets those bytes, also in a replay, and the totals stay sane."""
+"""Whatever a model's 200 holds, the caller gets those bytes, also in a replay, and the totals stay sane.
+
+The one exception is a stream that has lost the end of its answer, which raises.
+"""
 
 import json
 import math
@@ -45,7 +48,12 @@ def test_a_mangled_answer(tmp_path, seed):
         async for (_, body), task in queue.stream_async(
             ask, requests, journal=tmp_path / "db", replay=True, version=1
         ):
-            assert task.result() == replies[body][0]
+            answer, headers = replies[body]
+            if "in the middle of its answer" in str(task.exception()):
+                assert headers["Content-Type"] != "application/json"
+                assert not answer.endswith(b"\n\ndata: [DONE]\n\n")
+            else:
+                assert task.result() == answer
         return queue.stats().spent
 
     for _ in range(2):
