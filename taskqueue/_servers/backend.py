@@ -111,8 +111,8 @@ class Backend:
 
         # A count that the user gave is a hard bound, which `outcome.retry_in` has kept to already.
         if outcome.kind not in TROUBLE:  # The failure is the task's own, and says nothing of the server.
-            call.backoffs += 1
-            has_retries = call.are_retries_a_bound or call.backoffs <= call.most_retries
+            call.own_errors += 1
+            has_retries = call.are_retries_a_bound or call.own_errors <= call.most_retries
             return outcome.retry_in if has_retries else None
 
         endpoint.is_working = False

@@ -21,6 +21,7 @@ class Suspicion:
     """
 
     failures = 0
+    backoffs = 0  # After how many of those it has waited by itself, and not in a hold.
     first_serial = NEVER  # That of the call's first try to fail in this way.
     times_overtaken = 0  # After how many of the failures a call that started later has succeeded.
     faults = 0  # The same, if there was no outage in between.
@@ -54,7 +55,7 @@ class Call:
     suspicion = NO_SUSPICION  # That for its latest failure which spoke of the server.
     has_one_more_try = False  # A call that failed in the same way has been found to be at fault.
     retry_due_at = NEVER  # When it could be tried again, if nothing else stood in its way.
-    backoffs = 0  # The retries for which it has waited by itself, and not in a hold.
+    own_errors = 0  # The failures that said nothing of the server.
 
     def __init__(self) -> None:
         # Where the server has put it. The classes are in `account.py`, `backend.py` and `slot_finder.py`.

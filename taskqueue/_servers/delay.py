@@ -37,8 +37,8 @@ def delay_for(
     if is_held and not may_be_bad:
         return 0.0
 
-    call.backoffs += 1
-    backoff = BACKOFF.delay(call.backoffs)
+    suspicion.backoffs += 1
+    backoff = BACKOFF.delay(suspicion.backoffs)
     age = now - suspicion.since
     if may_be_bad and (is_held or not call.is_bad):
         return backoff
@@ -53,5 +53,5 @@ def delay_for(
         return min(backoff, time_left, NEVER if call.is_bad else LONGEST_GAP)
 
     # Nothing shows whether the call or the server is at fault. So its last retry waits for patience to end.
-    is_last = call.backoffs >= call.most_retries and time_left <= patience.for_bad_calls
+    is_last = suspicion.backoffs >= call.most_retries and time_left <= patience.for_bad_calls
     return time_left if is_last else min(backoff, time_left)

@@ -115,6 +115,19 @@ def test_tasks_that_meet_a_second_outage_are_not_blamed(play, failure, first):
     assert not play(answer, 300).errors
 
 
+def test_refusals_use_up_none_of_the_retries_for_a_later_error(play):
+    replies_when_alone = iter([502, 502, 200])
+
+    def answer(now, item):
+        if item != 5:
+            return 200
+        return 429 if now < 110 else next(replies_when_alone)
+
+    run = play(answer, 100, rate="1/s")
+    assert not run.errors
+    assert run.sent[-1] - run.sent[-3] < 5
+
+
 @pytest.mark.parametrize("items", [70, 71, 72])
 def test_one_call_after_another_under_a_silent_window(play, items):
     assert not play(window(60, 60), items, one_by_one=True).errors
