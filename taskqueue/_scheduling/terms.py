@@ -19,6 +19,7 @@ class Group:
 
     Attributes:
         fn: The stream's function as the user gave it. That of a job may wrap it.
+        inputs_of: Gives the files and iterators in a job's items, if the job is a batch.
         store: Called outside the lock with a job that has succeeded, and with its result. The job
             keeps its slot, and its task stays unsettled, until any future that this returns is done.
         shows_failures: Given the same, says whether the result itself tells which of its parts have failed.
@@ -47,6 +48,7 @@ class Group:
         has_unread: Callable[[], bool],
     ) -> None:
         self.fn = fn
+        self.inputs_of: Callable[[Any], list[Any]] | None = None
         self.store: Callable[[Any, object], Future[Any] | None] | None = None
         self.shows_failures: Callable[[Any, object], bool] = lambda job, value: False
         self.on_no_result: Callable[[Any, bool], None] | None = None

@@ -18,6 +18,7 @@ from .._scheduling.job import Job
 from .._scheduling.reporter import LONG_WAIT
 from .._scheduling.states import CANCELLED, NEW, RAISED, RETURNED
 from .._scheduling.terms import Terms
+from .._support.inputs import Input, inputs_in, put_back
 from .._support.log import log_failure, name_of
 from .._time.clock import NEVER
 from .._values.error_rules import answer_of
@@ -41,6 +42,7 @@ class BatchBuffer(Buffer):
         self._ended: deque[Task[Any]] = deque()  # The tasks of those that are done.
         self._backing_off: dict[int, list[Member]] = {}  # By the `id` of the list.
         self._due: deque[int] = deque()  # The keys of those whose backoff is over.
+        self._group.inputs_of = self._inputs_of
         self._group.shows_failures = self._has_failed_items
         self.engine.after_winding_up.add(wake)  # No backoff ends after that.
 
@@ -62,7 +64,7 @@ class BatchBuffer(Buffer):
     def _run(self, item: object, terms: Terms, entry: Entry | None) -> None:
         task: Task[Any] = Task(self.engine)
         ends_at = NEVER if terms.deadline is None else self.engine.settings.clock.now() + terms.deadline
-        self._unyielded[task] = member = Member(item, terms, entry, task, ends_at)
+        self._unyielded[task] = member = Member(item, terms, entry, task, ends_at, inputs_in(item))
         if self.settings.is_ordered:
             self._in_turn.append(task)
         self._packer.add(member)
@@ -107,6 +109,10 @@ class BatchBuffer(Buffer):
                 self._batches.pop(task, None)
 
     # What the queue calls, on any thread
+
+    def _inputs_of(self, job: Job) -> list[Input]:
+        batch = self._batches.get(job.task)
+        return [it for member in batch.members for it in member.inputs] if batch else []
 
     def _results_of(self, job: Job, value: object) -> list[tuple[Member, object]]:
         """There are none if the stream has been closed, or the value is not one result for each item."""
@@ -168,7 +174,18 @@ class BatchBuffer(Buffer):
         except Exception as mistake:
             log_failure(f"split_on raised for a {type(error).__name__}, so the batch is not split", mistake)
             return False
-        return bool(is_named) or self.engine.settings.classifier.rules.blames_input(error)
+        blames_input = is_named or self.engine.settings.classifier.rules.blames_input(error)
+        return bool(blames_input) and all(map(self._rewind, batch.members))
+
+    def _rewind(self, member: Member) -> bool:
+        """Returns whether the item is as good as new. If not, another batch would get it empty."""
+        if (spent := put_back(member.inputs)) is not None:
+            message = (
+                f"{name_of(self.settings.fn)} has failed for an item with a {type(spent).__name__} that "
+                "can be read only once, so it joins no other batch. Pass a path, bytes or a list instead"
+            )
+            self.engine.lock.run(self._warn_once, "spent items", message)
+        return spent is None
 
     def _hand_out_results(self, batch: Batch, results: list[Any]) -> None:
         again = []
@@ -176,11 +193,11 @@ class BatchBuffer(Buffer):
         for member, result in zip(batch.members, results, strict=True):
             if not isinstance(result, BaseException):
                 self._settle(member, RETURNED, result)
-            elif (seconds := self._delay_before_retry(member, result)) == NEVER:
-                self._settle(member, RAISED, result)
-            else:
+            elif (seconds := self._delay_before_retry(member, result)) < NEVER and self._rewind(member):
                 again.append(member)
                 delay = max(delay, seconds)
+            else:
+                self._settle(member, RAISED, result)
         if again:
             self._backing_off[id(again)] = again
             self.engine.lock.run(self._begin_backoff, id(again), delay)
@@ -196,8 +213,11 @@ class BatchBuffer(Buffer):
         if delay >= LONG_WAIT:
             name = name_of(self.settings.fn)
             message = f"some items of {name} keep failing, and wait {delay:.0f} s for their next batch"
-            self.engine.scheduler.reporter.warn_once("items of batches", message)
+            self._warn_once(now, "items of batches", message)
         self.engine.scheduler.expiries.set(now + delay, partial(self._end_backoff, key))
+
+    def _warn_once(self, now: float, topic: str, message: str) -> None:
+        self.engine.scheduler.reporter.warn_once(topic, message)
 
     def _settle_all(self, batch: Batch, status: int, value: object) -> None:
         for member in batch.members:

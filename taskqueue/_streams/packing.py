@@ -12,6 +12,7 @@ from .._limits.interface import ONE_START, Cost
 from .._limits.keys import KeyLimits
 from .._scheduling.job import Job
 from .._scheduling.terms import Terms
+from .._support.inputs import Input
 from .buffer import Work
 
 _WRONG_RESULTS = (
@@ -26,6 +27,7 @@ class Member(Work):
 
     task: Task[Any]
     ends_at: float  # Its deadline.
+    inputs: list[Input]  # The files and iterators in it, as they stood before its first batch.
     tries: int = 0  # The attempts of its batches.
 
 

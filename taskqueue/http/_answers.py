@@ -23,6 +23,7 @@ _USAGE_FIELD = re.compile(rb'"(?:usage|usageMetadata)"\s*:\s*')
 _PREAMBLE = ("ping", "response.created", "response.in_progress")  # These come before the model is asked.
 _FIRST_TYPES = ("message_start", "response.created", "message-start")
 _CHOICE_FIELDS = ("choices", "candidates")
+_PIECE_FIELDS = ("done", "contentBlockIndex")  # Ollama and Bedrock have these in each piece of an answer.
 _FINAL_TYPES = ("message_stop", "response.completed", "response.incomplete", "message-end", "stream-end")
 _FINAL_FIELDS = ("done", "stopReason", "amazon-bedrock-invocationMetrics")
 _REASON_FIELDS = ("finish_reason", "finishReason", "stop_reason")  # Each says why a choice has ended.
@@ -61,8 +62,7 @@ class ModelReply:
     def is_in_mid_answer(self) -> bool:
         """Whether it is the stream of a known service, and has begun an answer but has ended none."""
         events = self.documents if self.is_stream else []
-        has_begun = any(it.get("type") in _FIRST_TYPES or any(map(it.get, _CHOICE_FIELDS)) for it in events)
-        return has_begun and not any(map(_ends_an_answer, events))
+        return any(map(_begins_an_answer, events)) and not any(map(_ends_an_answer, events))
 
     def begins_with_error(self) -> bool:
         """Then the model was never asked."""
@@ -134,6 +134,11 @@ def _aws_events(body: bytes) -> Iterator[Document]:
 def _is_final(event: Document) -> bool:
     is_named_so = (event.get("type") or event.get("event_type")) in _FINAL_TYPES
     return is_named_so or any(map(event.get, _FINAL_FIELDS))
+
+
+def _begins_an_answer(event: Document) -> bool:
+    is_a_piece = any(map(event.get, _CHOICE_FIELDS)) or any(field in event for field in _PIECE_FIELDS)
+    return is_a_piece or event.get("type") in _FIRST_TYPES
 
 
 def _ends_an_answer(event: Document) -> bool:

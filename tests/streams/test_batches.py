@@ -1,6 +1,7 @@
 """`stream(fn, items, batch=...)`: many items to a call, and one outcome for each."""
 
 import asyncio
+import io
 import random
 import sqlite3
 import threading
@@ -538,3 +539,59 @@ def test_a_split_on_that_raises_is_logged_and_the_items_get_the_batchs_error(log
         assert [type(task.exception()) for _, task in stream] == [KeyError, KeyError]
     (message,) = logged()
     assert "split_on raised" in message
+
+
+ITEMS_WITH_A_SOURCE = {
+    "itself": (lambda source: source, lambda item: item),
+    "tuple": (lambda source: ("name", source), lambda item: item[1]),
+    "dict": (lambda source: {"body": source}, lambda item: item["body"]),
+}
+
+
+def raising(error):
+    def fail(count):
+        raise error
+
+    return fail
+
+
+SECOND_RUNS = {
+    "halves": raising(ValueError()),
+    "the whole batch": raising(Busy()),
+    "each item": lambda count: [Busy()] * count,
+}
+
+
+def upload_twice(sources, shape, fail):
+    """The first call reads all its items and then fails. Gives each item's outcome."""
+    wrap, unwrap = ITEMS_WITH_A_SOURCE[shape]
+    clock = VirtualClock()
+    calls = []
+
+    async def upload(batch):
+        calls.append(batch)
+        bodies = [b"".join(unwrap(item)) for item in batch]
+        return fail(len(batch)) if len(calls) == 1 else bodies
+
+    async def job():
+        async with service_queue(throttled=Busy, clock=clock) as queue:
+            stream = queue.stream_async(upload, map(wrap, sources), batch=40, split_on=ValueError)
+            return [task.exception() or task.result() async for _, task in stream]
+
+    return clock.run(job())
+
+
+@pytest.mark.parametrize("shape", ITEMS_WITH_A_SOURCE)
+@pytest.mark.parametrize("again", SECOND_RUNS)
+def test_a_file_in_an_item_is_whole_in_its_next_batch(shape, again):
+    files = [io.BytesIO(b"data") for _ in range(40)]
+    assert upload_twice(files, shape, SECOND_RUNS[again]) == [b"data"] * 40
+
+
+@pytest.mark.parametrize("shape", ITEMS_WITH_A_SOURCE)
+@pytest.mark.parametrize("again", SECOND_RUNS)
+def test_an_item_with_a_spent_generator_fails_and_is_not_sent_empty(shape, again, logged):
+    generators = [(piece for piece in [b"data"]) for _ in range(40)]
+    errors = upload_twice(generators, shape, SECOND_RUNS[again])
+    assert [isinstance(error, Exception) for error in errors] == [True] * 40
+    assert "can be read only once" in " ".join([str(errors[0]), *logged()])

@@ -90,6 +90,15 @@ def test_half_an_answer_is_no_result(job, events, is_cut):
     assert (isinstance(result, httpx.ReadError), len(Journal(job.path))) == (is_cut, not is_cut)
 
 
+@pytest.mark.parametrize("way", ["ollama, streamed", "converse, streamed"])
+def test_half_an_answer_in_a_format_of_its_own_is_no_result(job, way):
+    status, body, headers = Models().answer(*request_for(way, "item"))
+    first_ends = body.index(b"\n") + 1 if "ollama" in way else int.from_bytes(body[:4], "big")
+    job.api.before = lambda prompt: (status, body[:first_ends], headers)
+    [result], _ = job.run(lambda item: job.ask(item, way))
+    assert isinstance(result, httpx.ReadError) and len(Journal(job.path)) == 0
+
+
 @pytest.mark.parametrize(
     ("body", "headers"),
     [
