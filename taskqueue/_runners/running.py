@@ -1,9 +1,10 @@
 """Which attempt the current code is running in. Runners set this, and nested work reads it."""
 
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
-from .._scheduling.job import Attempt
+from .._scheduling.job import Attempt, Job
 
 # The `Attempts` of the queue, the attempt, and the id of its thread. Code on other threads may inherit it.
 Running: TypeAlias = tuple[Any, Attempt, int | None]
@@ -23,3 +24,13 @@ def enclosing() -> tuple[Running, ...]:
     if not outer:
         return () if running[1].is_over else (running,)
     return tuple(it for it in (running, *outer) if not it[1].is_over)
+
+
+def lineage(job: Job | None = None) -> Iterator[Job]:
+    """A job, the one whose code has added it, and so on. By default it begins with the current job."""
+    if job is None and (running := get_running()):
+        job = running[1].job
+    while job is not None:
+        yield job
+        running = job.context.get(CURRENT_ATTEMPT) or next(iter(job.terms.enclosing), None)
+        job = running[1].job if running else None

@@ -7,20 +7,30 @@ batch counts as an argument.
 The rules that judge the task must leave each failure in `job.record.last_failure`, for the error to tell of.
 """
 
-from collections.abc import Callable, Iterable
+import io
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
+from .._runners.running import lineage
 from .._scheduling.job import Job
-from .._support.inputs import Input, inputs_in, is_input, is_source_file, noted, put_back
-from .._support.objects import attribute
+from .._support.inputs import Input, first_spent, inputs_in, is_input
+from .._support.objects import attribute, is_async_file
 from .._values.errors import TaskFailed
 
 
-def prepare_inputs(job: Job, find: Callable[[Job], list[Input]]) -> TaskFailed | None:
-    """Before each attempt: rewind what the last one has read, or else give the error that bars this one."""
+def prepare_inputs(job: Job, is_watched: Callable[[Any], bool] = is_input) -> TaskFailed | None:
+    """Before each attempt: rewind what the last one has read, or else give the error that bars this one.
+
+    `is_watched` says which of the variables that the function closes over are inputs.
+    """
     notes = job.record
-    if notes.inputs and (spent := put_back(notes.inputs)) is not None:
+    if not notes.inputs:
+        notes.inputs = _inputs_of(job, is_watched)
+        for it in notes.inputs:
+            it.job_id = id(job)
+    elif (spent := first_spent(notes.inputs)) is not None:
         error = TaskFailed(
             f"{job.name()} got {notes.last_failure.describe()} and was not retried: it uses a "
             f"{type(spent).__name__} that can be read only once, so a retry could send empty or partial "
@@ -29,36 +39,31 @@ def prepare_inputs(job: Job, find: Callable[[Job], list[Input]]) -> TaskFailed |
         )
         error.__cause__ = notes.last_failure.failure.error
         return error
-    notes.inputs = find(job)
-    if (group := job.terms.group) and group.inputs_of:
-        notes.inputs += group.inputs_of(job)
     return None
 
 
-def inputs_of_http_task(job: Job) -> list[Input]:
-    arguments, closed_over = _candidates(job)
-    found = [noted(it, may_rewind=False) for it in closed_over]
-    for argument in arguments:
-        found += [noted(argument, may_rewind=True)] if is_input(argument) else inputs_in(argument)
-    return found
+def is_source_file(thing: Any) -> bool:
+    """A `BytesIO` is always writable, but it is how bytes are passed to what wants a file."""
+    if not is_input(thing):
+        return False
+    try:
+        return isinstance(thing, io.BytesIO) or is_async_file(thing) or not thing.writable()
+    except (AttributeError, ValueError):  # It is no file, or is closed.
+        return False
 
 
-def inputs_of_service_task(job: Job) -> list[Input]:
-    """Its user has said that it can be repeated, so a counter or a log in its closure is no concern."""
-    arguments, closed_over = _candidates(job)
-    found = [noted(it, may_rewind=False) for it in closed_over if is_source_file(it)]
-    return found + [it for argument in arguments for it in inputs_in(argument)]
-
-
-def _candidates(job: Job) -> tuple[list[object], Iterable[object]]:
-    """A task's arguments, and the files and iterators that its function closes over."""
+def _inputs_of(job: Job, is_watched: Callable[[Any], bool]) -> list[Input]:
+    group = job.terms.group
+    of_batch = group and group.inputs_of
+    found = of_batch(job) if of_batch else []
+    arguments = [] if of_batch else [*job.args, *job.kwargs.values()]
     fn = job.fn
-    arguments = [*job.args, *job.kwargs.values()]
     while isinstance(fn, partial):
         arguments += (*fn.args, *fn.keywords.values())
         fn = fn.func
-    closed_over = []
     for cell in attribute(fn, "__closure__") or ():
         with suppress(ValueError):  # The cell is empty.
-            closed_over.append(cell.cell_contents)
-    return arguments, filter(is_input, closed_over)
+            # A closed-over file is not rewound, because other tasks may be reading it too.
+            if is_watched(variable := cell.cell_contents):
+                found.append(Input(variable))
+    return found + inputs_in(arguments, partial(lineage, job))

@@ -422,6 +422,9 @@ class ServerScheduler(Scheduler):
         if is_request(job) and call.task is not None:
             self._count_request(call.task, -1)
             call.task = None
+        elif not is_request(job) and call.inputs:
+            self.reporter.let_go_of(call.inputs)
+            call.inputs = None
 
     def _close_responses(self, now: float, task: Attempt, has_failed: bool) -> None:
         """A task has ended with requests under way. Its open responses stop counting.

@@ -18,7 +18,7 @@ from .._values.error_rules import Errors, answer_of
 from .._values.errors import GaveUp, TaskFailed
 from .._values.outcome import Kind
 from .._values.retry import Retry
-from .inputs import inputs_of_service_task, prepare_inputs
+from .inputs import is_source_file, prepare_inputs
 from .outcome import CallOutcome
 from .queue import MAX_COOLDOWN, QueueOptions, ServerQueue
 
@@ -70,7 +70,8 @@ class _ServiceRules(Rules):
         self._down = down
 
     def prepare(self, attempt: Attempt) -> None:
-        if error := prepare_inputs(attempt.job, inputs_of_service_task):
+        # Its user has said that it can be repeated, so a counter or a log in its closure is no concern.
+        if error := prepare_inputs(attempt.job, is_source_file):
             raise error
 
     def read(self, attempt: Attempt | None, value: object, error: BaseException | None) -> CallOutcome:

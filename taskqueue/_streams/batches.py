@@ -14,11 +14,12 @@ from functools import partial, update_wrapper
 from typing import Any
 
 from .._engine.task import Latch, Task
+from .._runners.running import lineage
 from .._scheduling.job import Job
 from .._scheduling.reporter import LONG_WAIT
 from .._scheduling.states import CANCELLED, NEW, RAISED, RETURNED
 from .._scheduling.terms import Terms
-from .._support.inputs import Input, inputs_in, put_back
+from .._support.inputs import Input, first_spent, inputs_in
 from .._support.log import log_failure, name_of
 from .._time.clock import NEVER
 from .._values.error_rules import answer_of
@@ -64,7 +65,7 @@ class BatchBuffer(Buffer):
     def _run(self, item: object, terms: Terms, entry: Entry | None) -> None:
         task: Task[Any] = Task(self.engine)
         ends_at = NEVER if terms.deadline is None else self.engine.settings.clock.now() + terms.deadline
-        self._unyielded[task] = member = Member(item, terms, entry, task, ends_at, inputs_in(item))
+        self._unyielded[task] = member = Member(item, terms, entry, task, ends_at, inputs_in([item], lineage))
         if self.settings.is_ordered:
             self._in_turn.append(task)
         self._packer.add(member)
@@ -179,7 +180,8 @@ class BatchBuffer(Buffer):
 
     def _rewind(self, member: Member) -> bool:
         """Returns whether the item is as good as new. If not, another batch would get it empty."""
-        if (spent := put_back(member.inputs)) is not None:
+        spent = first_spent(member.inputs)
+        if spent is not None:
             message = (
                 f"{name_of(self.settings.fn)} has failed for an item with a {type(spent).__name__} that "
                 "can be read only once, so it joins no other batch. Pass a path, bytes or a list instead"
@@ -193,7 +195,9 @@ class BatchBuffer(Buffer):
         for member, result in zip(batch.members, results, strict=True):
             if not isinstance(result, BaseException):
                 self._settle(member, RETURNED, result)
-            elif (seconds := self._delay_before_retry(member, result)) < NEVER and self._rewind(member):
+                continue
+            seconds = self._delay_before_retry(member, result)
+            if seconds < NEVER and self._rewind(member):
                 again.append(member)
                 delay = max(delay, seconds)
             else:
@@ -228,6 +232,7 @@ class BatchBuffer(Buffer):
         if status == RAISED:  # A failure that nobody reads is logged under the name of its job's function.
             task._job = self._stand_in(member.terms)
         task._attempts = member.tries
+        member.inputs = []
         task._settle(status, value)
         self._tally.count(task)
         if not self.settings.is_ordered:

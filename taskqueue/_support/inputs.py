@@ -1,13 +1,18 @@
-"""Notes where files and iterators stand, so that a function is never run again on one that it has used up."""
+"""Notes where files and iterators stand, so that a function is never run again on one that it has used up.
+
+Some are shared by all tasks: a log, a source of ids, or a large file in which each task seeks its own part.
+Those are left alone, as to rewind one would make another task read or write in the wrong place.
+"""
 
 import inspect
-import io
 import operator
 import os
-from collections.abc import AsyncIterator, Iterable, Iterator
+import threading
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator
 from dataclasses import fields, is_dataclass
 from itertools import count, cycle, repeat
-from typing import Any, NamedTuple
+from typing import Any
+from weakref import WeakSet, WeakValueDictionary
 
 from .objects import attribute, is_async_file, position_of, seek_back
 
@@ -17,42 +22,91 @@ _PLAIN_TYPES = _SCALARS.union(_CONTAINERS)
 _MOST_FIELDS = 32  # A larger tuple, list or dict is a table, and too costly to search for each task.
 
 
-class Input(NamedTuple):
-    """Where a file or an iterator stood. A `position` of `None` stands for "cannot tell"."""
+class Input:
+    """A file or an iterator that a task has, and where it stood. A `position` of `None` is "cannot tell"."""
 
-    stream: Any
-    position: int | None
-    may_rewind: bool
+    job_id = 0  # The `id` of the job that has it, once that has begun.
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+        self.position = _position(stream)
+
+    def put_back(self) -> bool:
+        """Returns whether it is fit for another run."""
+        return self.position is not None and self.position == _position(self.stream)
 
 
-def noted(stream: object, *, may_rewind: bool) -> Input:
-    return Input(stream, _position(stream), may_rewind)
+class _Holders(WeakSet[Input]):
+    """The inputs of all tasks that have one stream now."""
+
+    is_left_alone = False  # It is an output or the like, even once the other tasks are gone.
 
 
-def inputs_in(argument: object) -> list[Input]:
-    """The argument itself, or its fields if it is a record, such as `(name, file)`.
+_holders: WeakValueDictionary[int, _Holders] = WeakValueDictionary()  # By the `id` of the stream.
+_lock = threading.RLock()  # No second task begins to use a file while that is rewound.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
-    A file that is open for writing is not rewound, as all tasks may be writing to it.
+
+class _GivenInput(Input):
+    """One that came with a task's arguments. It is rewound, unless it is shared."""
+
+    def __init__(self, stream: Any, lenders: set[int], *, is_field: bool) -> None:
+        super().__init__(stream)
+        self._lenders = lenders
+        with _lock:
+            self._holders = _holders.setdefault(id(stream), _Holders())
+            self._holders.is_left_alone = (is_field or self._is_shared()) and not _may_be_body(stream)
+            self._holders.add(self)
+
+    def _is_shared(self) -> bool:
+        return any(it is not self and it.job_id not in self._lenders for it in self._holders)
+
+    def put_back(self) -> bool:
+        with _lock:
+            if self._holders.is_left_alone or self._is_shared() or super().put_back():
+                return True
+            return hasattr(self.stream, "seek") and seek_back(self.stream, self.position)
+
+
+def inputs_in(arguments: Collection[object], jobs: Callable[[], Iterable[object]]) -> list[Input]:
+    """Those among the arguments, and among the fields of one that is a record, such as `(name, file)`.
+
+    `jobs` gives the jobs that have led to these arguments. They have handed a stream on, which is no sharing.
+    The caller must drop the inputs once its task has ended, or a later task would take them for shared.
     """
-    if type(argument) in _SCALARS:
+    if _SCALARS.issuperset(map(type, arguments)):
         return []
-    if is_input(argument):
-        return [noted(argument, may_rewind=is_source_file(argument))]
-    values = _fields_of(argument)
-    if _PLAIN_TYPES.issuperset(map(type, values)):
-        return []
-    return [noted(it, may_rewind=is_source_file(it)) for it in values if is_input(it) and _is_unspent(it)]
+    found: list[Input] = []
+    for argument in arguments:
+        if not is_input(argument):
+            for field in _inputs_among(_fields_of(argument)):
+                found.append(_GivenInput(field, set(map(id, jobs())), is_field=True))
+        elif hasattr(argument, "seek"):
+            found.append(_GivenInput(argument, set(map(id, jobs())), is_field=False))
+        else:  # Even if it is shared, what an attempt has drawn from it is gone.
+            found.append(Input(argument))
+    return found
 
 
-def _fields_of(thing: Any) -> Iterable[object]:
+def first_spent(inputs: list[Input]) -> Any:
+    """Rewind what an attempt has read. Returns a stream for which that cannot be done, if there is one."""
+    return next((it.stream for it in inputs if not it.put_back()), None)
+
+
+def _inputs_among(things: Collection[object]) -> Iterable[object]:
+    return () if _PLAIN_TYPES.issuperset(map(type, things)) else filter(is_input, things)
+
+
+def _fields_of(thing: Any) -> Collection[object]:
     kind = type(thing)
     if issubclass(kind, _CONTAINERS) and len(thing) <= _MOST_FIELDS:
         return list(dict.values(thing) if issubclass(kind, dict) else thing)
     return [attribute(thing, field.name) for field in fields(kind)] if is_dataclass(kind) else ()
 
 
-def _is_unspent(field: Any) -> bool:
-    """A record may also hold what all tasks share: a source of ids, or an output, which stands at its end."""
+def _may_be_body(field: Any) -> bool:
+    """An endless iterator cannot be, nor a generator that has begun, nor a file that stands at its end."""
     if inspect.isgenerator(field):
         return _position(field) == 0
     if is_async_file(field):
@@ -63,27 +117,7 @@ def _is_unspent(field: Any) -> bool:
             return bool(size > field.tell())
         return bool(field.readable())
     except (AttributeError, OSError, ValueError):  # It is no file, or is closed.
-        return not isinstance(field, count | cycle | repeat)
-
-
-def is_source_file(stream: Any) -> bool:
-    """A `BytesIO` is always writable, but it is how bytes are passed to what wants a file."""
-    try:
-        return isinstance(stream, io.BytesIO) or is_async_file(stream) or not stream.writable()
-    except (AttributeError, ValueError):  # It is no file, or is closed.
-        return False
-
-
-def put_back(inputs: list[Input]) -> Any:
-    """Rewind what an attempt has read. Returns an input for which that cannot be done, if there is one.
-
-    A closed-over file that has moved is not rewound, because other tasks may be reading it too.
-    """
-    for stream, position, may_rewind in inputs:
-        is_unread = position is not None and position == _position(stream)
-        if not is_unread and not (may_rewind and hasattr(stream, "seek") and seek_back(stream, position)):
-            return stream
-    return None
+        return isinstance(field, Iterator | AsyncIterator) and not isinstance(field, count | cycle | repeat)
 
 
 def is_input(thing: Any) -> bool:

@@ -42,9 +42,8 @@ class ModelReply:
         self._request_body = request_body
         self.headers = headers
         self.body = body
-        media_type = media_type_of(headers)
-        self.is_stream = media_type in (EVENT_STREAM, AWS_EVENT_STREAM, *_JSON_LINES)
-        self.documents = list(_documents_in(media_type, body))
+        self.is_stream = is_stream(headers)
+        self.documents = list(_documents_in(media_type_of(headers), body))
 
     def is_good(self, has_ended: bool) -> bool:
         """Whether it is whole and holds no error. `has_ended` says that the body has come to a proper end."""
@@ -71,6 +70,10 @@ class ModelReply:
 
 def media_type_of(headers: Mapping[str, str]) -> str:
     return headers.get("content-type", "").partition(";")[0].strip().lower()
+
+
+def is_stream(headers: Mapping[str, str]) -> bool:
+    return media_type_of(headers) in (EVENT_STREAM, AWS_EVENT_STREAM, *_JSON_LINES)
 
 
 def server_sent_events(text: str) -> Iterator[Document]:

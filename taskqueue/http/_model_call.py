@@ -14,7 +14,7 @@ from .._scheduling.job import Attempt, Job
 from .._servers.outcome import printable
 from .._values.kept_calls import KEPT_CALLS, KeptReply
 from . import _repeats, _usage
-from ._answers import AWS_EVENT_STREAM, EVENT_STREAM, MAY_BE_FINAL, ModelReply, media_type_of
+from ._answers import AWS_EVENT_STREAM, EVENT_STREAM, MAY_BE_FINAL, ModelReply, is_stream, media_type_of
 from ._body import Body
 from ._clients.exchange import Exchange
 from ._identity import is_credential
@@ -155,7 +155,7 @@ class Listener:
             self._searched = len(self._body)
 
     def check_end(self) -> None:
-        if not self._is_done:
+        if not self._is_done and is_stream(self._headers):
             self._raise_if_cut(self._reply_so_far())
 
     def _raise_if_cut(self, reply: ModelReply) -> None:

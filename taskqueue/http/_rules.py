@@ -16,7 +16,7 @@ from typing import Any
 from .._engine.classifier import Rules
 from .._scheduling.job import Attempt
 from .._scheduling.terms import Terms
-from .._servers.inputs import inputs_of_http_task, prepare_inputs
+from .._servers.inputs import prepare_inputs
 from .._servers.outcome import TROUBLE, CallOutcome, printable
 from .._servers.service import read_answer
 from .._support.log import log_failure, logger
@@ -71,7 +71,7 @@ class HttpRules(Rules):
         self._advised: set[Hashable] = set()
 
     def prepare(self, attempt: Attempt) -> None:
-        if error := prepare_inputs(attempt.job, inputs_of_http_task):
+        if error := prepare_inputs(attempt.job):
             note_given_up(error)
             raise error
         notes = attempt.job.record

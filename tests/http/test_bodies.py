@@ -177,13 +177,11 @@ class Upload:
     source: object
 
 
-RECORDS = {
+SPELLINGS = {
     "tuple": lambda add, api, source: add(lambda item: api.put(item[1]), ("name", source)),
     "list": lambda add, api, source: add(lambda item: api.put(item[1]), ["name", source]),
     "dict": lambda add, api, source: add(lambda item: api.put(item["body"]), {"body": source}),
     "dataclass": lambda add, api, source: add(lambda item: api.put(item.source), Upload(source)),
-}
-SPELLINGS = RECORDS | {
     "keyword": lambda add, api, source: add(api.put, source=source),
     "positional": lambda add, api, source: add(api.put, source),
     "partial": lambda add, api, source: add(partial(api.put, source=source)),
@@ -191,15 +189,11 @@ SPELLINGS = RECORDS | {
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
-def test_a_file_of_an_unseen_call_is_rewound_or_bars_its_retry(queue, file, spelling):
+def test_a_file_of_an_unseen_call_is_rewound(queue, file, spelling):
     api = UnseenApi()
     task = SPELLINGS[spelling](queue.add, api, file)
-    if spelling in RECORDS and isinstance(file, io.BufferedRandom):  # Others may be writing to it.
-        assert isinstance(task.exception(), TaskFailed)
-        assert api.bodies == [PAYLOAD]
-    else:
-        assert task.result().status_code == 200
-        assert api.bodies == [PAYLOAD, PAYLOAD]
+    assert task.result().status_code == 200
+    assert api.bodies == [PAYLOAD, PAYLOAD]
 
 
 @pytest.mark.parametrize("open_output", [io.BytesIO, tempfile.TemporaryFile])

@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import io
+import itertools
 import random
 import textwrap
 from collections import Counter
@@ -10,7 +11,7 @@ from datetime import timedelta
 
 import pytest
 
-from taskqueue import GaveUp, Retry, service_queue
+from taskqueue import GaveUp, Retry, current, service_queue
 from taskqueue.testing import VirtualClock
 from tests.support.scripts import run_python
 
@@ -270,9 +271,105 @@ def test_a_closed_over_file_that_has_been_read_bars_the_retry():
     assert read == [b"row"]
 
 
-def test_a_file_that_other_tasks_may_be_writing_to_is_not_rewound():
-    error, read = insert_after_one_failure(io.StringIO("row"))
-    assert (type(error.__cause__), read) == (Gone, [["row"]])
+def test_so_is_text():
+    assert insert_after_one_failure(io.StringIO("row")) == (None, [["row"], ["row"]])
+
+
+@pytest.mark.parametrize("is_field", [False, True])
+def test_a_retry_does_not_move_a_file_in_which_another_task_has_sought_its_part(is_field):
+    clock = VirtualClock()
+    file = io.BytesIO(b"AABB")
+    source = {"file": file} if is_field else file
+    first_part_is_retried = asyncio.Event()
+
+    def file_in(source):
+        return source["file"] if is_field else source
+
+    async def refused_once(source):
+        if current().attempt == 1:
+            file_in(source).read(2)
+            await asyncio.sleep(1)
+            raise Gone
+        first_part_is_retried.set()
+
+    async def second_part(source):
+        file_in(source).seek(2)
+        await first_part_is_retried.wait()
+        return file_in(source).read(2)
+
+    async def main():
+        async with service_queue(2, down=Gone, rate=None, clock=clock) as queue:
+            return await asyncio.gather(queue.add(refused_once, source), queue.add(second_part, source))
+
+    assert clock.run(main()) == [None, b"BB"]
+
+
+def test_a_file_that_an_earlier_task_had_is_rewound():
+    file = io.BytesIO(b"row")
+    with service_queue() as queue:
+        failed = queue.add(int, file)
+        assert isinstance(failed.exception(), TypeError)
+    assert insert_after_one_failure(file) == (None, [[b"row"], [b"row"]])
+
+
+@pytest.mark.parametrize("is_waited_for", [True, False], ids=["nested", "handed on"])
+def test_a_file_that_a_task_gives_to_another_is_rewound(is_waited_for):
+    clock = VirtualClock()
+    queue = service_queue(down=Gone, clock=clock)
+
+    async def upload(file):
+        body = file.read()
+        if current().attempt == 1:
+            raise Gone
+        return body
+
+    async def check_and_upload(file):
+        task = queue.add(upload, file)
+        await (task if is_waited_for else asyncio.sleep(0.01))
+        return [task]
+
+    async def main():
+        async with queue:
+            [task] = await queue.add(check_and_upload, io.BytesIO(b"row"))
+            return await task
+
+    assert clock.run(main()) == b"row"
+
+
+def test_a_log_that_tasks_are_given_is_not_written_over():
+    clock = VirtualClock()
+    log = io.StringIO()
+
+    async def insert(log, name):
+        log.write(name)
+        await asyncio.sleep(0.01)
+        if name == "a" and current().attempt == 1:
+            raise Gone
+
+    async def main():
+        async with service_queue(2, down=Gone, rate=None, clock=clock) as queue:
+            await asyncio.gather(queue.add(insert, log, "a"), queue.add(insert, log, "b"))
+
+    clock.run(main())
+    assert log.getvalue() == "aba"
+
+
+def test_a_source_of_ids_that_tasks_share_bars_no_retry():
+    clock = VirtualClock()
+    settings = {"ids": map(str, itertools.count())}
+
+    async def insert(settings):
+        row_id = next(settings["ids"])
+        if row_id == "0":
+            raise Gone
+        await asyncio.sleep(10)
+        return row_id
+
+    async def main():
+        async with service_queue(2, down=Gone, rate=None, clock=clock) as queue:
+            return await asyncio.gather(queue.add(insert, settings), queue.add(insert, settings))
+
+    assert clock.run(main()) == ["2", "1"]
 
 
 def test_an_iterator_that_is_spent_bars_the_retry():

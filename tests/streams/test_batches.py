@@ -595,3 +595,17 @@ def test_an_item_with_a_spent_generator_fails_and_is_not_sent_empty(shape, again
     errors = upload_twice(generators, shape, SECOND_RUNS[again])
     assert [isinstance(error, Exception) for error in errors] == [True] * 40
     assert "can be read only once" in " ".join([str(errors[0]), *logged()])
+
+
+def test_the_files_of_a_task_that_streams_them_are_rewound_for_the_halves():
+    def upload(batch):
+        bodies = [file.read() for file in batch]
+        if len(batch) > 1:
+            raise ValueError
+        return bodies
+
+    def upload_all(files):
+        return [task.result() for _, task in inner.stream(upload, files, batch=2, split_on=ValueError)]
+
+    with TaskQueue() as inner, service_queue() as outer:
+        assert outer.add(upload_all, [io.BytesIO(b"data"), io.BytesIO(b"data")]).result() == [b"data"] * 2
