@@ -23,7 +23,7 @@ _USAGE_FIELD = re.compile(rb'"(?:usage|usageMetadata)"\s*:\s*')
 _PREAMBLE = ("ping", "response.created", "response.in_progress")  # These come before the model is asked.
 _FIRST_TYPES = ("message_start", "response.created", "message-start")
 _CHOICE_FIELDS = ("choices", "candidates")
-_PIECE_FIELDS = ("done", "contentBlockIndex")  # Ollama and Bedrock have these in each piece of an answer.
+_PIECE_FIELDS = ({"done", "created_at"}, {"contentBlockIndex"})  # In each piece from Ollama, or from Bedrock.
 _FINAL_TYPES = ("message_stop", "response.completed", "response.incomplete", "message-end", "stream-end")
 _FINAL_FIELDS = ("done", "stopReason", "amazon-bedrock-invocationMetrics")
 _REASON_FIELDS = ("finish_reason", "finishReason", "stop_reason")  # Each says why a choice has ended.
@@ -140,7 +140,7 @@ def _is_final(event: Document) -> bool:
 
 
 def _begins_an_answer(event: Document) -> bool:
-    is_a_piece = any(map(event.get, _CHOICE_FIELDS)) or any(field in event for field in _PIECE_FIELDS)
+    is_a_piece = any(map(event.get, _CHOICE_FIELDS)) or any(it <= event.keys() for it in _PIECE_FIELDS)
     return is_a_piece or event.get("type") in _FIRST_TYPES
 
 

@@ -101,6 +101,8 @@ class RetryLoop:
         task.failed_request = None
         if fingerprint == self._fingerprint():
             self._sender.job.record.suspicions = suspicions
+            for suspicion in suspicions.values():
+                suspicion.backoffs = 0  # Each request begins with short waits.
 
     def _fingerprint(self) -> int:
         request = self._exchange.request

@@ -116,3 +116,24 @@ def test_a_retry_loop_of_the_task_does_not_start_afresh_on_a_bad_item(settings):
 
     assert sum(map(bool, responses)) == 380
     assert end < 900
+
+
+def test_each_round_of_a_tasks_own_retry_loop_begins_with_short_waits():
+    rounds = []
+
+    async def job(queue, client):
+        async def fetch():
+            for _ in range(3):
+                rounds.append([])
+                with suppress(httpx.HTTPError):
+                    await client.get("/items/1")
+
+        await queue.add_async(fetch)
+
+    def answer(at, request):
+        rounds[-1].append(at)
+        return 500
+
+    run_attached(job, answer)
+
+    assert [tries[1] - tries[0] < 1 for tries in rounds] == [True] * 3

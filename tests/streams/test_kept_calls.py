@@ -81,6 +81,7 @@ def test_a_reply_that_the_server_ends_early_is_not_kept(job, way):
         ([{"choices": [{"finish_reason": "stop"}]}], False),
         ([{"choices": [{"delta": {}}]}, {"done": True}], False),
         ([{"type": "of an unknown service", "delta": {"text": "Hello"}}], False),
+        ([{"text": "Hello from an unknown service", "done": False}], False),
     ],
 )
 def test_half_an_answer_is_no_result(job, events, is_cut):

@@ -214,7 +214,8 @@ def _ollama(call, text, tokens):
     last = {"model": call["model"], "done": True, "prompt_eval_count": tokens, "eval_count": OUTPUT_TOKENS}
     if not call.get("stream", True):
         return _json(last | {"response": text})
-    lines = (json.dumps(it) + "\n" for it in ({"response": text, "done": False}, last))
+    first = {"created_at": "2025-01-01T00:00:00Z", "response": text, "done": False}
+    lines = (json.dumps(it) + "\n" for it in (first, last))
     return "".join(lines).encode(), {"Content-Type": "application/x-ndjson"}
 
 
