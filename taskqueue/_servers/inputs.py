@@ -33,8 +33,9 @@ def prepare_inputs(job: Job, is_watched: Callable[[Any], bool] = is_input) -> Ta
     elif (spent := first_spent(notes.inputs)) is not None:
         error = TaskFailed(
             f"{job.name()} got {notes.last_failure.describe()} and was not retried: it uses a "
-            f"{type(spent).__name__} that can be read only once, so a retry could send empty or partial "
-            "data. Open the file inside the task, make the generator there, or pass bytes or a list.",
+            f"{type(spent).__name__} that can be read only once or that others may be using, so a retry "
+            "could send empty or partial data. Open the file inside the task, make the generator there, or "
+            "pass bytes or a list.",
             notes.last_failure.failure.value,
         )
         error.__cause__ = notes.last_failure.failure.error

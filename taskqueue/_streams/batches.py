@@ -97,6 +97,8 @@ class BatchBuffer(Buffer):
         items = [member.item for member in batch.members]
         # Its own journal keeps no calls, as another run would pack other batches.
         batch.job = job = self._job_for(self._fn, items, batch.terms(), calls=None)
+        for it in batch.inputs():
+            it.job_id = id(job)
         task = StreamTask(self.engine, job)
         task._on_settled = self._batch_settled
         room = None if self.engine.settings.max_size is None else Latch(self.engine, [job])
@@ -113,7 +115,7 @@ class BatchBuffer(Buffer):
 
     def _inputs_of(self, job: Job) -> list[Input]:
         batch = self._batches.get(job.task)
-        return [it for member in batch.members for it in member.inputs] if batch else []
+        return batch.inputs() if batch else []
 
     def _results_of(self, job: Job, value: object) -> list[tuple[Member, object]]:
         """There are none if the stream has been closed, or the value is not one result for each item."""
@@ -184,7 +186,8 @@ class BatchBuffer(Buffer):
         if spent is not None:
             message = (
                 f"{name_of(self.settings.fn)} has failed for an item with a {type(spent).__name__} that "
-                "can be read only once, so it joins no other batch. Pass a path, bytes or a list instead"
+                "can be read only once or that others may be using, so it joins no other batch. Pass a "
+                "path, bytes or a list instead"
             )
             self.engine.lock.run(self._warn_once, "spent items", message)
         return spent is None

@@ -52,6 +52,9 @@ class Batch:
             terms = terms.changed(seniority=abs(rejected.terms.seniority or rejected.number))
         return terms
 
+    def inputs(self) -> list[Input]:
+        return [it for member in self.members for it in member.inputs]
+
     def read(self, value: Any) -> list[Any] | Exception:
         """`value` is what the function has returned. The journal and the consumer get the same copy of it."""
         if self.results is None:

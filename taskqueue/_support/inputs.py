@@ -1,7 +1,7 @@
 """Notes where files and iterators stand, so that a function is never run again on one that it has used up.
 
-Some are shared by all tasks: a log, a source of ids, or a large file in which each task seeks its own part.
-Those are left alone, as to rewind one would make another task read or write in the wrong place.
+A file is rewound only if that can do no harm. An output may be a log that others write to, and in a shared
+file another task may have sought its own part. If such a file has moved, it counts as used up.
 """
 
 import inspect
@@ -36,57 +36,46 @@ class Input:
         return self.position is not None and self.position == _position(self.stream)
 
 
-class _Holders(WeakSet[Input]):
-    """The inputs of all tasks that have one stream now."""
-
-    is_left_alone = False  # It is an output or the like, even once the other tasks are gone.
-
-
-_holders: WeakValueDictionary[int, _Holders] = WeakValueDictionary()  # By the `id` of the stream.
+_holders: WeakValueDictionary[int, WeakSet[Input]] = WeakValueDictionary()  # By the `id` of the file.
 _lock = threading.RLock()  # No second task begins to use a file while that is rewound.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-class _GivenInput(Input):
-    """One that came with a task's arguments. It is rewound, unless it is shared."""
+class _GivenFile(Input):
+    """One that came with a task's arguments. It is rewound, unless another task has it too."""
 
-    def __init__(self, stream: Any, lenders: set[int], *, is_field: bool) -> None:
-        super().__init__(stream)
-        self._lenders = lenders
+    def __init__(self, file: Any, lenders: Iterable[object]) -> None:
+        super().__init__(file)
+        self._lender_ids = set(map(id, lenders))
         with _lock:
-            self._holders = _holders.setdefault(id(stream), _Holders())
-            self._holders.is_left_alone = (is_field or self._is_shared()) and not _may_be_body(stream)
+            self._holders = _holders.setdefault(id(file), WeakSet())
             self._holders.add(self)
 
-    def _is_shared(self) -> bool:
-        return any(it is not self and it.job_id not in self._lenders for it in self._holders)
-
     def put_back(self) -> bool:
+        own_ids = {self.job_id, *self._lender_ids}
         with _lock:
-            if self._holders.is_left_alone or self._is_shared() or super().put_back():
-                return True
-            return hasattr(self.stream, "seek") and seek_back(self.stream, self.position)
+            is_shared = any(it.job_id not in own_ids for it in self._holders)
+            return super().put_back() or (not is_shared and seek_back(self.stream, self.position))
 
 
-def inputs_in(arguments: Collection[object], jobs: Callable[[], Iterable[object]]) -> list[Input]:
+def inputs_in(arguments: Collection[object], lenders: Callable[[], Iterable[object]]) -> list[Input]:
     """Those among the arguments, and among the fields of one that is a record, such as `(name, file)`.
 
-    `jobs` gives the jobs that have led to these arguments. They have handed a stream on, which is no sharing.
+    `lenders` gives the jobs that have led to these arguments. To hand a file on is no sharing.
     The caller must drop the inputs once its task has ended, or a later task would take them for shared.
     """
     if _SCALARS.issuperset(map(type, arguments)):
         return []
-    found: list[Input] = []
+    streams: list[object] = []
     for argument in arguments:
-        if not is_input(argument):
-            for field in _inputs_among(_fields_of(argument)):
-                found.append(_GivenInput(field, set(map(id, jobs())), is_field=True))
-        elif hasattr(argument, "seek"):
-            found.append(_GivenInput(argument, set(map(id, jobs())), is_field=False))
-        else:  # Even if it is shared, what an attempt has drawn from it is gone.
-            found.append(Input(argument))
-    return found
+        if is_input(argument):
+            streams.append(argument)
+        else:  # A record may also hold what all tasks use, such as a log or a counter.
+            streams += filter(_may_be_body, _inputs_among(_fields_of(argument)))
+    return [
+        _GivenFile(it, lenders()) if hasattr(it, "seek") and _may_be_body(it) else Input(it) for it in streams
+    ]
 
 
 def first_spent(inputs: list[Input]) -> Any:

@@ -3,7 +3,6 @@
 import asyncio
 import gzip
 import io
-import itertools
 import random
 import textwrap
 from collections import Counter
@@ -11,7 +10,7 @@ from datetime import timedelta
 
 import pytest
 
-from taskqueue import GaveUp, Retry, current, service_queue
+from taskqueue import GaveUp, Retry, TaskFailed, current, service_queue
 from taskqueue.testing import VirtualClock
 from tests.support.scripts import run_python
 
@@ -276,32 +275,54 @@ def test_so_is_text():
 
 
 @pytest.mark.parametrize("is_field", [False, True])
-def test_a_retry_does_not_move_a_file_in_which_another_task_has_sought_its_part(is_field):
+def test_a_file_in_which_another_task_has_sought_its_part_is_not_moved_and_bars_the_retry(is_field):
     clock = VirtualClock()
     file = io.BytesIO(b"AABB")
     source = {"file": file} if is_field else file
-    first_part_is_retried = asyncio.Event()
 
     def file_in(source):
         return source["file"] if is_field else source
 
-    async def refused_once(source):
-        if current().attempt == 1:
-            file_in(source).read(2)
-            await asyncio.sleep(1)
-            raise Gone
-        first_part_is_retried.set()
+    async def refused(source):
+        file_in(source).read(2)
+        await asyncio.sleep(1)
+        raise Gone
 
     async def second_part(source):
         file_in(source).seek(2)
-        await first_part_is_retried.wait()
+        await asyncio.sleep(60)
         return file_in(source).read(2)
 
     async def main():
         async with service_queue(2, down=Gone, rate=None, clock=clock) as queue:
-            return await asyncio.gather(queue.add(refused_once, source), queue.add(second_part, source))
+            tasks = queue.add(refused, source), queue.add(second_part, source)
+            return await asyncio.gather(*tasks, return_exceptions=True)
 
-    assert clock.run(main()) == [None, b"BB"]
+    error, part = clock.run(main())
+    assert "others may be using" in str(error)
+    assert part == b"BB"
+
+
+def test_a_file_that_an_idle_task_has_too_is_never_sent_empty():
+    clock = VirtualClock()
+    file = io.BytesIO(b"row")
+    bodies = []
+
+    async def hold(file):
+        await asyncio.sleep(60)
+
+    async def upload(file):
+        bodies.append(file.read())
+        raise Gone
+
+    async def main():
+        async with service_queue(2, down=Gone, rate=None, clock=clock) as queue:
+            queue.add(hold, file)
+            with pytest.raises(TaskFailed, match="others may be using"):
+                await queue.add(upload, file)
+
+    clock.run(main())
+    assert bodies == [b"row"]
 
 
 def test_a_file_that_an_earlier_task_had_is_rewound():
@@ -336,40 +357,25 @@ def test_a_file_that_a_task_gives_to_another_is_rewound(is_waited_for):
     assert clock.run(main()) == b"row"
 
 
-def test_a_log_that_tasks_are_given_is_not_written_over():
+def test_a_log_that_a_task_is_given_is_not_written_over():
     clock = VirtualClock()
     log = io.StringIO()
 
-    async def insert(log, name):
-        log.write(name)
-        await asyncio.sleep(0.01)
-        if name == "a" and current().attempt == 1:
-            raise Gone
+    async def insert(log):
+        log.write("task, ")
+        await asyncio.sleep(2)
+        raise Gone
 
     async def main():
-        async with service_queue(2, down=Gone, rate=None, clock=clock) as queue:
-            await asyncio.gather(queue.add(insert, log, "a"), queue.add(insert, log, "b"))
+        async with service_queue(down=Gone, clock=clock) as queue:
+            task = queue.add(insert, log)
+            await asyncio.sleep(1)
+            log.write("program")
+            with pytest.raises(TaskFailed, match="others may be using"):
+                await task
 
     clock.run(main())
-    assert log.getvalue() == "aba"
-
-
-def test_a_source_of_ids_that_tasks_share_bars_no_retry():
-    clock = VirtualClock()
-    settings = {"ids": map(str, itertools.count())}
-
-    async def insert(settings):
-        row_id = next(settings["ids"])
-        if row_id == "0":
-            raise Gone
-        await asyncio.sleep(10)
-        return row_id
-
-    async def main():
-        async with service_queue(2, down=Gone, rate=None, clock=clock) as queue:
-            return await asyncio.gather(queue.add(insert, settings), queue.add(insert, settings))
-
-    assert clock.run(main()) == ["2", "1"]
+    assert log.getvalue() == "task, program"
 
 
 def test_an_iterator_that_is_spent_bars_the_retry():

@@ -609,3 +609,38 @@ def test_the_files_of_a_task_that_streams_them_are_rewound_for_the_halves():
 
     with TaskQueue() as inner, service_queue() as outer:
         assert outer.add(upload_all, [io.BytesIO(b"data"), io.BytesIO(b"data")]).result() == [b"data"] * 2
+
+
+def test_a_file_that_a_batch_hands_on_to_a_service_is_rewound():
+    clock = VirtualClock()
+    service = service_queue(throttled=Busy, clock=clock)
+    bodies = []
+
+    async def upload(file):
+        bodies.append(file.read())
+        if len(bodies) == 1:
+            raise Busy
+        return bodies[-1]
+
+    async def upload_all(batch):
+        return [await service.add(upload, file) for file in batch]
+
+    async def job():
+        async with service, TaskQueue(clock=clock) as plain:
+            stream = plain.stream_async(upload_all, [io.BytesIO(b"data")], batch=2)
+            return [task.result() async for _, task in stream]
+
+    assert clock.run(job()) == [b"data"]
+
+
+def test_a_file_in_two_fields_of_an_item_is_rewound_for_the_halves():
+    def upload(batch):
+        bodies = [item["body"].read() for item in batch]
+        if len(batch) > 1:
+            raise ValueError
+        return bodies
+
+    items = [dict.fromkeys(["body", "original"], io.BytesIO(b"data")) for _ in range(2)]
+    with TaskQueue() as queue:
+        stream = queue.stream(upload, items, batch=2, split_on=ValueError)
+        assert [task.result() for _, task in stream] == [b"data"] * 2
