@@ -87,7 +87,7 @@ class TaskCall(Call):
     rejected: Call | None = None
     given_up_on: Any = None
     inputs: Any = None
-    last_failure: Any = None
+    last_outcome: Any = None
     failed_request: Any = None
     requests_before = 0
     has_unsafe_failure = False

@@ -4,7 +4,6 @@ A retry calls the same function with the same arguments. A file that the task op
 one that it is given is not, and would be sent empty. So where such inputs stand is noted before each attempt.
 They are looked for among the task's arguments, their fields, and its closed-over variables. Each item of a
 batch counts as an argument.
-The rules that judge the task must leave each failure in `job.record.last_failure`, for the error to tell of.
 """
 
 import io
@@ -18,6 +17,7 @@ from .._scheduling.job import Job
 from .._support.inputs import Input, first_spent, inputs_in, is_input
 from .._support.objects import attribute, is_async_file
 from .._values.errors import TaskFailed
+from .outcome import CallOutcome
 
 
 def prepare_inputs(job: Job, is_watched: Callable[[Any], bool] = is_input) -> TaskFailed | None:
@@ -32,15 +32,21 @@ def prepare_inputs(job: Job, is_watched: Callable[[Any], bool] = is_input) -> Ta
             it.job_id = id(job)
     elif (spent := first_spent(notes.inputs)) is not None:
         error = TaskFailed(
-            f"{job.name()} got {notes.last_failure.describe()} and was not retried: it uses a "
+            f"{job.name()} got {notes.last_outcome.describe()} and was not retried: it uses a "
             f"{type(spent).__name__} that can be read only once or that others may be using, so a retry "
             "could send empty or partial data. Open the file inside the task, make the generator there, or "
             "pass bytes or a list.",
-            notes.last_failure.failure.value,
+            notes.last_outcome.failure.value,
         )
-        error.__cause__ = notes.last_failure.failure.error
+        error.__cause__ = notes.last_outcome.failure.error
         return error
     return None
+
+
+def note_outcome(job: Job, outcome: CallOutcome) -> None:
+    """After each attempt, for the error to tell of. The user's `is_failure` may yet make a success fail."""
+    if job.record.inputs:
+        job.record.last_outcome = outcome
 
 
 def is_source_file(thing: Any) -> bool:

@@ -423,8 +423,8 @@ class ServerScheduler(Scheduler):
             self._count_request(call.task, -1)
             call.task = None
         elif not is_request(job) and call.inputs:
-            self.reporter.let_go_of(call.inputs)
-            call.inputs = None
+            self.reporter.let_go_of([call.inputs, call.last_outcome])
+            call.inputs = call.last_outcome = None
 
     def _close_responses(self, now: float, task: Attempt, has_failed: bool) -> None:
         """A task has ended with requests under way. Its open responses stop counting.

@@ -18,7 +18,7 @@ from .._values.error_rules import Errors, answer_of
 from .._values.errors import GaveUp, TaskFailed
 from .._values.outcome import Kind
 from .._values.retry import Retry
-from .inputs import is_source_file, prepare_inputs
+from .inputs import is_source_file, note_outcome, prepare_inputs
 from .outcome import CallOutcome
 from .queue import MAX_COOLDOWN, QueueOptions, ServerQueue
 
@@ -76,6 +76,8 @@ class _ServiceRules(Rules):
 
     def read(self, attempt: Attempt | None, value: object, error: BaseException | None) -> CallOutcome:
         outcome = CallOutcome(Kind.SUCCEEDED if error is None else Kind.FAILED, value, error)
+        if attempt is not None:
+            note_outcome(attempt.job, outcome)
         if not isinstance(error, Exception) or isinstance(error, GaveUp | TaskFailed):
             return outcome
         if id(attempt) in vars(error).get(_PASSES_THROUGH, ()):
@@ -89,13 +91,11 @@ class _ServiceRules(Rules):
             outcome.never_left = isinstance(error, ConnectionRefusedError)
         outcome.is_repeatable = outcome.kind is not Kind.FAILED
         if attempt is not None:
-            _note_failure(attempt.job, outcome, error)
+            _note_retried_inside(attempt.job, outcome, error)
         return outcome
 
 
-def _note_failure(job: Job, outcome: CallOutcome, error: Exception) -> None:
-    if job.record.inputs:
-        job.record.last_failure = outcome
+def _note_retried_inside(job: Job, outcome: CallOutcome, error: Exception) -> None:
     # A block is never retried, so its task is.
     if outcome.is_repeatable and job.terms.enclosing and not job.terms.is_block:
         vars(error)[_PASSES_THROUGH] = [id(around) for _, around, _ in job.terms.enclosing]

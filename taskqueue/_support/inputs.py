@@ -36,7 +36,7 @@ class Input:
         return self.position is not None and self.position == _position(self.stream)
 
 
-_holders: WeakValueDictionary[int, WeakSet[Input]] = WeakValueDictionary()  # By the `id` of the file.
+_holders: WeakValueDictionary[int, WeakSet["_GivenFile"]] = WeakValueDictionary()  # By the `id` of the file.
 _lock = threading.RLock()  # No second task begins to use a file while that is rewound.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -45,17 +45,23 @@ if hasattr(os, "register_at_fork"):
 class _GivenFile(Input):
     """One that came with a task's arguments. It is rewound, unless another task has it too."""
 
+    _was_shared = False  # Another task has begun with it meanwhile, and may have read on.
+
     def __init__(self, file: Any, lenders: Iterable[object]) -> None:
         super().__init__(file)
         self._lender_ids = set(map(id, lenders))
         with _lock:
             self._holders = _holders.setdefault(id(file), WeakSet())
+            for other in self._others():
+                other._was_shared = True
             self._holders.add(self)
 
+    def _others(self) -> list["_GivenFile"]:
+        return [it for it in self._holders if it is not self and it.job_id not in self._lender_ids]
+
     def put_back(self) -> bool:
-        own_ids = {self.job_id, *self._lender_ids}
         with _lock:
-            is_shared = any(it.job_id not in own_ids for it in self._holders)
+            is_shared = self._was_shared or self._others()
             return super().put_back() or (not is_shared and seek_back(self.stream, self.position))
 
 
@@ -73,9 +79,8 @@ def inputs_in(arguments: Collection[object], lenders: Callable[[], Iterable[obje
             streams.append(argument)
         else:  # A record may also hold what all tasks use, such as a log or a counter.
             streams += filter(_may_be_body, _inputs_among(_fields_of(argument)))
-    return [
-        _GivenFile(it, lenders()) if hasattr(it, "seek") and _may_be_body(it) else Input(it) for it in streams
-    ]
+    distinct = {id(it): it for it in streams}.values()
+    return [_GivenFile(it, lenders()) if _is_input_file(it) else Input(it) for it in distinct]
 
 
 def first_spent(inputs: list[Input]) -> Any:
@@ -94,6 +99,10 @@ def _fields_of(thing: Any) -> Collection[object]:
     return [attribute(thing, field.name) for field in fields(kind)] if is_dataclass(kind) else ()
 
 
+def _is_input_file(stream: object) -> bool:
+    return hasattr(stream, "seek") and _may_be_body(stream)
+
+
 def _may_be_body(field: Any) -> bool:
     """An endless iterator cannot be, nor a generator that has begun, nor a file that stands at its end."""
     if inspect.isgenerator(field):
@@ -106,7 +115,8 @@ def _may_be_body(field: Any) -> bool:
             return bool(size > field.tell())
         return bool(field.readable())
     except (AttributeError, OSError, ValueError):  # It is no file, or is closed.
-        return isinstance(field, Iterator | AsyncIterator) and not isinstance(field, count | cycle | repeat)
+        can_be_read = hasattr(field, "read") or isinstance(field, Iterator | AsyncIterator)
+        return can_be_read and not isinstance(field, count | cycle | repeat)
 
 
 def is_input(thing: Any) -> bool:

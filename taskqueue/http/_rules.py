@@ -16,7 +16,7 @@ from typing import Any
 from .._engine.classifier import Rules
 from .._scheduling.job import Attempt
 from .._scheduling.terms import Terms
-from .._servers.inputs import prepare_inputs
+from .._servers.inputs import note_outcome, prepare_inputs
 from .._servers.outcome import TROUBLE, CallOutcome, printable
 from .._servers.service import read_answer
 from .._support.log import log_failure, logger
@@ -85,6 +85,7 @@ class HttpRules(Rules):
         rerun = self._rerun_for(terms)
         idempotent = self.idempotent if terms.idempotent is None else terms.idempotent
         outcome = self.read_result(value, error, (rerun or None) if idempotent is None else idempotent)
+        note_outcome(attempt.job, outcome)
         if outcome.kind is Kind.SUCCEEDED:
             return outcome
 
@@ -108,8 +109,6 @@ class HttpRules(Rules):
             # Many errors do not say which request they are about, so that may be the latest one.
             host = outcome.host or (_seen.latest if _OF_GRPC.isdisjoint(lineage(result)) else None)
             outcome.is_repeatable &= rerun is None and not self._may_have_sent(attempt, host)
-        if notes.inputs:
-            notes.last_failure = outcome
         return outcome
 
     def read_result(self, value: Any, error: BaseException | None, idempotent: bool | None) -> CallOutcome:

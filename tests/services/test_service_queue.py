@@ -3,14 +3,16 @@
 import asyncio
 import gzip
 import io
+import mmap
 import random
 import textwrap
 from collections import Counter
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
 
-from taskqueue import GaveUp, Retry, TaskFailed, current, service_queue
+from taskqueue import GaveUp, Retry, TaskFailed, current, http_queue, service_queue
 from taskqueue.testing import VirtualClock
 from tests.support.scripts import run_python
 
@@ -323,6 +325,72 @@ def test_a_file_that_an_idle_task_has_too_is_never_sent_empty():
 
     clock.run(main())
     assert bodies == [b"row"]
+
+
+def test_a_file_from_which_later_tasks_have_read_on_is_not_rewound():
+    clock = VirtualClock()
+    file = io.BytesIO(b"abc")
+
+    async def send_next(file):
+        row = file.read(1)
+        if row == b"a":
+            raise Gone
+        return row
+
+    async def main():
+        async with service_queue(1, down=Gone, rate=None, clock=clock) as queue:
+            tasks = [queue.add(send_next, file) for _ in range(3)]
+            return await asyncio.gather(*tasks, return_exceptions=True)
+
+    error, *rows = clock.run(main())
+    assert "others may be using" in str(error)
+    assert rows == [b"b", b"c"]
+
+
+def test_a_mapped_file_in_a_field_is_never_sent_empty():
+    clock = VirtualClock()
+    bodies = []
+
+    async def upload(item):
+        bodies.append(item[1].read())
+        if len(bodies) == 1:
+            raise Gone
+
+    async def main(file):
+        async with service_queue(down=Gone, clock=clock) as queue:
+            with suppress(TaskFailed):  # Before Python 3.13 it does not say that it can seek.
+                await queue.add(upload, ("name", file))
+
+    with mmap.mmap(-1, 3) as file:
+        clock.run(main(file))
+    assert set(bodies) == {bytes(3)}
+
+
+def test_a_spent_iterator_bars_the_retry_for_an_error_of_a_nested_call():
+    clock = VirtualClock()
+    inner = service_queue(down=Gone, retry=0, clock=clock)
+
+    @inner.wrap
+    async def insert(row):
+        raise Gone
+
+    async def insert_next(rows):
+        await insert(next(rows))
+
+    async def main():
+        async with inner, service_queue(retry=Retry(1, on=Gone), clock=clock) as queue:
+            with pytest.raises(TaskFailed, match="can be read only once"):
+                await queue.add(insert_next, iter([1, 2]))
+
+    clock.run(main())
+
+
+@pytest.mark.parametrize("make", [service_queue, http_queue])
+def test_a_spent_iterator_bars_the_retry_for_a_value_that_is_a_failure(make):
+    with make(retry=Retry(1, on=lambda failure: True), is_failure=lambda row: row == 1) as queue:
+        error = queue.add(next, iter([1, 2])).exception()
+    assert "can be read only once" in str(error)
+    assert error.value == 1
 
 
 def test_a_file_that_an_earlier_task_had_is_rewound():

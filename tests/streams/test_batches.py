@@ -644,3 +644,18 @@ def test_a_file_in_two_fields_of_an_item_is_rewound_for_the_halves():
     with TaskQueue() as queue:
         stream = queue.stream(upload, items, batch=2, split_on=ValueError)
         assert [task.result() for _, task in stream] == [b"data"] * 2
+
+
+def test_a_batch_whose_items_have_one_file_is_not_halved(logged):
+    calls = []
+
+    def upload(batch):
+        calls.append([file.read(size) for file, size in batch])
+        raise ValueError
+
+    file = io.BytesIO(b"aabb")
+    with TaskQueue() as queue:
+        stream = queue.stream(upload, [(file, 2), (file, 2)], batch=2, split_on=ValueError)
+        assert [type(task.exception()) for _, task in stream] == [ValueError] * 2
+    assert calls == [[b"aa", b"bb"]]
+    assert "others may be using" in logged()[0]
