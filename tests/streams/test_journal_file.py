@@ -173,7 +173,7 @@ def test_a_forked_child_that_exits_leaves_the_parents_journal_alone(path):
 
 
 @pytest.mark.parametrize("exists", [False, True])
-def test_a_read_only_folder_is_refused(exists):
+def test_a_read_only_folder_is_refused(exists, tmp_path):
     with tempfile.TemporaryDirectory() as folder:  # Other users cannot enter pytest's own.
         path = Path(folder, "job.db")
         if exists:
@@ -182,7 +182,8 @@ def test_a_read_only_folder_is_refused(exists):
         before = contents(path.parent)
         path.parent.chmod(0o555)
         words = output_of(f"""
-            import sqlite3, taskqueue._streams.journal.journal  # While the sources can still be read.
+            # This imports all that a journal needs, as another user may not be able to read the sources.
+            list(TaskQueue().stream(hex, [1], journal={str(tmp_path / "writable.db")!r}))
             if os.geteuid() == 0:  # Modes do not stop root.
                 os.seteuid(65534)
             try:
