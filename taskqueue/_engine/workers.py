@@ -1,6 +1,14 @@
-"""The threads that serve a queue: workers, which run its thread tasks, and the one behind its alarm.
+"""The threads that serve a queue: the workers, which run its thread tasks, and the thread of its alarm.
 
-They are kept together because either may have to do without a new thread, and then idle workers keep time.
+The *alarm* wakes the scheduler when its next timer is due, such as a timeout or a retry. Both are kept here
+because the system may refuse a new thread. If the alarm gets none, idle workers wake the scheduler instead.
+
+An `Attempt` is one run of a job. `pool.ready` has the attempts that hold a slot and wait for a worker.
+
+A *command* is a change to the scheduler. `lock.run_pair(command, a, b, worker)` calls `command(now, a, b)`
+under the queue's lock, and then starts whatever can start, unless the command returns `NOTHING_TO_START`.
+Given a worker's thread id, it returns that worker's next attempt, if any. User code must not run under the
+lock, so a command leaves callbacks in `lock.after_unlock`.
 """
 
 import threading
@@ -23,7 +31,7 @@ from .settings import Settings
 
 
 def _is_coroutine_type(kind: type) -> bool:
-    """Asks the type, as `isinstance` would run the code of a proxy object, and is slow besides."""
+    """This takes a type, as `isinstance` on a value would run the code of a proxy object, and is slow."""
     return hasattr(kind, "__await__") and issubclass(kind, Coroutine)
 
 
@@ -39,7 +47,7 @@ class Workers:
     ) -> None:
         self.pool = pool
         self.ready = pool.ready
-        self.alarm_at = NEVER
+        self.alarm_at = NEVER  # When the alarm will ring. `NEVER` is infinity, and means that it is not set.
         self._settings = settings
         self._lock = lock
         self._scheduler = scheduler
@@ -59,18 +67,23 @@ class Workers:
             if pool.ready and not self._lock.after_unlock:
                 attempt = pool.ready.popleft()
             pool.busy[worker] = attempt
+            # `enter` tells the scheduler that the work begins, as rates and the timeout count from then. That
+            # may set a timer or let other jobs start, which `after_command` sees to.
             is_starting = attempt is not None and attempt.job.state is STARTING
             if is_starting and self._scheduler.enter(now, attempt) is not NOTHING_TO_START:  # type: ignore[arg-type]
                 self._lock.after_command(now, None)
+        # More attempts are ready than there are workers who are awake and free to take them.
         if pool.ready and len(pool.ready) + len(pool.busy) + pool.sleeping > len(pool.workers):
             self._staff(now)
         return attempt
 
     def _staff(self, now: float) -> None:
+        """Wake or start workers for the ready attempts. If no worker can ever come, fail their jobs."""
         pool = self.pool
         timeout = pool.ready[-1].job.terms.timeout
         if timeout is not None and pool.workers and self.alarm_at == NEVER:
-            self.set_alarm(now, now + timeout)  # The timer gets its thread before the workers take them all.
+            # The timeout needs the alarm, so start its thread before workers use up all the system allows.
+            self.set_alarm(now, now + timeout)
         try:
             pool.staff()
         except RuntimeError as no_thread:
@@ -81,13 +94,14 @@ class Workers:
                 self._scheduler.dispatch(now)
 
     def set_alarm(self, now: float, when: float) -> None:
+        """If neither the alarm nor any worker has a thread, the waiting jobs fail, as nothing would wake."""
         try:
             self._alarm.set(when)
             self.alarm_at = when
-        except RuntimeError as no_thread:  # There is no thread for the timer. The next command tries again.
+        except RuntimeError as no_thread:  # The alarm got no thread. The next command tries again.
             self.alarm_at = NEVER
             if self.pool.workers:
-                self.pool.wake_all()  # Those with nothing to do keep the time.
+                self.pool.wake_all()  # Idle workers then sleep only until the next timer is due.
                 return
             for job in self._scheduler.waiting_jobs():
                 self._scheduler.fail(now, job, no_thread)
@@ -97,13 +111,17 @@ class Workers:
         return self.pool.close() + self._alarm.close()
 
     def _look_for_work(self, now: float, is_timer: bool, _: None) -> Reply | None:
+        """A command that a woken worker runs to get an attempt. With `is_timer`, it fires due timers too."""
         if not is_timer:
             return NOTHING_TO_START
         self._scheduler.expire(now)
         return None
 
     def hand_over(self, attempt: Attempt, coroutine: Any, context: Context, worker: int | None) -> Any:
-        """Without the lock: the function has returned a coroutine, so its attempt moves to a loop."""
+        """Move an attempt to an event loop, because its function has returned a coroutine.
+
+        Unlike its neighbours, this is called without the lock. It returns the next attempt of `worker`.
+        """
         return self._lock.run_pair(self._hand_over, attempt, (coroutine, context), worker)
 
     def _hand_over(
@@ -127,17 +145,23 @@ class Workers:
     # On a worker
 
     def _serve(self) -> None:
-        """The life of a worker. `LoopRunner._run` is the same for a coroutine."""
+        """The main loop of a worker thread: wait for an attempt, call its function, and report the outcome.
+
+        `LoopRunner._run` calls and reports in the same way for a coroutine, so keep the two in step.
+        """
         worker = threading.get_ident()
         lock = self._lock
         scheduler = self._scheduler
         report = self._attempts.report
-        while not lock.is_inherited:  # Or a task has forked, and this is the child.
+        while not lock.is_inherited:  # The lock is inherited in the child of a task that has forked.
             with lock.mutex:
+                # If the alarm will not ring in time for the next timer, this worker stands in for it.
                 is_timer = scheduler.wake_at < self.alarm_at
                 due_in = scheduler.wake_at - self._settings.clock.now() if is_timer else NEVER
                 is_wanted = self.pool.await_work(worker, due_in)
+                # An attempt that needs no `scheduler.enter` can be taken here, which saves a command.
                 attempt = self.pool.claim_if_begun(worker) if is_wanted and not is_timer else None
+            # `run_deferred` makes the calls that signal handlers or finalisers tried under the mutex.
             if not is_wanted:
                 return lock.run_deferred()
             if lock.deferred:
@@ -152,7 +176,7 @@ class Workers:
                     attempt = self.hand_over(attempt, value, context, worker)
                 else:
                     attempt = report(attempt, value, error, worker)
-                del context, value, error  # An idle worker must keep nothing of the user's.
+                del context, value, error  # An idle worker must not keep the user's objects alive.
 
     def _call(self, attempt: Attempt, worker: int) -> tuple[object, BaseException | None]:
         if attempt.job.state is not RUNNING:
@@ -164,11 +188,12 @@ class Workers:
             return None, error
 
     def _invoke_on_executor(self, attempt: Attempt) -> object:
-        from .._runners.executor import run_on  # Few programs need it.
+        from .._runners.executor import run_on  # Imported late, as few programs use an executor.
 
         assert self._settings.executor is not None
         job = attempt.job
-        self._settings.classifier.rules.prepare(attempt)
-        # With no arguments left, `submit` can claim none, as Dask's does `key` and `priority`.
+        self._settings.classifier.rules.prepare(attempt)  # This may rewind the job's files for a retry.
+        # Bind the arguments here, or the executor's `submit` might take some for its own options. Dask's
+        # does that with `key` and `priority`.
         call = partial(job.fn, *job.args, **job.kwargs)
         return run_on(self._settings.executor, call, current().signal.add_callback)

@@ -1,4 +1,13 @@
-"""The runners that one queue has on event loops. Each loop may have one for tasks, and one for callers."""
+"""Finds or makes the runners that one queue has on event loops.
+
+A *runner* starts the queue's jobs in one place. Each loop may have two. A `LoopRunner` runs coroutine tasks.
+A `CallingCoroutines` wakes *callers*: coroutines that wait for their turn and then do the work themselves,
+as in a `slot()` block. A runner *retires* when it has no jobs left, and is then forgotten here.
+
+An *own loop* is one that the library runs on a background thread, for coroutines that were added from outside
+any loop. All queues share the own loops. There can be several, because code on one may block it while it
+waits for other coroutines, which must then run on another.
+"""
 
 import asyncio
 import threading
@@ -14,13 +23,14 @@ Kind = TypeVar("Kind", bound=OnLoop)
 
 
 class Loops:
-    """Call it under the queue's lock."""
+    """The runners of one queue. Call its methods with the queue's lock held."""
 
     def __init__(self, reports: Reports) -> None:
+        """`reports` is where the runners report to the queue. Each queue has one, which identifies it."""
         self.runners: dict[OnLoop, None] = {}
         self.own_loops: set[OwnLoop] = set()  # Those of the library's own loops that the queue has used.
         self._open: dict[tuple[type, object], Any] = {}  # The runners that take new jobs.
-        self._kept: CallingCoroutines | None = None
+        self._kept: CallingCoroutines | None = None  # The one runner that does not retire when idle.
         self._reports = reports
 
     def runner_of(self, job: Job) -> LoopRunner:
@@ -29,22 +39,31 @@ class Loops:
         return self._open.get((LoopRunner, loop)) or self._make(LoopRunner, loop)
 
     def _own_loop_for(self, job: Job) -> OwnLoop:
-        """The caller may block its loop until the job is done, and so may an ancestor of another queue."""
+        """Choose an own loop that will not be blocked by code that waits for this job.
+
+        The code that adds the job may block the loop it runs on. So may the job's *ancestor*: the coroutine
+        task on an own loop from which that code descends, perhaps by way of a thread.
+        """
         blocked = running_loop()
         queue, own_loop = job.context.get(ANCESTOR) or (None, None)
-        # A forked child has none of its parent's loops.
+        # `own_loop_of` gives `None` for a user's loop, and in a forked child for the parent's own loops.
         if queue and own_loop and own_loop_of(own_loop.loop) and not own_loop_of(blocked):
-            if queue() is self._reports:  # Its clients are tied to that loop, and its waits are checked.
+            # An ancestor in this same queue shares its loop with the job, as objects such as HTTP clients are
+            # tied to the loop that first used them. If it blocks on the job, the queue detects the deadlock.
+            if queue() is self._reports:
                 return own_loop
             blocked = own_loop.loop
         return own_loop_for(blocked)
 
     def runner_of_callers(self, loop: asyncio.AbstractEventLoop) -> CallingCoroutines:
-        """The latest is kept while idle, or callers that come one by one would each set one up."""
+        """The runner that wakes callers on this loop.
+
+        The latest such runner is kept while idle, or callers that come one by one would each set one up.
+        """
         if self._kept is not None and self._kept.loop is loop:
             return self._kept
         runner = self._open.get((CallingCoroutines, loop)) or self._make(CallingCoroutines, loop)
-        if runner.own_loop is None:  # To keep this one would keep the library's own loop running.
+        if runner.own_loop is None:  # A kept runner on an own loop would keep that loop's thread alive.
             self._stop_keeping()
             runner.is_kept = True
             self._kept = runner
@@ -69,7 +88,10 @@ class Loops:
         return runner
 
     def seal(self, runner: OnLoop) -> bool:
-        """Later jobs for its loop, such as clean-up work on a dying one, get a new runner."""
+        """Give this runner no more jobs. Returns whether it was still taking them.
+
+        Later jobs for its loop, such as clean-up work while the loop shuts down, get a new runner.
+        """
         is_open = self._open.get((type(runner), runner.loop)) is runner
         if is_open:
             del self._open[type(runner), runner.loop]
@@ -92,6 +114,6 @@ class Loops:
         return [runner for runner in self.runners if runner.own_loop is None]
 
     def stopped_here(self) -> list[asyncio.AbstractEventLoop]:
-        """Loops that this thread ran last, and that nobody runs now."""
+        """The user's loops that this thread ran last and nobody runs now. They stall if it blocks."""
         here = threading.get_ident()
         return [it.loop for it in self.on_users_loops() if it.thread == here and not it.loop.is_running()]

@@ -1,10 +1,16 @@
 """What a server has said to one credential: to wait, that its credit is spent, or what quota it has left.
 
-None of that stops another credential. And a long wait may be about one endpoint only, as a search often has a
-small quota of its own. So while one endpoint is stopped, a single call to another goes as a *trial*. If that
-is served, the stop holds for its own endpoint alone. If it is told to wait too, it holds for them all.
+There is one `Account` for each credential and model, so none of that stops another credential. A *call* is an
+HTTP request, or a task that counts as one, over all its tries. A *stop* is a wait that the server has named.
 
-A *refusal* is a reply that asks for less, such as a 429.
+A long stop may be about one endpoint only, as a search often has a small quota of its own. So while one
+endpoint is stopped, a single call to another goes as a *trial*. If the trial is served, the stop holds for
+its own endpoint alone. If the trial is told to wait too, its stop holds for all endpoints.
+
+A *refusal* is a reply that asks the client to send less, such as a 429. The method `refusal` means something
+else: it gives the error with which the queue itself fails a call, without sending it.
+
+`NEVER` is infinity, so a time of `-NEVER` is before any other.
 """
 
 from collections.abc import Hashable
@@ -19,8 +25,8 @@ from .hold import STALE_AFTER, gave_up
 from .outcome import CallOutcome
 from .quotas import StatedQuotas
 
-LONG_STOP = 30.0  # Seconds. A shorter one is not worth a trial.
-REFUSALS_TO_SET_APART = 4
+LONG_STOP = 30.0  # Seconds. A shorter stop is not worth a trial.
+REFUSALS_TO_SET_APART = 4  # So many excess refusals may get an account a backend of its own.
 
 
 class Stop(NamedTuple):
@@ -28,7 +34,7 @@ class Stop(NamedTuple):
 
     until: float
     cause: CallOutcome | None = None
-    too_long: bool = False  # It is longer than `max_cooldown`.
+    too_long: bool = False  # The wait is longer than the user's `max_cooldown`, so calls fail instead.
 
 
 _NO_STOP = Stop(-NEVER)
@@ -36,11 +42,14 @@ _NO_STOP = Stop(-NEVER)
 
 class Account:
     """Attributes:
-    backend: Has the health and the found limits of its server, which accounts share as a rule.
-    quotas: Keeps to what its replies state, unless the user has turned that off.
-    credit: Knows whether the server still takes the credential at all.
-    calls: How many it has that wait, back off or are in flight.
-    served: How many have been served, and `refused` how many were refused at their first try.
+    backend: Tracks whether the server is up, and the rate and concurrency that the queue has found it to
+        take. The accounts of one model share a backend, unless one proves to have limits of its own.
+    quotas: Paces calls by the quotas that replies state. It is `None` if the user has turned that off.
+    credit: Knows whether the server still takes the credential. It has a *hold* for each endpoint that the
+        queue has given up on. Calls there fail unsent, except for one now and then that tests the server.
+    calls: How many of the account's calls wait, back off or are in flight.
+    served: How many of its calls have been served.
+    refused: How many refusals it has had, apart from those that may have happened under any load.
     """
 
     def __init__(self, backend: Backend, quotas: StatedQuotas | None) -> None:
@@ -51,11 +60,12 @@ class Account:
         self.used_at = -NEVER
         self.stop = _NO_STOP  # For all its endpoints.
         self.latest_stop_ends = -NEVER
-        self.stopped_since = NEVER  # The end of its first stop since a call was served.
+        self.stopped_since = NEVER  # The earliest end of a stop since a call was last served.
         self.endpoint_stops: dict[Hashable, Stop] = {}
-        self._are_endpoints_apart: bool | None = None
+        self._are_endpoints_apart: bool | None = None  # Whether they stop separately. `None` is unknown.
         self._trial: Call | None = None
-        self._excess_refusals = 0.0
+        self._excess_refusals = 0.0  # Each refusal adds 1, and each served call takes off a half.
+        # When that excess began: the other accounts' refusals, their served calls, and this one's refusals.
         self._counts_before = (0, 0, 0)
 
     def stop_for(self, call: Call) -> Stop:
@@ -67,7 +77,7 @@ class Account:
         return is_spent or self.stop_for(call).until > now
 
     def refusal(self, call: Call, now: float) -> GaveUp | None:
-        """The error for a call that is not worth its wait."""
+        """The error that fails the call unsent, if its stop is too long or the credential is given up."""
         stop = self.stop_for(call)
         if stop.cause is not None and stop.too_long and stop.until > now:
             seconds = stop.cause.wait or stop.until - now
@@ -77,12 +87,12 @@ class Account:
         return hold.refusal() if hold else None
 
     def has_given_up_endpoint(self, call: Call, now: float) -> bool:
-        """Whether the call's `refusal` holds for its own endpoint alone."""
+        """Whether the queue has given up on the call's endpoint in particular, and not on all of them."""
         stop = self.endpoint_stops.get(call.endpoint, _NO_STOP)
         return call.endpoint in self.credit.holds or (stop.too_long and stop.until > now)
 
     def ready_at(self, call: Call, now: float) -> float:
-        """When a call may go that no stop holds."""
+        """When the call may go, given that no stop applies to it. While a trial is out, it must wait."""
         if self.endpoint_stops and self._needs_trial(now):
             return now if self._trial is None else NEVER
         return now if self.quotas is None else self.quotas.ready_at(call.demand, now)
@@ -99,7 +109,7 @@ class Account:
             self._trial = call
 
     def note_end(self, call: Call, now: float) -> None:
-        """A try is over, whatever it showed."""
+        """A try of the call has ended, with any outcome. If it was the trial, another call may now be."""
         if self._trial is call:
             self._trial = None
         if hold := self.credit.hold_for(call):
@@ -115,13 +125,18 @@ class Account:
             if self.quotas is not None:
                 self.quotas.forget_spent()
             if self.backend.finder is not None:
-                self.backend.finder.forget()  # It has lowered the whole server's rate for that stop.
+                # The finder works out the server's rate. It has lowered that for all endpoints because of a
+                # stop that has now proved to be about one of them.
+                self.backend.finder.forget()
 
     def note_stop(self, call: Call, stop: Stop, may_be_for_endpoint: bool) -> None:
+        """Record a stop, either for the call's endpoint or for the whole account."""
         self.latest_stop_ends = stop.until
         self.stopped_since = min(self.stopped_since, stop.until)
         is_another_stopped = any(name != call.endpoint for name in self.endpoint_stops)
         if may_be_for_endpoint and is_another_stopped and call.endpoint not in self.endpoint_stops:
+            # A second endpoint is stopped. That calls for a new trial if endpoints had seemed to stop
+            # separately, and otherwise shows that they stop together.
             self._are_endpoints_apart = None if self._are_endpoints_apart else False
         if may_be_for_endpoint and self._are_endpoints_apart is not False:
             earlier = self.endpoint_stops.get(call.endpoint, _NO_STOP)
@@ -130,7 +145,12 @@ class Account:
             self.stop = stop
 
     def note_refusal(self, all_refused: int, all_served: int) -> bool:
-        """Given the counts of the whole server, says whether this account alone keeps being refused."""
+        """Count a refusal. Returns whether this account alone keeps being refused, and so has its own limits.
+
+        The arguments are the whole server's counts, without this refusal. The account is alone if, since its
+        excess began, the others have had at most half as many refusals as it has, and at least as many served
+        calls as it has had refusals.
+        """
         if not self._excess_refusals:
             self._counts_before = all_refused - self.refused, all_served - self.served, self.refused
         self.refused += 1
@@ -142,8 +162,8 @@ class Account:
         return is_alone and self._excess_refusals >= REFUSALS_TO_SET_APART
 
     def quiet_at(self) -> float:
-        """When a new account would do as well as this one, if nothing more starts."""
-        # One that made the queue give up is kept for longer, so that the log can say when the server is back.
+        """When the account's stops, holds and quotas will have run out, so that it can be forgotten."""
+        # A stop that made the queue give up is kept for longer, so the log can say when the server is back.
         stops = (it.until + STALE_AFTER * it.too_long for it in (self.stop, *self.endpoint_stops.values()))
         holds = (it.quiet_at() for it in self.credit.holds.values())
         return max(*stops, *holds, self.quotas.quiet_at() if self.quotas else -NEVER)
