@@ -23,9 +23,20 @@ _USAGE_FIELD = re.compile(rb'"(?:usage|usageMetadata)"\s*:\s*')
 _PREAMBLE = ("ping", "response.created", "response.in_progress")  # These come before the model is asked.
 _FIRST_TYPES = ("message_start", "response.created", "message-start")
 _CHOICE_FIELDS = ("choices", "candidates")
-_PIECE_FIELDS = ({"done", "created_at"}, {"contentBlockIndex"})  # In each piece from Ollama, or from Bedrock.
+# An event that has all the fields of one of these sets is a piece of an answer.
+_PIECE_FIELDS = (
+    {"done", "created_at"},  # Ollama
+    {"role", "p"},  # The first event of Bedrock's Converse, which pads each with a `p`,
+    {"contentBlockIndex"},  # and its later ones.
+    {"messageStart"},  # Nova
+    {"generation", "stop_reason"},  # Llama
+    {"outputText", "completionReason"},  # Titan
+)
 _FINAL_TYPES = ("message_stop", "response.completed", "response.incomplete", "message-end", "stream-end")
-_FINAL_FIELDS = ("done", "stopReason", "amazon-bedrock-invocationMetrics")
+_FINAL_FIELDS = (
+    *("done", "stopReason", "messageStop", "stop_reason", "completionReason"),
+    "amazon-bedrock-invocationMetrics",
+)
 _REASON_FIELDS = ("finish_reason", "finishReason", "stop_reason")  # Each says why a choice has ended.
 # A piece of a stream that has none of these does not hold its final event.
 MAY_BE_FINAL = re.compile(rb"\[DONE\]|message_stop|response\.(?:in)?complete")

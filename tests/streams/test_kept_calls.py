@@ -14,7 +14,7 @@ from itertools import islice
 import pytest
 
 from taskqueue import Backoff, GaveUp, Journal, Retry, TaskQueue, current, http_queue
-from tests.support.models import EVENTS, JSON, WAYS, Models, request_for
+from tests.support.models import EVENTS, JSON, WAYS, Models, aws_chunks, request_for
 
 httpx = pytest.importorskip("httpx")
 
@@ -98,6 +98,24 @@ def test_half_an_answer_in_a_format_of_its_own_is_no_result(job, way):
     job.api.before = lambda prompt: (status, body[:first_ends], headers)
     [result], _ = job.run(lambda item: job.ask(item, way))
     assert isinstance(result, httpx.ReadError) and len(Journal(job.path)) == 0
+
+
+@pytest.mark.parametrize("is_cut", [True, False], ids=["cut", "whole"])
+@pytest.mark.parametrize(
+    ("first", "last"),
+    [
+        ({"role": "assistant", "p": "abc"}, {"stopReason": "end_turn", "p": "ab"}),
+        ({"messageStart": {"role": "assistant"}}, {"messageStop": {"stopReason": "end_turn"}}),
+        ({"generation": "Hal", "stop_reason": None}, {"generation": "f", "stop_reason": "stop"}),
+        ({"outputText": "Hal", "completionReason": None}, {"outputText": "f", "completionReason": "FINISH"}),
+    ],
+    ids=["Converse", "Nova", "Llama", "Titan"],
+)
+def test_half_an_answer_through_bedrock_is_no_result(job, first, last, is_cut):
+    events = [first] if is_cut else [first, last]
+    job.api.before = lambda prompt: (200, *aws_chunks(*events))
+    [result], _ = job.run(lambda item: job.ask(item, "invoke, streamed"))
+    assert (isinstance(result, httpx.ReadError), len(Journal(job.path))) == (is_cut, not is_cut)
 
 
 @pytest.mark.parametrize(

@@ -204,7 +204,11 @@ def _invoke(call, text, tokens):
 
 def _invoke_stream(call, text, tokens):
     metrics = {"inputTokenCount": tokens, "outputTokenCount": OUTPUT_TOKENS}
-    chunks = [{"generation": text}, {"generation": "", "amazon-bedrock-invocationMetrics": metrics}]
+    return aws_chunks({"generation": text}, {"generation": "", "amazon-bedrock-invocationMetrics": metrics})
+
+
+def aws_chunks(*chunks):
+    """The body and the headers of a stream in which Bedrock passes on a model's own events."""
     return _aws_events(
         *(("chunk", {"bytes": base64.b64encode(json.dumps(it).encode()).decode()}) for it in chunks)
     )
