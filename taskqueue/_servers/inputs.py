@@ -72,5 +72,5 @@ def _inputs_of(job: Job, is_watched: Callable[[Any], bool]) -> list[Input]:
         with suppress(ValueError):  # The cell is empty.
             # A closed-over file is not rewound, because other tasks may be reading it too.
             if is_watched(variable := cell.cell_contents):
-                found.append(Input(variable))
+                found.append(Input(variable, lineage(job), "bar"))
     return found + inputs_in(arguments, partial(lineage, job))

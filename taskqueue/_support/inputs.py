@@ -11,7 +11,7 @@ import threading
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator
 from dataclasses import fields, is_dataclass
 from itertools import count, cycle, repeat
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakSet, WeakValueDictionary
 
 from .objects import attribute, is_async_file, position_of, seek_back
@@ -22,65 +22,70 @@ _PLAIN_TYPES = _SCALARS.union(_CONTAINERS)
 _MOST_FIELDS = 32  # A larger tuple, list or dict is a table, and too costly to search for each task.
 
 
-class Input:
-    """A file or an iterator that a task has, and where it stood. A `position` of `None` is "cannot tell"."""
+class _Holders:
+    """The inputs through which unfinished tasks have one stream."""
 
-    job_id = 0  # The `id` of the job that has it, once that has begun.
-
-    def __init__(self, stream: Any) -> None:
-        self.stream = stream
-        self.position = _position(stream)
-
-    def put_back(self) -> bool:
-        """Returns whether it is fit for another run."""
-        return self.position is not None and self.position == _position(self.stream)
+    def __init__(self) -> None:
+        self.all: WeakSet[Input] = WeakSet()
+        self.rewindable: WeakSet[Input] = WeakSet()  # No other task has begun with the stream since these.
+        self.lock = threading.RLock()  # No task begins to use the stream while it is rewound.
 
 
-_holders: WeakValueDictionary[int, WeakSet["_GivenFile"]] = WeakValueDictionary()  # By the `id` of the file.
-_lock = threading.RLock()  # No second task begins to use a file while that is rewound.
+_holders: WeakValueDictionary[int, _Holders] = WeakValueDictionary()  # By the `id` of the stream.
+_lock = threading.RLock()  # It guards only that table, as a stream's own methods may block.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-class _GivenFile(Input):
-    """One that came with a task's arguments. It is rewound, unless another task has it too."""
+class Input:
+    """A file or an iterator that a task has, and where it stood. A `position` of `None` is "cannot tell".
 
-    _was_shared = False  # Another task has begun with it meanwhile, and may have read on.
+    Args:
+        lenders: The jobs that have led to this task. To hand a file on is no sharing.
+        if_moved: What to do before a retry if the stream has moved. A rewind that could harm another task
+            bars the retry instead. An input that is ignored only shows others that they are not alone.
+    """
 
-    def __init__(self, file: Any, lenders: Iterable[object]) -> None:
-        super().__init__(file)
+    job_id = 0  # The `id` of the job that has it, once that has begun.
+
+    def __init__(self, stream: Any, lenders: Iterable[object], if_moved: Literal["rewind", "bar", "ignore"]):
+        self.stream = stream
+        self.position = _position(stream)
+        self._is_ignored = if_moved == "ignore"
         self._lender_ids = set(map(id, lenders))
         with _lock:
-            self._holders = _holders.setdefault(id(file), WeakSet())
-            for other in self._others():
-                other._was_shared = True
-            self._holders.add(self)
-
-    def _others(self) -> list["_GivenFile"]:
-        return [it for it in self._holders if it is not self and it.job_id not in self._lender_ids]
+            holders = self._holders = _holders.setdefault(id(stream), _Holders())
+        with holders.lock:
+            holders.rewindable -= [it for it in holders.rewindable if it.job_id not in self._lender_ids]
+            holders.all.add(self)
+            if if_moved == "rewind" and hasattr(stream, "seek"):
+                holders.rewindable.add(self)
 
     def put_back(self) -> bool:
-        with _lock:
-            is_shared = self._was_shared or self._others()
-            return super().put_back() or (not is_shared and seek_back(self.stream, self.position))
+        """Returns whether it is fit for another run."""
+        if self._is_ignored or (self.position is not None and self.position == _position(self.stream)):
+            return True
+        holders = self._holders
+        with holders.lock:
+            is_alone = all(it is self or it.job_id in self._lender_ids for it in holders.all)
+            return is_alone and self in holders.rewindable and seek_back(self.stream, self.position)
 
 
 def inputs_in(arguments: Collection[object], lenders: Callable[[], Iterable[object]]) -> list[Input]:
     """Those among the arguments, and among the fields of one that is a record, such as `(name, file)`.
 
-    `lenders` gives the jobs that have led to these arguments. To hand a file on is no sharing.
     The caller must drop the inputs once its task has ended, or a later task would take them for shared.
     """
     if _SCALARS.issuperset(map(type, arguments)):
         return []
-    streams: list[object] = []
-    for argument in arguments:
-        if is_input(argument):
-            streams.append(argument)
-        else:  # A record may also hold what all tasks use, such as a log or a counter.
-            streams += filter(_may_be_body, _inputs_among(_fields_of(argument)))
-    distinct = {id(it): it for it in streams}.values()
-    return [_GivenFile(it, lenders()) if _is_input_file(it) else Input(it) for it in distinct]
+    given = {id(it): it for it in _inputs_among(arguments)}
+    records = (it for it in arguments if id(it) not in given)
+    in_fields = {id(it): it for record in records for it in _inputs_among(_fields_of(record))}
+    # A record may also hold what all tasks use, such as a log or a counter. That bars no retry.
+    return [
+        Input(it, lenders(), "rewind" if _may_be_body(it) else "bar" if key in given else "ignore")
+        for key, it in (in_fields | given).items()
+    ]
 
 
 def first_spent(inputs: list[Input]) -> Any:
@@ -97,10 +102,6 @@ def _fields_of(thing: Any) -> Collection[object]:
     if issubclass(kind, _CONTAINERS) and len(thing) <= _MOST_FIELDS:
         return list(dict.values(thing) if issubclass(kind, dict) else thing)
     return [attribute(thing, field.name) for field in fields(kind)] if is_dataclass(kind) else ()
-
-
-def _is_input_file(stream: object) -> bool:
-    return hasattr(stream, "seek") and _may_be_body(stream)
 
 
 def _may_be_body(field: Any) -> bool:

@@ -6,6 +6,7 @@ import io
 import mmap
 import random
 import textwrap
+import threading
 from collections import Counter
 from contextlib import suppress
 from datetime import timedelta
@@ -277,7 +278,8 @@ def test_so_is_text():
 
 
 @pytest.mark.parametrize("is_field", [False, True])
-def test_a_file_in_which_another_task_has_sought_its_part_is_not_moved_and_bars_the_retry(is_field):
+@pytest.mark.parametrize("size", [2, 4], ids=["read in part", "read to its end"])
+def test_a_file_in_which_another_task_has_sought_its_part_is_not_moved_and_bars_the_retry(is_field, size):
     clock = VirtualClock()
     file = io.BytesIO(b"AABB")
     source = {"file": file} if is_field else file
@@ -286,7 +288,7 @@ def test_a_file_in_which_another_task_has_sought_its_part_is_not_moved_and_bars_
         return source["file"] if is_field else source
 
     async def refused(source):
-        file_in(source).read(2)
+        file_in(source).read(size)
         await asyncio.sleep(1)
         raise Gone
 
@@ -345,6 +347,55 @@ def test_a_file_from_which_later_tasks_have_read_on_is_not_rewound():
     error, *rows = clock.run(main())
     assert "others may be using" in str(error)
     assert rows == [b"b", b"c"]
+
+
+def test_a_file_from_which_another_task_has_read_through_its_closure_is_not_rewound():
+    clock = VirtualClock()
+    file = io.BytesIO(b"abc")
+
+    async def refused(file):
+        file.read(1)
+        await asyncio.sleep(1)
+        raise Gone
+
+    async def send_next():
+        return file.read(1)
+
+    async def main():
+        async with service_queue(2, down=Gone, rate=None, clock=clock) as queue:
+            return await asyncio.gather(
+                queue.add(refused, file), queue.add(send_next), return_exceptions=True
+            )
+
+    error, row = clock.run(main())
+    assert "others may be using" in str(error)
+    assert (row, file.read()) == (b"b", b"c")
+
+
+def test_a_rewind_that_blocks_holds_up_no_task_with_another_file():
+    is_seeking = threading.Event()
+    may_go_on = threading.Event()
+
+    class Remote(io.BytesIO):
+        def seek(self, position):
+            is_seeking.set()
+            may_go_on.wait()
+            return super().seek(position)
+
+    def upload(file):
+        body = file.read()
+        if not is_seeking.is_set():
+            raise Gone
+        return body
+
+    with service_queue(2, down=Gone, rate=None) as queue:
+        try:
+            slow = queue.add(upload, Remote(b"far"))
+            is_seeking.wait()
+            assert queue.add(upload, io.BytesIO(b"near")).result(30) == b"near"
+        finally:
+            may_go_on.set()
+        assert slow.result() == b"far"
 
 
 def test_a_mapped_file_in_a_field_is_never_sent_empty():
