@@ -110,9 +110,9 @@ class Workers:
     def close(self) -> list[threading.Thread]:
         return self.pool.close() + self._alarm.close()
 
-    def _look_for_work(self, now: float, is_timer: bool, _: None) -> Reply | None:
-        """A command that a woken worker runs to get an attempt. With `is_timer`, it fires due timers too."""
-        if not is_timer:
+    def _look_for_work(self, now: float, keeps_time: bool, _: None) -> Reply | None:
+        """A command that a woken worker runs to get an attempt. One that `keeps_time` fires due timers."""
+        if not keeps_time:
             return NOTHING_TO_START
         self._scheduler.expire(now)
         return None
@@ -156,17 +156,17 @@ class Workers:
         while not lock.is_inherited:  # The lock is inherited in the child of a task that has forked.
             with lock.mutex:
                 # If the alarm will not ring in time for the next timer, this worker stands in for it.
-                is_timer = scheduler.wake_at < self.alarm_at
-                due_in = scheduler.wake_at - self._settings.clock.now() if is_timer else NEVER
+                keeps_time = scheduler.wake_at < self.alarm_at
+                due_in = scheduler.wake_at - self._settings.clock.now() if keeps_time else NEVER
                 is_wanted = self.pool.await_work(worker, due_in)
                 # An attempt that needs no `scheduler.enter` can be taken here, which saves a command.
-                attempt = self.pool.claim_if_begun(worker) if is_wanted and not is_timer else None
+                attempt = self.pool.claim_if_begun(worker) if is_wanted and not keeps_time else None
             # `run_deferred` makes the calls that signal handlers or finalisers tried under the mutex.
             if not is_wanted:
                 return lock.run_deferred()
             if lock.deferred:
                 lock.run_deferred()
-            attempt = attempt or lock.run_pair(self._look_for_work, is_timer, None, worker)
+            attempt = attempt or lock.run_pair(self._look_for_work, keeps_time, None, worker)
             while attempt is not None:
                 context = attempt.job.context.copy()
                 value, error = context.run(self._call, attempt, worker)

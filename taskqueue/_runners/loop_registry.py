@@ -29,14 +29,14 @@ class Loops:
         """`reports` is where the runners report to the queue. Each queue has one, which identifies it."""
         self.runners: dict[OnLoop, None] = {}
         self.own_loops: set[OwnLoop] = set()  # Those of the library's own loops that the queue has used.
-        self._open: dict[tuple[type, object], Any] = {}  # The runners that take new jobs.
+        self._taking_jobs: dict[tuple[type, object], Any] = {}
         self._kept: CallingCoroutines | None = None  # The one runner that does not retire when idle.
         self._reports = reports
 
     def runner_of(self, job: Job) -> LoopRunner:
         """Raises if the job needs the library's own loop, and the system refuses a thread or a socket."""
         loop = job.loop or self._own_loop_for(job).loop
-        return self._open.get((LoopRunner, loop)) or self._make(LoopRunner, loop)
+        return self._taking_jobs.get((LoopRunner, loop)) or self._make(LoopRunner, loop)
 
     def _own_loop_for(self, job: Job) -> OwnLoop:
         """Choose an own loop that will not be blocked by code that waits for this job.
@@ -62,7 +62,7 @@ class Loops:
         """
         if self._kept is not None and self._kept.loop is loop:
             return self._kept
-        runner = self._open.get((CallingCoroutines, loop)) or self._make(CallingCoroutines, loop)
+        runner = self._taking_jobs.get((CallingCoroutines, loop)) or self._make(CallingCoroutines, loop)
         if runner.own_loop is None:  # A kept runner on an own loop would keep that loop's thread alive.
             self._stop_keeping()
             runner.is_kept = True
@@ -84,7 +84,7 @@ class Loops:
             self.own_loops.add(runner.own_loop)
         self.runners[runner] = None
         runner.open()
-        self._open[kind, loop] = runner
+        self._taking_jobs[kind, loop] = runner
         return runner
 
     def seal(self, runner: OnLoop) -> bool:
@@ -92,9 +92,9 @@ class Loops:
 
         Later jobs for its loop, such as clean-up work while the loop shuts down, get a new runner.
         """
-        is_open = self._open.get((type(runner), runner.loop)) is runner
+        is_open = self._taking_jobs.get((type(runner), runner.loop)) is runner
         if is_open:
-            del self._open[type(runner), runner.loop]
+            del self._taking_jobs[type(runner), runner.loop]
         if runner is self._kept:
             self._stop_keeping()
         return is_open

@@ -143,12 +143,12 @@ class Budget(Ledger):
         self._why_spent: str | None = None
         self._why_unknown: str | None = None
 
-    def refusal(self) -> GaveUp | None:
+    def give_up_error(self) -> GaveUp | None:
         if self._why_unknown is not None:
             return GaveUp(self._why_unknown)
         return None if self._why_spent is None else BudgetSpent(self._why_spent)
 
-    # Deciding. These raise the refusal.
+    # Deciding. These raise `GaveUp` if nothing more can start.
 
     def _task_ready_at(self, demand: Any, now: float) -> float:
         if demand.parent is not None:
@@ -183,8 +183,8 @@ class Budget(Ledger):
             # they are merely slow they will still pay, so room is left for what they are expected to.
             elif allowance.expected(demand.cost) + (0 if is_awaited else allowance.still_due()) > left:
                 self._note_spent(allowance)
-        if refusal := self.refusal():
-            raise refusal
+        if error := self.give_up_error():
+            raise error
         return now if has_room else stuck_at
 
     def _call_ready_at(self, demand: Any, now: float) -> float:

@@ -95,7 +95,7 @@ class Ledger:
         """When a budget lets a request be sent again. It raises `GaveUp` if it never will."""
         return now
 
-    def refusal(self) -> GaveUp | None:
+    def give_up_error(self) -> GaveUp | None:
         """Why nothing more will start, if that is so."""
         return None
 

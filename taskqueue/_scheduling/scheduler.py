@@ -208,8 +208,8 @@ class Scheduler:
                 break
             try:
                 waitlist = admission.blocker(now, head)
-            except GaveUp as refusal:
-                self.refuse(now, head, refusal.with_traceback(None))
+            except GaveUp as error:
+                self.refuse(now, head, error.with_traceback(None))
                 continue
             if waitlist is None:
                 self.start(now, head)
@@ -413,7 +413,7 @@ class Scheduler:
 
     def refuse(self, now: float, job: Job, error: GaveUp) -> None:
         """A gate has said that it is not worth waiting for."""
-        if self.ledger.refusal() is not None:
+        if self.ledger.give_up_error() is not None:
             self.reporter.warn_once("budget", str(error))
             for _, attempt, _ in job.terms.enclosing:
                 attempt.lacks_budget = True
@@ -562,7 +562,7 @@ class Scheduler:
 
     def reason_to_stop(self, now: float, group: Group, has_untried: bool) -> GaveUp | None:
         """A task of a stream has failed. Gives an error if all its further tasks would fail too."""
-        return self.ledger.refusal()
+        return self.ledger.give_up_error()
 
     def watch(self, now: float) -> None:
         """Called every few seconds while there is work. It logs which limit holds the work back."""

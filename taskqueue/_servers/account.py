@@ -7,8 +7,7 @@ A long stop may be about one endpoint only, as a search often has a small quota 
 endpoint is stopped, a single call to another goes as a *trial*. If the trial is served, the stop holds for
 its own endpoint alone. If the trial is told to wait too, its stop holds for all endpoints.
 
-A *refusal* is a reply that asks the client to send less, such as a 429. The method `refusal` means something
-else: it gives the error with which the queue itself fails a call, without sending it.
+A *refusal* is a reply that asks the client to send less, such as a 429.
 
 `NEVER` is infinity, so a time of `-NEVER` is before any other.
 """
@@ -76,7 +75,7 @@ class Account:
         is_spent = self.quotas is not None and self.quotas.allows_at(call.demand, now) > now + LONG_STOP
         return is_spent or self.stop_for(call).until > now
 
-    def refusal(self, call: Call, now: float) -> GaveUp | None:
+    def give_up_error(self, call: Call, now: float) -> GaveUp | None:
         """The error that fails the call unsent, if its stop is too long or the credential is given up."""
         stop = self.stop_for(call)
         if stop.cause is not None and stop.too_long and stop.until > now:
@@ -84,7 +83,7 @@ class Account:
             reason = f"it asks for a wait of {seconds:.0f} s; to wait that long, raise max_cooldown="
             return gave_up(reason, stop.cause)
         hold = self.credit.hold_for(call)
-        return hold.refusal() if hold else None
+        return hold.give_up_error() if hold else None
 
     def has_given_up_endpoint(self, call: Call, now: float) -> bool:
         """Whether the queue has given up on the call's endpoint in particular, and not on all of them."""

@@ -85,10 +85,10 @@ class Call:
         self.suspicion.failures += 1
         self.failures += 1
 
-    def refusal(self, now: float) -> GaveUp | None:
+    def give_up_error(self, now: float) -> GaveUp | None:
         """The error that a call like this one would get, if the queue has given up."""
         hold = self.account.backend.breaker.hold
-        error: GaveUp | None = self.account.refusal(self, now) or (hold and hold.refusal())
+        error: GaveUp | None = self.account.give_up_error(self, now) or (hold and hold.give_up_error())
         return error
 
     @property

@@ -69,7 +69,7 @@ def given_up_on_all(now: float, group: Group, has_untried_items: bool) -> GaveUp
     for calls in group.depends_on.values():
         error: GaveUp | None = None
         for call in reversed(calls.values()):
-            error = call.refusal(now) or _refusal_at_other_endpoint(group, call)
+            error = call.give_up_error(now) or _error_at_other_endpoint(group, call)
             if error is None:
                 break
         # If all items have been tried on a server that never answered, their own errors say enough.
@@ -78,7 +78,7 @@ def given_up_on_all(now: float, group: Group, has_untried_items: bool) -> GaveUp
     return None
 
 
-def _refusal_at_other_endpoint(group: Group, call: Any) -> GaveUp | None:
+def _error_at_other_endpoint(group: Group, call: Any) -> GaveUp | None:
     runs = (length for (account, _), length in group.given_up_in_a_row.items() if account is call.account)
     holds = call.account.credit.holds.values() if max(runs, default=0) >= _GIVEN_UP_TO_STOP else ()
-    return next(filter(None, map(Hold.refusal, holds)), None)
+    return next(filter(None, map(Hold.give_up_error, holds)), None)

@@ -39,11 +39,11 @@ class Hold:
         """Raises `GaveUp` if the queue has given up, unless a probe is due or may yet succeed."""
         if self.is_probed_by(call):
             return now  # The probe has made this call, and may be waiting for it.
-        if now < self.probe_at and (error := self.refusal()):
+        if now < self.probe_at and (error := self.give_up_error()):
             raise error
         return self.probe_at
 
-    def refusal(self) -> GaveUp | None:
+    def give_up_error(self) -> GaveUp | None:
         if self.gave_up_because is None or self.probe is not None:
             return None
         return gave_up(self.gave_up_because, self.cause)

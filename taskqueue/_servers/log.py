@@ -41,7 +41,7 @@ def tell_of_giving_up(reporter: Reporter, gate: ServerGate, call: Call, error: G
     if call.account.has_given_up_endpoint(call, now):
         message += "; any other path is still tried" if call.host else ""  # A task has no path.
         scope = _scope_of_endpoint(call)
-    elif call.account.refusal(call, now):
+    elif call.account.give_up_error(call, now):
         scope = _scope_of_account(call)
     trouble = gate.troubles.get(scope, Trouble(now, is_given_up=False))
     if not trouble.is_given_up:
@@ -52,7 +52,11 @@ def tell_of_giving_up(reporter: Reporter, gate: ServerGate, call: Call, error: G
 
 def tell_of_recovery(reporter: Reporter, gate: ServerGate, call: Call, now: float) -> None:
     """The call has been answered. That ends no trouble unless the next one like it would be sent too."""
-    if call.backend.breaker.hold or call.account.credit.hold_for(call) or call.account.refusal(call, now):
+    if (
+        call.backend.breaker.hold
+        or call.account.credit.hold_for(call)
+        or call.account.give_up_error(call, now)
+    ):
         return
     scopes = [_WHOLE_SERVER, _scope_of_endpoint(call)]
     if not call.account.credit.is_given_up_for_all:  # Even then, an endpoint that has kept working is called.

@@ -302,7 +302,7 @@ class ServerScheduler(Scheduler):
         if is_counted:
             rejected = call if is_request(job) else call.rejected or call
             rejected.account.credit.note_rejection(rejected, outcome, now)
-            if error := rejected.account.refusal(rejected, now):
+            if error := rejected.account.give_up_error(rejected, now):
                 gate: Any = self.hosts.gates.get(rejected.host, job.gates[0])
                 log.tell_of_giving_up(self.reporter, gate, rejected, error, now)
 
@@ -332,7 +332,7 @@ class ServerScheduler(Scheduler):
         if breaker.hold is not None and not was_held:
             self.reporter.send(Event("held", key=gate.key, failure=outcome.failure))
             self._check_waits(now)
-        if error := call.refusal(now):
+        if error := call.give_up_error(now):
             log.tell_of_giving_up(self.reporter, gate, call, error, now)
             note_given_up(job)
         elif breaker.hold is not None and (not was_held or breaker.failed_probes > failed_probes):
@@ -495,7 +495,7 @@ class ServerScheduler(Scheduler):
         return not _would_wait_long(now, job)
 
     def refuse(self, now: float, job: Job, error: GaveUp) -> None:
-        if self.ledger.refusal() is None:
+        if self.ledger.give_up_error() is None:
             log.tell_of_giving_up(self.reporter, job.gates[0], job.record, error, now)  # type: ignore[arg-type]
             note_given_up(job)
         super().refuse(now, job, error)

@@ -53,7 +53,7 @@ class Sender(Caller):
     """The handle by which the HTTP code takes one request through all its tries.
 
     For each try, call `wait`, which `Caller` provides and which sets `self.attempt`. Then send the request,
-    `record` any failure, and `release` the slot. If `record` returned true, start again with `wait`.
+    `record_failure` if it fails, and `release` the slot. If a retry is to follow, start again with `wait`.
     """
 
     def __init__(
@@ -111,7 +111,7 @@ class Sender(Caller):
         if not self._engine.lock.is_inherited:
             self._engine.lock.run(self._scheduler.note_kept_reply, self.job)
 
-    def record(self, outcome: CallOutcome) -> bool:
+    def record_failure(self, outcome: CallOutcome) -> bool:
         """Report a failed try, and keep the slot. Returns whether a retry follows the `release`."""
         engine = self._engine
         attempt = self.attempt

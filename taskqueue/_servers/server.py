@@ -120,7 +120,7 @@ class Server:
         ends_at = NEVER if is_spared else account.stopped_since + self._patience.long
         if now >= ends_at and stop.cause is not None:
             raise gave_up("it has kept asking for waits; try again later, or raise patience=", stop.cause)
-        if error := account.refusal(call, now):
+        if error := account.give_up_error(call, now):
             raise error
         return Wait(
             min(stop.until, ends_at),
@@ -275,7 +275,7 @@ class Server:
         own_wait = (outcome.wait or 0.0) if call.is_on_its_own else 0.0
         if delay is None or own_wait > self._patience.named_wait:
             return None
-        if call.refusal(now):
+        if call.give_up_error(now):
             return 0.0  # It is refused at once. If it waited, it would come back as a probe for ever.
         delay = max(delay, own_wait)
         call.retry_due_at = now + delay

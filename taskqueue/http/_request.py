@@ -268,7 +268,7 @@ class RetryLoop:
         body_error = self._body and self._body.error
         is_spent = is_left_to_sdk or self._paid_sends <= 0 or was_given_up(body_error or result)
         outcome.is_final = is_spent or not (never_left or self._exchange.rewind())
-        if self._sender.record(outcome):
+        if self._sender.record_failure(outcome):
             return True
         is_unsafe = not is_spent and (outcome.is_final or not outcome.is_repeatable)
         for task in self._sender.job.parents():
