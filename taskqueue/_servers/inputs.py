@@ -26,7 +26,8 @@ def prepare_inputs(job: Job, is_watched: Callable[[Any], bool] = is_input) -> Ta
     `is_watched` says which of the variables that the function closes over are inputs.
     """
     notes = job.record
-    if not notes.inputs:
+    # If none is watched yet, look again: the last attempt may have filled a buffer for this one to send.
+    if not notes.inputs or all(it.is_ignored for it in notes.inputs):
         notes.inputs = _inputs_of(job, is_watched)
         for it in notes.inputs:
             it.job_id = id(job)

@@ -35,6 +35,8 @@ _holders: WeakValueDictionary[int, _Holders] = WeakValueDictionary()  # By the `
 _lock = threading.RLock()  # It guards only that table, as a stream's own methods may block.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+    # A child has none of its parent's tasks, and no thread that would release their streams' locks.
+    os.register_at_fork(after_in_child=_holders.clear)
 
 
 class Input:
@@ -51,7 +53,7 @@ class Input:
     def __init__(self, stream: Any, lenders: Iterable[object], if_moved: Literal["rewind", "bar", "ignore"]):
         self.stream = stream
         self.position = _position(stream)
-        self._is_ignored = if_moved == "ignore"
+        self.is_ignored = if_moved == "ignore"
         self._lender_ids = set(map(id, lenders))
         with _lock:
             holders = self._holders = _holders.setdefault(id(stream), _Holders())
@@ -63,7 +65,7 @@ class Input:
 
     def put_back(self) -> bool:
         """Returns whether it is fit for another run."""
-        if self._is_ignored or (self.position is not None and self.position == _position(self.stream)):
+        if self.is_ignored or (self.position is not None and self.position == _position(self.stream)):
             return True
         holders = self._holders
         with holders.lock:
