@@ -26,12 +26,7 @@ def prepare_inputs(job: Job, is_watched: Callable[[Any], bool] = is_input) -> Ta
     `is_watched` says which of the variables that the function closes over are inputs.
     """
     notes = job.record
-    # If none is watched yet, look again: the last attempt may have filled a buffer for this one to send.
-    if not notes.inputs or all(it.is_ignored for it in notes.inputs):
-        notes.inputs = _inputs_of(job, is_watched)
-        for it in notes.inputs:
-            it.job_id = id(job)
-    elif (spent := first_spent(notes.inputs)) is not None:
+    if notes.inputs and (spent := first_spent(notes.inputs)) is not None:
         error = TaskFailed(
             f"{job.name()} got {notes.last_outcome.describe()} and was not retried: it uses a "
             f"{type(spent).__name__} that can be read only once or that others may be using, so a retry "
@@ -41,6 +36,11 @@ def prepare_inputs(job: Job, is_watched: Callable[[Any], bool] = is_input) -> Ta
         )
         error.__cause__ = notes.last_outcome.failure.error
         return error
+    # While none is watched, look again: the last attempt may have stored a file for this one to send.
+    if all(it.is_ignored for it in notes.inputs or ()):
+        notes.inputs = _inputs_of(job, is_watched)
+        for it in notes.inputs:
+            it.job_id = id(job)
     return None
 
 

@@ -16,6 +16,8 @@ from weakref import WeakSet, WeakValueDictionary
 
 from .objects import attribute, is_async_file, position_of, seek_back
 
+_IfMoved = Literal["rewind", "bar", "ignore"]
+
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 _CONTAINERS = (tuple, list, dict)
 _PLAIN_TYPES = _SCALARS.union(_CONTAINERS)
@@ -50,22 +52,30 @@ class Input:
 
     job_id = 0  # The `id` of the job that has it, once that has begun.
 
-    def __init__(self, stream: Any, lenders: Iterable[object], if_moved: Literal["rewind", "bar", "ignore"]):
+    def __init__(self, stream: Any, lenders: Iterable[object], if_moved: _IfMoved):
         self.stream = stream
-        self.position = _position(stream)
-        self.is_ignored = if_moved == "ignore"
         self._lender_ids = set(map(id, lenders))
         with _lock:
-            holders = self._holders = _holders.setdefault(id(stream), _Holders())
+            self._holders = _holders.setdefault(id(stream), _Holders())
+        self._note_position(if_moved)
+
+    def _note_position(self, if_moved: _IfMoved) -> None:
+        self.position = _position(self.stream)
+        self.is_ignored = if_moved == "ignore"
+        holders = self._holders
         with holders.lock:
             holders.rewindable -= [it for it in holders.rewindable if it.job_id not in self._lender_ids]
             holders.all.add(self)
-            if if_moved == "rewind" and hasattr(stream, "seek"):
+            if if_moved == "rewind" and hasattr(self.stream, "seek"):
                 holders.rewindable.add(self)
 
     def put_back(self) -> bool:
         """Returns whether it is fit for another run."""
-        if self.is_ignored or (self.position is not None and self.position == _position(self.stream)):
+        if self.is_ignored:
+            if _may_be_body(self.stream):  # The last attempt has filled it, for the next one to send.
+                self._note_position("rewind")
+            return True
+        if self.position is not None and self.position == _position(self.stream):
             return True
         holders = self._holders
         with holders.lock:

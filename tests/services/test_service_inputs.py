@@ -285,10 +285,13 @@ def test_an_iterator_that_is_spent_bars_the_retry():
     assert (type(error.__cause__), read) == (Gone, [[("a", "b")]])
 
 
-def test_a_buffer_that_a_task_fills_in_one_attempt_is_rewound_after_a_later_one():
+@pytest.mark.parametrize("batch", [None, 2])
+@pytest.mark.parametrize("has_header_file", [False, True])
+def test_a_buffer_that_a_task_fills_in_one_attempt_is_rewound_after_a_later_one(has_header_file, batch):
+    record = {"header": io.BytesIO(b"header") if has_header_file else b"header", "body": io.BytesIO()}
     sent = []
 
-    def upload(record):
+    def upload(_record_or_batch):
         body = record["body"]
         if not body.getvalue():
             body.write(b"row")
@@ -297,10 +300,28 @@ def test_a_buffer_that_a_task_fills_in_one_attempt_is_rewound_after_a_later_one(
         sent.append(body.read())
         if len(sent) == 1:
             raise Gone
+        return ["stored"]
 
     with service_queue(down=Gone, rate=None, retry=Retry(3)) as queue:
-        queue.add(upload, {"body": io.BytesIO()}).result()
+        list(queue.stream(upload, [record], batch=batch))
     assert sent == [b"row", b"row"]
+
+
+def test_a_file_is_still_rewound_once_its_task_has_put_a_reader_in_its_place():
+    sent = []
+
+    def upload(record):
+        if current().attempt == 1:
+            record["file"] = ("rows.csv", record["file"])
+        _, file = record["file"]
+        record["lines"] = (line.upper() for line in file)
+        sent.append(list(record["lines"]))
+        if len(sent) < 3:
+            raise Gone
+
+    with service_queue(down=Gone, rate=None, retry=Retry(3)) as queue:
+        queue.add(upload, {"file": io.BytesIO(b"row")}).result()
+    assert sent == [[b"ROW"]] * 3
 
 
 def test_a_child_that_is_forked_during_a_rewind_can_use_that_file():
