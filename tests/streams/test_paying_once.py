@@ -53,8 +53,9 @@ async def cut_events():
     raise httpx.ReadError("reset")
 
 
-def run(job, make_queue=http_queue, **settings):
-    clock = VirtualClock()
+def run(job, make_queue=http_queue, clock=None, **settings):
+    """A second queue needs the same `clock`, or a slow write to its journal looks like a deadlock."""
+    clock = clock or VirtualClock()
 
     async def main():
         async with make_queue(clock=clock, **settings) as queue:
@@ -161,6 +162,7 @@ def test_a_result_is_not_stored_if_its_wrapped_call_was_refused(tmp_path):
 
 
 def test_a_result_is_not_stored_if_another_queue_has_refused_its_request(tmp_path):
+    clock = VirtualClock()
     model = Model()
 
     async def work(item):
@@ -169,11 +171,11 @@ def test_a_result_is_not_stored_if_another_queue_has_refused_its_request(tmp_pat
 
     async def job(api):
         api.attach(model.client)
-        async with TaskQueue(1) as queue:
+        async with TaskQueue(1, clock=clock) as queue:
             return await outcomes(queue, work, "abc", journal=tmp_path / "job.db", version=1)
 
-    assert run(job, budget={"tokens": TOKENS}) == {"a": "a", "b": None, "c": None}
-    assert run(job) == {"a": "a", "b": "b", "c": "c"}
+    assert run(job, clock=clock, budget={"tokens": TOKENS}) == {"a": "a", "b": None, "c": None}
+    assert run(job, clock=clock) == {"a": "a", "b": "b", "c": "c"}
 
 
 def test_a_stream_that_the_server_breaks_rejects_no_earlier_answer(tmp_path):
@@ -290,6 +292,7 @@ def test_a_kept_reply_does_not_make_up_for_an_outage_of_its_own_server(tmp_path)
 
 
 def test_a_backup_that_no_queue_carries_makes_up_for_a_primary_that_is_down(tmp_path):
+    clock = VirtualClock()
     primary = Model()
     primary.is_down = True
     backup = Model()
@@ -302,10 +305,10 @@ def test_a_backup_that_no_queue_carries_makes_up_for_a_primary_that_is_down(tmp_
 
     async def job(api):
         api.attach(primary.client)
-        async with TaskQueue(20) as queue:
+        async with TaskQueue(20, clock=clock) as queue:
             await outcomes(queue, work, range(20), journal=tmp_path / "job.db", version=1)
 
-    run(job, patience=2)
+    run(job, clock=clock, patience=2)
     assert len(Journal(tmp_path / "job.db")) == 20
 
 
