@@ -36,7 +36,7 @@ def results_of(path, fn=hex, items=range(200), **how):
 
 def play(path, reply_to, count, **how):
     """Gives the items that were yielded, those that succeeded, the time, and what the loop raised."""
-    clock = VirtualClock()
+    clock = VirtualClock(patience=PATIENCE)
     yielded = {}
 
     async def call(item):

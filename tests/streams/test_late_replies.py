@@ -51,7 +51,7 @@ class Job:
 
     def run(self, fn, leave=None, **settings):
         """Gives the seconds until the queue had ended. `leave` says how to leave at the first result."""
-        clock = VirtualClock()
+        clock = VirtualClock(patience=PATIENCE)
 
         async def main():
             with suppress(asyncio.CancelledError):

@@ -55,7 +55,7 @@ async def cut_events():
 
 def run(job, make_queue=http_queue, clock=None, **settings):
     """A second queue needs the same `clock`, or a slow write to its journal looks like a deadlock."""
-    clock = clock or VirtualClock()
+    clock = clock or VirtualClock(patience=PATIENCE)
 
     async def main():
         async with make_queue(clock=clock, **settings) as queue:
@@ -162,7 +162,7 @@ def test_a_result_is_not_stored_if_its_wrapped_call_was_refused(tmp_path):
 
 
 def test_a_result_is_not_stored_if_another_queue_has_refused_its_request(tmp_path):
-    clock = VirtualClock()
+    clock = VirtualClock(patience=PATIENCE)
     model = Model()
 
     async def work(item):
@@ -292,7 +292,7 @@ def test_a_kept_reply_does_not_make_up_for_an_outage_of_its_own_server(tmp_path)
 
 
 def test_a_backup_that_no_queue_carries_makes_up_for_a_primary_that_is_down(tmp_path):
-    clock = VirtualClock()
+    clock = VirtualClock(patience=PATIENCE)
     primary = Model()
     primary.is_down = True
     backup = Model()
