@@ -161,8 +161,7 @@ def test_a_result_is_not_stored_if_its_wrapped_call_was_refused(tmp_path):
     assert model.billed == 5 * TOKENS
 
 
-def test_a_result_is_not_stored_if_another_queue_has_refused_its_request(tmp_path):
-    clock = VirtualClock(patience=PATIENCE)
+def test_a_result_is_not_stored_if_another_queue_has_refused_its_request(tmp_path, clock):
     model = Model()
 
     async def work(item):
@@ -291,8 +290,7 @@ def test_a_kept_reply_does_not_make_up_for_an_outage_of_its_own_server(tmp_path)
     assert model.paid == {"old": 20, "new": 20, "last": 20}
 
 
-def test_a_backup_that_no_queue_carries_makes_up_for_a_primary_that_is_down(tmp_path):
-    clock = VirtualClock(patience=PATIENCE)
+def test_a_backup_that_no_queue_carries_makes_up_for_a_primary_that_is_down(tmp_path, clock):
     primary = Model()
     primary.is_down = True
     backup = Model()
