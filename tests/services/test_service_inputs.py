@@ -303,7 +303,8 @@ def test_a_buffer_that_a_task_fills_in_one_attempt_is_rewound_after_a_later_one(
         return ["stored"]
 
     with service_queue(down=Gone, rate=None, retry=Retry(3)) as queue:
-        list(queue.stream(upload, [record], batch=batch))
+        [(_, task)] = queue.stream(upload, [record], batch=batch)
+    assert task.exception() is None
     assert sent == [b"row", b"row"]
 
 
